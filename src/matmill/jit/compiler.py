@@ -1,0 +1,122 @@
+"""From a kernel's specification to the address of its machine code."""
+
+import ctypes
+import itertools
+import os
+import sys
+import threading
+from functools import cache
+from typing import Any, Protocol
+
+import llvmlite.binding as llvm
+
+from matmill.jit import disk_cache
+from matmill.jit.function import SYMBOL, Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.values import Value
+
+HOST_ARCH: str = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
+
+
+class Kernel(Protocol):
+    """A hashable description of one function, whose `repr` says all that shapes its code."""
+
+    @property
+    def isa(self) -> Isa: ...
+
+    @property
+    def signature(self) -> Signature: ...
+
+    def generate(self, fn: Function) -> Value | None:
+        """Emit the body, and give the value to return."""
+
+
+_serial = itertools.count()
+_addresses: dict[tuple[type, Kernel], int] = {}
+
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit LLVM halfway through a compilation.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def address_of(kernel: Kernel) -> int:
+    """Where the kernel's code is: in memory already, else from the disk cache, else compiled."""
+    identity = type(kernel), kernel  # Named tuples of two classes may compare equal.
+    if address := _addresses.get(identity):
+        return address
+    with _lock:
+        if identity not in _addresses:
+            key = repr((kernel, kernel.isa, llvm.llvm_version_info, llvm.get_process_triple()))
+            code = disk_cache.read(key)
+            if code is None:
+                code = object_code(kernel)
+                disk_cache.write(key, code)
+            _addresses[identity] = _link(code)
+        return _addresses[identity]
+
+
+def object_code(kernel: Kernel) -> bytes:
+    """The kernel as an object file. Its architecture need not be the host's."""
+    with _lock:
+        return bytes(_machine(kernel.isa).emit_object(_optimized(kernel)))
+
+
+def assembly(kernel: Kernel) -> str:
+    with _lock:
+        return str(_machine(kernel.isa).emit_assembly(_optimized(kernel)))
+
+
+def _optimized(kernel: Kernel) -> Any:
+    fn = Function(kernel.isa, kernel.signature)
+    fn.leave(kernel.generate(fn))
+    machine = _machine(kernel.isa)
+    module = llvm.parse_assembly(str(fn.module))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()  # The back end would abort the process on what this reports.
+
+    # The generators unroll and vectorize for themselves, so a few cheap passes are enough.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+@cache
+def _machine(isa: Isa) -> Any:
+    if isa.arch == HOST_ARCH:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        triple = llvm.get_process_triple()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        triple = f"{isa.arch}-unknown-linux-gnu"
+    # No CPU name: it could imply features that a virtual machine hides.
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        features=features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+@cache
+def _engine() -> Any:
+    engine = llvm.create_lljit_compiler(
+        _machine(Isa(HOST_ARCH)), use_jit_link=sys.platform != "win32"
+    )
+    # One reference too many: workers are still in its code when the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+def _link(code: bytes) -> int:
+    builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(SYMBOL)
+    library = builder.link(_engine(), f"matmill{next(_serial)}")
+    library.detach()  # Code is never unloaded, since a worker may be running it.
+    return int(library[SYMBOL])

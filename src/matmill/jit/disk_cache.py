@@ -1,0 +1,62 @@
+"""Compiled kernels on disk: one checksummed file each, written atomically.
+
+The cache is only ever a shortcut. Whatever is wrong with it costs a compilation.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+_GENERATORS = ("jit", "targets", "formats", "expr", "kernels", "runtime")
+_CHECKSUM_SIZE = hashlib.sha256().digest_size
+
+
+def directory() -> Path:
+    chosen = os.environ.get("MATMILL_CACHE_DIR")
+    return Path(chosen) if chosen else platformdirs.user_cache_path("matmill", appauthor=False)
+
+
+def read(key: str) -> bytes | None:
+    """The object code stored under `key`, if it is there and whole."""
+    path = _path(key)
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    checksum, code = content[:_CHECKSUM_SIZE], content[_CHECKSUM_SIZE:]
+    return code if checksum == _checksum(path, code) else None
+
+
+def write(key: str, code: bytes) -> None:
+    path = _path(key)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(_checksum(path, code) + code)
+            draft.replace(path)
+
+
+def _path(key: str) -> Path:
+    name = hashlib.sha256(_generators_digest() + key.encode()).hexdigest()[:40]
+    return directory() / f"{name}.kernel"
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    # The name is part of it, so that one kernel's file never passes for another's.
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+@cache
+def _generators_digest() -> bytes:
+    package = Path(__file__).parent.parent
+    digest = hashlib.sha256()
+    for layer in _GENERATORS:
+        for source in sorted((package / layer).glob("*.py*")):
+            digest.update(source.read_bytes())
+    return digest.digest()

@@ -1,0 +1,123 @@
+"""A function under construction: its variables, loops, branches and calls."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from matmill.jit.isa import Isa
+from matmill.jit.types import Type, boolean, i8, i64, llvm_type, pointer
+from matmill.jit.values import Emitter, Operand, Value
+
+SYMBOL = "kernel"
+
+
+class Signature(NamedTuple):
+    parameters: tuple[Type, ...]
+    returns: Type | None = None
+
+    @property
+    def llvm(self) -> Any:
+        return ir.FunctionType(llvm_type(self.returns), [llvm_type(p) for p in self.parameters])
+
+
+class Variable:
+    """A mutable local. It starts as a stack slot, which LLVM turns into a register."""
+
+    def __init__(self, slot: Value, type: Type) -> None:
+        self._slot = slot
+        self._type = type
+
+    @property
+    def value(self) -> Value:
+        return self._slot.load(self._type)
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        self._slot.store(self._slot.code.coerce(value, self._type))
+
+
+class Function(Emitter):
+    """The one function of a module. `with` blocks mirror the control flow that they emit."""
+
+    def __init__(self, isa: Isa, signature: Signature) -> None:
+        self.module = ir.Module()
+        function = ir.Function(self.module, signature.llvm, SYMBOL)
+        function.attributes.add("nounwind")
+        # Or LLVM turns copy loops into calls of memcpy. llvmlite's `add` knows no string attributes.
+        set.add(function.attributes, '"no-builtins"')
+        self._entry = ir.IRBuilder(function.append_basic_block())
+        body = function.append_basic_block()
+        self._entry.position_before(self._entry.branch(body))
+        super().__init__(isa, ir.IRBuilder(body))
+        pairs = zip(function.args, signature.parameters, strict=True)
+        self.arguments = [Value(self, argument, type) for argument, type in pairs]
+
+    def stack(self, size: int) -> Value:
+        """The address of `size` bytes that last until the function returns."""
+        slot = self._entry.alloca(ir.ArrayType(llvm_type(i8), max(size, 1)))
+        slot.type, slot.align = llvm_type(pointer), 16
+        return Value(self, slot, pointer)
+
+    def variable(self, initial: Operand) -> Variable:
+        type = initial.type if isinstance(initial, Value) else i64
+        variable = Variable(self.stack(type.size), type)
+        variable.value = initial
+        return variable
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """`while condition():`"""
+        test, body, after = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(self.coerce(condition(), boolean).ir, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(after)
+
+    @contextmanager
+    def loop(self, stop: Operand, *, start: Operand = 0, step: Operand = 1) -> Iterator[Value]:
+        """`for index in range(start, stop, step):` with a positive step."""
+        counter = self.variable(start)
+        with self.repeat(lambda: counter.value < stop):
+            index = counter.value
+            yield index
+            counter.value = index + step
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """`if condition:`"""
+        with self.builder.if_then(self.coerce(condition, boolean).ir):
+            yield
+
+    @contextmanager
+    def branch(self, condition: Value) -> Iterator[tuple[Any, Any]]:
+        """`if` and `else`, as two blocks to enter in turn."""
+        with self.builder.if_else(self.coerce(condition, boolean).ir) as arms:
+            yield arms
+
+    def call(self, address: Value, signature: Signature, *arguments: Operand) -> Value:
+        """Call the C function at `address`."""
+        pairs = zip(arguments, signature.parameters, strict=True)
+        values = [self.coerce(argument, type).ir for argument, type in pairs]
+        callee = _Callee(self.coerce(address, pointer).ir, signature.llvm)
+        return Value(self, self.builder.call(callee, values), signature.returns or boolean)
+
+    def leave(self, result: Value | None = None) -> None:
+        """`return result`"""
+        if result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(result.ir)
+
+
+class _Callee:
+    """An opaque pointer with the function type that llvmlite wants of a callee."""
+
+    def __init__(self, address: Any, function_type: Any) -> None:
+        self.function_type = function_type
+        self.get_reference = address.get_reference
+        self.type = address.type

@@ -1,0 +1,74 @@
+"""Structures that Python fills and generated code reads, declared once for both."""
+
+import struct
+from typing import ClassVar, Generic, Self, TypeVar
+
+from matmill.jit.types import Type, i64
+from matmill.jit.values import Operand, Value
+
+WORD = 8
+
+
+class Field:
+    """A 64-bit member of a record. Reading it emits a load, and assigning it a store."""
+
+    size = WORD
+    offset: int
+
+    def __init__(self, type: Type = i64) -> None:
+        self.type = type
+
+    def __get__(self, record: "Record", owner: object = None) -> Value:
+        return (record.address + self.offset).load(self.type)
+
+    def __set__(self, record: "Record", value: Operand) -> None:
+        (record.address + self.offset).store(record.address.code.coerce(value, self.type))
+
+
+class Record:
+    """A view of generated code onto a structure. Subclasses declare its members in order."""
+
+    size: ClassVar[int] = 0
+    _empty: ClassVar[dict[str, int | bytes]] = {}
+    _format: ClassVar[str] = "="
+
+    def __init_subclass__(cls) -> None:
+        cls._empty = dict(cls._empty)
+        for name, member in list(vars(cls).items()):
+            if isinstance(member, Field | Nested):
+                member.offset = cls.size
+                cls.size += member.size
+                cls._empty[name] = 0 if isinstance(member, Field) else b""
+                cls._format += "q" if isinstance(member, Field) else f"{member.size}s"
+
+    def __init__(self, address: Value) -> None:
+        self.address = address
+
+    def __getitem__(self, index: Operand) -> Self:
+        """The record `index` places further on, in an array of them."""
+        return type(self)(self.address + index * self.size)
+
+    @classmethod
+    def offset_of(cls, member: str) -> int:
+        return int(vars(cls)[member].offset)
+
+    @classmethod
+    def pack(cls, **members: int | bytes) -> bytes:
+        """The bytes of a record. Members left out are zero."""
+        return struct.pack(cls._format, *(cls._empty | members).values())
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Nested(Generic[R]):
+    """One record inside another, or the first of `count` of them."""
+
+    offset: int
+
+    def __init__(self, record: type[R], count: int = 1) -> None:
+        self.record = record
+        self.size = record.size * count
+
+    def __get__(self, outer: Record, owner: object = None) -> R:
+        return self.record(outer.address + self.offset)

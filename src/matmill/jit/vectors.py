@@ -1,0 +1,123 @@
+"""Vectors in and out of memory at edges and strides, and rearranged in registers."""
+
+from collections.abc import Callable, Sequence
+
+from matmill.jit.function import Function
+from matmill.jit.types import Type, i32
+from matmill.jit.values import Operand, Value
+
+#: How many lanes are real, from 0 to all. None says at generation time that all are.
+Count = Value | None
+
+
+def sweep(fn: Function, length: Value, lanes: int, body: Callable[[Value, Count], None]) -> None:
+    """Emit `body(index, count)` for the whole vectors in `length`, and again for the rest."""
+    whole = length - length % lanes
+    with fn.loop(whole, step=lanes) as index:
+        body(index, None)
+    if lanes > 1:
+        with fn.when(whole < length):
+            body(whole, length - whole)
+
+
+def first_lanes(fn: Function, lanes: int, count: Value) -> Value:
+    """A mask of the first `count` lanes."""
+    if lanes == 1:
+        return count > 0
+    return fn.table(i32, range(lanes)) < count.cast(i32).splat(lanes)
+
+
+def load_vector(
+    fn: Function, address: Value, type: Type, count: Count = None, stride: Value | None = None
+) -> Value:
+    """Read `count` lanes that are `stride` bytes apart, touching no others. The rest are zero."""
+    zeros = fn.constant(type, 0)
+    if count is None:
+        if stride is None:
+            return address.load(type)
+        for lane in range(type.lanes):
+            zeros = zeros.with_lane(lane, (address + stride * lane).load(type.scalar))
+        return zeros
+    if stride is None and type.lanes > 1 and fn.isa.masks_loads(type.bits):
+        mask = first_lanes(fn, type.lanes, count)
+        name = f"masked.load.{type.suffix}.p0"
+        return fn.intrinsic(name, type, address, fn.constant(i32, 1), mask, zeros)
+    buffer = fn.stack(type.size)
+    buffer.store(zeros)
+    size = type.scalar.size
+    _copy_lanes(fn, type.scalar, count, address, size if stride is None else stride, buffer, size)
+    return buffer.load(type)
+
+
+def store_vector(
+    fn: Function, address: Value, value: Value, count: Count = None, stride: Value | None = None
+) -> None:
+    """Write `count` lanes `stride` bytes apart, touching no others."""
+    type = value.type
+    if count is None and stride is None:
+        address.store(value)
+    elif count is None and stride is not None:
+        for lane in range(type.lanes):
+            (address + stride * lane).store(value[lane])
+    elif count is not None and stride is None and type.lanes > 1 and fn.isa.masks_stores:
+        mask = first_lanes(fn, type.lanes, count)
+        name = f"masked.store.{type.suffix}.p0"
+        fn.intrinsic(name, None, value, address, fn.constant(i32, 1), mask)
+    elif count is not None:
+        buffer = fn.stack(type.size)
+        buffer.store(value)
+        size = type.scalar.size
+        _copy_lanes(
+            fn, type.scalar, count, buffer, size, address, size if stride is None else stride
+        )
+
+
+def _copy_lanes(
+    fn: Function,
+    scalar: Type,
+    count: Value,
+    source: Value,
+    source_stride: Operand,
+    target: Value,
+    target_stride: Operand,
+) -> None:
+    with fn.loop(count) as lane:
+        (target + lane * target_stride).store((source + lane * source_stride).load(scalar))
+
+
+def interleave(vectors: Sequence[Value]) -> Value:
+    """One long vector: the first lane of each of `vectors`, then the second of each, and so on."""
+    if len(vectors) == 1:
+        return vectors[0]
+    even, odd = interleave(vectors[0::2]), interleave(vectors[1::2])
+    lanes = even.type.lanes
+    return even.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], odd)
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """Transpose a square of n vectors of n lanes with n log n two-source shuffles.
+
+    Each round is one plain instruction on x86 and Arm: the first rounds unpack within 128-bit
+    pieces, and the later ones exchange whole pieces.
+    """
+    n = len(rows)
+    piece = min(n, 128 // rows[0].type.bits)
+    rows = list(rows)
+
+    def exchange(distance: int, low: list[int], high: list[int]) -> None:
+        for first in range(n):
+            if not first & distance:
+                a, b = rows[first], rows[first + distance]
+                rows[first], rows[first + distance] = a.shuffle(low, b), a.shuffle(high, b)
+
+    distance = piece // 2
+    while distance:
+        low = [lane - lane % piece + lane % piece // 2 + lane % 2 * n for lane in range(n)]
+        exchange(distance, low, [lane + piece // 2 for lane in low])
+        distance //= 2
+    distance = piece
+    while distance < n:
+        low = [lane // piece * 2 * piece + lane % piece for lane in range(n)]
+        exchange(distance, low, [lane + piece for lane in low])
+        distance *= 2
+    return rows

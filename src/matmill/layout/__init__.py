@@ -1,0 +1,1 @@
+"""Shapes and strides: broadcasting, overlap and axis fusion."""

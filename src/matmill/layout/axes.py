@@ -1,0 +1,65 @@
+"""Loops over strided arrays, and how to make them fewer."""
+
+from collections.abc import Iterable
+from itertools import zip_longest
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+Strides = tuple[int, ...]
+
+
+class Axis(NamedTuple):
+    """One loop that several arrays take together: its length and each array's stride in bytes."""
+
+    length: int
+    strides: Strides
+
+    def encloses(self, inner: "Axis") -> bool:
+        """Whether a step along this axis continues where `inner` ends, in every array."""
+        return self.strides == tuple(inner.length * stride for stride in inner.strides)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
+    """Drop the axes of length 1, and join neighbours that are one run in every array."""
+    merged: list[Axis] = []
+    for axis in axes:
+        if axis.length == 1:
+            continue
+        if merged and merged[-1].encloses(axis):
+            merged[-1] = Axis(merged[-1].length * axis.length, axis.strides)
+        else:
+            merged.append(axis)
+    return merged
+
+
+def compact_strides(shape: Shape, itemsize: int) -> Strides:
+    """The strides of a new array in C order."""
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= length
+    return tuple(reversed(strides))
+
+
+def broadcast_strides(shape: Shape, strides: Strides, rank: int) -> Strides:
+    """The strides of an array when it is broadcast to `rank` axes."""
+    kept = [0 if length == 1 else stride for length, stride in zip(shape, strides, strict=True)]
+    return (0,) * (rank - len(shape)) + tuple(kept)
+
+
+def broadcast_shapes(a: Shape, b: Shape) -> Shape | None:
+    """The shape to which both stretch, if there is one. NumPy's own stops at 32 axes."""
+    shape = []
+    for x, y in zip_longest(reversed(a), reversed(b), fillvalue=1):
+        if x != y and x != 1 and y != 1:
+            return None
+        shape.append(y if x == 1 else x)
+    return tuple(reversed(shape))

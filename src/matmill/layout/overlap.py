@@ -1,0 +1,32 @@
+"""Whether arrays share memory with themselves or with each other."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# The exact test is NP-complete. Strides that defeat this many tries count as overlapping.
+_MAX_WORK = 100_000
+
+
+def overlaps_itself(array: NDArray[Any]) -> bool:
+    """Whether two elements of `array` share a byte."""
+    if array.flags.forc:
+        return False
+    # Two colliding indices first differ along some axis; shift both so that one is 0 there.
+    for axis in range(array.ndim):
+        rest = array[(0,) * axis]
+        try:
+            if np.shares_memory(rest[:1], rest[1:], max_work=_MAX_WORK):  # type: ignore[arg-type]
+                return True
+        except np.exceptions.TooHardError:
+            return True
+    return False
+
+
+def same_elements(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    """Whether each element of `a` lies exactly on the same element of `b`."""
+    return a is b or (
+        (a.shape, a.strides, a.itemsize) == (b.shape, b.strides, b.itemsize)
+        and a.ctypes.data == b.ctypes.data
+    )
