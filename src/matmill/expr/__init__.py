@@ -1,0 +1,1 @@
+"""Element-wise expressions: what happens to sums between the dot kernel and memory."""

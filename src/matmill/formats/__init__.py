@@ -1,0 +1,1 @@
+"""How an operand is stored, and how generated code reads it."""

@@ -1,0 +1,53 @@
+"""NumPy's types and the kernels' types, side by side."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from matmill.jit.types import Type, bf16, boolean, f16, f32, f64
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+
+DTYPES: dict[Type, DType] = {
+    f16: np.dtype(np.float16),
+    bf16: BFLOAT16,
+    f32: np.dtype(np.float32),
+    f64: np.dtype(np.float64),
+    boolean: np.dtype(np.bool_),
+    **{Type("int", bits): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{Type("uint", bits): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+_ELEMENTS = {
+    dtype.newbyteorder(order): type for type, dtype in DTYPES.items() for order in ("=", "S")
+}
+
+
+def has_element(dtype: DType) -> bool:
+    """Whether kernels can read and write `dtype`."""
+    return dtype in _ELEMENTS
+
+
+def element_of(dtype: DType) -> Type:
+    """The kernels' type for `dtype`, in either byte order."""
+    return _ELEMENTS[dtype]
+
+
+def is_real(dtype: DType) -> bool:
+    """Whether `dtype` is one of the four float types."""
+    return _ELEMENTS.get(dtype) in (f16, bf16, f32, f64)
+
+
+def is_number(dtype: DType) -> bool:
+    """Whether kernels can multiply `dtype`."""
+    return _ELEMENTS.get(dtype, boolean) != boolean
+
+
+def arithmetic(element: Type) -> Type:
+    """The type in which values of `element` are worked on."""
+    return f32 if element.is_half else element

@@ -1,0 +1,76 @@
+"""The layout of a packed operand.
+
+A *line* is one of the operand's vectors along k: a column on the right, a row on the left. A
+*panel* holds `width` neighbouring lines as an array (steps, width, group), so that a kernel reads
+it front to back and finds `group` consecutive k of one line in each lane. The last panel is only
+as wide as the lines that remain. A vector read from it runs on into other data, in lanes that are
+never stored, so the buffer ends with some slack.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from matmill.formats.elements import DTYPES, Array
+from matmill.jit.function import Function
+from matmill.jit.types import Type, bf16, f32, u32
+from matmill.jit.values import Value
+from matmill.jit.vectors import Count, load_vector
+from matmill.layout.axes import ceil_div, round_up
+
+#: Bytes after the last panel that kernels may read: the widest vector.
+SLACK = 64
+
+
+class Panels(NamedTuple):
+    element: Type
+    width: int
+    group: int = 1
+
+    @property
+    def step_bytes(self) -> int:
+        """What one line takes for one group of k."""
+        return self.group * self.element.size
+
+    def line_bytes(self, depth: int) -> int:
+        return round_up(depth, self.group) * self.element.size
+
+    def operand(
+        self, fn: Function, step: Value, line: int, k: int, wanted: Type, lanes: int, count: Count
+    ) -> Value:
+        """A dot's operand of type `wanted`: `lanes` lines of a step, from its k-th element on."""
+        address = step + line * self.step_bytes
+        if wanted.lanes == lanes * self.group:
+            return load_vector(fn, address, self.element.vector(wanted.lanes), count).cast(wanted)
+        assert (self.element, self.group, wanted.scalar) == (bf16, 2, f32)
+        # Loading the pair once for each half takes no register from the tile.
+        pairs = address.load(u32.vector(lanes), volatile=True)
+        return (pairs & 0xFFFF0000 if k else pairs << 16).bitcast(f32)
+
+    def read(
+        self, matrix: Value, shape: tuple[Value, Value], line: Value, k: Value, lanes: int
+    ) -> Value:
+        """Element `k` of `lanes` lines in one panel, out of a matrix of (lines, depth)."""
+        lines, depth = shape
+        first = line - line % self.width
+        steps = (depth + (self.group - 1)) // self.group
+        index = first * steps + k // self.group * (lines - first).at_most(self.width) + line - first
+        word = Type("uint", self.element.bits * self.group)
+        words = (matrix + index * self.step_bytes).load(word.vector(lanes))
+        shift = (k % self.group * self.element.bits).cast(word).splat(lanes)
+        return (words >> shift).cast(self.element.as_kind("uint")).bitcast(self.element)
+
+    def take(self, data: Array, lines: int, depth: int, wanted: Array) -> Array:
+        """Whole lines, by their numbers, out of the bytes of one matrix."""
+        steps = ceil_div(depth, self.group)
+        whole = lines - lines % self.width
+        values = data.view(DTYPES[self.element])
+        panels = values[: whole * steps * self.group].reshape(
+            whole // self.width, steps, self.width, self.group
+        )
+        last = values[panels.size :].reshape(steps, lines - whole, self.group)
+        taken = np.empty((len(wanted), steps, self.group), values.dtype)
+        early = wanted < whole
+        taken[early] = panels[wanted[early] // self.width, :, wanted[early] % self.width]
+        taken[~early] = last.swapaxes(0, 1)[wanted[~early] - whole]
+        return taken.reshape(len(wanted), steps * self.group)[:, :depth]

@@ -1,0 +1,1 @@
+"""Generators of machine code: register tiles, staging, the finish, and the loops around them."""

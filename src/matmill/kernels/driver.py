@@ -1,0 +1,246 @@
+"""The loop nest of every product: one item is one block of the result, for all of k.
+
+The driver knows no types. It calls the stage, dot and finish kernels that the job names.
+"""
+
+from typing import NamedTuple
+
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.records import WORD, Field, Nested, Record
+from matmill.jit.types import pointer
+from matmill.jit.values import Operand, Value
+from matmill.kernels.finish import FINISH, BlockStrides
+from matmill.kernels.grid import WORK, Address, Integer, Item
+from matmill.kernels.stage import STAGE, Staging
+from matmill.kernels.tiles import DOT, DotCall, Rows
+
+#: The grid's first operands count an item's first row, first column and first k. The finish's follow.
+FIRST_ROW, FIRST_COLUMN, FIRST_K, FINISH_OPERANDS = range(4)
+NO_OPERAND = -1
+
+
+class Place(Record):
+    """One operand of the dot kernel within a block: a `Rows`, and how it moves."""
+
+    operand = Field()
+    stride = Field()
+    step = Field()
+    next = Field()
+    #: To the next panel of columns, and to the next chunk of k.
+    panel = Field()
+    chunk = Field()
+
+
+class Held(Record):
+    """In scratch: which lines of which matrix are staged."""
+
+    matrix = Field(pointer)
+    first_line = Field()
+
+
+class Source(Record):
+    """One factor of a product. Unless it is read in place, it is staged chunk by chunk."""
+
+    staging = Nested(Staging)
+    #: The operand that the stage kernel reads.
+    operand = Field()
+    #: Where in scratch its `Held` lies, if all chunks stay staged for the next item. Else -1.
+    held = Field()
+
+
+class Product(Record):
+    depth = Field()
+    #: A sum along k is taken chunk by chunk within a segment, and then segment by segment.
+    chunk = Field()
+    segment = Field()
+    tile_rows = Field()
+    panel_width = Field()
+    #: For whole tiles, a narrow last panel, the rows left over, and both.
+    dots = Nested(Address, 4)
+    lhs_source = Nested(Source)
+    rhs_source = Nested(Source)
+    lhs = Nested(Place)
+    #: For whole panels and for a narrow last one.
+    rhs = Nested(Place, 2)
+    sums = Nested(Place)
+    #: If the dot kernel stores the result itself, with no finish.
+    out = Nested(Place)
+    addend = Nested(Place)
+    #: Prefetch this far beyond what is being read. Zero: prefetch the panel that comes next.
+    lookahead = Field()
+    #: From the start of rhs to its start for the next item.
+    next_block = Field()
+    #: From one segment's sums to the next's, their length as a flat row, and the kernel that adds two.
+    segment_stride = Field()
+    segment_length = Field()
+    add = Field(pointer)
+    #: Transposes the sums, for a finish that runs down the columns.
+    turn = Nested(Staging)
+    turned = Field()
+
+
+class Multiplication(Record):
+    """The `details` of a job. Its products follow it, and then the finish's `BlockStrides`."""
+
+    rows = Field()
+    columns = Field()
+    block_rows = Field()
+    block_columns = Field()
+    products = Field()
+    #: The number of segments, if each is an item of its own. Whoever ends last adds them up.
+    split = Field()
+    finish = Field(pointer)
+    finish_turned = Field()
+
+
+class Driver(NamedTuple):
+    isa: Isa
+
+    @property
+    def signature(self) -> Signature:
+        return WORK
+
+    def generate(self, fn: Function) -> None:
+        item = Item(fn)
+        job = Multiplication(item.details)
+        products = Product(item.details + Multiplication.size)
+        with fn.when(item.fresh != 0), fn.loop(2 * job.products) as index:
+            Held(item.scratch)[index].matrix = 0
+
+        with item.each():
+            rows = (job.rows - item.number(FIRST_ROW)).at_most(job.block_rows)
+            columns = (job.columns - item.number(FIRST_COLUMN)).at_most(job.block_columns)
+            with fn.loop(job.products) as index:
+                _Block(item, products[index], rows, columns).multiply(job.split)
+
+            complete = fn.variable(job.finish != 0)
+            with fn.when(job.split != 0):
+                complete.value = item.call.counter.add(1) == job.split - 1
+            with fn.when(complete.value):
+                with fn.loop(job.products) as index:
+                    _Block(item, products[index], rows, columns).gather_sums()
+                turned = job.finish_turned != 0
+                shape = turned.select(columns, rows), turned.select(rows, columns)
+                operands = item.addresses[FINISH_OPERANDS].address
+                fn.call(job.finish, FINISH, operands, products[job.products].address, *shape)
+
+
+class _Block:
+    """One product's share of an item."""
+
+    def __init__(self, item: Item, product: Product, rows: Value, columns: Value) -> None:
+        self.fn, self.item, self.product = item.fn, item, product
+        self.rows, self.columns = rows, columns
+
+    def multiply(self, split: Value) -> None:
+        fn, item, product = self.fn, self.item, self.product
+        first = item.number(FIRST_K)
+        end = (split != 0).select((first + product.segment).at_most(product.depth), product.depth)
+        stale_lhs = self._is_stale(product.lhs_source, FIRST_ROW)
+        stale_rhs = self._is_stale(product.rhs_source, FIRST_COLUMN)
+        # An empty sum is one chunk too.
+        with fn.loop(end.at_least(1), start=first, step=product.chunk) as k:
+            depth = (end - k).at_most(product.chunk)
+            chunk = k // product.chunk
+            with fn.when(stale_lhs):
+                self._stage(product.lhs_source, product.lhs, FIRST_ROW, self.rows, k, depth)
+            with fn.when(stale_rhs):
+                self._stage(product.rhs_source, product.rhs, FIRST_COLUMN, self.columns, k, depth)
+            self._multiply_chunk(chunk, k, depth)
+
+    def gather_sums(self) -> None:
+        """Add the segments in order, and transpose the total if the finish wants that."""
+        fn, product = self.fn, self.product
+        total = self.item.address(product.sums.operand)
+        addresses = Address(fn.stack(3 * WORD))
+        strides = Integer(fn.stack(3 * BlockStrides.size))
+        for index in range(3 * BlockStrides.size // WORD):
+            strides[index].value = 0
+        with fn.loop(product.depth, start=product.segment, step=product.segment) as k:
+            addend = total + k // product.segment * product.segment_stride
+            for index, address in enumerate((total, addend, total)):
+                addresses[index].value = address
+            fn.call(
+                product.add, FINISH, addresses.address, strides.address, 1, product.segment_length
+            )
+        with fn.when(product.turn.kernel != 0):
+            turned = self.item.address(product.turned)
+            window = (0, self.columns, 0, self.rows)
+            fn.call(product.turn.kernel, STAGE, product.turn.address, total, *window, turned)
+
+    def _is_stale(self, source: Source, counter: int) -> Value:
+        """Whether the factor must be staged for this item. From here on it counts as staged."""
+        fn, item = self.fn, self.item
+        stale = fn.variable(source.staging.kernel != 0)
+        with fn.when(source.held >= 0):
+            held = Held(item.scratch + source.held)
+            matrix, first_line = item.address(source.operand), item.number(counter)
+            stale.value = (held.matrix != matrix) | (held.first_line != first_line)
+            held.matrix, held.first_line = matrix, first_line
+        return stale.value
+
+    def _stage(
+        self, source: Source, place: Place, counter: int, lines: Value, k: Value, depth: Value
+    ) -> None:
+        item, staging = self.item, source.staging
+        window = (item.number(counter), lines, k, depth)
+        destination = self._start(place, k // self.product.chunk, 0)
+        matrix = item.address(source.operand)
+        self.fn.call(staging.kernel, STAGE, staging.address, matrix, *window, destination)
+
+    def _start(self, place: Place, chunk: Operand, panel: Operand) -> Value:
+        return self.item.address(place.operand) + (chunk * place.chunk + panel * place.panel)
+
+    def _multiply_chunk(self, chunk: Value, k: Value, depth: Value) -> None:
+        fn, product = self.fn, self.product
+        call = DotCall(fn.stack(DotCall.size))
+        tiles, leftover = self.rows // product.tile_rows, self.rows % product.tile_rows
+        passes = tiles + (leftover != 0).select(1, 0)
+        sums_offset = k // product.segment * product.segment_stride
+        continues, last = k % product.segment != 0, k + depth >= product.depth
+        stores = last & (product.out.operand != NO_OPERAND)
+        adds = last & (product.addend.operand != NO_OPERAND)
+        out = Place(stores.select(product.out.address, product.sums.address))
+        addend = Place(adds.select(product.addend.address, product.sums.address))
+        operands = (call.lhs, call.rhs, call.partial, call.addend, call.out)
+        call.depth = depth
+
+        panel = fn.variable(0)
+        with fn.loop(self.columns, step=product.panel_width) as column:
+            call.columns = (self.columns - column).at_most(product.panel_width)
+            narrow = (call.columns < product.panel_width).select(1, 0)
+            rhs = product.rhs[narrow]
+            self._aim(call.lhs, product.lhs, self._start(product.lhs, chunk, 0))
+            self._aim(call.rhs, rhs, self._start(rhs, chunk, panel.value))
+            sums = self._start(product.sums, 0, panel.value) + sums_offset
+            self._aim(call.partial, product.sums, continues.select(sums, 0))
+            self._aim(call.addend, addend, adds.select(self._start(addend, 0, panel.value), 0))
+            self._aim(call.out, out, stores.select(self._start(out, 0, panel.value), sums))
+
+            # The passes over this panel share the prefetching of the next.
+            following = last.select(
+                self._start(product.rhs, 0, 0) + product.next_block,
+                self._start(product.rhs, chunk + 1, 0),
+            )
+            more = column + product.panel_width < self.columns
+            near = product.lookahead != 0
+            call.ahead = near.select(
+                call.rhs.start + product.lookahead,
+                more.select(call.rhs.start + rhs.panel, following),
+            )
+            call.ahead_step = near.select(rhs.stride, (rhs.stride + passes - 1) // passes)
+
+            with fn.when(tiles > 0):
+                call.tiles = tiles
+                fn.call(product.dots[narrow].value, DOT, call.address)
+            with fn.when(leftover > 0):
+                for rows in operands:
+                    rows.start = (rows.start != 0).select(rows.start + tiles * rows.next, 0)
+                call.tiles = 1
+                fn.call(product.dots[2 + narrow].value, DOT, call.address)
+            panel.value += 1
+
+    @staticmethod
+    def _aim(rows: Rows, place: Place, start: Value) -> None:
+        rows.start, rows.stride, rows.step, rows.next = start, place.stride, place.step, place.next

@@ -1,0 +1,71 @@
+"""The finish: an element-wise expression over one block, stored through any strides."""
+
+from typing import NamedTuple
+
+from matmill.expr.program import Program
+from matmill.formats.strided import Strided
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.records import Field, Record
+from matmill.jit.types import f32, i64, pointer
+from matmill.jit.values import Value
+from matmill.jit.vectors import Count, sweep
+from matmill.kernels.grid import Address
+from matmill.targets.target import Target
+
+#: finish(addresses, strides, rows, columns), with an entry for each input and then each output.
+FINISH = Signature((pointer, pointer, i64, i64))
+
+
+class BlockStrides(Record):
+    row = Field()
+    column = Field()
+
+
+class Finish(NamedTuple):
+    """Sums in scratch are inputs like any other. An output may lie exactly on an input."""
+
+    target: Target
+    program: Program
+    inputs: tuple[Strided, ...]
+    outputs: tuple[Strided, ...]
+
+    @property
+    def isa(self) -> Isa:
+        return self.target.isa
+
+    @property
+    def signature(self) -> Signature:
+        return FINISH
+
+    def generate(self, fn: Function) -> None:
+        addresses, strides = Address(fn.arguments[0]), BlockStrides(fn.arguments[1])
+        rows, columns = fn.arguments[2:]
+        lanes = min(self.target.lanes(t) for t in (f32, *(s.type for s in self.program.steps)))
+        operands = (*self.inputs, *self.outputs)
+        steps = [
+            fn.constant(i64, operand.element.size)
+            if operand.spacing == "dense"
+            else strides[i].column
+            for i, operand in enumerate(operands)
+        ]
+
+        with fn.loop(rows) as row:
+            starts = [addresses[i].value + row * strides[i].row for i in range(len(operands))]
+            uniform = {
+                i: operand.load(fn, starts[i], steps[i], lanes, None)
+                for i, operand in enumerate(self.inputs)
+                if operand.spacing == "uniform"
+            }
+
+            def evaluate(column: Value, count: Count) -> None:
+                places = [(s + column * step, step) for s, step in zip(starts, steps, strict=True)]
+                values = [
+                    uniform[i] if i in uniform else operand.load(fn, *places[i], lanes, count)
+                    for i, operand in enumerate(self.inputs)
+                ]
+                results = self.program.evaluate(fn, values, lanes)
+                for i, result in enumerate(results, start=len(values)):
+                    operands[i].store(fn, *places[i], result, count)
+
+            sweep(fn, columns, lanes, evaluate)

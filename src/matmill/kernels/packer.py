@@ -1,0 +1,42 @@
+"""The loop nest of `pack`: one item is a few panels, for a stretch of k."""
+
+from typing import NamedTuple
+
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.records import Field, Nested, Record
+from matmill.kernels.grid import WORK, Item
+from matmill.kernels.stage import STAGE, Staging
+
+FIRST_LINE, FIRST_K, SOURCE, DESTINATION = range(4)
+
+
+class Packing(Record):
+    """The `details` of a job."""
+
+    staging = Nested(Staging)
+    #: The line at which this job stops.
+    end = Field()
+    block_lines = Field()
+    block_depth = Field()
+
+
+class Packer(NamedTuple):
+    isa: Isa
+
+    @property
+    def signature(self) -> Signature:
+        return WORK
+
+    def generate(self, fn: Function) -> None:
+        item = Item(fn)
+        job = Packing(item.details)
+        staging = job.staging
+        with item.each():
+            line, k = item.number(FIRST_LINE), item.number(FIRST_K)
+            lines = (job.end - line).at_most(job.block_lines)
+            depth = (staging.depth - k).at_most(job.block_depth)
+            source, destination = item.address(SOURCE), item.address(DESTINATION)
+            fn.call(
+                staging.kernel, STAGE, staging.address, source, line, lines, k, depth, destination
+            )

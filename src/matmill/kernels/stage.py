@@ -1,0 +1,183 @@
+"""Staging: copying part of an operand into the type and layout that a dot kernel reads."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from matmill.formats.panels import Panels
+from matmill.formats.strided import Strided
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.records import Field, Record
+from matmill.jit.types import Type, boolean, f32, i64, pointer
+from matmill.jit.values import Operand, Value
+from matmill.jit.vectors import Count, interleave, store_vector, sweep, transpose
+from matmill.targets.target import Target
+
+#: stage(staging, source, first line, lines, first k, depth, destination)
+STAGE = Signature((pointer, pointer, i64, i64, i64, i64, pointer))
+
+# Rows of a source that is read across are too far apart for the hardware to prefetch.
+_ROWS_AHEAD = 8
+
+
+class Staging(Record):
+    """A stage kernel, and what it must know of the whole source and of the destination."""
+
+    kernel = Field(pointer)
+    lines = Field()
+    depth = Field()
+    line_stride = Field()
+    depth_stride = Field()
+    #: In the destination: to the next panel, and to the next step within one.
+    panel_stride = Field()
+    step_stride = Field()
+
+
+class Stage(NamedTuple):
+    """Copies into panels, with zeros after the last k. Panels of width 1 are plain rows."""
+
+    target: Target
+    source: Strided | Panels
+    #: Whether the source is read along k, or else across its lines.
+    along_depth: bool
+    destination: Panels
+    #: Write nothing after the last line, or the last k of a row. Scratch has room for whole vectors.
+    exact: bool = False
+
+    @property
+    def isa(self) -> Isa:
+        return self.target.isa
+
+    @property
+    def signature(self) -> Signature:
+        return STAGE
+
+    @property
+    def lanes(self) -> int:
+        """The side of the squares that the kernel moves."""
+        widest = max(self.source.element, self.destination.element, f32, key=lambda t: t.bits)
+        widths = [p.width for p in (self.source, self.destination) if isinstance(p, Panels)]
+        return min([self.target.lanes(widest), *(width for width in widths if width > 1)])
+
+    def generate(self, fn: Function) -> None:
+        copy = _Copy(fn, self)
+        if self.destination.width == 1:
+            copy.rows_from_rows() if self.along_depth else copy.rows_from_columns()
+        else:
+            copy.panels_from_rows() if self.along_depth else copy.panels_from_columns()
+
+
+class _Copy:
+    """The four loop nests. A row runs along k, and a column across the lines."""
+
+    def __init__(self, fn: Function, spec: Stage) -> None:
+        self.fn, self.spec, self.lanes = fn, spec, spec.lanes
+        record, self.source, self.first_line, self.lines = fn.arguments[:4]
+        self.first_k, self.depth, self.destination = fn.arguments[4:]
+        staging = Staging(record)
+        self.shape = staging.lines, staging.depth
+        self.line_stride, self.depth_stride = staging.line_stride, staging.depth_stride
+        self.panel_stride, self.step_stride = staging.panel_stride, staging.step_stride
+
+    def rows_from_rows(self) -> None:
+        with self.fn.loop(self.lines) as line:
+
+            def move(k: Value, count: Count) -> None:
+                self._write(line, k, self._read(line, k, self.lanes, count), count)
+
+            sweep(self.fn, self.depth, self.lanes, move)
+
+    def panels_from_columns(self) -> None:
+        group = self.spec.destination.group
+        with self.fn.loop(self.depth, step=group) as k:
+            present = self.depth - k if group > 1 else None
+
+            def move(line: Value, count: Count) -> None:
+                if isinstance(self.spec.source, Strided):
+                    self._address(line, k + _ROWS_AHEAD).prefetch()
+                columns = self._read_several(line, k, group, present, self.lanes, count)
+                self._write(line, k, interleave(columns), None if count is None else count * group)
+
+            sweep(self.fn, self.lines, self.lanes, move)
+
+    def rows_from_columns(self) -> None:
+        with (
+            self.fn.loop(self.depth, step=self.lanes) as k,
+            self.fn.loop(self.lines, step=self.lanes) as line,
+        ):
+            lines, depth = self.lines - line, self.depth - k
+
+            def move(real_lines: Count, real_depth: Count) -> None:
+                columns = self._read_several(
+                    line, k, self.lanes, real_depth, self.lanes, real_lines
+                )
+                for index, row in enumerate(transpose(columns)):
+                    with self.fn.when(self._before(index, real_lines)):
+                        self._write(line + index, k, row, real_depth)
+
+            self._whole_or_edge(lines, depth, self.lanes, move)
+
+    def panels_from_rows(self) -> None:
+        element, _, group = self.spec.destination
+        word, stretch = Type("uint", element.bits * group), self.lanes * group
+        with (
+            self.fn.loop(self.lines, step=self.lanes) as line,
+            self.fn.loop(self.depth, step=stretch) as k,
+        ):
+            lines, depth = self.lines - line, self.depth - k
+
+            def move(real_lines: Count, real_depth: Count) -> None:
+                rows = self._read_several(line, k, self.lanes, real_lines, stretch, real_depth)
+                for index, step in enumerate(transpose([row.bitcast(word) for row in rows])):
+                    with self.fn.when(self._before(index * group, real_depth)):
+                        self._write(line, k + index * group, step, real_lines)
+
+            self._whole_or_edge(lines, depth, stretch, move)
+
+    def _whole_or_edge(
+        self, lines: Value, depth: Value, stretch: int, move: Callable[[Count, Count], None]
+    ) -> None:
+        with self.fn.branch((lines >= self.lanes) & (depth >= stretch)) as (whole, edge):
+            with whole:
+                move(None, None)
+            with edge:
+                move(lines.at_most(self.lanes), depth.at_most(stretch))
+
+    def _before(self, index: int, count: Count) -> Value:
+        return self.fn.constant(boolean, 1) if count is None else count > index
+
+    def _address(self, line: Value, k: Value) -> Value:
+        offset = (self.first_line + line) * self.line_stride
+        return self.source + (offset + (self.first_k + k) * self.depth_stride)
+
+    def _read(self, line: Value, k: Value, lanes: int, count: Count) -> Value:
+        source = self.spec.source
+        if isinstance(source, Panels):
+            raw = source.read(
+                self.source, self.shape, self.first_line + line, self.first_k + k, lanes
+            )
+        else:
+            stride = self.depth_stride if self.spec.along_depth else self.line_stride
+            raw = source.load(self.fn, self._address(line, k), stride, lanes, count)
+        return raw.cast(self.spec.destination.element)
+
+    def _read_several(
+        self, line: Value, k: Value, number: int, present: Count, lanes: int, count: Count
+    ) -> list[Value]:
+        """`number` neighbouring vectors of the source. Those after the first `present` are zero."""
+        vectors = []
+        for index in range(number):
+            offset: Operand = index if present is None else (present - 1).at_most(index)
+            place = (line + offset, k) if self.spec.along_depth else (line, k + offset)
+            vector = self._read(*place, lanes, count)
+            vectors.append(vector if present is None else (present > index).select(vector, 0))
+        return vectors
+
+    def _write(self, line: Value, k: Value, vector: Value, count: Count) -> None:
+        panels = self.spec.destination
+        if panels.width == 1:
+            within = k * panels.element.size
+        else:
+            within = k // panels.group * self.step_stride + line % panels.width * panels.step_bytes
+        address = self.destination + (line // panels.width * self.panel_stride + within)
+        store_vector(self.fn, address, vector, count if self.spec.exact else None)

@@ -1,0 +1,13 @@
+"""x86 since Haswell and Zen."""
+
+from matmill.jit.isa import Isa
+from matmill.targets.target import Target
+
+AVX2 = Target(
+    name="avx2",
+    isa=Isa("x86_64", ("avx", "avx2", "fma", "f16c")),
+    vector_bytes=32,
+    registers=16,
+    panel_vectors=2,
+    unroll=4,  # A step is 20 instructions in 6 cycles, which leaves no room for the loop's own.
+)

@@ -1,0 +1,95 @@
+"""Facts about this machine: its name, features, caches and cores."""
+
+import contextlib
+import ctypes
+import math
+import os
+import platform
+import re
+import sys
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from matmill.jit.compiler import HOST_ARCH
+
+_CPUS = Path("/sys/devices/system/cpu")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class Caches(NamedTuple):
+    """Bytes of data cache that one core can count on. The defaults are for systems that don't say."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+
+
+def name() -> str:
+    listed = re.search(r"model name\s*: (.+)", _read(Path("/proc/cpuinfo")))
+    return (
+        f"{listed[1] if listed else platform.processor() or HOST_ARCH} ({llvm.get_host_cpu_name()})"
+    )
+
+
+@cache
+def features() -> frozenset[str]:
+    """The instruction set's extensions, by LLVM's names."""
+    if HOST_ARCH == "aarch64":
+        return frozenset({"neon"})
+    if HOST_ARCH == "x86_64":
+        return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    return frozenset()
+
+
+@cache
+def caches() -> Caches:
+    sizes = {}
+    if sys.platform == "darwin":
+        sharers = _sysctl("hw.perflevel0.cpusperl2") or 1
+        sizes = {"l1": _sysctl("hw.l1dcachesize"), "l2": _sysctl("hw.l2cachesize") // sharers}
+    for index in (_CPUS / "cpu0/cache").glob("index*"):
+        level, size = _read(index / "level"), _read(index / "size")
+        if level in ("1", "2") and size.endswith("K") and _read(index / "type") != "Instruction":
+            sizes[f"l{level}"] = int(size[:-1]) << 10
+    return Caches(**{level: size for level, size in sizes.items() if size})
+
+
+def cores() -> int:
+    """The physical cores that this process may keep busy."""
+    if sys.platform != "linux":
+        physical = _sysctl("hw.physicalcpu") if sys.platform == "darwin" else 0
+        return physical or os.cpu_count() or 1
+    siblings = {
+        _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    return min([len(siblings), *cgroup_quotas(_CGROUPS, _read(Path("/proc/self/cgroup")))])
+
+
+def cgroup_quotas(root: Path, memberships: str) -> list[int]:
+    """The CPU limits, in cores, of the listed control groups and of their ancestors."""
+    quotas = []
+    for line in memberships.splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for ancestor in (group, *group.parents):
+            folder = root / controllers / ancestor
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            limit = " ".join(_read(folder / file) for file in files)
+            if numbers := re.fullmatch(r"(\d+) (\d+)", limit):
+                quotas.append(math.ceil(int(numbers[1]) / int(numbers[2])))
+    return quotas
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text().strip()
+    return ""
+
+
+def _sysctl(key: str) -> int:
+    value, size = ctypes.c_int64(), ctypes.c_size_t(8)
+    ctypes.CDLL(None).sysctlbyname(key.encode(), ctypes.byref(value), ctypes.byref(size), None, 0)
+    return value.value
