@@ -1,0 +1,1 @@
+"""What users call: check the arguments, find or make a plan, and run it."""

@@ -1,0 +1,54 @@
+"""A planned problem, ready to run on any arrays of the same shapes, strides and types."""
+
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from matmill.formats.elements import Array
+from matmill.kernels.grid import FIRST_SLOT
+from matmill.plan.encoding import encode
+from matmill.plan.problem import Problem
+from matmill.plan.product import Plan, plan_product
+from matmill.runtime.memory import this_thread
+from matmill.runtime.pool import runner
+from matmill.runtime.threads import get_num_threads
+from matmill.targets import host, selection
+
+_MOST_REMEMBERED = 1024
+
+T = TypeVar("T")
+
+
+def plan_here(problem: Problem) -> Plan:
+    """The plan for this machine and the current limit on threads."""
+    return plan_product(problem, selection.current(), host.caches(), get_num_threads())
+
+
+class Launch:
+    """`run(job, scratch, *arrays)` computes the problem. The arrays come in the order of their slots."""
+
+    __slots__ = ("job", "run")
+
+    def __init__(self, problem: Problem, arrays: int) -> None:
+        self.job, shared_bytes = encode(plan_here(problem), FIRST_SLOT + arrays)
+        self.run = run = runner()
+        if shared_bytes:
+            self.run = lambda *arguments: run(*arguments, np.empty(shared_bytes, np.uint8))
+
+    def __call__(self, *arrays: Array) -> None:
+        self.run(self.job, this_thread.scratch, *arrays)
+
+
+class Memo(dict[Hashable, T], Generic[T]):
+    """Prepared calls by their arguments' descriptions. When it is full, it starts afresh."""
+
+    def remember(self, key: Hashable, value: T) -> T:
+        if len(self) >= _MOST_REMEMBERED:
+            self.clear()
+        self[key] = value
+        return value
+
+
+def run_job(job: Array, *arrays: Any) -> None:
+    runner()(job, this_thread.scratch, *arrays)

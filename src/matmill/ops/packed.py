@@ -1,0 +1,184 @@
+"""`Packed`: an operand laid out for the kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from matmill.formats.catalog import ACTIVATIONS
+from matmill.formats.elements import DTYPES, Array, DType, element_of
+from matmill.formats.header import Header, parse_header
+from matmill.formats.panels import Panels
+from matmill.kernels.grid import FIRST_SLOT
+from matmill.layout.axes import Shape, compact_strides
+from matmill.ops.arrays import as_array, as_bytes, check_choice
+from matmill.ops.launch import run_job
+from matmill.plan.packing import choose_panels, packing_jobs
+from matmill.plan.problem import Factor, View
+from matmill.runtime.memory import aligned_bytes
+from matmill.runtime.threads import get_num_threads
+from matmill.targets import selection
+
+
+class Packed:
+    """An immutable snapshot of a matrix or a stack of them. `matmill.pack` makes one.
+
+    Multiply by it with `@`, `np.matmul` or `matmill.matmul`.
+    """
+
+    __slots__ = ("__weakref__", "_bytes", "_header", "_key")
+
+    def __init__(self, buffer: Array, header: Header) -> None:
+        self._bytes = buffer.view()
+        self._bytes.flags.writeable = False
+        self._header = header
+        #: All that a plan depends on, as a string, which keeps its hash.
+        self._key = repr(header)
+
+    @property
+    def shape(self) -> Shape:
+        """(..., k, n) on the right, and (..., m, k) on the left."""
+        return self._header.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return DTYPES[self._header.panels.element]
+
+    @property
+    def format(self) -> str | None:
+        return self._header.format
+
+    @property
+    def side(self) -> str:
+        return self._header.side
+
+    @property
+    def activations(self) -> str:
+        """How far the other operand may be narrowed."""
+        return self._header.activations
+
+    @property
+    def nbytes(self) -> int:
+        return self._header.nbytes
+
+    @property
+    def T(self) -> Packed:
+        """Each matrix transposed, for the other side. It shares this one's memory."""
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        side = "lhs" if self.side == "rhs" else "rhs"
+        return Packed(self._bytes, self._header._replace(shape=shape, side=side))
+
+    def with_activations(self, mode: str) -> Packed:
+        """The same memory, with another limit on narrowing the other operand."""
+        check_choice("with_activations", "mode", mode, ACTIVATIONS)
+        return Packed(self._bytes, self._header._replace(activations=mode))
+
+    def tobytes(self) -> bytes:
+        """A copy of the bytes, which `matmill.from_buffer` reads."""
+        return self._header.to_bytes() + self._bytes[self._header.data_offset :].tobytes()
+
+    def unpack(self, dtype: DTypeLike | None = None) -> Array:
+        """The values that the kernels multiply by."""
+        lines = np.empty(self._header.stored_shape, self.dtype)
+        copy_lines(
+            self._bytes, self._factor(), lines.shape, lines, 0, Panels(element_of(self.dtype), 1)
+        )
+        values = lines.reshape(self.shape) if self.side == "lhs" or self.ndim == 1 else lines.mT
+        return values.astype(self.dtype if dtype is None else dtype, copy=False)
+
+    def channels(self, indices: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+        """Those columns (rows, on the left) with shape (*indices.shape, k): an embedding look-up."""
+        if self.ndim != 2:
+            raise ValueError(
+                f"channels: the operand has shape {self.shape}, but must be one matrix"
+            )
+        lines, depth = self._header.stored_shape
+        wanted = as_array(indices)
+        if wanted.size and wanted.dtype.kind not in "iu":
+            raise TypeError(f"channels: indices must be integers, not {wanted.dtype}")
+        if (outside := wanted[(wanted < -lines) | (wanted >= lines)]).size:
+            raise IndexError(f"channels: index {outside[0]} is out of range for {lines} channels")
+        data = self._bytes[self._header.data_offset : self._header.data_end]
+        flat = wanted.astype(np.intp).ravel() % max(lines, 1)
+        values = self._header.panels.take(data, lines, depth, flat).reshape(*wanted.shape, depth)
+        return values.astype(self.dtype if dtype is None else dtype, copy=False)
+
+    def _factor(self, slot: int = FIRST_SLOT) -> Factor:
+        """How a plan sees it, with strides for (*batch, lines)."""
+        header, panels = self._header, self._header.panels
+        *lines, depth = header.stored_shape
+        strides = compact_strides(tuple(lines), panels.line_bytes(depth))
+        view = View(slot, panels.element, strides, offset=header.data_offset)
+        return Factor(view, panels.element.size, panels)
+
+    def __matmul__(self, other: Any) -> Array:
+        from matmill.ops.matmul import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Array:
+        from matmill.ops.matmul import matmul
+
+        return matmul(other, self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        from matmill.ops.matmul import matmul
+
+        if options.get("axes") == [(-2, -1)] * 3:  # As `x @= w` spells the default.
+            del options["axes"]
+        if ufunc is not np.matmul or method != "__call__" or options.keys() - {"out", "dtype"}:
+            return NotImplemented
+        return matmul(inputs[0], inputs[1], *options.get("out", ()), dtype=options.get("dtype"))
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        raise TypeError("a Packed is not an array: call its unpack() to get one")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.tobytes(),)
+
+    def __repr__(self) -> str:
+        options = f"format={self.format!r}, side={self.side!r}, activations={self.activations!r}"
+        return f"Packed(shape={self.shape}, dtype={self.dtype}, {options})"
+
+
+def from_buffer(buffer: Any) -> Packed:
+    """Wrap the bytes that `pack(..., out=buffer)` wrote, without a copy, in any process."""
+    memory = as_bytes("from_buffer", buffer)
+    header = parse_header(memory)
+    return Packed(memory[: header.nbytes], header)
+
+
+def write_packed(
+    header: Header, array: Array, source: Factor, memory: Array | None = None
+) -> Packed:
+    """A `Packed` with the values that `source` describes in `array`."""
+    memory = aligned_bytes(header.nbytes) if memory is None else memory[: header.nbytes]
+    start = header.data_offset
+    memory[:start] = 0  # The buffer passes for a packed operand only once it is complete.
+    copy_lines(array, source, header.stored_shape, memory, start, header.panels)
+    memory[header.data_end :] = 0
+    memory[:start] = np.frombuffer(header.to_bytes(), np.uint8)
+    return Packed(memory, header)
+
+
+def copy_lines(
+    array: Array, source: Factor, shape: Shape, memory: Array, offset: int, panels: Panels
+) -> None:
+    if all(shape):
+        target, threads = selection.current(), get_num_threads()
+        for job in packing_jobs(source, shape, panels, FIRST_SLOT + 1, offset, target, threads):
+            run_job(job, array, memory)
+
+
+def _restore(content: bytes) -> Packed:
+    """Unpickle into aligned memory, in the layout that suits this machine."""
+    old = from_buffer(content)
+    *_, lines, depth = old._header.stored_shape
+    panels = choose_panels(old._header.panels.element, lines, depth, selection.current())
+    return write_packed(old._header._replace(panels=panels), old._bytes, old._factor())

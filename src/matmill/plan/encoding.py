@@ -1,0 +1,301 @@
+"""A plan as the job that the driver runs: kernels compiled, scratch laid out, strides worked out."""
+
+from typing import NamedTuple
+
+from matmill.expr.program import ProgramBuilder
+from matmill.formats.elements import Array
+from matmill.formats.panels import Panels
+from matmill.formats.strided import Strided
+from matmill.jit.compiler import Kernel, address_of
+from matmill.kernels import driver
+from matmill.kernels.driver import NO_OPERAND, Driver, Held, Multiplication, Place, Source
+from matmill.kernels.finish import BlockStrides, Finish
+from matmill.kernels.grid import SCRATCH_SLOT, Address
+from matmill.kernels.outer import CACHE_LINE
+from matmill.kernels.stage import Stage, Staging
+from matmill.layout.axes import Strides, ceil_div, round_up
+from matmill.plan.method import Method
+from matmill.plan.problem import Factor, Product, View
+from matmill.plan.product import Plan
+from matmill.plan.tiles import dot_kernels, lookahead
+from matmill.runtime.job import Grid
+from matmill.runtime.memory import SCRATCH_BYTES
+from matmill.runtime.pool import BASELINE
+
+_NOWHERE = Place.pack(operand=NO_OPERAND)
+
+
+class Encoded(NamedTuple):
+    job: Array
+    #: The size of one more array that each call must bring, for sums that threads share.
+    shared_bytes: int
+
+
+def encode(plan: Plan, free_slot: int) -> Encoded:
+    """`free_slot` is the first slot after the problem's own arrays."""
+    encoder = _Encoder(plan, free_slot)
+    return Encoded(encoder.job(), encoder.shared_bytes)
+
+
+def _pitch(size: int) -> int:
+    """An odd number of cache lines, so that rows spread over all the sets of the cache."""
+    return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE
+
+
+class _Sums(NamedTuple):
+    """Where a product's sums lie."""
+
+    slot: int
+    offset: int
+    stride: int
+    step: int
+    #: Bytes for one segment.
+    size: int
+    #: Where the finish finds them, and its stride there.
+    final_offset: int
+    final_stride: int
+
+
+class _Encoder:
+    def __init__(self, plan: Plan, free_slot: int) -> None:
+        self.plan, self.problem, self.blocks = plan, plan.problem, plan.blocks
+        self.free_slot = free_slot
+        self.shared_bytes = 0
+        self.scratch_used = round_up(2 * len(plan.methods) * Held.size, CACHE_LINE)
+        *self.batch, self.rows, self.columns = plan.problem.shape
+        if plan.stacked:
+            self.rows *= self.batch.pop()
+        self.segments = 1
+        if self.blocks.split:
+            self.segments = ceil_div(plan.problem.products[0].depth, plan.methods[0].segment)
+        counts = ceil_div(self.rows, self.blocks.rows), ceil_div(self.columns, self.blocks.columns)
+        self.grid = Grid((*self.batch, *self._in_order(*counts), self.segments))
+
+    def job(self) -> Array:
+        plan, problem, blocks = self.plan, self.problem, self.blocks
+        still = (0,) * len(self.batch)
+        self.grid.counter((*still, *self._in_order(blocks.rows, 0), 0))
+        self.grid.counter((*still, *self._in_order(0, blocks.columns), 0))
+        self.grid.counter((*still, 0, 0, plan.methods[0].segment if blocks.split else 0))
+
+        pairs = list(zip(problem.products, plan.methods, strict=True))
+        sums = [self._place_sums(*pair) for pair in pairs]
+        finish_strides = []
+        if plan.finish:
+            for each in sums:
+                self.grid.operand(each.slot, each.final_offset)
+                finish_strides.append(BlockStrides.pack(row=each.final_stride))
+            for view in (*problem.operands, *problem.outputs):
+                self._moving(view)
+                row, column = view.strides[:-3:-1] if plan.turned else view.strides[-2:]
+                finish_strides.append(BlockStrides.pack(row=row, column=column))
+
+        products = [self._product(i, *pair, sums[i]) for i, pair in enumerate(pairs)]
+        header = Multiplication.pack(
+            rows=self.rows,
+            columns=self.columns,
+            block_rows=blocks.rows,
+            block_columns=blocks.columns,
+            products=len(products),
+            split=self.segments if blocks.split else 0,
+            finish=_address(plan.finish),
+            finish_turned=plan.turned,
+        )
+        details = b"".join([header, *products, *finish_strides])
+        return self.grid.job(Driver(BASELINE), details, plan.cycles, plan.threads)
+
+    def _product(self, number: int, product: Product, method: Method, sums: _Sums) -> bytes:
+        plan, problem, size = self.plan, self.problem, product.accumulator.size
+        lhs_source, lhs = self._lhs(2 * number, product, method)
+        rhs_source, rhs, next_block = self._rhs(2 * number + 1, product, method)
+        direct = [] if plan.finish else [*problem.outputs, *problem.operands]
+        out, addend = ([self._in_place(view, method) for view in direct] + [_NOWHERE] * 2)[:2]
+
+        add = turn = None
+        if method.segment < product.depth:
+            program = ProgramBuilder()
+            terms = [program.input(i, product.accumulator) for i in range(2)]
+            dense = Strided(product.accumulator)
+            total = program.build(program.apply("add", product.accumulator, *terms))
+            add = Finish(plan.target, total, (dense, dense), (dense,))
+        if sums.final_offset != sums.offset:
+            turn = Stage(
+                plan.target, Strided(product.accumulator), False, Panels(product.accumulator, 1)
+            )
+
+        return driver.Product.pack(
+            depth=product.depth,
+            chunk=method.chunk,
+            segment=method.segment,
+            tile_rows=method.tile_rows,
+            panel_width=method.tile_columns,
+            dots=b"".join(Address.pack(value=_address(k)) for k in dot_kernels(plan, number)),
+            lhs_source=lhs_source,
+            rhs_source=rhs_source,
+            lhs=lhs,
+            rhs=rhs,
+            sums=Place.pack(
+                operand=self.grid.operand(sums.slot, sums.offset),
+                stride=sums.stride,
+                step=sums.step,
+                next=sums.stride * method.tile_rows,
+                panel=sums.step * method.tile_columns,
+            ),
+            out=out,
+            addend=addend,
+            lookahead=lookahead(plan, number),
+            next_block=next_block,
+            segment_stride=sums.size,
+            segment_length=sums.size // size,
+            add=_address(add),
+            turn=Staging.pack(
+                kernel=_address(turn),
+                line_stride=sums.step,
+                depth_stride=sums.stride,
+                panel_stride=sums.final_stride,
+            ),
+            turned=driver.FINISH_OPERANDS + number,
+        )
+
+    def _place_sums(self, product: Product, method: Method) -> _Sums:
+        rows, columns, size = self.blocks.rows, self.blocks.columns, product.accumulator.size
+        across, down = _pitch(columns * size), _pitch(rows * size)
+        if self.plan.turned and method.inner:  # This kernel stores through any strides.
+            stride, step, length = size, down, down * columns
+        else:
+            stride, step, length = across, size, across * rows
+        if not self.plan.finish and product.depth <= method.chunk:
+            length = 0
+        turns = self.plan.turned and not method.inner
+        segments = ceil_div(max(product.depth, 1), method.segment)
+        needed = segments * length + (down * columns if turns else 0)
+        if self.blocks.split:
+            slot, offset, self.shared_bytes = self.free_slot, 0, needed
+        else:
+            slot, offset = SCRATCH_SLOT, self._allocate(needed)
+        final = offset + (segments * length if turns else 0)
+        return _Sums(
+            slot, offset, stride, step, length, final, down if self.plan.turned else across
+        )
+
+    def _lhs(self, number: int, product: Product, method: Method) -> tuple[bytes, bytes]:
+        factor, view = product.lhs, product.lhs.view
+        if not method.stage_lhs:
+            place = Place.pack(
+                operand=self._moving(view),
+                stride=view.strides[-2],
+                step=factor.depth_stride,
+                next=self._next_tile(view, method),
+                chunk=method.chunk * factor.depth_stride,
+            )
+            return Source.pack(held=-1), place
+        pitch = _pitch(method.chunk * method.dot.lhs.size)
+        held = self.blocks.holds_lhs
+        operand, chunk = self._staged(pitch * self.blocks.rows, held, product, method)
+        source = self._source(number, method.stage_lhs, factor, product, -2, held, pitch, 0)
+        return source, Place.pack(
+            operand=operand, stride=pitch, next=pitch * method.tile_rows, chunk=chunk
+        )
+
+    def _rhs(self, number: int, product: Product, method: Method) -> tuple[bytes, bytes, int]:
+        factor, view, layout, width = product.rhs, product.rhs.view, method.rhs, method.tile_columns
+        if method.stage_rhs:
+            stride = (
+                _pitch(method.chunk * layout.element.size)
+                if method.inner
+                else width * layout.step_bytes
+            )
+            panel = stride * (width if method.inner else method.chunk // layout.group)
+            held = self.blocks.holds_rhs
+            operand, chunk = self._staged(
+                panel * (self.blocks.columns // width), held, product, method
+            )
+            strides = (stride, 0) if method.inner else (panel, stride)
+            source = self._source(number, method.stage_rhs, factor, product, -1, held, *strides)
+            return (
+                source,
+                2 * Place.pack(operand=operand, stride=stride, panel=panel, chunk=chunk),
+                0,
+            )
+
+        operand, line = self._moving(view), view.strides[-1]
+        next_tile = view.strides[-3] if self.plan.stacked else 0
+        places = b""
+        for lines in (width, self.columns % width):
+            step = lines * layout.step_bytes if factor.in_panels else factor.depth_stride
+            places += Place.pack(
+                operand=operand,
+                stride=line if method.inner else step,
+                next=next_tile,
+                panel=width * line,
+                chunk=method.chunk // layout.group * step,
+            )
+        moves_on = not self.blocks.downwards and self.columns > self.blocks.columns
+        return Source.pack(held=-1), places, self.blocks.columns * line if moves_on else 0
+
+    def _staged(self, size: int, held: bool, product: Product, method: Method) -> tuple[int, int]:
+        """Room for chunks of `size` bytes: its operand, and the stride from chunk to chunk."""
+        chunks = ceil_div(max(product.depth, 1), method.chunk) if held else 1
+        return self.grid.operand(SCRATCH_SLOT, self._allocate(size * chunks)), size if held else 0
+
+    def _source(
+        self,
+        number: int,
+        stage: Stage,
+        factor: Factor,
+        product: Product,
+        axis: int,
+        held: bool,
+        panel_stride: int,
+        step_stride: int,
+    ) -> bytes:
+        view = factor.view
+        staging = Staging.pack(
+            kernel=address_of(stage),
+            lines=self.problem.shape[axis],
+            depth=product.depth,
+            line_stride=view.strides[axis],
+            depth_stride=factor.depth_stride,
+            panel_stride=panel_stride,
+            step_stride=step_stride,
+        )
+        matrix = self.grid.operand(view.slot, view.offset, (*view.strides[:-2], 0, 0, 0))
+        return Source.pack(staging=staging, operand=matrix, held=number * Held.size if held else -1)
+
+    def _in_place(self, view: View, method: Method) -> bytes:
+        stride, step = view.strides[-2:]
+        return Place.pack(
+            operand=self._moving(view),
+            stride=stride,
+            step=step,
+            next=self._next_tile(view, method),
+            panel=step * method.tile_columns,
+        )
+
+    def _next_tile(self, view: View, method: Method) -> int:
+        return view.strides[-3] if self.plan.stacked else view.strides[-2] * method.tile_rows
+
+    def _moving(self, view: View) -> int:
+        """An operand that points to the corner of each block of `view`."""
+        *batch, row, column = view.strides
+        down = (
+            batch.pop() * (self.blocks.rows // self.problem.rows)
+            if self.plan.stacked
+            else row * self.blocks.rows
+        )
+        strides = (*batch, *self._in_order(down, column * self.blocks.columns), 0)
+        return self.grid.operand(view.slot, view.offset, strides)
+
+    def _in_order(self, down: int, across: int) -> Strides:
+        return (across, down) if self.blocks.downwards else (down, across)
+
+    def _allocate(self, size: int) -> int:
+        offset = self.scratch_used
+        self.scratch_used += round_up(size, CACHE_LINE)
+        if self.scratch_used > SCRATCH_BYTES:
+            raise MemoryError(f"the plan needs more scratch than a thread has: {self.plan}")
+        return offset
+
+
+def _address(kernel: Kernel | None) -> int:
+    return 0 if kernel is None else address_of(kernel)

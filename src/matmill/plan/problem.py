@@ -1,0 +1,113 @@
+"""What is to be computed, in terms of strides, with nothing yet decided."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from matmill.expr.program import Program
+from matmill.formats.panels import Panels
+from matmill.jit.types import Type
+from matmill.layout.axes import Axis, Shape, Strides, merge_axes
+
+
+class View(NamedTuple):
+    """An array of the call, with a stride for each axis of the result: (*batch, rows, columns)."""
+
+    slot: int
+    element: Type
+    strides: Strides
+    swapped: bool = False
+    offset: int = 0
+
+
+class Factor(NamedTuple):
+    """One side of a product. Its view's stride is zero along the other side's lines."""
+
+    view: View
+    depth_stride: int
+    #: The layout, if it is packed.
+    panels: Panels | None = None
+
+    @property
+    def in_panels(self) -> bool:
+        """Whether strides alone do not describe it."""
+        return self.panels is not None and self.panels.width > 1
+
+
+class Product(NamedTuple):
+    lhs: Factor
+    rhs: Factor
+    depth: int
+    accumulator: Type
+    #: The type to which lhs may be rounded, where that allows a faster instruction.
+    narrowed: Type | None = None
+
+
+class Problem(NamedTuple):
+    """outputs = program(each product's sums, then the operands)"""
+
+    shape: Shape
+    products: tuple[Product, ...]
+    operands: tuple[View, ...]
+    outputs: tuple[View, ...]
+    program: Program
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    def transposed(self) -> "Problem":
+        """The same values, as (b.T @ a.T).T."""
+        axes = self._axes()
+        swapped = self._over([*axes[:-2], axes[-1], axes[-2]])
+        return swapped._replace(
+            products=tuple(p._replace(lhs=p.rhs, rhs=p.lhs) for p in swapped.products)
+        )
+
+    def simplified(self) -> "Problem":
+        """The same values over fewer axes: a batch that shares its rhs becomes more rows."""
+        if self.products and len(self.shape) == 2:
+            return self
+        *batch, rows, columns = axes = self._axes()
+        if not self.products:
+            axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1])))
+            return self._over([Axis(1, (0,) * len(rows.strides))] * (2 - len(axes)) + axes)
+        batch = merge_axes(batch)
+        if not any(product.lhs.in_panels for product in self.products):
+            for axis in sorted(batch, key=lambda axis: abs(axis.strides[0])):
+                shares_rhs = not any(axis.strides[1 : 2 * len(self.products) : 2])
+                if shares_rhs and (rows.length == 1 or axis.encloses(rows)):
+                    (rows,) = merge_axes([axis, rows])
+                    batch.remove(axis)
+        return self._over([*batch, rows, columns])
+
+    def _axes(self) -> list[Axis]:
+        factors = [
+            factor.view for product in self.products for factor in (product.lhs, product.rhs)
+        ]
+        strides = [view.strides for view in (*factors, *self.operands, *self.outputs)]
+        return [Axis(*axis) for axis in zip(self.shape, zip(*strides, strict=True), strict=True)]
+
+    def _over(self, axes: list[Axis]) -> "Problem":
+        """The inverse of `_axes`."""
+        strides = zip(*(axis.strides for axis in axes), strict=True)
+        shape = tuple(axis.length for axis in axes)
+        return self._map(lambda view: view._replace(strides=next(strides)))._replace(shape=shape)
+
+    def _map(self, change: Callable[[View], View]) -> "Problem":
+        def factor(old: Factor) -> Factor:
+            return old._replace(view=change(old.view))
+
+        return self._replace(
+            products=tuple(p._replace(lhs=factor(p.lhs), rhs=factor(p.rhs)) for p in self.products),
+            operands=tuple(map(change, self.operands)),
+            outputs=tuple(map(change, self.outputs)),
+        )

@@ -1,0 +1,64 @@
+"""Which dot kernels a plan needs, and how they prefetch."""
+
+from matmill.jit.compiler import Kernel
+from matmill.kernels.inner import InnerDot
+from matmill.kernels.outer import CACHE_LINE, OuterDot
+from matmill.layout.axes import ceil_div
+from matmill.plan.product import Plan
+
+# Less rhs than this is in the L2 cache already.
+_WORTH_PREFETCHING = 256 << 10
+
+
+def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
+    """For whole tiles, a narrow last panel, the rows left over, and both. None where not needed."""
+    method, m, n = plan.methods[number], plan.problem.rows, plan.problem.columns
+    heights = (method.tile_rows, m % method.tile_rows)
+    widths = (method.tile_columns if n >= method.tile_columns else 0, n % method.tile_columns)
+    return [
+        _kernel(plan, number, rows, columns) if rows and columns else None
+        for rows in heights
+        for columns in widths
+    ]
+
+
+def lookahead(plan: Plan, number: int) -> int:
+    """How many bytes ahead of its reads a kernel prefetches. Zero: in the next panel."""
+    method, rhs = plan.methods[number], plan.problem.products[number].rhs
+    if method.streams:
+        return method.chunk * rhs.depth_stride
+    if not rhs.panels and not method.stage_rhs:
+        return 16 * rhs.depth_stride
+    return 2048 if _passes(plan, number) == 1 else 0
+
+
+def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
+    product, method = plan.problem.products[number], plan.methods[number]
+    lhs = method.dot.lhs if method.stage_lhs else product.lhs.view.element
+    if method.inner:
+        return InnerDot(plan.target, method.dot, lhs, method.rhs.element, rows, columns)
+
+    lanes = plan.target.lanes(product.accumulator)
+    vectors = ceil_div(columns, lanes)
+    plain = not (method.stage_rhs or product.rhs.panels)
+    prefetches = 0
+    if product.depth * plan.problem.columns * method.rhs.element.size > _WORTH_PREFETCHING:
+        lines = ceil_div(columns * method.rhs.step_bytes, CACHE_LINE)
+        prefetches = lines if plain else ceil_div(lines, _passes(plan, number))
+    if method.stage_rhs and not plan.blocks.holds_rhs:
+        prefetches = 0
+    return OuterDot(
+        plan.target,
+        method.dot,
+        method.rhs._replace(width=0),  # Kernels take the stride at run time.
+        rows,
+        vectors,
+        edge="whole" if columns % lanes == 0 else "cut" if plain else "padded",
+        dense_lhs=bool(method.stage_lhs) or product.lhs.depth_stride == lhs.size,
+        prefetches=prefetches,
+    )
+
+
+def _passes(plan: Plan, number: int) -> int:
+    """How many tiles of a block read each panel."""
+    return ceil_div(min(plan.blocks.rows, plan.problem.rows), plan.methods[number].tile_rows)

@@ -1,0 +1,1 @@
+"""Running a job: the call from Python, the worker pool and the scratch memory."""

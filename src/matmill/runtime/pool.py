@@ -1,0 +1,99 @@
+"""The process's one pool of workers, and the builtin that runs jobs on it."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from matmill.formats.elements import Array
+from matmill.jit.compiler import HOST_ARCH, address_of
+from matmill.jit.isa import Isa
+from matmill.kernels.grid import Job
+from matmill.runtime.entry import Entry, Pool
+from matmill.runtime.memory import aligned_bytes, immortal, new_scratch
+from matmill.runtime.team import MAX_THREADS, Seat, Worker
+
+#: Code that only keeps books needs no extensions, and so serves every target.
+BASELINE = Isa(HOST_ARCH)
+
+_METH_FASTCALL = 0x80
+_cpython = ctypes.pythonapi
+
+
+def _address(name: str) -> int:
+    return ctypes.cast(_cpython[name], ctypes.c_void_p).value or 0
+
+
+def _held_lock() -> int:
+    lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_address("PyThread_allocate_lock"))()
+    ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+        _address("PyThread_acquire_lock")
+    )(lock, 1)
+    return lock
+
+
+class _Workers:
+    """The Python side of `Pool`. Workers are daemon threads that never leave generated code."""
+
+    def __init__(self) -> None:
+        self.memory = immortal(aligned_bytes(Pool.size + MAX_THREADS * Seat.size))
+        self._hire = immortal(self.hire)
+        self.reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        """Begin with no workers, as a forked child does."""
+        self._hiring = threading.RLock()
+        self._threads = 1
+        self.memory[:] = 0
+        functions = {name: _address(name) for name in vars(Pool) if name.startswith("Py")}
+        pool = Pool.pack(
+            threads=1, hire=id(self._hire), bed=_held_lock(), none=id(None), **functions
+        )
+        self._write(0, pool)
+
+    def hire(self, job: Array) -> None:
+        """Start the workers that `job` wants, or as many as the system allows."""
+        wanted = int(job[Job.offset_of("threads") :][:8].view(np.int64)[0])
+        serve = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(address_of(Worker(BASELINE)))
+        team = self.memory.ctypes.data + Pool.offset_of("team")
+        with self._hiring:
+            while self._threads < wanted:
+                number, scratch = self._threads, immortal(new_scratch())
+                self._write(Pool.size + number * Seat.size, Seat.pack(lock=_held_lock()))
+                # Counted first: if Ctrl-C lands in `start`, the seat must not be given out twice.
+                self._threads += 1
+                self._write(Pool.offset_of("threads"), np.int64(self._threads).tobytes())
+                arguments = (team, number, scratch.ctypes.data, _address("PyThread_acquire_lock"))
+                thread = threading.Thread(
+                    target=serve, args=arguments, name=f"matmill-{number}", daemon=True
+                )
+                try:
+                    thread.start()
+                except RuntimeError:
+                    return  # The others will steal an empty seat's tasks.
+
+    def _write(self, offset: int, content: bytes) -> None:
+        self.memory[offset : offset + len(content)] = np.frombuffer(content, np.uint8)
+
+
+@cache
+def _workers() -> _Workers:
+    return _Workers()
+
+
+@cache
+def runner() -> Callable[..., None]:
+    """The builtin `run(job, scratch, *arrays)`. It costs a fiftieth of a call through ctypes."""
+    name = immortal(ctypes.create_string_buffer(b"run"))
+    code = address_of(Entry(BASELINE, object.__basicsize__))
+    definition = immortal((ctypes.c_void_p * 4)(ctypes.addressof(name), code, _METH_FASTCALL, None))
+    create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    run: Callable[..., None] = create(_address("PyCFunction_NewEx"))(
+        definition, _workers().memory, None
+    )
+    return run
