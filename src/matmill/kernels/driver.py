@@ -56,8 +56,10 @@ class Product(Record):
     segment = Field()
     tile_rows = Field()
     panel_width = Field()
-    #: For whole tiles, a narrow last panel, the rows left over, and both.
-    dots = Nested(Address, 4)
+    #: For whole tiles, a narrow last panel, the rows left over, and both; then for `span` panels at
+    #: once, which gives very few rows enough sums to work on and streams to read.
+    dots = Nested(Address, 5)
+    span = Field()
     lhs_source = Nested(Source)
     rhs_source = Nested(Source)
     lhs = Nested(Place)
@@ -207,7 +209,9 @@ class _Block:
         call.depth = depth
 
         panel = fn.variable(0)
-        with fn.loop(self.columns, step=product.panel_width) as column:
+        with fn.repeat(lambda: panel.value * product.panel_width < self.columns):
+            column = panel.value * product.panel_width
+            wide = (product.span > 1) & (column + product.span * product.panel_width <= self.columns)
             call.columns = (self.columns - column).at_most(product.panel_width)
             narrow = (call.columns < product.panel_width).select(1, 0)
             rhs = product.rhs[narrow]
@@ -233,13 +237,13 @@ class _Block:
 
             with fn.when(tiles > 0):
                 call.tiles = tiles
-                fn.call(product.dots[narrow].value, DOT, call.address)
+                fn.call(product.dots[wide.select(4, narrow)].value, DOT, call.address)
             with fn.when(leftover > 0):
                 for rows in operands:
                     rows.start = (rows.start != 0).select(rows.start + tiles * rows.next, 0)
                 call.tiles = 1
                 fn.call(product.dots[2 + narrow].value, DOT, call.address)
-            panel.value += 1
+            panel.value += wide.select(product.span, 1)
 
     @staticmethod
     def _aim(rows: Rows, place: Place, start: Value) -> None:

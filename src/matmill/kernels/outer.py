@@ -29,6 +29,8 @@ class OuterDot(NamedTuple):
     dense_lhs: bool = True
     #: Cache lines to prefetch in each step.
     prefetches: int = 0
+    #: Neighbouring panels that the vectors are spread over, `rhs.step` bytes apart.
+    panels: int = 1
 
     @property
     def isa(self) -> Isa:
@@ -60,7 +62,8 @@ class OuterDot(NamedTuple):
         rows = [lhs + call.lhs.stride * row for row in range(self.rows)]
         lhs_step = dot.lhs.size if self.dense_lhs else call.lhs.step
         rhs_stride, ahead_step = call.rhs.stride, call.ahead_step
-        panel, ahead = fn.variable(rhs), fn.variable(call.ahead)
+        panels = [fn.variable(rhs + call.rhs.step * panel) for panel in range(self.panels)]
+        across, ahead = self.vectors // self.panels, fn.variable(call.ahead)
         counts = [self._count(call, v) if self.edge == "cut" else None for v in range(self.vectors)]
         weight = dot.rhs.vector(lanes * dot.depth)
         word = dot.lhs if dot.depth == 1 else Type("uint", dot.lhs.bits * dot.depth)
@@ -68,7 +71,7 @@ class OuterDot(NamedTuple):
         def step(first: Value) -> None:
             for k in range(0, group, dot.depth):
                 weights = [
-                    self.rhs.operand(fn, panel.value, v * lanes, k, weight, lanes, count)
+                    self.rhs.operand(fn, panels[v // across].value, v % across * lanes, k, weight, lanes, count)
                     for v, count in enumerate(counts)
                 ]
                 offset = (first + k) * lhs_step
@@ -76,7 +79,8 @@ class OuterDot(NamedTuple):
                     x = (start + offset).load(word).splat(lanes).bitcast(dot.lhs)
                     for column, w in enumerate(weights):
                         tile[row, column] = dot.emit(tile[row, column], x, w)
-            panel.value += rhs_stride
+            for panel in panels:
+                panel.value += rhs_stride
             for line in range(self.prefetches):
                 (ahead.value + line * CACHE_LINE).prefetch(level=2)
             ahead.value += ahead_step

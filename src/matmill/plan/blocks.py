@@ -52,7 +52,7 @@ def choose_blocks(
         *(method.tile_rows for method in methods),
         *(method.stage_lhs.lanes for p, method in pairs if method.stage_lhs and p.lhs.in_panels),
     )
-    column_unit = math.lcm(*(method.tile_columns for method in methods))
+    column_unit = math.lcm(*(method.tile_columns * method.span for method in methods))
 
     # Bytes for one line: of one chunk, and of all k.
     lhs_chunk = sum(method.chunk * method.dot.lhs.size for method in methods)

@@ -130,6 +130,7 @@ class _Encoder:
             tile_rows=method.tile_rows,
             panel_width=method.tile_columns,
             dots=b"".join(Address.pack(value=_address(k)) for k in dot_kernels(plan, number)),
+            span=method.span,
             lhs_source=lhs_source,
             rhs_source=rhs_source,
             lhs=lhs,
@@ -226,6 +227,7 @@ class _Encoder:
             places += Place.pack(
                 operand=operand,
                 stride=line if method.inner else step,
+                step=width * line,
                 next=next_tile,
                 panel=width * line,
                 chunk=method.chunk // layout.group * step,

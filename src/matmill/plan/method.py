@@ -20,9 +20,11 @@ _MAX_TILE_ROWS = 8
 _PACKED_CHUNK = 4096
 _INNER_CHUNK = 16384
 #: Up to this many rows, a plain rhs is used too little to pay for a copy.
-_FEW_ROWS = 16
+_FEW_ROWS = 40
 #: Rows of such an rhs that are read side by side, each a stream for the hardware to prefetch.
-_STREAMS = 16
+_STREAMS = 32
+#: Enough sums to keep two pipelines with a latency of four cycles busy.
+_FEW_SUMS = 8
 #: A result with at most this many lines a side has too few blocks for the threads, so k is split.
 SMALL_SIDE = 256
 _SHORTEST_SEGMENT = 4096
@@ -45,6 +47,8 @@ class Method(NamedTuple):
     cycles: float
     #: Whether rhs is read once, straight from a large array.
     streams: bool = False
+    #: How many panels a tile covers where there are that many.
+    span: int = 1
 
 
 def choose_method(product: Product, m: int, n: int, target: Target, caches: Caches) -> Method:
@@ -77,7 +81,8 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
         staged = staged._replace(width=lanes * _even_share(vectors, target.panel_vectors))
         dense = not rhs.view.swapped and (n == 1 or rhs.view.strides[-1] == rhs.view.element.size)
         edge_is_cheap = n % lanes == 0 or m <= 4 or target.isa.masks_loads(rhs.view.element.bits)
-        reused = m > _FEW_ROWS and not (small_rhs and rhs.view.element == dot.rhs)
+        like_a_panel = small_rhs or abs(rhs.depth_stride) <= staged.width * dot.rhs.size
+        reused = m > _FEW_ROWS and not (like_a_panel and rhs.view.element == dot.rhs)
         in_place = dense and dot.depth == 1 and edge_is_cheap and not reused
         layout = staged._replace(element=rhs.view.element) if in_place else staged
 
@@ -112,19 +117,19 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
     per_step = max(m * vectors * (1 + 0.2 / across**2), 4 * ceil_div(vectors, across))
     cycles = per_step * ceil_div(k, dot.depth) + 2 * m * vectors
     cycles += staging_cycles(stage_lhs, m, k) + staging_cycles(stage_rhs, n, k)
-    tile_rows = _even_share(m, most_rows)
     return Method(
         dot,
-        False,
-        tile_rows,
-        layout,
-        layout.width,
-        stage_lhs,
-        stage_rhs,
-        chunk,
-        segment,
-        cycles,
-        streams,
+        inner=False,
+        tile_rows=_even_share(m, most_rows),
+        rhs=layout,
+        tile_columns=layout.width,
+        stage_lhs=stage_lhs,
+        stage_rhs=stage_rhs,
+        chunk=chunk,
+        segment=segment,
+        cycles=cycles,
+        streams=streams,
+        span=max(1, _FEW_SUMS // (m * across)) if rhs.panels and in_place else 1,
     )
 
 

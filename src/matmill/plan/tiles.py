@@ -11,25 +11,24 @@ _WORTH_PREFETCHING = 256 << 10
 
 
 def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
-    """For whole tiles, a narrow last panel, the rows left over, and both. None where not needed."""
+    """The driver's table of dot kernels, with None for those that are not needed."""
     method, m, n = plan.methods[number], plan.problem.rows, plan.problem.columns
     heights = (method.tile_rows, m % method.tile_rows)
     widths = (method.tile_columns if n >= method.tile_columns else 0, n % method.tile_columns)
-    return [
-        _kernel(plan, number, rows, columns) if rows and columns else None
-        for rows in heights
-        for columns in widths
-    ]
+    shapes = [(rows, columns) for rows in heights for columns in widths]
+    wide = method.span * method.tile_columns
+    shapes.append((m, wide if method.span > 1 and n >= wide else 0))
+    return [_kernel(plan, number, *shape) if all(shape) else None for shape in shapes]
 
 
 def lookahead(plan: Plan, number: int) -> int:
     """How many bytes ahead of its reads a kernel prefetches. Zero: in the next panel."""
     method, rhs = plan.methods[number], plan.problem.products[number].rhs
     if method.streams:
-        return method.chunk * rhs.depth_stride
+        return 2 * method.tile_columns * method.rhs.element.size
     if not rhs.panels and not method.stage_rhs:
         return 16 * rhs.depth_stride
-    return 2048 if _passes(plan, number) == 1 else 0
+    return 0
 
 
 def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
@@ -45,7 +44,8 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
     if product.depth * plan.problem.columns * method.rhs.element.size > _WORTH_PREFETCHING:
         lines = ceil_div(columns * method.rhs.step_bytes, CACHE_LINE)
         prefetches = lines if plain else ceil_div(lines, _passes(plan, number))
-    if method.stage_rhs and not plan.blocks.holds_rhs:
+    # One or two rows read as fast as the caches deliver, and prefetches only get in their way.
+    if (method.stage_rhs and not plan.blocks.holds_rhs) or (plan.problem.rows <= 2 and not plain):
         prefetches = 0
     return OuterDot(
         plan.target,
@@ -56,6 +56,7 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
         edge="whole" if columns % lanes == 0 else "cut" if plain else "padded",
         dense_lhs=bool(method.stage_lhs) or product.lhs.depth_stride == lhs.size,
         prefetches=prefetches,
+        panels=ceil_div(columns, method.tile_columns),
     )
 
 

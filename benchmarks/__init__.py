@@ -1,0 +1,1 @@
+"""matmill beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,89 @@
+"""What the hardware allows: a dot instruction's peak rate, and the rate of reading memory."""
+
+import ctypes
+import hashlib
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from matmill.jit.compiler import address_of
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.types import i64, pointer, u32
+from matmill.runtime.memory import aligned_bytes
+from matmill.targets import selection
+from matmill.targets.target import Dot, Target
+
+_CHAINS = 12
+_STREAMS = 4
+
+
+class Loop(NamedTuple):
+    """loop(memory, size, repeats): independent dots if there is a `dot`, else reads of memory."""
+
+    target: Target
+    dot: Dot | None
+    #: This file is not among those that key the disk cache.
+    source: str = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+
+    @property
+    def isa(self) -> Isa:
+        return self.target.isa
+
+    @property
+    def signature(self) -> Signature:
+        return Signature((pointer, i64, i64))
+
+    def generate(self, fn: Function) -> None:
+        memory, size, repeats = fn.arguments
+        width, dot = self.target.vector_bytes, self.dot
+        type = (dot.accumulator if dot else u32).vector(width // (dot.accumulator if dot else u32).size)
+        sums = [fn.variable((memory + i * width).load(type)) for i in range(_CHAINS if dot else _STREAMS)]
+        with fn.loop(repeats):
+            if dot:
+                w = memory.load(type, volatile=True).bitcast(dot.rhs)
+                for total in sums:
+                    x = memory.load(type, volatile=True) if dot.accumulator.is_integer else w
+                    total.value = dot.emit(total.value, x.bitcast(dot.lhs), w)
+            else:
+                part = size // (_STREAMS * width) * width
+                with fn.loop(part, step=width) as offset:
+                    for stream, total in enumerate(sums):
+                        total.value |= (memory + (part * stream + offset)).load(type, volatile=True)
+        for i, total in enumerate(sums):
+            (memory + i * width).store(total.value)
+
+
+def _best_seconds(dot: Dot | None, size: int, repeats: int, threads: int) -> float:
+    """The time in which each of `threads` threads runs the loop on memory of its own."""
+    code = address_of(Loop(selection.current(), dot))
+    loop: Callable[..., None] = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(code)
+    buffers = [aligned_bytes(max(size, 4096)) for _ in range(threads)]
+
+    def timed(buffer) -> float:
+        buffer[:] = 0
+        times = []
+        for _ in range(7):
+            start = time.perf_counter()
+            loop(buffer.ctypes.data, size, repeats)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    with ThreadPoolExecutor(threads) as pool:
+        return max(pool.map(timed, buffers))
+
+
+@cache
+def multiply_adds_per_second(dot: Dot, threads: int) -> float:
+    repeats = 2_000_000
+    each = selection.current().lanes(dot.accumulator) * dot.depth
+    return threads * repeats * _CHAINS * each / _best_seconds(dot, 0, repeats, threads)
+
+
+@cache
+def seconds_to_read(nbytes: int, threads: int) -> float:
+    repeats = 1 + (1 << 27) // max(nbytes, 4096)
+    return _best_seconds(None, nbytes // threads, repeats, threads) / repeats

@@ -1,0 +1,71 @@
+"""Checking and timing the contestants of one case."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from matmill.ops.arrays import as_array
+from matmill.targets.target import Dot
+
+OURS = "matmill"
+# Spinning workers slow whoever runs next.
+PAUSE = 0.1
+SAMPLE = 0.04
+
+Contestant = Callable[[], Any]
+
+
+@dataclass
+class Case:
+    name: str
+    contestants: dict[str, Contestant]
+    expected: np.ndarray
+    #: The largest error allowed, relative to the largest expected value.
+    tolerance: float
+    #: For the ceiling: the instruction, its multiply-adds, and the bytes that must move.
+    dot: Dot | None
+    multiply_adds: int
+    nbytes: int
+
+
+def wrong_results(case: Case) -> dict[str, float]:
+    """The contestants whose error is too large, with that error."""
+    scale = max(np.abs(case.expected).max(), 1e-30)
+    errors = {
+        name: np.abs(as_array(run()).astype(np.float64) - case.expected).max() / scale
+        for name, run in case.contestants.items()
+    }
+    return {name: error for name, error in errors.items() if not error <= case.tolerance}
+
+
+def sample(run: Contestant) -> float:
+    """The median seconds of a call, over calls that take `SAMPLE` seconds together."""
+    run()
+    start = time.perf_counter()
+    run()
+    batch = max(1, int(2e-4 / (time.perf_counter() - start)))
+    times = []
+    while len(times) < 3 or sum(times) * batch < SAMPLE:
+        start = time.perf_counter()
+        for _ in range(batch):
+            run()
+        times.append((time.perf_counter() - start) / batch)
+        if times[-1] > 0.5:
+            break
+    return statistics.median(times)
+
+
+def race(contestants: dict[str, Contestant], rounds: int, pause: float = PAUSE) -> dict[str, float]:
+    """Each contestant's median seconds. One that is over five times behind sits out later rounds."""
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(rounds):
+        best = min(min(t, default=0) for name, t in times.items() if name != OURS)
+        for name, run in contestants.items():
+            if name == OURS or min(times[name], default=0) <= 5 * best:
+                time.sleep(pause)
+                times[name].append(sample(run))
+    return {name: statistics.median(t) for name, t in times.items()}
