@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 
 import matmill as mm
 from benchmarks import ceilings, floats
-from benchmarks.harness import OURS, PAUSE, Case, race, wrong_results
+from benchmarks.harness import OURS, Case, race, wrong_results
 from matmill.targets import host, selection
 
 #: Each suite's cases, and its bars for the geometric mean and for the worst case.
@@ -30,13 +30,15 @@ def report(cases: Iterable[Case], threads: int, rounds: int) -> list[float]:
         wrong = wrong_results(case)
         if OURS in wrong:
             raise SystemExit(f"{case.name}: matmill's error is {wrong[OURS]:.2g}")
-        times = race(case.contestants, rounds, PAUSE if threads > 1 else PAUSE / 10)
+        times = race(case.contestants, rounds)
         ours = times.pop(OURS)
         peer = min(times, key=times.__getitem__)
         ratios.append(times[peer] / ours)
         floors = {"memory": ceilings.seconds_to_read(case.nbytes, threads)}
         if case.dot:
-            floors["peak"] = case.multiply_adds / ceilings.multiply_adds_per_second(case.dot, threads)
+            floors["peak"] = case.multiply_adds / ceilings.multiply_adds_per_second(
+                case.dot, threads
+            )
         ceiling = max(floors, key=floors.__getitem__)
         caveat = f" (wrong by {wrong[peer]:.0e})" if peer in wrong else ""
         print(
@@ -49,7 +51,9 @@ def report(cases: Iterable[Case], threads: int, rounds: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; default: all")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; default: all"
+    )
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, mm.get_num_threads()}))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", metavar="REGEX", help="just the cases that match")
@@ -68,7 +72,10 @@ def main() -> None:
                 ratios = report(cases, threads, arguments.rounds)
             if ratios:
                 mean, worst = statistics.geometric_mean(ratios), min(ratios)
-                print(f"\nGeometric mean {mean:.2f} (bar {mean_bar}), worst {worst:.2f} (bar {worst_bar}).")
+                print(
+                    f"\nGeometric mean {mean:.2f} (bar {mean_bar}), "
+                    f"worst {worst:.2f} (bar {worst_bar})."
+                )
 
 
 main()

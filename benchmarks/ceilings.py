@@ -40,8 +40,13 @@ class Loop(NamedTuple):
     def generate(self, fn: Function) -> None:
         memory, size, repeats = fn.arguments
         width, dot = self.target.vector_bytes, self.dot
-        type = (dot.accumulator if dot else u32).vector(width // (dot.accumulator if dot else u32).size)
-        sums = [fn.variable((memory + i * width).load(type)) for i in range(_CHAINS if dot else _STREAMS)]
+        type = (dot.accumulator if dot else u32).vector(
+            width // (dot.accumulator if dot else u32).size
+        )
+        sums = [
+            fn.variable((memory + i * width).load(type))
+            for i in range(_CHAINS if dot else _STREAMS)
+        ]
         with fn.loop(repeats):
             if dot:
                 w = memory.load(type, volatile=True).bitcast(dot.rhs)
@@ -60,7 +65,9 @@ class Loop(NamedTuple):
 def _best_seconds(dot: Dot | None, size: int, repeats: int, threads: int) -> float:
     """The time in which each of `threads` threads runs the loop on memory of its own."""
     code = address_of(Loop(selection.current(), dot))
-    loop: Callable[..., None] = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(code)
+    loop: Callable[..., None] = ctypes.CFUNCTYPE(
+        None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+    )(code)
     buffers = [aligned_bytes(max(size, 4096)) for _ in range(threads)]
 
     def timed(buffer) -> float:

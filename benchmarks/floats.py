@@ -13,7 +13,11 @@ from matmill.targets import selection
 
 #: (m, k, n)
 LAYERS = [
-    *((m, k, n) for k, n in ((384, 1536), (768, 3072), (4096, 4096)) for m in (1, 4, 16, 128, 1024)),
+    *(
+        (m, k, n)
+        for k, n in ((384, 1536), (768, 3072), (4096, 4096))
+        for m in (1, 4, 16, 128, 1024)
+    ),
     (37, 1000, 1003),
 ]
 TOLERANCES = {"float64": 1e-13, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
@@ -23,7 +27,9 @@ def random(shape: tuple[int, ...], dtype=np.float32, seed: int = 0) -> np.ndarra
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
-def product_case(name: str, a: np.ndarray, b: np.ndarray, contestants: dict[str, Contestant]) -> Case:
+def product_case(
+    name: str, a: np.ndarray, b: np.ndarray, contestants: dict[str, Contestant]
+) -> Case:
     expected = a.astype(np.float64) @ b.astype(np.float64)
     element = element_of(a.dtype)
     dot = selection.current().dot(element, element, arithmetic(element))
@@ -46,8 +52,16 @@ def plain(threads: int) -> Iterator[Case]:
     ]
     for dtype in (np.float32, np.float64):
         for batch, m, k, n, views in shapes:
-            a = random((*batch, k, m), dtype).mT if views == "a.T" else random((*batch, m, k), dtype)
-            b = random((*batch, n, k), dtype, 1).mT if views == "b.T" else random((*batch, k, n), dtype, 1)
+            a = (
+                random((*batch, k, m), dtype).mT
+                if views == "a.T"
+                else random((*batch, m, k), dtype)
+            )
+            b = (
+                random((*batch, n, k), dtype, 1).mT
+                if views == "b.T"
+                else random((*batch, k, n), dtype, 1)
+            )
             stack = f"{batch[0]} x " if batch else ""
             yield _plain_case(f"{a.dtype} {stack}{m, k, n} {views}".strip(), a, b)
 
@@ -77,11 +91,18 @@ def _layer_case(shape: tuple[int, int, int], dtype: np.dtype, threads: int) -> C
     m, k, n = shape
     x, w = random((m, k), dtype), random((k, n), dtype, 1)
     packed = mm.pack(w)
-    contestants = {OURS: lambda: mm.matmul(x, packed), **peers.torch_linear(x, w), **peers.onednn(x, w)}
+    contestants = {
+        OURS: lambda: mm.matmul(x, packed),
+        **peers.torch_linear(x, w),
+        **peers.onednn(x, w),
+    }
     if dtype != BFLOAT16:  # ONNX Runtime has no bfloat16 MatMul for CPUs.
         contestants |= peers.onnx_runtime(peers.matmul_graph(x, w), x, threads)
     if dtype == np.float32:
-        contestants |= {"NumPy": lambda: x @ w, **peers.tract_runtime(peers.matmul_graph(x, w), x, threads)}
-    elif dtype == np.float16 and m * k * n > 1 << 26 and "oneDNN" not in contestants:
-        del contestants["PyTorch"]  # Without oneDNN this layout takes minutes, and `linear` wins.
+        contestants |= {
+            "NumPy": lambda: x @ w,
+            **peers.tract_runtime(peers.matmul_graph(x, w), x, threads),
+        }
+    elif dtype == np.float16 and "oneDNN" not in contestants and m * k * n > 1 << 30:
+        del contestants["PyTorch"]  # Takes minutes here, and `linear` wins at every smaller size.
     return product_case(f"{dtype} {shape}", x, w, contestants)

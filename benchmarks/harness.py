@@ -59,13 +59,13 @@ def sample(run: Contestant) -> float:
     return statistics.median(times)
 
 
-def race(contestants: dict[str, Contestant], rounds: int, pause: float = PAUSE) -> dict[str, float]:
-    """Each contestant's median seconds. One that is over five times behind sits out later rounds."""
+def race(contestants: dict[str, Contestant], rounds: int) -> dict[str, float]:
+    """Each contestant's median seconds. One over five times behind sits out later rounds."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
         best = min(min(t, default=0) for name, t in times.items() if name != OURS)
         for name, run in contestants.items():
             if name == OURS or min(times[name], default=0) <= 5 * best:
-                time.sleep(pause)
+                time.sleep(PAUSE)
                 times[name].append(sample(run))
     return {name: statistics.median(t) for name, t in times.items()}

@@ -45,7 +45,9 @@ def onednn(x: np.ndarray, w: np.ndarray) -> dict[str, Contestant]:
     return {"oneDNN": lambda: linear(tx, packed, None, "none", [], "")}
 
 
-def graph(nodes: list, x: np.ndarray, weights: dict, result_type: np.dtype | None = None) -> onnx.ModelProto:
+def graph(
+    nodes: list, x: np.ndarray, weights: dict, result_type: np.dtype | None = None
+) -> onnx.ModelProto:
     """A model from "x" to "y"."""
     element = helper.np_dtype_to_tensor_dtype
     body = helper.make_graph(

@@ -84,7 +84,7 @@ def parse_header(buffer: Array) -> Header:
         f"side {side!r}": side in SIDES,
         f"activations {activations!r}": activations in ACTIVATIONS,
         f"panel width {width}": width in (1, 2, 4, 8, 16, 32, 64),
-        f"group {group}": group == (2 if stored == bf16 and width > 1 else 1),
+        f"group {group}": group in ((1, 2) if stored == bf16 and width > 1 else (1,)),
         f"shape {shape}": min(shape) >= 0 and math.prod(filter(None, shape)) < 1 << 56,
     }
     for what, valid in checks.items():

@@ -21,6 +21,10 @@ def directory() -> Path:
     return Path(chosen) if chosen else platformdirs.user_cache_path("matmill", appauthor=False)
 
 
+def files() -> list[Path]:
+    return list(directory().glob("*.kernel"))
+
+
 def read(key: str) -> bytes | None:
     """The object code stored under `key`, if it is there and whole."""
     path = _path(key)

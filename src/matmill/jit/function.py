@@ -45,7 +45,7 @@ class Function(Emitter):
         self.module = ir.Module()
         function = ir.Function(self.module, signature.llvm, SYMBOL)
         function.attributes.add("nounwind")
-        # Or LLVM turns copy loops into calls of memcpy. llvmlite's `add` knows no string attributes.
+        # Or LLVM turns copy loops into calls of memcpy. llvmlite's `add` would refuse it.
         set.add(function.attributes, '"no-builtins"')
         self._entry = ir.IRBuilder(function.append_basic_block())
         body = function.append_basic_block()

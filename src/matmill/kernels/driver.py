@@ -15,7 +15,7 @@ from matmill.kernels.grid import WORK, Address, Integer, Item
 from matmill.kernels.stage import STAGE, Staging
 from matmill.kernels.tiles import DOT, DotCall, Rows
 
-#: The grid's first operands count an item's first row, first column and first k. The finish's follow.
+#: The grid's first operands count an item's first row, column and k. The finish's follow.
 FIRST_ROW, FIRST_COLUMN, FIRST_K, FINISH_OPERANDS = range(4)
 NO_OPERAND = -1
 
@@ -73,7 +73,7 @@ class Product(Record):
     lookahead = Field()
     #: From the start of rhs to its start for the next item.
     next_block = Field()
-    #: From one segment's sums to the next's, their length as a flat row, and the kernel that adds two.
+    #: Between two segments' sums; their length as a flat row; the kernel that adds two.
     segment_stride = Field()
     segment_length = Field()
     add = Field(pointer)
@@ -211,7 +211,9 @@ class _Block:
         panel = fn.variable(0)
         with fn.repeat(lambda: panel.value * product.panel_width < self.columns):
             column = panel.value * product.panel_width
-            wide = (product.span > 1) & (column + product.span * product.panel_width <= self.columns)
+            wide = (product.span > 1) & (
+                column + product.span * product.panel_width <= self.columns
+            )
             call.columns = (self.columns - column).at_most(product.panel_width)
             narrow = (call.columns < product.panel_width).select(1, 0)
             rhs = product.rhs[narrow]

@@ -71,7 +71,9 @@ class OuterDot(NamedTuple):
         def step(first: Value) -> None:
             for k in range(0, group, dot.depth):
                 weights = [
-                    self.rhs.operand(fn, panels[v // across].value, v % across * lanes, k, weight, lanes, count)
+                    self.rhs.operand(
+                        fn, panels[v // across].value, v % across * lanes, k, weight, lanes, count
+                    )
                     for v, count in enumerate(counts)
                 ]
                 offset = (first + k) * lhs_step

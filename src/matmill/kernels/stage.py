@@ -41,7 +41,7 @@ class Stage(NamedTuple):
     #: Whether the source is read along k, or else across its lines.
     along_depth: bool
     destination: Panels
-    #: Write nothing after the last line, or the last k of a row. Scratch has room for whole vectors.
+    #: Write nothing after the last line, or a row's last k. Scratch has room for whole vectors.
     exact: bool = False
 
     @property

@@ -26,7 +26,7 @@ def plan_here(problem: Problem) -> Plan:
 
 
 class Launch:
-    """`run(job, scratch, *arrays)` computes the problem. The arrays come in the order of their slots."""
+    """`run(job, scratch, *arrays)` computes the problem, given the arrays in their slots' order."""
 
     __slots__ = ("job", "run")
 

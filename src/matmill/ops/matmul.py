@@ -1,5 +1,6 @@
 """`matmul`. A call that looks like an earlier one goes straight to that one's job."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
@@ -54,7 +55,9 @@ def matmul(
             in the widest type involved, at least 32 bits, and converted once.
         bias: Added to the product, against which it broadcasts.
     """
-    # This is the whole cost of a small product, so the usual cases make no calls that they can avoid.
+    # This is the whole cost of a small product, so the usual cases avoid every call they can.
+    a_key: Hashable
+    b_key: Hashable
     if type(a) is np.ndarray:
         a_memory, a_key = a, (a.shape, a.strides, a.dtype)
     else:
@@ -85,8 +88,8 @@ def matmul(
 
     if result is None:
         result = np.empty(shape, result_type)
-    elif result.dtype != result_type or _overlaps(result, a_memory, b_memory, bias):
-        result[...] = matmul(a, b, _like(result, result_type), bias=bias)
+    elif result.dtype != result_type or overlaps(result, a_memory, b_memory, bias):
+        result[...] = matmul(a, b, np.empty(shape, result_type), bias=bias)
         return out
     if launch is None:
         _with_numpy(a, b, result, bias)
@@ -126,7 +129,8 @@ def check_matmul(
         frame = frame._replace(shape=out.shape)
     if bias is not None and broadcast_shapes(bias.shape, frame.shape) != frame.shape:
         raise ValueError(
-            f"matmul: bias has shape {bias.shape}, which does not broadcast to the result's {frame.shape}"
+            f"matmul: bias has shape {bias.shape}, "
+            f"which does not broadcast to the result's {frame.shape}"
         )
 
     natural = natural_dtype(a, b)
@@ -173,14 +177,10 @@ def _check_kind(source_name: str, source: DType, target_name: str, target: DType
         )
 
 
-def _overlaps(out: Array, a: Array, b: Array, bias: Array | None) -> bool:
+def overlaps(out: Array, a: Array, b: Array, bias: Array | None) -> bool:
     if np.may_share_memory(out, a) or np.may_share_memory(out, b):
         return True
     return bias is not None and np.may_share_memory(out, bias) and not same_elements(out, bias)
-
-
-def _like(out: Array, dtype: DType) -> Array:
-    return np.empty(out.shape, dtype)
 
 
 def _with_numpy(a: Operand, b: Operand, result: Array, bias: Array | None) -> None:

@@ -46,8 +46,8 @@ def product_frame(function: str, a: Operand, b: Operand) -> Frame:
             raise ValueError(f"{function}: {name} is a scalar, but must have at least one axis")
         if isinstance(operand, Packed) and operand.side != side:
             raise ValueError(
-                f"{function}: {name} was packed with side={operand.side!r}, but stands on the other "
-                f"side. Pack it with side={side!r}, or use its .T"
+                f"{function}: {name} was packed with side={operand.side!r}, but stands on the "
+                f"other side. Pack it with side={side!r}, or use its .T"
             )
     *a_batch, m, a_depth = lines_first(a.shape, "lhs")
     *b_batch, n, b_depth = lines_first(b.shape, "rhs")

@@ -93,7 +93,7 @@ class Packed:
         return values.astype(self.dtype if dtype is None else dtype, copy=False)
 
     def channels(self, indices: ArrayLike, dtype: DTypeLike | None = None) -> Array:
-        """Those columns (rows, on the left) with shape (*indices.shape, k): an embedding look-up."""
+        """Those columns (rows, on the left), shaped (*indices.shape, k): an embedding look-up."""
         if self.ndim != 2:
             raise ValueError(
                 f"channels: the operand has shape {self.shape}, but must be one matrix"

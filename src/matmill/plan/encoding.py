@@ -1,4 +1,4 @@
-"""A plan as the job that the driver runs: kernels compiled, scratch laid out, strides worked out."""
+"""A plan as a job for the driver: kernels compiled, scratch laid out, strides worked out."""
 
 from typing import NamedTuple
 

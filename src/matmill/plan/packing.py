@@ -24,7 +24,8 @@ def choose_panels(element: Type, lines: int, depth: int, target: Target) -> Pane
     if 2 * lines <= lanes and depth >= 16 * lines:
         return Panels(element, 1)  # Too few lines to fill a vector: lanes will run along k.
     # Pairs suit the bfloat16 dot, and elsewhere they widen with one shift or one mask.
-    return Panels(element, lanes * target.panel_vectors, 2 if element == bf16 else 1)
+    paired = element == bf16 and (depth % 2 == 0 or depth > 50)
+    return Panels(element, lanes * target.panel_vectors, 2 if paired else 1)
 
 
 def packing_jobs(

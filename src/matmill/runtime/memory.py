@@ -29,7 +29,7 @@ def new_scratch() -> Array:
 
 
 def immortal(value: T) -> T:
-    """Keep `value` even through the interpreter's shutdown, for generated code that points to it."""
+    """Keep `value` through the interpreter's shutdown, for generated code that points to it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 

@@ -39,7 +39,7 @@ def _set_default() -> int:
     if chosen := os.environ.get("MATMILL_NUM_THREADS", "").strip():
         _global = _checked("MATMILL_NUM_THREADS", int(chosen) if chosen.isdecimal() else chosen)
     else:
-        # OpenMP's variable is a list, one number for each level of nesting. It is not ours to refuse.
+        # OpenMP's variable lists a number for each level of nesting. It is not ours to refuse.
         openmp = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         limit = int(openmp) if openmp.isdecimal() else 0
         _global = min(host.cores(), limit or MAX_THREADS, MAX_THREADS)

@@ -20,7 +20,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 class Caches(NamedTuple):
-    """Bytes of data cache that one core can count on. The defaults are for systems that don't say."""
+    """Bytes of data cache that one core can count on. The defaults serve if the system is mute."""
 
     l1: int = 32 << 10
     l2: int = 512 << 10

@@ -1,0 +1,3 @@
+from matmill.cli.main import main
+
+main()

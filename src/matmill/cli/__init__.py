@@ -1,0 +1,1 @@
+"""The `matmill` command."""

@@ -1,0 +1,91 @@
+"""`matmill bench WEIGHTS`: speed, size and error of each format on the user's own matrices."""
+
+import math
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.filesize import decimal
+from safetensors import SafetensorError, safe_open
+
+import matmill as mm
+from matmill.cli.timing import duration, race, relative_error, results_table, with_progress
+from matmill.formats.catalog import FORMATS
+from matmill.formats.elements import Array
+
+_MOST_SHAPES = 5
+_MOST_ROWS = 1 << 14
+#: The error is measured on this many output channels, so that no float64 copy is large.
+_CHECKED_CHANNELS = 2048
+
+
+def printable(text: str) -> str:
+    """`text` with the characters that a terminal would obey spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def compare_formats(console: Console, path: Path, rows: int) -> None:
+    if not 1 <= rows <= _MOST_ROWS:
+        raise ValueError(f"--rows is {rows}, but must be from 1 to {_MOST_ROWS}")
+    groups = _matrices_by_shape(path)
+    table = results_table(["matrix", "format"], ["time", "speed-up", "size", "error"])
+    for names in with_progress(console, groups[:_MOST_SHAPES], "Timing"):
+        with safe_open(path, "numpy") as file:
+            weight = file.get_tensor(names[0])
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        labels = [printable(names[0]), f"{weight.shape}{others}"]
+        for figures in _measure(weight, rows):
+            table.add_row(labels.pop(0) if labels else "", *figures)
+        table.add_section()
+    table.caption = (
+        f"{rows} random float32 rows times each (n, k) matrix. "
+        "The error is relative to the float64 product."
+    )
+    if groups[_MOST_SHAPES:]:
+        table.caption += f" {len(groups) - _MOST_SHAPES} lesser shapes are left out."
+    console.print(table)
+
+
+def _matrices_by_shape(path: Path) -> list[list[str]]:
+    """The names of the float matrices, grouped by shape, the group with the most weights first."""
+    if not path.is_file():
+        raise ValueError(f"{path} is not a file")
+    groups = defaultdict(list)
+    try:
+        with safe_open(path, "numpy") as file:
+            for name in sorted(file.keys()):
+                tensor = file.get_slice(name)
+                shape = tuple(tensor.get_shape())
+                if (
+                    len(shape) == 2
+                    and min(shape) > 1
+                    and tensor.get_dtype() in ("F16", "BF16", "F32", "F64")
+                ):
+                    groups[shape].append(name)
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a readable safetensors file: {error}") from None
+    if not groups:
+        raise ValueError(f"{path} holds no matrix of floats")
+    return [groups[shape] for shape in sorted(groups, key=lambda s: -math.prod(s) * len(groups[s]))]
+
+
+def _measure(weight: Array, rows: int) -> list[list[str]]:
+    """A row of the table for NumPy in float32, and one for each format."""
+    x = np.random.default_rng(0).standard_normal((rows, weight.shape[1]), np.float32)
+    exact = x.astype(np.float64) @ weight[:_CHECKED_CHANNELS].T.astype(np.float64)
+    operands = {"NumPy": weight.astype(np.float32).T} | {
+        name: mm.pack(weight.T, name) for name in FORMATS
+    }
+    times = race([partial(np.matmul, x, w) for w in operands.values()], rounds=2)
+    return [
+        [
+            name,
+            duration(seconds),
+            f"{times[0] / seconds:.1f}x",
+            decimal(w.nbytes),
+            f"{relative_error((x @ w)[:, :_CHECKED_CHANNELS], exact):.0e}",
+        ]
+        for (name, w), seconds in zip(operands.items(), times, strict=True)
+    ]

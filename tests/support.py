@@ -1,0 +1,105 @@
+"""Operands in awkward places, and the oracle for float products."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+import textwrap
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import matmill as mm
+
+FLOATS = [np.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")]
+LAYOUTS = ["C", "F", "gapped", "gapped F", "reversed", "unaligned", "swapped"]
+#: Which operands are packed.
+PACKINGS = ["neither", "rhs", "lhs", "both"]
+
+each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+each_packing = pytest.mark.parametrize("packing", PACKINGS)
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or mprotect")
+
+
+def random(rng, shape, dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind in "iu":
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def laid_out(array, layout):
+    """The same values in another layout. `.base` is all of the memory, filled with 0xA5."""
+    shape, dtype = array.shape, array.dtype
+    if layout == "swapped" and dtype.kind != "V":
+        dtype = dtype.newbyteorder()
+    steps = {"gapped": 2, "gapped F": 3, "reversed": -1}.get(layout, 1)
+    outer = [length * abs(steps) + (layout != "C") for length in shape]
+    memory = np.full(int(np.prod(outer)) * dtype.itemsize + 1, 0xA5, np.uint8)
+    order = "F" if "F" in layout else "C"
+    whole = np.ndarray(outer, dtype, memory, int(layout == "unaligned"), order=order)
+    view = whole[(*[slice(None, None, steps)] * len(shape), ...)][(*map(slice, shape), ...)]
+    view[...] = array
+    return view
+
+
+def only_elements_were_written(view):
+    """Whether the bytes around a view from `laid_out` are as they were. Overwrites the view."""
+    view[...] = np.full(view.itemsize, 0xA5, np.uint8).view(view.dtype)[0]
+    return (view.base == 0xA5).all()
+
+
+def beside_protected_page(array, at_end=True):
+    """A copy that ends, or starts, at a page that may not be touched."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for offset in (0, page + size):
+        assert (
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, 0) == 0
+        )
+    start = page + (size - array.nbytes if at_end else 0)
+    order = "F" if array.flags.f_contiguous else "C"
+    copy = np.ndarray(array.shape, array.dtype, memory, start, order=order)
+    copy[...] = array
+    return copy
+
+
+def packed(a, b, packing):
+    return (
+        mm.pack(a, side="lhs") if packing in ("lhs", "both") else a,
+        mm.pack(b) if packing in ("rhs", "both") else b,
+    )
+
+
+def assert_product(result, a, b, bias=0.0):
+    """Compare with float64, allowing for the sums' rounding and for one rounding of the result."""
+    a, b, bias = (np.asarray(x).astype(np.float64) for x in (a, b, bias))
+    exact, magnitude = a @ b + bias, np.abs(a) @ np.abs(b) + np.abs(bias)
+    info = ml_dtypes.finfo(result.dtype.newbyteorder("="))
+    sums_eps = min(float(info.eps), 2.0**-23)
+    allowed = (4 + a.shape[-1] ** 0.5) * sums_eps * magnitude
+    allowed = allowed + float(info.eps) / 2 * np.abs(exact) + float(info.smallest_subnormal)
+    assert result.shape == exact.shape
+    assert (np.abs(result.astype(np.float64) - exact) <= allowed).all()
+
+
+def assert_same_bits(a, b):
+    assert (a.shape, a.dtype) == (b.shape, b.dtype)
+    assert a.tobytes() == b.tobytes()
+
+
+def run_python(code, **environment):
+    """What a new interpreter prints for `code`, with numpy and matmill imported."""
+    program = "import numpy as np, matmill as mm\n" + textwrap.dedent(code)
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

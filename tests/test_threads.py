@@ -1,0 +1,153 @@
+"""The pool, and its limits, inside real processes."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import needs_posix, run_python
+
+import matmill as mm
+from matmill.targets import host
+
+
+def test_a_block_limits_its_own_context_only():
+    usual, seen = mm.get_num_threads(), []
+    with mm.num_threads(usual + 5):
+        other = threading.Thread(target=lambda: seen.append(mm.get_num_threads()))
+        other.start()
+        other.join()
+        assert mm.get_num_threads() == usual + 5
+    assert seen == [usual] == [mm.get_num_threads()]
+
+
+@pytest.mark.parametrize("n", [0, -1, 100_000])
+def test_a_wrong_count_is_refused(n):
+    with pytest.raises(ValueError, match="from 1 to 512"):
+        mm.set_num_threads(n)
+
+
+def test_the_environment_sets_the_default():
+    code = """
+        try:
+            print(mm.get_num_threads())
+        except ValueError as error:
+            print(error)
+    """
+    assert run_python(code, OMP_NUM_THREADS="1,4") == "1"
+    assert run_python(code, OMP_NUM_THREADS="1", MATMILL_NUM_THREADS="7") == "7"
+    assert "MATMILL_NUM_THREADS is 'many'" in run_python(code, MATMILL_NUM_THREADS="many")
+
+
+def test_cgroup_quotas_of_both_versions(tmp_path):
+    files = {
+        "pod/cpu.max": "250000 100000",
+        "pod/job/cpu.max": "max 100000",
+        "cpu,cpuacct/cpu.cfs_quota_us": "50000",
+        "cpu,cpuacct/cpu.cfs_period_us": "100000",
+        "cpu,cpuacct/job/cpu.cfs_quota_us": "-1",
+        "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host.cgroup_quotas(tmp_path, "0::/pod/job") == [3]
+    assert host.cgroup_quotas(tmp_path, "4:cpu,cpuacct:/job\n3:memory:/job") == [1]
+
+
+def test_small_products_start_no_worker_and_large_ones_do():
+    code = """
+        import threading
+        mm.set_num_threads(3)
+        for n in (16, 500):
+            mm.matmul(np.ones((n, n)), np.ones((n, n)))
+            print(threading.active_count())
+    """
+    assert run_python(code).split() == ["1", "3"]
+
+
+def test_many_callers_at_once():
+    def multiply(seed):
+        a = np.random.default_rng(seed).integers(-9, 9, (90 + seed, 130)).astype("f2")
+        expected = a.astype("f8") @ a.T.astype("f8")
+        with mm.num_threads(1 + seed % 5):
+            return all((mm.matmul(a, a.T, dtype="f4") == expected).all() for _ in range(200))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(multiply, range(16)))
+
+
+def test_other_threads_run_during_a_product():
+    a, ticks = np.ones((1500, 1500)), 0
+    with mm.num_threads(1):
+        mm.matmul(a, a, out := np.zeros_like(a))
+    out[:] = 0
+    with ThreadPoolExecutor(1) as pool:
+        product = pool.submit(mm.matmul, a, a, out)
+        while not product.done():
+            ticks += out[0, 0] != out[-1, -1]
+    assert ticks > 0
+
+
+@needs_posix
+def test_child_and_parent_go_on_after_a_fork():
+    code = """
+        import os, threading
+        a = np.ones((400, 400), "f4")
+        busy = threading.Thread(target=lambda: [mm.matmul(a, a) for _ in range(300)])
+        mm.matmul(a, a)
+        busy.start()
+        if child := os.fork():
+            print(os.waitpid(child, 0)[1], mm.matmul(a, a).min())
+        else:
+            os._exit(not (mm.matmul(a, a).min() == 400 and threading.active_count() == 2))
+    """
+    assert run_python(code, MATMILL_NUM_THREADS="2") == "0 400.0"
+
+
+@needs_posix
+@pytest.mark.parametrize("threads", ["1", "2"])
+def test_a_signal_interrupts_a_product_and_the_pool_survives(threads):
+    code = """
+        import signal
+        a = np.broadcast_to(np.float32(1), (9000, 9000))
+        out = np.zeros(a.shape, "f4")
+        def interrupt(*_):
+            if out[0, 0]:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        try:
+            mm.matmul(a, a, out)
+        except KeyboardInterrupt:
+            print(out.min(), mm.matmul(a[:500, :500], a[:500, :500]).min())
+    """
+    assert run_python(code, MATMILL_NUM_THREADS=threads) == "0.0 500.0"
+
+
+def test_workers_adopt_the_callers_float_mode():
+    torch = pytest.importorskip("torch")
+    a, b = np.full((600, 600), 1e-22, "f4"), np.eye(600, dtype="f4") * np.float32(1e-20)
+    with mm.num_threads(2):
+        assert mm.matmul(a, b).all()
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this CPU cannot flush subnormals")
+        try:
+            flushed = mm.matmul(a, b)
+        finally:
+            torch.set_flush_denormal(False)
+    assert not flushed.any()
+
+
+def test_scratch_does_not_grow_with_the_operands():
+    code = """
+        import tracemalloc
+        a = np.ones((3000, 3000), "f2")
+        out = np.empty_like(a)
+        mm.matmul(a.T, a, out)
+        tracemalloc.start()
+        mm.matmul(a.T, a, out)
+        print(tracemalloc.get_traced_memory()[1])
+    """
+    assert int(run_python(code)) < 100_000
