@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import matmill as mm
+from matmill.formats.interchange import GGML
 
 FLOATS = [np.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")]
 LAYOUTS = ["C", "F", "gapped", "gapped F", "reversed", "unaligned", "swapped"]
@@ -28,6 +29,15 @@ def random(rng, shape, dtype):
     if dtype.kind in "iu":
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
     return rng.standard_normal(shape).astype(dtype)
+
+
+def ggml_blocks(rng, format, k, n):
+    """Random bytes for at least k x n weights, with sensible numbers in their float16 scales."""
+    kind = GGML[format]
+    blocks = rng.integers(0, 256, (n, -(-k // kind.blocks.group), kind.block_bytes), np.uint8)
+    scales = blocks[..., -2:] if format == "q6_k" else blocks[..., : 4 if kind.blocks.offset else 2]
+    scales.view("f2")[...] = rng.uniform(-0.01, 0.01, scales.view("f2").shape)
+    return blocks.reshape(n, -1)
 
 
 def laid_out(array, layout):
@@ -74,13 +84,13 @@ def packed(a, b, packing):
     )
 
 
-def assert_product(result, a, b, bias=0.0):
+def assert_product(result, a, b, bias=0.0, slack=1):
     """Compare with float64, allowing for the sums' rounding and for one rounding of the result."""
     a, b, bias = (np.asarray(x).astype(np.float64) for x in (a, b, bias))
     exact, magnitude = a @ b + bias, np.abs(a) @ np.abs(b) + np.abs(bias)
     info = ml_dtypes.finfo(result.dtype.newbyteorder("="))
     sums_eps = min(float(info.eps), 2.0**-23)
-    allowed = (4 + a.shape[-1] ** 0.5) * sums_eps * magnitude
+    allowed = slack * (4 + a.shape[-1] ** 0.5) * sums_eps * magnitude
     allowed = allowed + float(info.eps) / 2 * np.abs(exact) + float(info.smallest_subnormal)
     assert result.shape == exact.shape
     assert (np.abs(result.astype(np.float64) - exact) <= allowed).all()

@@ -1,9 +1,13 @@
 """Fast matrix multiplication for NumPy: packed weights, mixed precision and fusion."""
 
+from matmill.ops.activations import gelu, leaky_relu, relu, sigmoid, silu
 from matmill.ops.explain import explain
+from matmill.ops.fusion.fuse import fuse
+from matmill.ops.importers import from_blocks, from_quantized
 from matmill.ops.matmul import matmul
 from matmill.ops.pack import pack, packed_nbytes
 from matmill.ops.packed import Packed, from_buffer
+from matmill.ops.quantized import fixed_point, qmatmul, rescale, saturate
 from matmill.runtime.threads import get_num_threads, num_threads, set_num_threads
 
 __version__ = "0.1.0"
@@ -11,11 +15,23 @@ __version__ = "0.1.0"
 __all__ = [
     "Packed",
     "explain",
+    "fixed_point",
+    "from_blocks",
     "from_buffer",
+    "from_quantized",
+    "fuse",
+    "gelu",
     "get_num_threads",
+    "leaky_relu",
     "matmul",
     "num_threads",
     "pack",
     "packed_nbytes",
+    "qmatmul",
+    "relu",
+    "rescale",
+    "saturate",
     "set_num_threads",
+    "sigmoid",
+    "silu",
 ]

@@ -51,3 +51,8 @@ def is_number(dtype: DType) -> bool:
 def arithmetic(element: Type) -> Type:
     """The type in which values of `element` are worked on."""
     return f32 if element.is_half else element
+
+
+def flipped(byte: Type) -> Type:
+    """uint8 for int8, and the reverse."""
+    return byte.as_kind("uint" if byte.kind == "int" else "int")

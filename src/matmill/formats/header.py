@@ -2,13 +2,17 @@
 
 import math
 import struct
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from matmill.formats.catalog import ACTIVATIONS, FORMATS, SIDES
+from matmill.formats import catalog
+from matmill.formats.blocks import LONGEST_GROUP, Blocks
 from matmill.formats.elements import DTYPES, Array, is_number
+from matmill.formats.interchange import GGML
 from matmill.formats.panels import SLACK, Panels
-from matmill.jit.types import bf16
+from matmill.jit.types import f16
 from matmill.layout.axes import Shape, round_up
+
+Layout: TypeAlias = Panels | Blocks
 
 _MAGIC = b"matmill\0"
 _VERSION = 1
@@ -20,10 +24,10 @@ _ELEMENTS = {dtype.name: element for element, dtype in DTYPES.items() if is_numb
 
 
 class Header(NamedTuple):
-    """The logical shape follows the fixed part, and the data begins at the next 64 bytes."""
+    """After it come the panels, the lines' int32 sums and their float32 scales, each aligned."""
 
     shape: Shape
-    panels: Panels
+    layout: Layout
     format: str | None
     side: str
     activations: str
@@ -34,27 +38,40 @@ class Header(NamedTuple):
         return lines_first(self.shape, self.side)
 
     @property
+    def has_sums(self) -> bool:
+        return isinstance(self.layout, Panels) and self.layout.element.bits == 8
+
+    @property
     def data_offset(self) -> int:
         return round_up(_FIXED.size + 8 * len(self.shape), _ALIGNMENT)
 
     @property
     def data_end(self) -> int:
-        *lines, depth = self.stored_shape
-        return self.data_offset + math.prod(lines) * self.panels.line_bytes(depth)
+        *batch, lines, depth = self.stored_shape
+        return self.data_offset + math.prod(batch) * self.layout.matrix_bytes(lines, depth)
+
+    @property
+    def sums_offset(self) -> int:
+        return round_up(self.data_end, _ALIGNMENT)
+
+    @property
+    def scales_offset(self) -> int:
+        return self.sums_offset + self.has_sums * self._word_per_line
 
     @property
     def nbytes(self) -> int:
-        return round_up(self.data_end, _ALIGNMENT) + SLACK
+        return self.scales_offset + (self.format == "int8") * self._word_per_line + SLACK
+
+    @property
+    def _word_per_line(self) -> int:
+        return round_up(4 * math.prod(self.stored_shape[:-1]), _ALIGNMENT)
 
     def to_bytes(self) -> bytes:
-        element, width, group = self.panels
-        names = (DTYPES[element].name, self.format or "", self.side, self.activations)
-        fixed = _FIXED.pack(
-            _MAGIC, _VERSION, width, group, len(self.shape), *map(str.encode, names)
-        )
-        return (fixed + struct.pack(f"<{len(self.shape)}q", *self.shape)).ljust(
-            self.data_offset, b"\0"
-        )
+        layout, rank = self.layout, len(self.shape)
+        names = (DTYPES[layout.element].name, self.format or "", self.side, self.activations)
+        numbers = (_VERSION, layout.width, layout.group, rank)
+        fixed = _FIXED.pack(_MAGIC, *numbers, *map(str.encode, names))
+        return (fixed + struct.pack(f"<{rank}q", *self.shape)).ljust(self.data_offset, b"\0")
 
 
 def lines_first(axes: tuple[int, ...], side: str, missing: int = 1) -> tuple[int, ...]:
@@ -77,24 +94,36 @@ def parse_header(buffer: Array) -> Header:
     if not 1 <= rank <= min(_MAX_RANK, (buffer.size - _FIXED.size) // 8):
         raise ValueError(f"the buffer's header is damaged: its rank is {rank}")
     shape = struct.unpack_from(f"<{rank}q", buffer.data, _FIXED.size)
-    stored = _ELEMENTS.get(element)
+    layout = _layout(element, format, width, group)
     checks = {
-        f"element type {element!r}": stored is not None,
-        f"format {format!r}": not format or FORMATS.get(format, False) == stored,
-        f"side {side!r}": side in SIDES,
-        f"activations {activations!r}": activations in ACTIVATIONS,
-        f"panel width {width}": width in (1, 2, 4, 8, 16, 32, 64),
-        f"group {group}": group in ((1, 2) if stored == bf16 and width > 1 else (1,)),
-        f"shape {shape}": min(shape) >= 0 and math.prod(filter(None, shape)) < 1 << 56,
+        f"format {format!r} of {element!r}, {width} wide in groups of {group}": layout is not None,
+        f"side {side!r}": side in catalog.SIDES,
+        f"activations {activations!r}": activations in catalog.ACTIVATIONS,
+        f"shape {shape}": min(shape) >= 0 and math.prod(filter(None, shape)) < 1 << 48,
     }
-    for what, valid in checks.items():
-        if not valid:
-            raise ValueError(f"the buffer's header is damaged: it gives {what}")
-    header = Header(
-        shape, Panels(_ELEMENTS[element], width, group), format or None, side, activations
-    )
+    if layout is None or not all(checks.values()):
+        fault = next(what for what, valid in checks.items() if not valid)
+        raise ValueError(f"the buffer's header is damaged: it gives {fault}")
+    header = Header(shape, layout, format or None, side, activations)
     if buffer.size < header.nbytes:
         raise ValueError(
             f"the buffer has {buffer.size} bytes, but its header describes {header.nbytes}"
         )
     return header
+
+
+def _layout(element_name: str, format: str, width: int, group: int) -> Layout | None:
+    """The layout with these numbers, if some machine may have written it."""
+    element = _ELEMENTS.get(element_name)
+    if format in GGML or (format in catalog.GROUP_FORMATS and 0 < group <= LONGEST_GROUP):
+        blocks = GGML[format].blocks if format in GGML else catalog.group_blocks(format, group)
+        return (
+            blocks
+            if (element, width, group) == (blocks.element, blocks.width, blocks.group)
+            else None
+        )
+    if element is None or (format and catalog.ELEMENT_FORMATS.get(format) != element):
+        return None
+    groups = {8: (1, 2, 4, 8), 16: (1, 2)}.get(element.bits, (1,))
+    valid = width in (2, 4, 8, 16, 32, 64) and group in ((1,) if element == f16 else groups)
+    return Panels(element, width, group) if valid or width == group == 1 else None

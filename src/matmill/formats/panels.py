@@ -13,7 +13,7 @@ import numpy as np
 
 from matmill.formats.elements import DTYPES, Array
 from matmill.jit.function import Function
-from matmill.jit.types import Type, bf16, f32, u32
+from matmill.jit.types import Type, bf16, f32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, load_vector
 from matmill.layout.axes import ceil_div, round_up
@@ -35,17 +35,30 @@ class Panels(NamedTuple):
     def line_bytes(self, depth: int) -> int:
         return round_up(depth, self.group) * self.element.size
 
+    def matrix_bytes(self, lines: int, depth: int) -> int:
+        return lines * self.line_bytes(depth)
+
+    def step_stride(self, lines: int) -> int:
+        """From one step to the next, in a panel of so many lines."""
+        return lines * self.step_bytes
+
     def operand(
         self, fn: Function, step: Value, line: int, k: int, wanted: Type, lanes: int, count: Count
     ) -> Value:
         """A dot's operand of type `wanted`: `lanes` lines of a step, from its k-th element on."""
-        address = step + line * self.step_bytes
-        if wanted.lanes == lanes * self.group:
-            return load_vector(fn, address, self.element.vector(wanted.lanes), count).cast(wanted)
-        assert (self.element, self.group, wanted.scalar) == (bf16, 2, f32)
-        # Loading the pair once for each half takes no register from the tile.
-        pairs = address.load(u32.vector(lanes), volatile=True)
-        return (pairs & 0xFFFF0000 if k else pairs << 16).bitcast(f32)
+        address, element, depth = step + line * self.step_bytes, self.element, wanted.lanes // lanes
+        if depth == self.group:
+            return load_vector(fn, address, element.vector(wanted.lanes), count).cast(wanted)
+        # Loading the group once for each of its parts takes no register from the tile.
+        group = address.load(element.vector(lanes * self.group), volatile=True)
+        if depth > 1:
+            picked = [lane * self.group + k + i for lane in range(lanes) for i in range(depth)]
+            return group.shuffle(picked).cast(wanted)
+        words = group.bitcast(Type("int" if element.kind == "int" else "uint", 8 * self.step_bytes))
+        if element == bf16:
+            return (words & 0xFFFF0000 if k else words << 16).bitcast(f32)
+        above = element.bits * (self.group - 1)
+        return (words << above - k * element.bits >> above).cast(wanted)
 
     def read(
         self, matrix: Value, shape: tuple[Value, Value], line: Value, k: Value, lanes: int

@@ -46,6 +46,18 @@ class Type(NamedTuple):
         return self.kind in ("int", "uint")
 
     @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type."""
+        least = -1 << self.bits - 1 if self.kind == "int" else 0
+        return least, least + (1 << self.bits) - 1
+
+    def holds(self, other: "Type") -> bool:
+        """Whether this is `other`, or an integer type with all of its values."""
+        if not (self.is_integer and other.is_integer):
+            return self == other
+        return self.bounds[0] <= other.bounds[0] and other.bounds[1] <= self.bounds[1]
+
+    @property
     def suffix(self) -> str:
         """How LLVM spells the type in the name of an overloaded intrinsic."""
         scalar = f"{'f' if self.is_float else 'i'}{self.bits}"

@@ -214,6 +214,8 @@ class Value:
             return self != 0
         if source.is_float and target.is_float:
             name = "fpext" if target.bits > source.bits else "fptrunc"
+        elif source.is_float and target.bits < 32:
+            return self.cast(i32).cast(scalar)
         elif source.is_float:
             name = "fptosi" if target.kind == "int" else "fptoui"
         elif target.is_float:
@@ -244,6 +246,13 @@ class Value:
             return self
         element = self.code.builder.extract_element(self.ir, self.code.constant(i32, lane).ir)
         return Value(self.code, element, self.type.scalar)
+
+    def reduce(self, operation: str) -> Value:
+        """The lanes of an integer vector combined by "add" or "umax"."""
+        if self.type.lanes == 1:
+            return self
+        name = f"vector.reduce.{operation}.{self.type.suffix}"
+        return self.code.intrinsic(name, self.type.scalar, self)
 
     def with_lane(self, lane: int, scalar: Value) -> Value:
         if self.type.lanes == 1:

@@ -10,10 +10,16 @@ from matmill.jit.values import Operand, Value
 Count = Value | None
 
 
-def sweep(fn: Function, length: Value, lanes: int, body: Callable[[Value, Count], None]) -> None:
+def sweep(
+    fn: Function,
+    length: Value,
+    lanes: int,
+    body: Callable[[Value, Count], None],
+    start: Operand = 0,
+) -> None:
     """Emit `body(index, count)` for the whole vectors in `length`, and again for the rest."""
     whole = length - length % lanes
-    with fn.loop(whole, step=lanes) as index:
+    with fn.loop(whole, start=start, step=lanes) as index:
         body(index, None)
     if lanes > 1:
         with fn.when(whole < length):

@@ -3,6 +3,7 @@
 The driver knows no types. It calls the stage, dot and finish kernels that the job names.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from matmill.jit.function import Function, Signature
@@ -12,12 +13,13 @@ from matmill.jit.types import pointer
 from matmill.jit.values import Operand, Value
 from matmill.kernels.finish import FINISH, BlockStrides
 from matmill.kernels.grid import WORK, Address, Integer, Item
-from matmill.kernels.stage import STAGE, Staging
 from matmill.kernels.tiles import DOT, DotCall, Rows
+from matmill.kernels.window import STAGE, Staging
 
 #: The grid's first operands count an item's first row, column and k. The finish's follow.
 FIRST_ROW, FIRST_COLUMN, FIRST_K, FINISH_OPERANDS = range(4)
 NO_OPERAND = -1
+HELD_PER_PRODUCT = 4
 
 
 class Place(Record):
@@ -40,13 +42,21 @@ class Held(Record):
 
 
 class Source(Record):
-    """One factor of a product. Unless it is read in place, it is staged chunk by chunk."""
+    """A kernel that reads one factor of a product. It may be null."""
 
     staging = Nested(Staging)
-    #: The operand that the stage kernel reads.
     operand = Field()
-    #: Where in scratch its `Held` lies, if all chunks stay staged for the next item. Else -1.
+    #: Where in scratch its `Held` lies, if all that it writes stays for the next item. Else -1.
     held = Field()
+
+
+class Side(Record):
+    """What prepares one factor: a survey of its lines, and then the staging, which may use that."""
+
+    survey = Nested(Source)
+    #: The operand that receives the survey.
+    surveyed = Field()
+    stage = Nested(Source)
 
 
 class Product(Record):
@@ -60,8 +70,8 @@ class Product(Record):
     #: once, which gives very few rows enough sums to work on and streams to read.
     dots = Nested(Address, 5)
     span = Field()
-    lhs_source = Nested(Source)
-    rhs_source = Nested(Source)
+    lhs_side = Nested(Side)
+    rhs_side = Nested(Side)
     lhs = Nested(Place)
     #: For whole panels and for a narrow last one.
     rhs = Nested(Place, 2)
@@ -107,7 +117,7 @@ class Driver(NamedTuple):
         item = Item(fn)
         job = Multiplication(item.details)
         products = Product(item.details + Multiplication.size)
-        with fn.when(item.fresh != 0), fn.loop(2 * job.products) as index:
+        with fn.when(item.fresh != 0), fn.loop(HELD_PER_PRODUCT * job.products) as index:
             Held(item.scratch)[index].matrix = 0
 
         with item.each():
@@ -139,16 +149,24 @@ class _Block:
         fn, item, product = self.fn, self.item, self.product
         first = item.number(FIRST_K)
         end = (split != 0).select((first + product.segment).at_most(product.depth), product.depth)
-        stale_lhs = self._is_stale(product.lhs_source, FIRST_ROW)
-        stale_rhs = self._is_stale(product.rhs_source, FIRST_COLUMN)
+        sides = (
+            (product.lhs_side, product.lhs, FIRST_ROW, self.rows),
+            (product.rhs_side, product.rhs, FIRST_COLUMN, self.columns),
+        )
+        for side, _, counter, lines in sides:
+            with fn.when(self._is_stale(side.survey, counter)):
+                window = (item.number(counter), lines, 0, product.depth)
+                self._call(side.survey, window, item.address(side.surveyed), 0)
+        stale = [self._is_stale(side.stage, counter) for side, _, counter, _ in sides]
         # An empty sum is one chunk too.
         with fn.loop(end.at_least(1), start=first, step=product.chunk) as k:
             depth = (end - k).at_most(product.chunk)
             chunk = k // product.chunk
-            with fn.when(stale_lhs):
-                self._stage(product.lhs_source, product.lhs, FIRST_ROW, self.rows, k, depth)
-            with fn.when(stale_rhs):
-                self._stage(product.rhs_source, product.rhs, FIRST_COLUMN, self.columns, k, depth)
+            for (side, place, counter, lines), needed in zip(sides, stale, strict=True):
+                with fn.when(needed):
+                    part = (item.number(counter), lines, k, depth)
+                    destination = self._start(place, chunk, 0)
+                    self._call(side.stage, part, destination, item.address(side.surveyed))
             self._multiply_chunk(chunk, k, depth)
 
     def gather_sums(self) -> None:
@@ -169,10 +187,10 @@ class _Block:
         with fn.when(product.turn.kernel != 0):
             turned = self.item.address(product.turned)
             window = (0, self.columns, 0, self.rows)
-            fn.call(product.turn.kernel, STAGE, product.turn.address, total, *window, turned)
+            fn.call(product.turn.kernel, STAGE, product.turn.address, total, *window, turned, 0)
 
     def _is_stale(self, source: Source, counter: int) -> Value:
-        """Whether the factor must be staged for this item. From here on it counts as staged."""
+        """Whether the kernel must run for this item. From here on it counts as having run."""
         fn, item = self.fn, self.item
         stale = fn.variable(source.staging.kernel != 0)
         with fn.when(source.held >= 0):
@@ -182,14 +200,11 @@ class _Block:
             held.matrix, held.first_line = matrix, first_line
         return stale.value
 
-    def _stage(
-        self, source: Source, place: Place, counter: int, lines: Value, k: Value, depth: Value
+    def _call(
+        self, source: Source, window: Sequence[Operand], destination: Value, scales: Operand
     ) -> None:
-        item, staging = self.item, source.staging
-        window = (item.number(counter), lines, k, depth)
-        destination = self._start(place, k // self.product.chunk, 0)
-        matrix = item.address(source.operand)
-        self.fn.call(staging.kernel, STAGE, staging.address, matrix, *window, destination)
+        staging, matrix = source.staging, self.item.address(source.operand)
+        self.fn.call(staging.kernel, STAGE, staging.address, matrix, *window, destination, scales)
 
     def _start(self, place: Place, chunk: Operand, panel: Operand) -> Value:
         return self.item.address(place.operand) + (chunk * place.chunk + panel * place.panel)

@@ -8,13 +8,16 @@ from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
 from matmill.jit.types import f32, i64, pointer
-from matmill.jit.values import Value
+from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count, sweep
 from matmill.kernels.grid import Address
 from matmill.targets.target import Target
 
 #: finish(addresses, strides, rows, columns), with an entry for each input and then each output.
 FINISH = Signature((pointer, pointer, i64, i64))
+
+#: The costs of programs that gain from more vectors at once, and still compile quickly.
+_CHAINS = range(12, 80)
 
 
 class BlockStrides(Record):
@@ -50,22 +53,32 @@ class Finish(NamedTuple):
             for i, operand in enumerate(operands)
         ]
 
+        # A long chain of instructions waits on itself, unless several vectors go through abreast.
+        abreast = lanes * (self.target.registers // 8 if self.program.cost in _CHAINS else 1)
+
         with fn.loop(rows) as row:
             starts = [addresses[i].value + row * strides[i].row for i in range(len(operands))]
             uniform = {
-                i: operand.load(fn, starts[i], steps[i], lanes, None)
+                i: operand.load(fn, starts[i], steps[i], 1, None)
                 for i, operand in enumerate(self.inputs)
                 if operand.spacing == "uniform"
             }
 
-            def evaluate(column: Value, count: Count) -> None:
+            def evaluate(column: Value, count: Count, lanes: int = lanes) -> None:
                 places = [(s + column * step, step) for s, step in zip(starts, steps, strict=True)]
                 values = [
-                    uniform[i] if i in uniform else operand.load(fn, *places[i], lanes, count)
+                    uniform[i].splat(lanes)
+                    if i in uniform
+                    else operand.load(fn, *places[i], lanes, count)
                     for i, operand in enumerate(self.inputs)
                 ]
                 results = self.program.evaluate(fn, values, lanes)
                 for i, result in enumerate(results, start=len(values)):
                     operands[i].store(fn, *places[i], result, count)
 
-            sweep(fn, columns, lanes, evaluate)
+            done: Operand = 0
+            if abreast > lanes and all(operand.spacing != "spaced" for operand in operands):
+                done = columns - columns % abreast
+                with fn.loop(done, step=abreast) as column:
+                    evaluate(column, None, abreast)
+            sweep(fn, columns, lanes, evaluate, start=done)

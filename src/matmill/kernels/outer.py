@@ -1,6 +1,5 @@
 """The main dot kernel: lanes run across the result's columns, and lhs is broadcast."""
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from matmill.formats.panels import Panels
@@ -8,8 +7,9 @@ from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import Type
 from matmill.jit.values import Value
-from matmill.jit.vectors import Count, load_vector, store_vector
-from matmill.kernels.tiles import DOT, DotCall, Rows, Tile, each_tile, if_present
+from matmill.jit.vectors import Count
+from matmill.kernels.tiles import DOT, DotCall, Tile, each_tile
+from matmill.layout.axes import ceil_div
 from matmill.targets.target import Dot, Target
 
 CACHE_LINE = 64
@@ -45,28 +45,35 @@ class OuterDot(NamedTuple):
         return self.target.lanes(self.dot.accumulator)
 
     def generate(self, fn: Function) -> None:
-        call = DotCall(fn.arguments[0])
+        call, dot = DotCall(fn.arguments[0]), self.dot
+        type = dot.accumulator.vector(self.lanes)
         with each_tile(fn, call) as start_of:
-            tile = Tile(fn, self.dot.accumulator.vector(self.lanes), self.rows, self.vectors)
-            self._accumulate(fn, call, tile, start_of(call.lhs), start_of(call.rhs))
-            for rows in (call.partial, call.addend):
-                with if_present(fn, rows):
-                    for cell, address, count in self._cells(call, tile, rows, start_of):
-                        tile[cell] += load_vector(fn, address, tile[cell].type, count)
-            for cell, address, count in self._cells(call, tile, call.out, start_of):
-                store_vector(fn, address, tile[cell], count)
+            last = None if self.edge == "whole" else call.columns - (self.vectors - 1) * self.lanes
+            tile = Tile(fn, type, ceil_div(self.rows, dot.rows), self.vectors * dot.rows)
+            self._accumulate(fn, call, tile, start_of(call.lhs), start_of(call.rhs), last)
+            (tile if dot.rows == 1 else self._as_rows(fn, tile)).store(fn, call, start_of, last)
 
-    def _accumulate(self, fn: Function, call: DotCall, tile: Tile, lhs: Value, rhs: Value) -> None:
+    def _accumulate(
+        self, fn: Function, call: DotCall, tile: Tile, lhs: Value, rhs: Value, last: Count
+    ) -> None:
         """tile += lhs @ rhs, one broadcast of lhs for each row of registers."""
-        dot, group, lanes = self.dot, self.rhs.group, self.lanes
+        dot, group = self.dot, self.rhs.group
+        lanes, vectors = self.lanes // dot.rows, self.vectors * dot.rows
         rows = [lhs + call.lhs.stride * row for row in range(self.rows)]
         lhs_step = dot.lhs.size if self.dense_lhs else call.lhs.step
         rhs_stride, ahead_step = call.rhs.stride, call.ahead_step
         panels = [fn.variable(rhs + call.rhs.step * panel) for panel in range(self.panels)]
-        across, ahead = self.vectors // self.panels, fn.variable(call.ahead)
-        counts = [self._count(call, v) if self.edge == "cut" else None for v in range(self.vectors)]
+        across, ahead = vectors // self.panels, fn.variable(call.ahead)
+        counts = [None] * (vectors - 1) + [last if self.edge == "cut" else None]
         weight = dot.rhs.vector(lanes * dot.depth)
         word = dot.lhs if dot.depth == 1 else Type("uint", dot.lhs.bits * dot.depth)
+
+        def broadcast(row: int, offset: Value) -> Value:
+            first, *others = (start + offset for start in rows[row * dot.rows :][: dot.rows])
+            x = first.load(word).splat(lanes)
+            for lane, address in enumerate(others, start=1):
+                x = x.with_lane(lane, address.load(word))
+            return x.bitcast(dot.lhs)
 
         def step(first: Value) -> None:
             for k in range(0, group, dot.depth):
@@ -77,8 +84,8 @@ class OuterDot(NamedTuple):
                     for v, count in enumerate(counts)
                 ]
                 offset = (first + k) * lhs_step
-                for row, start in enumerate(rows):
-                    x = (start + offset).load(word).splat(lanes).bitcast(dot.lhs)
+                for row in range(ceil_div(self.rows, dot.rows)):
+                    x = broadcast(row, offset)
                     for column, w in enumerate(weights):
                         tile[row, column] = dot.emit(tile[row, column], x, w)
             for panel in panels:
@@ -97,16 +104,10 @@ class OuterDot(NamedTuple):
             step(k)
         call.ahead = ahead.value
 
-    def _count(self, call: DotCall, vector: int) -> Count:
-        whole = self.edge == "whole" or vector < self.vectors - 1
-        return None if whole else call.columns - vector * self.lanes
-
-    def _cells(
-        self, call: DotCall, tile: Tile, rows: Rows, start_of: Callable[[Rows], Value]
-    ) -> list[tuple[tuple[int, int], Value, Count]]:
-        """Each register of the tile, with its place in `rows` and its count of real lanes."""
-        start, stride = start_of(rows), rows.stride
-        starts = [start + stride * row for row in range(self.rows)]
-        counts = [self._count(call, vector) for vector in range(self.vectors)]
-        size = self.target.vector_bytes
-        return [((row, v), starts[row] + v * size, counts[v]) for row, v in tile.cells]
+    def _as_rows(self, fn: Function, squares: Tile) -> Tile:
+        """The sums of a 2 x 2 matrix instruction, with one row in each register."""
+        tile = Tile(fn, squares[0, 0].type, self.rows, self.vectors)
+        for row, vector in tile.cells:
+            left, right = (squares[row // 2, 2 * vector + i] for i in range(2))
+            tile[row, vector] = left.shuffle([row % 2 * 2 + lane for lane in (0, 1, 4, 5)], right)
+        return tile

@@ -6,9 +6,9 @@ from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Nested, Record
 from matmill.kernels.grid import WORK, Item
-from matmill.kernels.stage import STAGE, Staging
+from matmill.kernels.window import STAGE, Staging
 
-FIRST_LINE, FIRST_K, SOURCE, DESTINATION = range(4)
+FIRST_LINE, FIRST_K, SOURCE, DESTINATION, SCALES = range(5)
 
 
 class Packing(Record):
@@ -36,7 +36,5 @@ class Packer(NamedTuple):
             line, k = item.number(FIRST_LINE), item.number(FIRST_K)
             lines = (job.end - line).at_most(job.block_lines)
             depth = (staging.depth - k).at_most(job.block_depth)
-            source, destination = item.address(SOURCE), item.address(DESTINATION)
-            fn.call(
-                staging.kernel, STAGE, staging.address, source, line, lines, k, depth, destination
-            )
+            source, *rest = map(item.address, (SOURCE, DESTINATION, SCALES))
+            fn.call(staging.kernel, STAGE, staging.address, source, line, lines, k, depth, *rest)

@@ -3,34 +3,19 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from matmill.formats.elements import flipped
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.records import Field, Record
-from matmill.jit.types import Type, boolean, f32, i64, pointer
+from matmill.jit.types import Type, boolean, f32
 from matmill.jit.values import Operand, Value
-from matmill.jit.vectors import Count, interleave, store_vector, sweep, transpose
+from matmill.jit.vectors import Count, first_lanes, interleave, store_vector, sweep, transpose
+from matmill.kernels.window import STAGE, Window, quantize
 from matmill.targets.target import Target
-
-#: stage(staging, source, first line, lines, first k, depth, destination)
-STAGE = Signature((pointer, pointer, i64, i64, i64, i64, pointer))
 
 # Rows of a source that is read across are too far apart for the hardware to prefetch.
 _ROWS_AHEAD = 8
-
-
-class Staging(Record):
-    """A stage kernel, and what it must know of the whole source and of the destination."""
-
-    kernel = Field(pointer)
-    lines = Field()
-    depth = Field()
-    line_stride = Field()
-    depth_stride = Field()
-    #: In the destination: to the next panel, and to the next step within one.
-    panel_stride = Field()
-    step_stride = Field()
 
 
 class Stage(NamedTuple):
@@ -43,6 +28,10 @@ class Stage(NamedTuple):
     destination: Panels
     #: Write nothing after the last line, or a row's last k. Scratch has room for whole vectors.
     exact: bool = False
+    #: Divide each line by its scale, and round to int8.
+    quantizes: bool = False
+    #: Add or take 128, to give bytes of the other signedness.
+    flips: bool = False
 
     @property
     def isa(self) -> Isa:
@@ -55,7 +44,11 @@ class Stage(NamedTuple):
     @property
     def lanes(self) -> int:
         """The side of the squares that the kernel moves."""
-        widest = max(self.source.element, self.destination.element, f32, key=lambda t: t.bits)
+        types = [self.source.element, self.destination.element]
+        copies_rows = self.along_depth and self.destination.width == 1
+        if not (copies_rows and all(type.is_integer for type in types)) or self.quantizes:
+            types.append(f32)
+        widest = max(types, key=lambda type: type.bits)
         widths = [p.width for p in (self.source, self.destination) if isinstance(p, Panels)]
         return min([self.target.lanes(widest), *(width for width in widths if width > 1)])
 
@@ -67,17 +60,12 @@ class Stage(NamedTuple):
             copy.panels_from_rows() if self.along_depth else copy.panels_from_columns()
 
 
-class _Copy:
+class _Copy(Window):
     """The four loop nests. A row runs along k, and a column across the lines."""
 
     def __init__(self, fn: Function, spec: Stage) -> None:
-        self.fn, self.spec, self.lanes = fn, spec, spec.lanes
-        record, self.source, self.first_line, self.lines = fn.arguments[:4]
-        self.first_k, self.depth, self.destination = fn.arguments[4:]
-        staging = Staging(record)
-        self.shape = staging.lines, staging.depth
-        self.line_stride, self.depth_stride = staging.line_stride, staging.depth_stride
-        self.panel_stride, self.step_stride = staging.panel_stride, staging.step_stride
+        super().__init__(fn)
+        self.spec, self.lanes = spec, spec.lanes
 
     def rows_from_rows(self) -> None:
         with self.fn.loop(self.lines) as line:
@@ -94,7 +82,7 @@ class _Copy:
 
             def move(line: Value, count: Count) -> None:
                 if isinstance(self.spec.source, Strided):
-                    self._address(line, k + _ROWS_AHEAD).prefetch()
+                    self.address(line, k + _ROWS_AHEAD).prefetch()
                 columns = self._read_several(line, k, group, present, self.lanes, count)
                 self._write(line, k, interleave(columns), None if count is None else count * group)
 
@@ -146,20 +134,20 @@ class _Copy:
     def _before(self, index: int, count: Count) -> Value:
         return self.fn.constant(boolean, 1) if count is None else count > index
 
-    def _address(self, line: Value, k: Value) -> Value:
-        offset = (self.first_line + line) * self.line_stride
-        return self.source + (offset + (self.first_k + k) * self.depth_stride)
-
     def _read(self, line: Value, k: Value, lanes: int, count: Count) -> Value:
-        source = self.spec.source
-        if isinstance(source, Panels):
-            raw = source.read(
-                self.source, self.shape, self.first_line + line, self.first_k + k, lanes
+        spec = self.spec
+        vector = self.read(spec.source, spec.along_depth, (line, k), lanes, count)
+        if spec.quantizes:
+            scales = (self.scales + line * f32.size).load(
+                f32.vector(1 if spec.along_depth else lanes)
             )
-        else:
-            stride = self.depth_stride if self.spec.along_depth else self.line_stride
-            raw = source.load(self.fn, self._address(line, k), stride, lanes, count)
-        return raw.cast(self.spec.destination.element)
+            inverse = 1.0 / scales
+            vector = quantize(vector, inverse.splat(lanes) if spec.along_depth else inverse)
+        if spec.flips:
+            vector = (vector ^ -128).bitcast(flipped(vector.type.scalar))
+            if count is not None:
+                vector = first_lanes(self.fn, lanes, count).select(vector, 0)
+        return vector.cast(spec.destination.element)
 
     def _read_several(
         self, line: Value, k: Value, number: int, present: Count, lanes: int, count: Count
@@ -174,10 +162,5 @@ class _Copy:
         return vectors
 
     def _write(self, line: Value, k: Value, vector: Value, count: Count) -> None:
-        panels = self.spec.destination
-        if panels.width == 1:
-            within = k * panels.element.size
-        else:
-            within = k // panels.group * self.step_stride + line % panels.width * panels.step_bytes
-        address = self.destination + (line // panels.width * self.panel_stride + within)
+        address = self.place(self.spec.destination, line, k)
         store_vector(self.fn, address, vector, count if self.spec.exact else None)

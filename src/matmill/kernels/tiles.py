@@ -7,6 +7,7 @@ from matmill.jit.function import Function, Signature
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import Type, pointer
 from matmill.jit.values import Value
+from matmill.jit.vectors import Count, load_vector, store_vector
 
 DOT = Signature((pointer,))
 
@@ -64,3 +65,22 @@ class Tile:
 
     def __setitem__(self, cell: tuple[int, int], value: Value) -> None:
         self._sums[cell].value = value
+
+    def store(
+        self, fn: Function, call: DotCall, start_of: Callable[[Rows], Value], last: Count
+    ) -> None:
+        """Add what the call asks for, and store rows whose last vector has `last` real lanes."""
+        size, last_vector = self[0, 0].type.size, self.cells[-1][1]
+
+        def places(rows: Rows) -> Iterator[tuple[tuple[int, int], Value, Count]]:
+            start, stride = start_of(rows), rows.stride
+            for row, vector in self.cells:
+                count = last if vector == last_vector else None
+                yield (row, vector), start + stride * row + vector * size, count
+
+        for rows in (call.partial, call.addend):
+            with if_present(fn, rows):
+                for cell, address, count in places(rows):
+                    self[cell] += load_vector(fn, address, self[cell].type, count)
+        for cell, address, count in places(call.out):
+            store_vector(fn, address, self[cell], count)

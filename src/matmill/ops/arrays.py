@@ -1,17 +1,54 @@
 """Other people's arrays as ndarrays on the same memory, and checks on arguments."""
 
+import functools
 import sys
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from matmill.formats.elements import BFLOAT16, Array
 from matmill.layout.overlap import overlaps_itself
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Deferred:
+    """Stands in for an array that is not there yet."""
+
+    def defer(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        """A stand-in for the result of a call, which has this one among its arguments."""
+        raise NotImplementedError
+
+
+class NotYet(Exception):
+    """Raised for an attempt to get at the memory of a `Deferred`."""
+
+    def __init__(self, value: Deferred) -> None:
+        super().__init__("the values of a traced array are not known")
+        self.value = value
+
+
+def deferrable(function: Callable[P, T]) -> Callable[P, T]:
+    """Let `function` be called inside `fuse`."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(*arguments, **options)
+        except NotYet as signal:
+            return cast(T, signal.value.defer(wrapper, *arguments, **options))
+
+    return wrapper
+
 
 def as_array(value: Any) -> Array:
     """`value` as an ndarray, without a copy if it has DLPack or the buffer protocol."""
+    if type(value) is np.ndarray:
+        return value
+    if issubclass(type(value), Deferred):
+        raise NotYet(value)
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         tensor = value.detach().resolve_conj().resolve_neg()

@@ -1,17 +1,24 @@
 """`explain`: what a call would do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from matmill.jit.compiler import assembly
-from matmill.ops.arrays import as_array, as_output
+from matmill.ops.arrays import as_output
+from matmill.ops.fusion.fuse import Fused
 from matmill.ops.launch import plan_here
-from matmill.ops.matmul import check_matmul, describe, matmul, overlaps
+from matmill.ops.matmul import as_extras, check_matmul, describe, matmul, overlaps
+from matmill.ops.operands import must_unpack_one, with_one_unpacked
+from matmill.ops.quantized import qmatmul, requantizing_call
 from matmill.plan import report
+from matmill.plan.problem import Problem
 from matmill.plan.product import Plan
+
+#: A title, and the steps.
+Description = tuple[str, Sequence[Problem | str]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,26 +50,55 @@ class Explanation:
 
 
 def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Explanation:
-    """The plan for `function(*arguments, **options)`, without running it."""
-    if function is matmul:
-        return _explain_matmul(*arguments, **options)
-    raise TypeError(f"explain: {function!r} is not one of matmill's operations")
+    """The plan for `function(*arguments, **options)`. It writes to none of the arguments.
+
+    `function` is one of matmill's operations, or a fused function. Of a fused function, all steps
+    but the last are run, since later shapes may depend on them.
+    """
+    steps: Sequence[Problem | str]
+    if isinstance(function, Fused):
+        title, steps = f"{function!r}", function.steps(*arguments, **options)
+    elif function in _DESCRIBERS:
+        title, steps = _DESCRIBERS[function](*arguments, **options)
+    else:
+        raise TypeError(f"explain: {function!r} is not one of matmill's operations")
+    return Explanation(title, tuple(plan_here(s) if isinstance(s, Problem) else s for s in steps))
 
 
-def _explain_matmul(
-    a: Any, b: Any, /, out: Any = None, *, dtype: Any = None, bias: Any = None
-) -> Explanation:
+def _matmul(
+    a: Any,
+    b: Any,
+    /,
+    out: Any = None,
+    *,
+    dtype: Any = None,
+    bias: Any = None,
+    activation: str | None = None,
+    a_zero_point: Any = None,
+    b_zero_point: Any = None,
+) -> Description:
+    if must_unpack_one(a, b):
+        a, b = with_one_unpacked(a, b)
     (a, a_memory, _), (b, b_memory, _) = describe(a), describe(b)
     out = None if out is None else as_output("matmul", out)
-    bias = None if bias is None else as_array(bias)
+    extras = as_extras(a, b, bias, a_zero_point, b_zero_point)
     dtype = None if dtype is None else np.dtype(dtype)
-    shape, dtype, problem = check_matmul(a, b, out, dtype=dtype, bias=bias)
+    shape, dtype, problem = check_matmul(a, b, out, dtype, activation, extras)
     title = f"matmul: {a.dtype} {a.shape} @ {b.dtype} {b.shape} -> {dtype} {shape}"
     if problem is None:
-        return Explanation(title, ("handed to NumPy" if all(shape) else "nothing to compute",))
-    if out is not None and (out.dtype != dtype or overlaps(out, a_memory, b_memory, bias)):
-        steps = _explain_matmul(a, b, np.empty(shape, dtype), bias=bias).steps
-        return Explanation(
-            title, (*steps, "copied to out, which overlaps an input or has another type")
-        )
-    return Explanation(title, (plan_here(problem),))
+        return title, ["handed to NumPy" if all(shape) else "nothing to compute"]
+    if out is not None and (out.dtype != dtype or overlaps(out, (a_memory, b_memory), extras)):
+        _, steps = _matmul(a, b, np.empty(shape, dtype), activation=activation, **extras)
+        return title, [*steps, "copied to out, which overlaps an input or has another type"]
+    return title, [problem]
+
+
+def _qmatmul(*arguments: Any, **options: Any) -> Description:
+    function, checked = requantizing_call(*arguments, **options)
+    return "qmatmul", function.steps(*checked, out=options.get("out"))
+
+
+_DESCRIBERS: dict[Callable[..., Any], Callable[..., Description]] = {
+    matmul: _matmul,
+    qmatmul: _qmatmul,
+}

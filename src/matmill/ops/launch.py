@@ -1,7 +1,7 @@
 """A planned problem, ready to run on any arrays of the same shapes, strides and types."""
 
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,7 @@ from matmill.runtime.pool import runner
 from matmill.runtime.threads import get_num_threads
 from matmill.targets import host, selection
 
-_MOST_REMEMBERED = 1024
-
-T = TypeVar("T")
+_MOST_REMEMBERED = 4096
 
 
 def plan_here(problem: Problem) -> Plan:
@@ -40,14 +38,17 @@ class Launch:
         self.run(self.job, this_thread.scratch, *arrays)
 
 
-class Memo(dict[Hashable, T], Generic[T]):
+class Memo(dict[Hashable, Any]):
     """Prepared calls by their arguments' descriptions. When it is full, it starts afresh."""
 
-    def remember(self, key: Hashable, value: T) -> T:
+    def remember(self, key: Hashable, value: Any) -> Any:
         if len(self) >= _MOST_REMEMBERED:
             self.clear()
         self[key] = value
         return value
+
+
+prepared_calls = Memo()
 
 
 def run_job(job: Array, *arrays: Any) -> None:

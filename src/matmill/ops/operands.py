@@ -1,17 +1,28 @@
 """The shape and type of a product, and its operands as a plan sees them."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from matmill.formats.catalog import has_scales
 from matmill.formats.elements import BFLOAT16, Array, DType, element_of, is_number, is_real
 from matmill.formats.header import lines_first
-from matmill.jit.types import Type, bf16, f32, f64
 from matmill.layout.axes import Shape, Strides, broadcast_shapes, broadcast_strides
+from matmill.ops.arrays import as_array
 from matmill.ops.packed import Packed
-from matmill.plan.problem import Factor, Product, View
+from matmill.plan.problem import View
 
 Operand: TypeAlias = Array | Packed
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+
+class Typed(Protocol):
+    @property
+    def dtype(self) -> DType: ...
 
 
 class Frame(NamedTuple):
@@ -20,6 +31,11 @@ class Frame(NamedTuple):
     shape: Shape
     lacks_rows: bool = False
     lacks_columns: bool = False
+
+    @classmethod
+    def of(cls, shape: Shape) -> "Frame":
+        """For a result with no product."""
+        return cls(shape, len(shape) < 2, not shape)
 
     @property
     def full_shape(self) -> Shape:
@@ -39,7 +55,7 @@ class Frame(NamedTuple):
         return (*axes[:-1], missing, axes[-1]) if self.lacks_rows else axes
 
 
-def product_frame(function: str, a: Operand, b: Operand) -> Frame:
+def product_frame(function: str, a: Shaped, b: Shaped) -> Frame:
     """The shape of `a @ b`, with the errors of `np.matmul`."""
     for name, operand, side in (("a", a, "lhs"), ("b", b, "rhs")):
         if not operand.shape:
@@ -59,11 +75,13 @@ def product_frame(function: str, a: Operand, b: Operand) -> Frame:
     batch = broadcast_shapes(tuple(a_batch), tuple(b_batch))
     if batch is None:
         raise ValueError(f"{function}: the batch axes of {a.shape} and {b.shape} do not broadcast")
-    return Frame((*batch, *[m] * (a.ndim > 1), *[n] * (b.ndim > 1)), a.ndim == 1, b.ndim == 1)
+    has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
+    return Frame((*batch, *[m] * has_rows, *[n] * has_columns), not has_rows, not has_columns)
 
 
-def natural_dtype(a: Operand, b: Operand) -> DType:
+def natural_dtype(a: Typed, b: Typed, zero_points: bool = False) -> DType:
     """The type of `a @ b` when nobody asks for another."""
+    packed = [operand for operand in (a, b) if isinstance(operand, Packed)]
     named = [isinstance(operand, Packed) and operand.format is not None for operand in (a, b)]
     if named[0] != named[1]:
         other = (b if named[0] else a).dtype
@@ -71,36 +89,51 @@ def natural_dtype(a: Operand, b: Operand) -> DType:
             return other.newbyteorder("=") if is_real(other) else np.dtype(np.float32)
     if a.dtype.newbyteorder("=") == b.dtype.newbyteorder("=") == BFLOAT16:
         return BFLOAT16
+    if are_bytes(a, b) and (packed or zero_points):
+        return np.dtype(np.int32)
     return np.matmul.resolve_dtypes((a.dtype, b.dtype, None))[2]
 
 
-def accumulator(a: Operand, b: Operand, result: DType) -> Type:
-    """The type of the sums: the widest there is, and at least 32 bits."""
-    widest = max(a.dtype.itemsize, b.dtype.itemsize, result.itemsize)
-    return f64 if widest == 8 or natural_dtype(a, b).itemsize == 8 else f32
+def are_integers(a: Typed, b: Typed) -> bool:
+    return a.dtype.kind in "iu" and b.dtype.kind in "iu"
 
 
-def product_of(a: Operand, b: Operand, slots: tuple[int, int], rank: int, sums: Type) -> Product:
-    """`a @ b` within a result of `rank` axes, none of them lacking."""
-    factors = []
-    for operand, side, slot in zip((a, b), ("lhs", "rhs"), slots, strict=True):
-        factor = factor_of(operand, side, slot)
-        *batch, line = factor.view.strides
-        lengths = lines_first(operand.shape, side)[:-2]
-        spread = broadcast_strides(lengths, tuple(batch), rank - 2)
-        strides = (*spread, line, 0) if side == "lhs" else (*spread, 0, line)
-        factors.append(factor._replace(view=factor.view._replace(strides=strides)))
-    weights = b if isinstance(b, Packed) else a
-    narrowed = bf16 if isinstance(weights, Packed) and weights.activations != "exact" else None
-    return Product(factors[0], factors[1], a.shape[-1], sums, narrowed)
+def are_bytes(a: Typed, b: Typed) -> bool:
+    return are_integers(a, b) and a.dtype.itemsize == b.dtype.itemsize == 1
 
 
-def factor_of(operand: Operand, side: str, slot: int) -> Factor:
-    """One side of a product, with strides for (*batch, lines)."""
-    if isinstance(operand, Packed):
-        return operand._factor(slot)
-    *lines, depth_stride = lines_first(operand.strides, side, 0)
-    if lines_first(operand.shape, side)[-1] <= 1:
-        depth_stride = operand.itemsize
-    view = View(slot, element_of(operand.dtype), tuple(lines), not operand.dtype.isnative)
-    return Factor(view, depth_stride)
+def must_unpack_one(a: Any, b: Any) -> bool:
+    """A format with scales multiplies plain arrays only."""
+    both = type(a) is type(b) is Packed and (a.side, b.side) == ("lhs", "rhs")
+    return both and (has_scales(a.format) or has_scales(b.format))
+
+
+def with_one_unpacked(a: Packed, b: Packed) -> tuple[Operand, Operand]:
+    return (a.unpack(), b) if has_scales(b.format) else (a, b.unpack())
+
+
+def as_zero_point(name: str, value: Any, dtype: DType) -> Array:
+    """Zero points in their operand's type, shaped to broadcast against (..., m, n)."""
+    points = as_array(value)
+    if dtype.kind not in "iu":
+        raise TypeError(f"matmul: {name} is for integer operands, not for {dtype}")
+    if points.dtype.kind not in "iu" and type(value) is not int:
+        raise TypeError(f"matmul: {name} must be integers, not {points.dtype}")
+    if points.dtype != dtype and points.size:
+        low, high = element_of(dtype).bounds
+        for extreme in (int(points.min()), int(points.max())) if points.ndim else (int(points),):
+            if not low <= extreme <= high:
+                raise ValueError(f"matmul: {name} has {extreme}, outside the range of {dtype}")
+        points = points.astype(dtype)
+    return points[:, None] if points.ndim == 1 and name == "a_zero_point" else points
+
+
+def check_extras(frame: Frame, shapes: dict[str, Shape]) -> None:
+    """That a bias, and what belongs to `a_` or to `b_`, broadcast as they must."""
+    *batch, m, n = frame.full_shape
+    for name, shape in shapes.items():
+        wanted = {"a_": (*batch, m, 1), "b_": (*batch, 1, n)}.get(name[:2], frame.shape)
+        if broadcast_shapes(shape, wanted) != wanted:
+            raise ValueError(
+                f"matmul: {name} has shape {shape}, which does not broadcast to {wanted}"
+            )

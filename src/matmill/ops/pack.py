@@ -7,18 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from matmill.formats.catalog import ACTIVATIONS, FORMATS, SIDES
-from matmill.formats.elements import DType, element_of, is_number, is_real
+from matmill.formats.blocks import WIDTH
+from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS, SIDES, has_scales
+from matmill.formats.elements import Array, DType, element_of, is_number
 from matmill.formats.header import Header, lines_first
-from matmill.kernels.grid import FIRST_SLOT
-from matmill.layout.axes import Shape
-from matmill.ops.arrays import as_array, as_bytes, check_choice
-from matmill.ops.operands import factor_of
-from matmill.ops.packed import Packed, write_packed
+from matmill.formats.interchange import GGML, Interchange
+from matmill.layout.axes import Shape, round_up
+from matmill.ops import storage
+from matmill.ops.arrays import as_array, as_bytes, check_choice, deferrable
+from matmill.ops.packed import Packed
 from matmill.plan.packing import choose_panels
 from matmill.targets import selection
 
+#: Weights that are quantized in one lot, few enough for the temporaries to stay in cache.
+_QUANTIZED_AT_ONCE = 1 << 16
 
+
+@deferrable
 def pack(
     b: Any,
     format: str | None = None,
@@ -31,7 +36,8 @@ def pack(
 
     Args:
         b: Shape (..., k, n) for the right side of a product, or (..., m, k) for the left.
-        format: None keeps `b`'s type. "f32", "f16" and "bf16" round to that type.
+        format: None keeps `b`'s type. "f32", "f16" and "bf16" round to that type. "int8" has a
+            scale for each channel. "q4_0", "q4_1", "q5_0", "q5_1" and "q8_0" are ggml's blocks.
         side: "rhs" or "lhs".
         activations: How far the other operand may be narrowed: "exact", "bf16" or "int8".
         out: A writable buffer of at least `packed_nbytes` bytes to hold the result.
@@ -47,7 +53,14 @@ def pack(
             raise ValueError(f"pack: out has {memory.size} bytes, but needs {header.nbytes}")
         if np.may_share_memory(memory[: header.nbytes], array):
             array = array.copy()
-    return write_packed(header, array, factor_of(array, side, FIRST_SLOT), memory)
+    if format in GGML:
+        return Packed(_quantize_blocks(header, GGML[format], array, memory), header)
+    source, scales = storage.plain_factor(array, side), None
+    if format == "int8":
+        scales = storage.measure_scales(array, source, header.stored_shape)
+        _check_finite(scales, format)
+    memory = storage.write_panels(header, array, source, memory, scales, quantize=format == "int8")
+    return Packed(memory, header)
 
 
 def packed_nbytes(
@@ -66,6 +79,8 @@ def _header(
     side: str,
     activations: str | None,
 ) -> Header:
+    if isinstance(format, str) and format in GGML and format not in FORMATS:
+        raise ValueError(f"{function}: {format!r} can only be imported, with from_blocks or load")
     check_choice(function, "format", format, (None, *FORMATS))
     check_choice(function, "side", side, SIDES)
     check_choice(function, "activations", activations, (None, *ACTIVATIONS))
@@ -73,9 +88,45 @@ def _header(
         raise ValueError(
             f"{function}: the shape is {shape}, but must be that of a vector or of matrices"
         )
-    if not (is_number(dtype) if format else is_real(dtype)):
+    if not is_number(dtype):
         raise TypeError(f"{function}: cannot pack an array of {dtype}")
-    element = FORMATS[format] if format else element_of(dtype)
+    activations = activations or ("int8" if has_scales(format) else "exact")
+    if format in GGML:
+        return Header(shape, GGML[format].blocks, format, side, activations)
+    element = ELEMENT_FORMATS[format] if format else element_of(dtype)
     *_, lines, depth = lines_first(shape, side)
     panels = choose_panels(element, lines, depth, selection.current())
-    return Header(shape, panels, format, side, activations or "exact")
+    return Header(shape, panels, format, side, activations)
+
+
+def _quantize_blocks(header: Header, kind: Interchange, array: Array, out: Array | None) -> Array:
+    import gguf
+
+    *batch, lines, depth = header.stored_shape
+    array = (
+        array.reshape(header.stored_shape) if header.side == "lhs" or array.ndim == 1 else array.mT
+    )
+    memory, offset = storage.begin(header), header.data_offset
+    at_once = round_up(1 + _QUANTIZED_AT_ONCE // max(depth, 1), WIDTH)
+    for index in np.ndindex(*batch) if depth else ():
+        for first in range(0, lines, at_once):
+            some = array[index][first : first + at_once]
+            padded = np.zeros((len(some), round_up(depth, kind.blocks.group)), np.float32)
+            with np.errstate(all="ignore"):
+                padded[:, :depth] = some
+                _check_finite(padded, kind.name)
+                rows = gguf.quantize(padded, gguf.GGMLQuantizationType[kind.name.upper()])
+            halves = rows.reshape(-1, kind.block_bytes)[:, : 4 if kind.blocks.offset else 2]
+            _check_finite(halves.view(np.float16), kind.name)
+            storage.write_blocks(kind, rows, memory, offset)
+            offset += kind.blocks.matrix_bytes(len(some), depth)
+    storage.seal(header, memory)
+    if out is None:
+        return memory
+    out[: header.nbytes] = memory  # Only now, so that a refusal leaves it as it was.
+    return out[: header.nbytes]
+
+
+def _check_finite(values: Array, format: str) -> None:
+    if not np.isfinite(values).all():
+        raise ValueError(f"pack: b has a NaN, an infinity or a value too large for {format!r}")

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from matmill.formats.catalog import ACTIVATIONS
-from matmill.formats.elements import DTYPES, Array, DType, element_of
+from matmill.formats.catalog import ACTIVATIONS, has_scales
+from matmill.formats.elements import DTYPES, Array, DType
 from matmill.formats.header import Header, parse_header
 from matmill.formats.panels import Panels
-from matmill.kernels.grid import FIRST_SLOT
-from matmill.layout.axes import Shape, compact_strides
+from matmill.jit.types import f32
+from matmill.kernels.outer import CACHE_LINE
+from matmill.layout.axes import Shape
+from matmill.ops import storage
 from matmill.ops.arrays import as_array, as_bytes, check_choice
-from matmill.ops.launch import run_job
-from matmill.plan.packing import choose_panels, packing_jobs
-from matmill.plan.problem import Factor, View
+from matmill.plan.packing import choose_panels
 from matmill.runtime.memory import aligned_bytes
-from matmill.runtime.threads import get_num_threads
 from matmill.targets import selection
 
 
@@ -48,7 +47,7 @@ class Packed:
 
     @property
     def dtype(self) -> DType:
-        return DTYPES[self._header.panels.element]
+        return DTYPES[f32 if has_scales(self.format) else self._header.layout.element]
 
     @property
     def format(self) -> str | None:
@@ -85,10 +84,7 @@ class Packed:
 
     def unpack(self, dtype: DTypeLike | None = None) -> Array:
         """The values that the kernels multiply by."""
-        lines = np.empty(self._header.stored_shape, self.dtype)
-        copy_lines(
-            self._bytes, self._factor(), lines.shape, lines, 0, Panels(element_of(self.dtype), 1)
-        )
+        lines = storage.read_lines(self._header, self._bytes)
         values = lines.reshape(self.shape) if self.side == "lhs" or self.ndim == 1 else lines.mT
         return values.astype(self.dtype if dtype is None else dtype, copy=False)
 
@@ -104,25 +100,16 @@ class Packed:
             raise TypeError(f"channels: indices must be integers, not {wanted.dtype}")
         if (outside := wanted[(wanted < -lines) | (wanted >= lines)]).size:
             raise IndexError(f"channels: index {outside[0]} is out of range for {lines} channels")
-        data = self._bytes[self._header.data_offset : self._header.data_end]
         flat = wanted.astype(np.intp).ravel() % max(lines, 1)
-        values = self._header.panels.take(data, lines, depth, flat).reshape(*wanted.shape, depth)
-        return values.astype(self.dtype if dtype is None else dtype, copy=False)
+        values = storage.take_lines(self._header, self._bytes, flat).reshape(*wanted.shape, depth)
+        return values.astype(self.dtype if dtype is None else dtype, order="C", copy=False)
 
-    def _factor(self, slot: int = FIRST_SLOT) -> Factor:
-        """How a plan sees it, with strides for (*batch, lines)."""
-        header, panels = self._header, self._header.panels
-        *lines, depth = header.stored_shape
-        strides = compact_strides(tuple(lines), panels.line_bytes(depth))
-        view = View(slot, panels.element, strides, offset=header.data_offset)
-        return Factor(view, panels.element.size, panels)
-
-    def __matmul__(self, other: Any) -> Array:
+    def __matmul__(self, other: Any) -> Any:
         from matmill.ops.matmul import matmul
 
         return matmul(self, other)
 
-    def __rmatmul__(self, other: Any) -> Array:
+    def __rmatmul__(self, other: Any) -> Any:
         from matmill.ops.matmul import matmul
 
         return matmul(other, self)
@@ -154,31 +141,23 @@ def from_buffer(buffer: Any) -> Packed:
     return Packed(memory[: header.nbytes], header)
 
 
-def write_packed(
-    header: Header, array: Array, source: Factor, memory: Array | None = None
-) -> Packed:
-    """A `Packed` with the values that `source` describes in `array`."""
-    memory = aligned_bytes(header.nbytes) if memory is None else memory[: header.nbytes]
-    start = header.data_offset
-    memory[:start] = 0  # The buffer passes for a packed operand only once it is complete.
-    copy_lines(array, source, header.stored_shape, memory, start, header.panels)
-    memory[header.data_end :] = 0
-    memory[:start] = np.frombuffer(header.to_bytes(), np.uint8)
-    return Packed(memory, header)
-
-
-def copy_lines(
-    array: Array, source: Factor, shape: Shape, memory: Array, offset: int, panels: Panels
-) -> None:
-    if all(shape):
-        target, threads = selection.current(), get_num_threads()
-        for job in packing_jobs(source, shape, panels, FIRST_SLOT + 1, offset, target, threads):
-            run_job(job, array, memory)
+def for_this_machine(packed: Packed) -> Packed:
+    """`packed`, or else the same values in the layout and alignment that suit this machine."""
+    old = new = packed._header
+    if isinstance(old.layout, Panels):
+        *_, lines, depth = old.stored_shape
+        panels = choose_panels(old.layout.element, lines, depth, selection.current())
+        new = old._replace(layout=panels)
+    if new != old:
+        scales = storage.scales_of(old, packed._bytes) if old.format == "int8" else None
+        source = storage.packed_factor(old)
+        return Packed(storage.write_panels(new, packed._bytes, source, scales=scales), new)
+    if packed._bytes.ctypes.data % CACHE_LINE:
+        memory = aligned_bytes(old.nbytes)
+        memory[:] = packed._bytes
+        return Packed(memory, old)
+    return packed
 
 
 def _restore(content: bytes) -> Packed:
-    """Unpickle into aligned memory, in the layout that suits this machine."""
-    old = from_buffer(content)
-    *_, lines, depth = old._header.stored_shape
-    panels = choose_panels(old._header.panels.element, lines, depth, selection.current())
-    return write_packed(old._header._replace(panels=panels), old._bytes, old._factor())
+    return for_this_machine(from_buffer(content))

@@ -22,7 +22,7 @@ _LONGEST_ITEM = 100_000_000
 _SHORTEST_ITEM = 6_000
 
 
-class Blocks(NamedTuple):
+class Blocking(NamedTuple):
     rows: int
     columns: int
     #: Whether consecutive items go down a column of blocks, sharing rhs, or along a row of them.
@@ -41,31 +41,31 @@ def choose_blocks(
     threads: int,
     cycles: float,
     caches: Caches,
-) -> Blocks:
+) -> Blocking:
     m, n = problem.rows, problem.columns
     if not methods:
         columns = min(n, _LONG_ROW)
-        return Blocks(max(1, _LONG_ROW // columns), columns)
+        return Blocking(max(1, _LONG_ROW // columns), columns)
 
     pairs = list(zip(problem.products, methods, strict=True))
     row_unit = math.lcm(
         *(method.tile_rows for method in methods),
-        *(method.stage_lhs.lanes for p, method in pairs if method.stage_lhs and p.lhs.in_panels),
+        *(min(p.lhs.layout.width, 16) for p in problem.products if p.lhs.layout),
     )
     column_unit = math.lcm(*(method.tile_columns * method.span for method in methods))
 
     # Bytes for one line: of one chunk, and of all k.
-    lhs_chunk = sum(method.chunk * method.dot.lhs.size for method in methods)
+    lhs_chunk = sum(method.lhs_bytes for method in methods)
     rhs_chunk = sum(method.chunk * method.dot.rhs.size for method in methods if method.stage_rhs)
-    lhs_whole = sum(_whole(p.depth, x) * x.dot.lhs.size for p, x in pairs if x.stage_lhs)
-    rhs_whole = sum(_whole(p.depth, x) * x.dot.rhs.size for p, x in pairs if x.stage_rhs)
+    lhs_whole = sum(_whole(p.depth, x, x.lhs_bytes) for p, x in pairs if x.stage_lhs)
+    rhs_whole = sum(_whole(p.depth, x, x.chunk * x.dot.rhs.size) for p, x in pairs if x.stage_rhs)
     segments = [ceil_div(max(p.depth, 1), method.segment) for p, method in pairs]
     sum_bytes = sum((s + 1) * p.accumulator.size for s, (p, _) in zip(segments, pairs, strict=True))
 
     alone = len(methods) == 1 and problem.matrices == 1 and max(m, n) <= SMALL_SIDE
     fits = max(m * lhs_chunk, n * rhs_chunk) <= _SHARE
     if alone and fits and segments[0] > 1 and threads > 1:
-        return Blocks(round_up(m, row_unit), round_up(n, column_unit), split=True)
+        return Blocking(round_up(m, row_unit), round_up(n, column_unit), split=True)
 
     # A chunk of the block's lhs stays in L2 while panels pass through it.
     rows = _fit(m, min(_MOST_ROWS, caches.l2 // 2 // lhs_chunk), row_unit)
@@ -117,12 +117,12 @@ def choose_blocks(
     holds_lhs = (
         0 < lhs_whole * rows <= _SHARE and not downwards and (n > columns or problem.matrices > 1)
     )
-    return Blocks(rows, columns, downwards, holds_lhs, holds_rhs)
+    return Blocking(rows, columns, downwards, holds_lhs, holds_rhs)
 
 
-def _whole(depth: int, method: Method) -> int:
-    """An upper bound on the elements that a staged line takes, padding included."""
-    return ceil_div(max(depth, 1), method.chunk) * (method.chunk + 128)
+def _whole(depth: int, method: Method, chunk_bytes: int) -> int:
+    """An upper bound on the bytes that a staged line takes, padding included."""
+    return ceil_div(max(depth, 1), method.chunk) * (chunk_bytes + 128)
 
 
 def _fit(length: int, most: int, unit: int) -> int:

@@ -1,5 +1,6 @@
 """A plan as a job for the driver: kernels compiled, scratch laid out, strides worked out."""
 
+import itertools
 from typing import NamedTuple
 
 from matmill.expr.program import ProgramBuilder
@@ -8,21 +9,33 @@ from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import Kernel, address_of
 from matmill.kernels import driver
-from matmill.kernels.driver import NO_OPERAND, Driver, Held, Multiplication, Place, Source
+from matmill.kernels.driver import (
+    HELD_PER_PRODUCT,
+    NO_OPERAND,
+    Driver,
+    Held,
+    Multiplication,
+    Place,
+    Side,
+    Source,
+)
 from matmill.kernels.finish import BlockStrides, Finish
-from matmill.kernels.grid import SCRATCH_SLOT, Address
+from matmill.kernels.grid import JOB_SLOT, SCRATCH_SLOT, Address, Job
 from matmill.kernels.outer import CACHE_LINE
-from matmill.kernels.stage import Stage, Staging
+from matmill.kernels.stage import Stage
+from matmill.kernels.window import Staging
 from matmill.layout.axes import Strides, ceil_div, round_up
 from matmill.plan.method import Method
-from matmill.plan.problem import Factor, Product, View
+from matmill.plan.problem import DEPTH_SLOT, Product, View
 from matmill.plan.product import Plan
+from matmill.plan.staging import plan_survey
 from matmill.plan.tiles import dot_kernels, lookahead
 from matmill.runtime.job import Grid
 from matmill.runtime.memory import SCRATCH_BYTES
 from matmill.runtime.pool import BASELINE
 
 _NOWHERE = Place.pack(operand=NO_OPERAND)
+_NO_SOURCE = Source.pack(held=-1)
 
 
 class Encoded(NamedTuple):
@@ -61,7 +74,8 @@ class _Encoder:
         self.plan, self.problem, self.blocks = plan, plan.problem, plan.blocks
         self.free_slot = free_slot
         self.shared_bytes = 0
-        self.scratch_used = round_up(2 * len(plan.methods) * Held.size, CACHE_LINE)
+        self.scratch_used = round_up(HELD_PER_PRODUCT * len(plan.methods) * Held.size, CACHE_LINE)
+        self.holds = itertools.count(step=Held.size)
         *self.batch, self.rows, self.columns = plan.problem.shape
         if plan.stacked:
             self.rows *= self.batch.pop()
@@ -85,6 +99,11 @@ class _Encoder:
             for each in sums:
                 self.grid.operand(each.slot, each.final_offset)
                 finish_strides.append(BlockStrides.pack(row=each.final_stride))
+            for surveyed, of_rows in problem.surveys:
+                size = surveyed.result.size
+                lines = blocks.rows if of_rows else blocks.columns
+                self.grid.operand(SCRATCH_SLOT, self._allocate(lines * size + CACHE_LINE))
+                finish_strides.append(BlockStrides.pack(row=0 if of_rows == plan.turned else size))
             for view in (*problem.operands, *problem.outputs):
                 self._moving(view)
                 row, column = view.strides[:-3:-1] if plan.turned else view.strides[-2:]
@@ -106,8 +125,8 @@ class _Encoder:
 
     def _product(self, number: int, product: Product, method: Method, sums: _Sums) -> bytes:
         plan, problem, size = self.plan, self.problem, product.accumulator.size
-        lhs_source, lhs = self._lhs(2 * number, product, method)
-        rhs_source, rhs, next_block = self._rhs(2 * number + 1, product, method)
+        lhs_side, lhs = self._lhs(product, method)
+        rhs_side, rhs, next_block = self._rhs(product, method)
         direct = [] if plan.finish else [*problem.outputs, *problem.operands]
         out, addend = ([self._in_place(view, method) for view in direct] + [_NOWHERE] * 2)[:2]
 
@@ -131,8 +150,8 @@ class _Encoder:
             panel_width=method.tile_columns,
             dots=b"".join(Address.pack(value=_address(k)) for k in dot_kernels(plan, number)),
             span=method.span,
-            lhs_source=lhs_source,
-            rhs_source=rhs_source,
+            lhs_side=lhs_side,
+            rhs_side=rhs_side,
             lhs=lhs,
             rhs=rhs,
             sums=Place.pack(
@@ -179,7 +198,7 @@ class _Encoder:
             slot, offset, stride, step, length, final, down if self.plan.turned else across
         )
 
-    def _lhs(self, number: int, product: Product, method: Method) -> tuple[bytes, bytes]:
+    def _lhs(self, product: Product, method: Method) -> tuple[bytes, bytes]:
         factor, view = product.lhs, product.lhs.view
         if not method.stage_lhs:
             place = Place.pack(
@@ -189,16 +208,16 @@ class _Encoder:
                 next=self._next_tile(view, method),
                 chunk=method.chunk * factor.depth_stride,
             )
-            return Source.pack(held=-1), place
-        pitch = _pitch(method.chunk * method.dot.lhs.size)
+            return self._side(product, -2, None), place
+        pitch = _pitch(method.lhs_bytes)
         held = self.blocks.holds_lhs
         operand, chunk = self._staged(pitch * self.blocks.rows, held, product, method)
-        source = self._source(number, method.stage_lhs, factor, product, -2, held, pitch, 0)
+        source = self._side(product, -2, method.stage_lhs, held, pitch, 0)
         return source, Place.pack(
             operand=operand, stride=pitch, next=pitch * method.tile_rows, chunk=chunk
         )
 
-    def _rhs(self, number: int, product: Product, method: Method) -> tuple[bytes, bytes, int]:
+    def _rhs(self, product: Product, method: Method) -> tuple[bytes, bytes, int]:
         factor, view, layout, width = product.rhs, product.rhs.view, method.rhs, method.tile_columns
         if method.stage_rhs:
             stride = (
@@ -212,7 +231,7 @@ class _Encoder:
                 panel * (self.blocks.columns // width), held, product, method
             )
             strides = (stride, 0) if method.inner else (panel, stride)
-            source = self._source(number, method.stage_rhs, factor, product, -1, held, *strides)
+            source = self._side(product, -1, method.stage_rhs, held, *strides)
             return (
                 source,
                 2 * Place.pack(operand=operand, stride=stride, panel=panel, chunk=chunk),
@@ -223,46 +242,57 @@ class _Encoder:
         next_tile = view.strides[-3] if self.plan.stacked else 0
         places = b""
         for lines in (width, self.columns % width):
-            step = lines * layout.step_bytes if factor.in_panels else factor.depth_stride
+            step = layout.step_stride(lines) if factor.in_panels else factor.depth_stride
             places += Place.pack(
                 operand=operand,
                 stride=line if method.inner else step,
-                step=width * line,
+                step=layout.width * line,
                 next=next_tile,
                 panel=width * line,
                 chunk=method.chunk // layout.group * step,
             )
         moves_on = not self.blocks.downwards and self.columns > self.blocks.columns
-        return Source.pack(held=-1), places, self.blocks.columns * line if moves_on else 0
+        return self._side(product, -1, None), places, self.blocks.columns * line if moves_on else 0
 
     def _staged(self, size: int, held: bool, product: Product, method: Method) -> tuple[int, int]:
         """Room for chunks of `size` bytes: its operand, and the stride from chunk to chunk."""
         chunks = ceil_div(max(product.depth, 1), method.chunk) if held else 1
         return self.grid.operand(SCRATCH_SLOT, self._allocate(size * chunks)), size if held else 0
 
-    def _source(
+    def _side(
         self,
-        number: int,
-        stage: Stage,
-        factor: Factor,
         product: Product,
         axis: int,
-        held: bool,
-        panel_stride: int,
-        step_stride: int,
+        stage: Kernel | None,
+        held: bool = False,
+        panel_stride: int = 0,
+        step_stride: int = 0,
     ) -> bytes:
-        view = factor.view
-        staging = Staging.pack(
-            kernel=address_of(stage),
-            lines=self.problem.shape[axis],
-            depth=product.depth,
-            line_stride=view.strides[axis],
-            depth_stride=factor.depth_stride,
-            panel_stride=panel_stride,
-            step_stride=step_stride,
-        )
+        factor = product.lhs if axis == -2 else product.rhs
+        view, surveyed = factor.view, factor.surveyed
+        if not (stage or surveyed):
+            return Side.pack(survey=_NO_SOURCE, stage=_NO_SOURCE)
         matrix = self.grid.operand(view.slot, view.offset, (*view.strides[:-2], 0, 0, 0))
-        return Source.pack(staging=staging, operand=matrix, held=number * Held.size if held else -1)
+
+        def source(kernel: Kernel | None, held: bool) -> bytes:
+            staging = Staging.pack(
+                kernel=_address(kernel),
+                lines=self.problem.shape[axis],
+                depth=product.depth,
+                line_stride=view.strides[axis],
+                depth_stride=factor.depth_stride,
+                panel_stride=panel_stride,
+                step_stride=step_stride,
+            )
+            return Source.pack(
+                staging=staging, operand=matrix, held=next(self.holds) if held else -1
+            )
+
+        if not surveyed:
+            return Side.pack(survey=_NO_SOURCE, stage=source(stage, held))
+        survey = plan_survey(factor, view.strides[axis], surveyed.result, self.plan.target)
+        receiver = driver.FINISH_OPERANDS + len(self.plan.methods) + surveyed.number
+        return Side.pack(survey=source(survey, True), surveyed=receiver, stage=source(stage, held))
 
     def _in_place(self, view: View, method: Method) -> bytes:
         stride, step = view.strides[-2:]
@@ -279,6 +309,9 @@ class _Encoder:
 
     def _moving(self, view: View) -> int:
         """An operand that points to the corner of each block of `view`."""
+        if view.slot == DEPTH_SLOT:
+            record = Job.size + Multiplication.size + view.offset * driver.Product.size
+            return self.grid.operand(JOB_SLOT, record + driver.Product.offset_of("depth"))
         *batch, row, column = view.strides
         down = (
             batch.pop() * (self.blocks.rows // self.problem.rows)

@@ -4,13 +4,18 @@ For a packed rhs, the instruction, the form and the cuts of k depend on that ope
 all there is to the promise of the same bits.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from matmill.formats.blocks import Blocks
+from matmill.formats.header import Layout
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.kernels.stage import Stage
+from matmill.jit.types import f32, i8
+from matmill.kernels.block_dot import coded_rows
+from matmill.kernels.block_stage import QuantizeGroups
 from matmill.layout.axes import ceil_div, round_up
-from matmill.plan.problem import Factor, Product
+from matmill.plan.problem import Product
+from matmill.plan.staging import Stager, plan_stage, staging_cycles
 from matmill.targets.host import Caches
 from matmill.targets.target import Dot, Target
 
@@ -19,6 +24,9 @@ _MAX_TILE_ROWS = 8
 #: Bytes of one lhs row in a chunk. A constant, since the bits must not depend on the machine.
 _PACKED_CHUNK = 4096
 _INNER_CHUNK = 16384
+_EXPANDED_CHUNK = 256
+#: From this many rows on, packed integers are made floats once, and not in every tile.
+_WORTH_WIDENING = 64
 #: Up to this many rows, a plain rhs is used too little to pay for a copy.
 _FEW_ROWS = 40
 #: Rows of such an rhs that are read side by side, each a stream for the hardware to prefetch.
@@ -37,10 +45,10 @@ class Method(NamedTuple):
     inner: bool
     tile_rows: int
     #: The layout in which the dot kernel finds rhs, and the columns of a tile.
-    rhs: Panels
+    rhs: Layout
     tile_columns: int
-    stage_lhs: Stage | None
-    stage_rhs: Stage | None
+    stage_lhs: Stager | None
+    stage_rhs: Stager | None
     chunk: int
     segment: int
     #: An estimate for one matrix, at one vector instruction a cycle.
@@ -50,18 +58,27 @@ class Method(NamedTuple):
     #: How many panels a tile covers where there are that many.
     span: int = 1
 
+    @property
+    def lhs_bytes(self) -> int:
+        """What the dot kernel reads of one row, for one chunk."""
+        layout = self.stage_lhs.destination if self.stage_lhs else Panels(self.dot.lhs, 1)
+        return layout.line_bytes(self.chunk)
+
 
 def choose_method(product: Product, m: int, n: int, target: Target, caches: Caches) -> Method:
-    lhs, rhs = product.lhs.view.element, product.rhs.view.element
-    dot = target.dot(lhs, rhs, product.accumulator)
+    lhs, rhs, layout = product.lhs.element, product.rhs.element, product.rhs.layout
+    if isinstance(layout, Blocks) and product.narrowed == i8:
+        return _coded(product, layout, m, n, target)
     if product.narrowed and target.dot(product.narrowed, rhs, product.accumulator).depth > 1:
-        dot = target.dot(product.narrowed, rhs, product.accumulator)
+        lhs = product.narrowed
+    outer_dot = target.dot(lhs, rhs, product.accumulator)
     if product.rhs.in_panels:
-        return _outer(product, m, n, dot, target, caches)
-    inner = _inner(product, m, n, dot, target)
-    if product.rhs.panels:
+        return _outer(product, m, n, outer_dot, target, caches)
+    inner = _inner(product, m, n, target.dot(lhs, rhs, product.accumulator, matrix=False), target)
+    if layout:
         return inner
-    return min(_outer(product, m, n, dot, target, caches), inner, key=lambda method: method.cycles)
+    outer = _outer(product, m, n, outer_dot, target, caches)
+    return min(outer, inner, key=lambda method: method.cycles)
 
 
 def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: Caches) -> Method:
@@ -71,15 +88,16 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
     staged = Panels(dot.rhs, lanes * target.panel_vectors, dot.depth)
     small_rhs = k * n * rhs.view.element.size <= 2 * caches.l1
 
-    if rhs.panels:
-        pairs_of_halves = rhs.panels.group == 2 * dot.depth and dot.rhs.size == 4
-        fits = rhs.panels.width == staged.width and (
-            rhs.panels.group == dot.depth or pairs_of_halves
-        )
-        layout, in_place = (rhs.panels, True) if fits else (staged, False)
+    if rhs.layout:
+        layout, in_place = staged, False
+        if isinstance(rhs.layout, Panels) and rhs.layout.width == staged.width and rhs.is_raw:
+            group, widens = rhs.layout.group, rhs.element.is_integer and dot.rhs.is_float
+            splits = group % dot.depth == 0 and group <= lanes
+            if group == dot.depth or (splits and not (widens and m >= _WORTH_WIDENING)):
+                layout, in_place = rhs.layout, True
     else:
         staged = staged._replace(width=lanes * _even_share(vectors, target.panel_vectors))
-        dense = not rhs.view.swapped and (n == 1 or rhs.view.strides[-1] == rhs.view.element.size)
+        dense = rhs.is_raw and (n == 1 or rhs.view.strides[-1] == rhs.view.element.size)
         edge_is_cheap = n % lanes == 0 or m <= 4 or target.isa.masks_loads(rhs.view.element.bits)
         like_a_panel = small_rhs or abs(rhs.depth_stride) <= staged.width * dot.rhs.size
         reused = m > _FEW_ROWS and not (like_a_panel and rhs.view.element == dot.rhs)
@@ -87,11 +105,13 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
         layout = staged._replace(element=rhs.view.element) if in_place else staged
 
     across = min(vectors, layout.width // lanes)
-    most_rows = min(_MAX_TILE_ROWS, (target.registers - across - 1) // across)
+    most_rows = min(_MAX_TILE_ROWS, (target.registers - across * dot.rows - 1) // across)
+    most_rows -= most_rows % dot.rows
     adjacent = lhs.depth_stride == lhs.view.element.size
     little_used = n <= layout.width or m * k * dot.lhs.size <= 2 * caches.l1
     lhs_in_place = (
-        not (lhs.in_panels or lhs.view.swapped)
+        lhs.is_raw
+        and not lhs.in_panels
         and lhs.view.element == dot.lhs
         and k % layout.group == 0
         and (
@@ -102,16 +122,19 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
     stage_lhs = None if lhs_in_place else plan_stage(lhs, lhs.view.strides[-2], rows_layout, target)
     stage_rhs = None if in_place else plan_stage(rhs, rhs.view.strides[-1], layout, target)
 
-    streams = in_place and not rhs.panels and not small_rhs and n > 2 * layout.width
-    if rhs.panels:
-        longest = _PACKED_CHUNK // dot.lhs.size
+    streams = in_place and not rhs.layout and not small_rhs and n > 2 * layout.width
+    unit = rhs.layout.group if isinstance(rhs.layout, Blocks) else 16
+    if rhs.layout:
+        longest = (
+            _EXPANDED_CHUNK if isinstance(rhs.layout, Blocks) else _PACKED_CHUNK // dot.lhs.size
+        )
     elif streams:
         longest = _STREAMS
     else:  # A tile's rows of lhs stay in L1 while a panel passes through it.
         longest = caches.l1 // 2 // (most_rows * dot.lhs.size)
         if stage_rhs and m <= SMALL_SIDE:
             longest //= 4
-    chunk, segment = _cut(k, longest, n if rhs.panels else max(m, n))
+    chunk, segment = _cut(k, longest, n if rhs.layout else max(m, n), unit)
 
     # A narrow tile loads about as much as it multiplies, and a short one waits for its own sums.
     per_step = max(m * vectors * (1 + 0.2 / across**2), 4 * ceil_div(vectors, across))
@@ -129,7 +152,7 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
         segment=segment,
         cycles=cycles,
         streams=streams,
-        span=max(1, _FEW_SUMS // (m * across)) if rhs.panels and in_place else 1,
+        span=max(1, _FEW_SUMS // (m * across)) if rhs.layout and in_place else 1,
     )
 
 
@@ -137,14 +160,14 @@ def _inner(product: Product, m: int, n: int, dot: Dot, target: Target) -> Method
     k, stages = product.depth, []
     for factor, axis, wanted in ((product.lhs, -2, dot.lhs), (product.rhs, -1, dot.rhs)):
         view = factor.view
-        dense = not (factor.in_panels or view.swapped) and factor.depth_stride == view.element.size
+        dense = factor.is_raw and not factor.in_panels and factor.depth_stride == view.element.size
         stages.append(
             None if dense else plan_stage(factor, view.strides[axis], Panels(wanted, 1), target)
         )
     stage_lhs, stage_rhs = stages
     columns = _even_share(n, target.panel_vectors)
     rows = _even_share(m, _MAX_TILE_ROWS if columns == 1 else 4)
-    chunk, segment = _cut(k, _INNER_CHUNK // dot.lhs.size, n if product.rhs.panels else max(m, n))
+    chunk, segment = _cut(k, _INNER_CHUNK // dot.lhs.size, n if product.rhs.layout else max(m, n))
 
     steps = ceil_div(k, target.lanes(dot.accumulator) * dot.depth)
     cycles = m * n * (steps * (1 + 1 / rows + 1 / columns) + 5)
@@ -153,30 +176,33 @@ def _inner(product: Product, m: int, n: int, dot: Dot, target: Target) -> Method
     return Method(dot, True, rows, layout, columns, stage_lhs, stage_rhs, chunk, segment, cycles)
 
 
-def plan_stage(factor: Factor, line_stride: int, destination: Panels, target: Target) -> Stage:
-    """The kernel that copies `factor`, reading it in whichever direction it is dense."""
-    if factor.panels and factor.in_panels:
-        return Stage(target, factor.panels, False, destination)
-    element = factor.view.element
-    strides = {True: factor.depth_stride, False: line_stride}
-    along_depth = destination.width == 1
-    if strides[along_depth] != element.size and strides[not along_depth] == element.size:
-        along_depth = not along_depth
-    dense = strides[along_depth] == element.size
-    source = Strided(element, "dense" if dense else "spaced", factor.view.swapped)
-    return Stage(target, source, along_depth, destination)
-
-
-def staging_cycles(stage: Stage | None, lines: int, depth: int) -> float:
-    if stage is None:
-        return 0
-    lanes = stage.lanes
-    gathers = isinstance(stage.source, Strided) and stage.source.spacing == "spaced"
-    per_vector = 1.5 * lanes if gathers else 3
-    if stage.along_depth != (stage.destination.width == 1):
-        return ceil_div(lines, lanes) * round_up(depth, lanes) * (per_vector + lanes.bit_length())
-    along, across = (depth, lines) if stage.along_depth else (lines, depth)
-    return ceil_div(along, lanes) * across * per_vector
+def _coded(product: Product, format: Blocks, m: int, n: int, target: Target) -> Method:
+    """Block-quantized weights by activations that are quantized to match."""
+    dot, lanes, view = target.code_dot(format.bits), target.lanes(f32), product.lhs.view
+    vectors = max(2, format.width // lanes)
+    most_rows = max(1, target.registers * 3 // 4 // (2 * vectors))  # Each sum takes two registers.
+    spacing: Literal["dense", "spaced"] = (
+        "dense" if product.lhs.depth_stride == view.element.size else "spaced"
+    )
+    source = Strided(view.element, spacing, view.swapped)
+    stage = QuantizeGroups(target, source, coded_rows(format, dot))
+    chunk, segment = _cut(product.depth, _PACKED_CHUNK, n, format.group)
+    cycles = (m + 2) * ceil_div(n, lanes) * product.depth / 3 + staging_cycles(
+        stage, m, product.depth
+    )
+    return Method(
+        dot,
+        inner=False,
+        tile_rows=_even_share(m, most_rows),
+        rhs=format,
+        tile_columns=vectors * lanes,
+        stage_lhs=stage,
+        stage_rhs=None,
+        chunk=chunk,
+        segment=segment,
+        cycles=cycles,
+        span=2 if 2 * m <= most_rows else 1,
+    )
 
 
 def _even_share(total: int, most: int) -> int:
@@ -184,10 +210,10 @@ def _even_share(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, most))
 
 
-def _cut(depth: int, longest: int, side: int) -> tuple[int, int]:
+def _cut(depth: int, longest: int, side: int, unit: int = 16) -> tuple[int, int]:
     """The lengths of a chunk and of a segment, which is whole chunks."""
     depth = max(depth, 1)
     segments = max(1, min(_MOST_SEGMENTS, depth // _SHORTEST_SEGMENT)) if side <= SMALL_SIDE else 1
     segment = ceil_div(depth, segments)
-    chunk = round_up(_even_share(segment, longest), 16)
+    chunk = round_up(_even_share(segment, longest), unit)
     return chunk, round_up(segment, chunk)

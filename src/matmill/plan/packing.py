@@ -1,80 +1,134 @@
-"""The layout that `pack` gives an operand, and the jobs that write and read it."""
+"""The layout that `pack` gives an operand, and the jobs that write and read it.
+
+Every job here takes the source, the destination and perhaps the lines' scales, in that order.
+"""
 
 import math
+from typing import NamedTuple
 
-from matmill.formats.elements import Array, arithmetic
+from matmill.formats.blocks import WIDTH, Blocks
+from matmill.formats.elements import Array, arithmetic, flipped
+from matmill.formats.interchange import Interchange
 from matmill.formats.panels import Panels
-from matmill.jit.compiler import address_of
-from matmill.jit.types import Type, bf16
+from matmill.jit.compiler import Kernel, address_of
+from matmill.jit.types import Type, bf16, f32, i32, i64
+from matmill.kernels.block_stage import Expand, Import
+from matmill.kernels.grid import FIRST_SLOT
 from matmill.kernels.packer import Packer, Packing
-from matmill.kernels.stage import Staging
-from matmill.layout.axes import Shape, ceil_div, compact_strides
-from matmill.plan.method import plan_stage, staging_cycles
+from matmill.kernels.stage import Stage
+from matmill.kernels.window import Staging
+from matmill.layout.axes import Shape, ceil_div, compact_strides, round_up
 from matmill.plan.problem import Factor
+from matmill.plan.staging import plan_stage, plan_survey, staging_cycles
 from matmill.runtime.job import Grid, threads_for
 from matmill.runtime.pool import BASELINE
 from matmill.targets.target import Target
+
+SOURCE_SLOT, _DESTINATION_SLOT, _SCALES_SLOT = range(FIRST_SLOT, FIRST_SLOT + 3)
 
 _BLOCK_LINES = 256
 _BLOCK_DEPTH = 512
 
 
 def choose_panels(element: Type, lines: int, depth: int, target: Target) -> Panels:
-    lanes = target.lanes(arithmetic(element))
+    sums = (i64 if element.bits == 64 else i32) if element.is_integer else arithmetic(element)
+    lanes = target.lanes(sums)
     if 2 * lines <= lanes and depth >= 16 * lines:
         return Panels(element, 1)  # Too few lines to fill a vector: lanes will run along k.
-    # Pairs suit the bfloat16 dot, and elsewhere they widen with one shift or one mask.
-    paired = element == bf16 and (depth % 2 == 0 or depth > 50)
-    return Panels(element, lanes * target.panel_vectors, 2 if paired else 1)
+    if element == bf16:  # Pairs suit its dot, and elsewhere they widen with one shift or one mask.
+        group = 2 if depth % 2 == 0 or depth > 50 else 1
+    else:
+        others = (element, flipped(element)) if element.bits == 8 else (element,)
+        group = max(target.dot(other, element, sums).depth for other in others)
+    return Panels(element, lanes * target.panel_vectors, group)
 
 
-def packing_jobs(
-    source: Factor,
-    shape: Shape,
-    panels: Panels,
-    slot: int,
-    offset: int,
-    target: Target,
-    thread_limit: int,
-) -> list[Array]:
-    """Jobs that copy `source`, of shape (*batch, lines, depth), into `panels` in the array `slot`.
+class _Destination(NamedTuple):
+    """Where a job writes, and its strides: per matrix, per line, and per `depth` along k."""
 
-    The source's view has strides for the batch and the lines. A narrow last panel is a job apart.
-    """
-    *batch, lines, depth = shape
-    *source_batch, line_stride = source.view.strides
-    stage = plan_stage(source, line_stride, panels, target)._replace(exact=True)
-    line_bytes = panels.line_bytes(depth)
-    whole = lines - lines % panels.width
-    still = (0,) * len(batch)
+    offset: int
+    matrix: int
+    line: int
+    depth: int
+    depth_stride: int
+    panel_stride: int = 0
+    step_stride: int = 0
 
-    jobs = []
-    for first, end, width in ((0, whole, panels.width), (whole, lines, lines - whole)):
-        if first == end:
-            continue
-        grid = Grid((*batch, ceil_div(end - first, _BLOCK_LINES), ceil_div(depth, _BLOCK_DEPTH)))
-        step = width * panels.step_bytes
-        grid.counter((*still, _BLOCK_LINES, 0), start=first)
-        grid.counter((*still, 0, _BLOCK_DEPTH))
-        grid.operand(source.view.slot, source.view.offset, (*source_batch, 0, 0))
-        strides = (
-            *compact_strides(tuple(batch), lines * line_bytes),
-            _BLOCK_LINES * line_bytes,
-            _BLOCK_DEPTH // panels.group * step,
+
+class Transfer(NamedTuple):
+    """Work on a source of shape (*batch, lines, depth), whose view has strides for all but k."""
+
+    source: Factor
+    shape: Shape
+    target: Target
+    thread_limit: int
+
+    def copy(self, panels: Panels, offset: int) -> list[Array]:
+        """Into `panels`. A narrow last panel is a job apart."""
+        *_, lines, depth = self.shape
+        stage = plan_stage(self.source, self.source.view.strides[-1], panels, self.target)
+        assert isinstance(stage, Stage)
+        line, whole = panels.line_bytes(depth), lines - lines % panels.width
+        jobs = []
+        for first, end, width in ((0, whole, panels.width), (whole, lines, lines - whole)):
+            if first < end:
+                step = panels.step_stride(width)
+                along = _BLOCK_DEPTH // panels.group * step
+                strides = (lines * line, line, _BLOCK_DEPTH, along, panels.width * line, step)
+                cycles = 2 * staging_cycles(stage, end - first, depth)
+                destination = _Destination(offset, *strides)
+                jobs.append(self._job(stage._replace(exact=True), destination, cycles, first, end))
+        return jobs
+
+    def survey(self, result: Type, offset: int) -> Array:
+        *_, lines, depth = self.shape
+        survey = plan_survey(self.source, self.source.view.strides[-1], result, self.target)
+        destination = _Destination(offset, lines * result.size, result.size, depth, 0)
+        return self._job(survey, destination, lines * depth / 4, 0, lines)
+
+    def imported(self, kind: Interchange, offset: int) -> Array:
+        """Into blocks. Here the shape's depth counts blocks."""
+        *_, lines, blocks = self.shape
+        line = blocks * kind.blocks.step_bytes
+        strides = (round_up(lines, WIDTH) * line, line, blocks, 0, WIDTH * line)
+        return self._job(
+            Import(BASELINE, kind), _Destination(offset, *strides), lines * line, 0, lines
         )
-        grid.operand(slot, offset + first * line_bytes, strides)
+
+    def expand(self, blocks: Blocks) -> Array:
+        """Into float32 matrices of (depth, lines), both padded to whole blocks."""
+        *_, lines, depth = self.shape
+        row, along = round_up(lines, WIDTH) * f32.size, round_up(64, blocks.group)
+        matrix = round_up(depth, blocks.group) * row
+        destination = _Destination(0, matrix, f32.size, along, along * row, WIDTH * f32.size, row)
+        expand = Expand(self.target, blocks, Panels(f32, WIDTH))
+        return self._job(expand, destination, lines * depth, 0, lines)
+
+    def _job(self, kernel: Kernel, to: _Destination, cycles: float, first: int, end: int) -> Array:
+        """`cycles` is for one matrix, and `first` and `end` are lines."""
+        *batch, lines, depth = self.shape
+        view, still = self.source.view, (0,) * len(batch)
+        grid = Grid((*batch, ceil_div(end - first, _BLOCK_LINES), ceil_div(depth, to.depth)))
+        grid.counter((*still, _BLOCK_LINES, 0), start=first)
+        grid.counter((*still, 0, to.depth))
+        grid.operand(SOURCE_SLOT, view.offset, (*view.strides[:-1], 0, 0))
+        for slot, offset, matrix, line, along in (
+            (_DESTINATION_SLOT, to.offset, to.matrix, to.line, to.depth_stride),
+            (_SCALES_SLOT, 0, lines * f32.size, f32.size, 0),
+        ):
+            strides = (*compact_strides(tuple(batch), matrix), _BLOCK_LINES * line, along)
+            grid.operand(slot, offset + first * line, strides)
         staging = Staging.pack(
-            kernel=address_of(stage),
+            kernel=address_of(kernel),
             lines=lines,
             depth=depth,
-            line_stride=line_stride,
-            depth_stride=source.depth_stride,
-            panel_stride=panels.width * line_bytes,
-            step_stride=step,
+            line_stride=view.strides[-1],
+            depth_stride=self.source.depth_stride,
+            panel_stride=to.panel_stride,
+            step_stride=to.step_stride,
         )
         details = Packing.pack(
-            staging=staging, end=end, block_lines=_BLOCK_LINES, block_depth=_BLOCK_DEPTH
+            staging=staging, end=end, block_lines=_BLOCK_LINES, block_depth=to.depth
         )
-        cycles = 2 * staging_cycles(stage, end - first, depth) * math.prod(batch)
-        jobs.append(grid.job(Packer(BASELINE), details, cycles, threads_for(cycles, thread_limit)))
-    return jobs
+        cycles *= math.prod(batch)
+        return grid.job(Packer(BASELINE), details, cycles, threads_for(cycles, self.thread_limit))

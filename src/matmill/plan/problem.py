@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from matmill.expr.program import Program
-from matmill.formats.panels import Panels
-from matmill.jit.types import Type
+from matmill.formats.elements import flipped
+from matmill.formats.header import Layout
+from matmill.jit.types import Type, i8
 from matmill.layout.axes import Axis, Shape, Strides, merge_axes
 
 
@@ -20,18 +21,49 @@ class View(NamedTuple):
     offset: int = 0
 
 
+#: A view with this slot is the length of the sum of the product whose number is its offset.
+DEPTH_SLOT = -1
+
+
+class Surveyed(NamedTuple):
+    """A number that the program wants for each line of a factor: see `kernels.survey`."""
+
+    result: Type
+    #: Its place among the problem's surveys.
+    number: int
+
+
 class Factor(NamedTuple):
     """One side of a product. Its view's stride is zero along the other side's lines."""
 
     view: View
     depth_stride: int
     #: The layout, if it is packed.
-    panels: Panels | None = None
+    layout: Layout | None = None
+    surveyed: Surveyed | None = None
+    #: Whether the dot gets its bytes with the other signedness, 128 away from their values.
+    flips: bool = False
 
     @property
     def in_panels(self) -> bool:
         """Whether strides alone do not describe it."""
-        return self.panels is not None and self.panels.width > 1
+        return self.layout is not None and self.layout.width > 1
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether each line is rounded to int8, by its surveyed scale."""
+        return self.surveyed is not None and self.surveyed.result.is_float
+
+    @property
+    def element(self) -> Type:
+        """The type of the values that are multiplied."""
+        element = i8 if self.quantizes else self.view.element
+        return flipped(element) if self.flips else element
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether a dot kernel could read the values where they are."""
+        return not (self.view.swapped or self.flips or self.quantizes)
 
 
 class Product(NamedTuple):
@@ -44,7 +76,7 @@ class Product(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """outputs = program(each product's sums, then the operands)"""
+    """outputs = program(each product's sums, then the surveys, then the operands)"""
 
     shape: Shape
     products: tuple[Product, ...]
@@ -63,6 +95,13 @@ class Problem(NamedTuple):
     @property
     def matrices(self) -> int:
         return math.prod(self.shape[:-2])
+
+    @property
+    def surveys(self) -> list[tuple[Surveyed, bool]]:
+        """In the program's order, each with whether it gives a value for each row."""
+        sides = [(p.lhs.surveyed, True) for p in self.products]
+        sides += [(p.rhs.surveyed, False) for p in self.products]
+        return sorted(((s, rows) for s, rows in sides if s), key=lambda pair: pair[0].number)
 
     def transposed(self) -> "Problem":
         """The same values, as (b.T @ a.T).T."""

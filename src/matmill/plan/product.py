@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from matmill.formats.strided import Strided
 from matmill.kernels.finish import Finish
-from matmill.plan.blocks import Blocks, choose_blocks
+from matmill.plan.blocks import Blocking, choose_blocks
 from matmill.plan.method import Method, choose_method
 from matmill.plan.problem import Problem, View
 from matmill.runtime.job import threads_for
@@ -23,7 +23,7 @@ class Plan:
     problem: Problem
     transposed: bool
     methods: tuple[Method, ...]
-    blocks: Blocks
+    blocks: Blocking
     #: None if the dot kernel stores the result itself.
     finish: Finish | None
     #: Whether the finish runs down the columns, as the output lies.
@@ -45,9 +45,9 @@ class _Candidate(NamedTuple):
 
 def plan_product(problem: Problem, target: Target, caches: Caches, thread_limit: int) -> Plan:
     """Decide how to compute `problem`, whose result is not empty."""
-    packed = [p for p in problem.products if p.lhs.panels or p.rhs.panels]
+    packed = [p for p in problem.products if p.lhs.layout or p.rhs.layout]
     if packed:
-        orientations = [packed[0].rhs.panels is None]
+        orientations = [packed[0].rhs.layout is None]
     else:
         orientations = [False, True] if problem.products else [False]
     candidates = [_consider(problem, transposed, target, caches) for transposed in orientations]
@@ -57,7 +57,7 @@ def plan_product(problem: Problem, target: Target, caches: Caches, thread_limit:
     stacked = direct and problem.matrices > 1 and _is_one_tile(problem, methods[0])
     if stacked:
         matrices = max(1, int(4_000 * problem.matrices / cycles))
-        blocks = Blocks(problem.rows * min(matrices, problem.shape[-3]), methods[0].tile_columns)
+        blocks = Blocking(problem.rows * min(matrices, problem.shape[-3]), methods[0].tile_columns)
     else:
         blocks = choose_blocks(problem, methods, direct, threads, cycles, caches)
     finish = None if direct else _finish(problem, turned, target)
@@ -76,9 +76,7 @@ def _consider(problem: Problem, transposed: bool, target: Target, caches: Caches
 
     moved = m * n * sum(view.element.size for view in (*problem.operands, *problem.outputs))
     for product in problem.products:
-        moved += product.depth * (
-            m * product.lhs.view.element.size + n * product.rhs.view.element.size
-        )
+        moved += product.depth * (m * product.lhs.element.size + n * product.rhs.element.size)
     cycles = (
         sum(method.cycles for method in methods) + moved / _BYTES_PER_CYCLE + _CYCLES_PER_MATRIX
     )
@@ -93,11 +91,14 @@ def _stores_directly(problem: Problem, method: Method) -> bool:
     """Whether the result is the sums as they are, or plus one array like them."""
     product, program = problem.products[0], problem.program
     operations = [step.operation for step in program.steps]
-    if len(problem.outputs) > 1 or method.segment < product.depth:
+    if len(problem.outputs) > 1 or problem.surveys or method.segment < product.depth:
         return False
     if operations not in (["input"], ["input", "input", "add"]):
         return False
-    if len(operations) == 3 and sorted(program.steps[2].arguments) != [0, 1]:
+    if len(operations) == 3 and (sorted(program.steps[2].arguments), *program.results) != (
+        [0, 1],
+        2,
+    ):
         return False
 
     def suits(view: View) -> bool:
@@ -118,5 +119,9 @@ def _finish(problem: Problem, turned: bool, target: Target) -> Finish:
         return Strided.of(view.element, view.strides[-2 if turned else -1], view.swapped)
 
     sums = [Strided(product.accumulator) for product in problem.products]
-    inputs = (*sums, *map(access, problem.operands))
+    surveys = [
+        Strided(surveyed.result, "dense" if of_rows == turned else "uniform")
+        for surveyed, of_rows in problem.surveys
+    ]
+    inputs = (*sums, *surveys, *map(access, problem.operands))
     return Finish(target, problem.program, inputs, tuple(map(access, problem.outputs)))

@@ -1,11 +1,12 @@
 """A plan in words."""
 
+from matmill.formats.blocks import Blocks
 from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
-from matmill.kernels.stage import Stage
 from matmill.layout.axes import ceil_div
 from matmill.plan.problem import Factor
 from matmill.plan.product import Plan
+from matmill.plan.staging import Stager
 from matmill.plan.tiles import dot_kernels
 
 
@@ -45,10 +46,15 @@ def kernels(plan: Plan) -> list[Kernel]:
     return [kernel for kernel in (*dots, *stages, plan.finish) if kernel is not None]
 
 
-def _source(factor: Factor, stage: Stage | None) -> str:
-    stored = f"{factor.view.element}, {'packed' if factor.panels else 'plain'}"
+def _source(factor: Factor, stage: Stager | None) -> str:
+    stored = f"{factor.view.element}, {'packed' if factor.layout else 'plain'}"
+    if isinstance(factor.layout, Blocks):
+        stored = f"{factor.layout.bits}-bit codes in groups of {factor.layout.group_size}"
+    if factor.surveyed:
+        stored += ", scaled line by line" if factor.quantizes else ", summed along k"
     if stage is None:
         return f"{stored}, read in place"
-    layout: Panels = stage.destination
-    shape = "rows" if layout.width == 1 else "panels"
-    return f"{stored}, copied block by block into {layout.element} {shape}"
+    if isinstance(stage.destination, Panels):
+        shape = "rows" if stage.destination.width == 1 else "panels"
+        return f"{stored}, copied block by block into {stage.destination.element} {shape}"
+    return f"{stored}, quantized to int8 group by group"

@@ -1,6 +1,8 @@
 """Which dot kernels a plan needs, and how they prefetch."""
 
+from matmill.formats.blocks import Blocks
 from matmill.jit.compiler import Kernel
+from matmill.kernels.block_dot import BlockDot
 from matmill.kernels.inner import InnerDot
 from matmill.kernels.outer import CACHE_LINE, OuterDot
 from matmill.layout.axes import ceil_div
@@ -26,7 +28,7 @@ def lookahead(plan: Plan, number: int) -> int:
     method, rhs = plan.methods[number], plan.problem.products[number].rhs
     if method.streams:
         return 2 * method.tile_columns * method.rhs.element.size
-    if not rhs.panels and not method.stage_rhs:
+    if not rhs.layout and not method.stage_rhs:
         return 16 * rhs.depth_stride
     return 0
 
@@ -39,7 +41,10 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
 
     lanes = plan.target.lanes(product.accumulator)
     vectors = ceil_div(columns, lanes)
-    plain = not (method.stage_rhs or product.rhs.panels)
+    if isinstance(method.rhs, Blocks):
+        return BlockDot(plan.target, method.dot, method.rhs, rows, vectors, columns % lanes == 0)
+
+    plain = not (method.stage_rhs or product.rhs.layout)
     prefetches = 0
     if product.depth * plan.problem.columns * method.rhs.element.size > _WORTH_PREFETCHING:
         lines = ceil_div(columns * method.rhs.step_bytes, CACHE_LINE)

@@ -1,6 +1,7 @@
 """x86 since Haswell and Zen."""
 
 from matmill.jit.isa import Isa
+from matmill.targets import x86
 from matmill.targets.target import Target
 
 AVX2 = Target(
@@ -10,4 +11,8 @@ AVX2 = Target(
     registers=16,
     panel_vectors=2,
     unroll=4,  # A step is 20 instructions in 6 cycles, which leaves no room for the loop's own.
+    dots=x86.PAIRS,
+    code_dots=x86.CODES,
 )
+
+AVX2_VNNI = AVX2.extended("avx2-vnni", ["avxvnni"], dots=x86.VNNI, code_dots=x86.VNNI[:1])

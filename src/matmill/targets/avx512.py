@@ -3,6 +3,7 @@
 from matmill.jit.isa import Isa
 from matmill.jit.types import bf16, f32, native_bf16
 from matmill.jit.values import Value
+from matmill.targets import x86
 from matmill.targets.avx2 import AVX2
 from matmill.targets.target import Dot, Target
 
@@ -19,9 +20,13 @@ AVX512 = Target(
     registers=32,
     panel_vectors=4,
     unroll=1,
+    dots=x86.PAIRS,
+    code_dots=x86.CODES,
 )
 
-AVX512_BF16 = AVX512.extended(
+AVX512_VNNI = AVX512.extended("avx512-vnni", ["avx512vnni"], dots=x86.VNNI, code_dots=x86.VNNI[:1])
+
+AVX512_BF16 = AVX512_VNNI.extended(
     name="avx512-bf16",
     features=["avx512bf16"],
     dots=[Dot("vdpbf16ps", lhs=bf16, rhs=bf16, accumulator=f32, depth=2, emit=_dpbf16ps)],

@@ -18,6 +18,9 @@ from matmill.jit.compiler import HOST_ARCH
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUPS = Path("/sys/fs/cgroup")
 
+#: LLVM does not report these. For Linux, an auxiliary vector's entry and bit; for macOS, a name.
+_ARM_FEATURES = {"dotprod": (16, 20, "FEAT_DotProd"), "i8mm": (26, 13, "FEAT_I8MM")}
+
 
 class Caches(NamedTuple):
     """Bytes of data cache that one core can count on. The defaults serve if the system is mute."""
@@ -37,7 +40,7 @@ def name() -> str:
 def features() -> frozenset[str]:
     """The instruction set's extensions, by LLVM's names."""
     if HOST_ARCH == "aarch64":
-        return frozenset({"neon"})
+        return frozenset({"neon", *filter(_arm_has, _ARM_FEATURES)})
     if HOST_ARCH == "x86_64":
         return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
     return frozenset()
@@ -81,6 +84,13 @@ def cgroup_quotas(root: Path, memberships: str) -> list[int]:
             if numbers := re.fullmatch(r"(\d+) (\d+)", limit):
                 quotas.append(math.ceil(int(numbers[1]) / int(numbers[2])))
     return quotas
+
+
+def _arm_has(feature: str) -> bool:
+    entry, bit, name = _ARM_FEATURES[feature]
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(entry) >> bit & 1)
+    return sys.platform == "darwin" and bool(_sysctl(f"hw.optional.arm.{name}"))
 
 
 def _read(path: Path) -> str:

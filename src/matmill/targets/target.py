@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from matmill.jit.isa import Isa
-from matmill.jit.types import Type, f32, f64
+from matmill.jit.types import Type, f32, f64, i32, i64
 from matmill.jit.values import Value
+
+#: emit(sum, x, w)
+Emit = Callable[[Value, Value, Value], Value]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,7 +20,11 @@ class Dot:
     rhs: Type
     accumulator: Type
     depth: int
-    emit: Callable[[Value, Value, Value], Value]
+    emit: Emit
+    #: A matrix instruction's register holds this many rows of sums, each of fewer columns.
+    rows: int = 1
+    #: For block formats: the widest codes for which it is exact.
+    code_bits: int = 8
 
     def __repr__(self) -> str:
         return self.name
@@ -28,7 +35,7 @@ def _multiply_add(type: Type) -> Dot:
 
 
 #: The dots that every target has: operands are converted to the accumulator's type.
-MULTIPLY_ADD = {type: _multiply_add(type) for type in (f32, f64)}
+MULTIPLY_ADD = {type: _multiply_add(type) for type in (f32, f64, i32, i64)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,22 +48,35 @@ class Target:
     panel_vectors: int
     #: Steps along k in one turn of the inner loop.
     unroll: int
-    #: Instructions beyond `MULTIPLY_ADD`, the best first.
-    dots: tuple[Dot, ...] = ()
+    #: Instructions beyond `MULTIPLY_ADD`, the best first. They are exact for all integers.
+    dots: tuple[Dot, ...]
+    #: For block formats: four int8 activations, none of them -128, by four codes.
+    code_dots: tuple[Dot, ...]
 
     def __repr__(self) -> str:
         return self.name
 
-    def extended(self, name: str, features: Iterable[str], dots: Iterable[Dot]) -> "Target":
-        isa = Isa(self.isa.arch, (*self.isa.features, *features))
-        return replace(self, name=name, isa=isa, dots=(*dots, *self.dots))
+    def extended(
+        self, name: str, features: Iterable[str], dots: Iterable[Dot], code_dots: Iterable[Dot] = ()
+    ) -> "Target":
+        return replace(
+            self,
+            name=name,
+            isa=Isa(self.isa.arch, (*self.isa.features, *features)),
+            dots=(*dots, *self.dots),
+            code_dots=(*code_dots, *self.code_dots),
+        )
 
     def lanes(self, type: Type) -> int:
         return self.vector_bytes // type.size
 
-    def dot(self, lhs: Type, rhs: Type, accumulator: Type) -> Dot:
+    def dot(self, lhs: Type, rhs: Type, accumulator: Type, *, matrix: bool = True) -> Dot:
         """The best instruction for operands of these types."""
         for dot in self.dots:
-            if (dot.lhs, dot.rhs, dot.accumulator) == (lhs, rhs, accumulator):
+            fits = dot.lhs.holds(lhs) and dot.rhs.holds(rhs) and dot.accumulator == accumulator
+            if fits and (matrix or dot.rows == 1):
                 return dot
         return MULTIPLY_ADD[accumulator]
+
+    def code_dot(self, bits: int) -> Dot:
+        return next(dot for dot in self.code_dots if bits <= dot.code_bits)

@@ -1,0 +1,1 @@
+"""`fuse`: tracing a NumPy function, cutting it into kernels, and running those."""

@@ -1,0 +1,42 @@
+"""The integer dots that AVX2 and AVX-512 share, for either width of vector."""
+
+from matmill.jit.types import i8, i16, i32, u8
+from matmill.jit.values import Value
+from matmill.targets.target import Dot
+
+
+def _pmaddwd(sum: Value, x: Value, w: Value) -> Value:
+    name = "x86.avx2.pmadd.wd" if sum.type.size == 32 else "x86.avx512.pmaddw.d.512"
+    return sum + sum.code.intrinsic(name, sum.type, x, w)
+
+
+def _pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
+    """Its pairs saturate at 16 bits, which they reach only if w is above 128."""
+    name = "x86.avx2.pmadd.ub.sw" if sum.type.size == 32 else "x86.avx512.pmaddubs.w.512"
+    pairs = sum.code.intrinsic(name, i16.vector(2 * sum.type.lanes), w, x)
+    return _pmaddwd(sum, pairs, pairs.like(1))
+
+
+def _signed_pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
+    """With the sign of w moved onto x."""
+    if sum.type.size == 32:
+        return _pmaddubsw(sum, sum.code.intrinsic("x86.avx2.psign.b", x.type, x, w), abs(w))
+    return _pmaddubsw(sum, (w < 0).select(-x, x), abs(w))
+
+
+def _vnni(name: str, sum: Value, first: Value, second: Value) -> Value:
+    intrinsic = f"x86.avx512.{name}.{8 * sum.type.size}"
+    return sum.code.intrinsic(intrinsic, sum.type, sum, first.bitcast(i32), second.bitcast(i32))
+
+
+#: Bytes are widened first, since vpmaddubsw would saturate.
+PAIRS = (Dot("vpmaddwd", i16, i16, i32, 2, _pmaddwd),)
+CODES = (
+    Dot("vpmaddubsw", i8, u8, i32, 4, _pmaddubsw, code_bits=7),
+    Dot("signed vpmaddubsw", i8, i8, i32, 4, _signed_pmaddubsw),
+)
+VNNI = (
+    Dot("vpdpbusd, unsigned rhs", i8, u8, i32, 4, lambda s, x, w: _vnni("vpdpbusd", s, w, x)),
+    Dot("vpdpbusd", u8, i8, i32, 4, lambda s, x, w: _vnni("vpdpbusd", s, x, w)),
+    Dot("vpdpwssd", i16, i16, i32, 2, lambda s, x, w: _vnni("vpdpwssd", s, x, w)),
+)

@@ -1,0 +1,125 @@
+"""Our vector functions against higher precision, on every target."""
+
+import math
+
+import numpy as np
+import pytest
+from support import each_float
+
+import matmill as mm
+from matmill.expr.functions import ACTIVATION_NAMES, FUNCTIONS
+
+pytestmark = pytest.mark.usefixtures("target")
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def gelu(x):
+    mpmath = pytest.importorskip("mpmath")
+    if x.dtype == np.float64:
+        return x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2
+    with mpmath.workdps(25):
+        values = [mpmath.ncdf(v) for v in np.clip(x, -50, 50).astype(float)]
+        return x * np.array([str(value) for value in values], np.longdouble)
+
+
+#: Ours, and the definition.
+REFERENCES = {
+    "exp": (np.exp, np.exp),
+    "log": (np.log, np.log),
+    "tanh": (np.tanh, np.tanh),
+    "sigmoid": (mm.sigmoid, sigmoid),
+    "silu": (mm.silu, lambda x: x * sigmoid(x)),
+    "gelu": (mm.gelu, gelu),
+    "gelu_tanh": (
+        lambda x: mm.gelu(x, "tanh"),
+        lambda x: x * sigmoid(np.sqrt(2 / np.arctan(x.dtype.type(1))) * (x + 0.044715 * x**3)),
+    ),
+}
+each_function = pytest.mark.parametrize("name", REFERENCES)
+
+
+def errors(name, dtype, count):
+    """The arguments, and each result's error in units of the last place and as it is."""
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    limit = 1.2 * math.log(info.max)
+    anywhere = 2 ** rng.uniform(info.minexp - info.nmant, info.maxexp - 1, count)
+    parts = [rng.uniform(-scale, scale, count) for scale in (1, 3, 15, limit)]
+    x = np.concatenate([*parts, anywhere, -anywhere, 1 + parts[0] / 100]).astype(dtype)
+    x = x[x > 0] if name == "log" else x
+    ours, definition = REFERENCES[name]
+    with np.errstate(all="ignore"):
+        exact = definition(x.astype(np.float64 if dtype == "f4" else np.longdouble))
+        result, rounded = mm.fuse(lambda x: ours(x))(x), exact.astype(dtype)
+        error = np.where(result == rounded, 0, np.abs(result - exact))
+        return x, np.where(error == 0, 0, error / np.spacing(np.abs(rounded))), error
+
+
+@each_function
+@pytest.mark.parametrize(("dtype", "absolute", "count"), [("f4", 1e-7, 20000), ("f8", 2e-16, 300)])
+def test_the_error_is_within_4_ulp(name, dtype, absolute, count):
+    if dtype == "f8" and np.finfo(np.longdouble).nmant <= 52:
+        pytest.skip("there is no wider type to compare with")
+    x, ulps, error = errors(name, dtype, count)
+    near_a_zero = (x < 0) & (name not in ("exp", "tanh"))
+    assert ((ulps <= 4) | (near_a_zero & (error <= absolute))).all()
+
+
+@each_float
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("exp", [np.inf, 0, 1, 1, np.inf, 0]),
+        ("log", [np.inf, np.nan, -np.inf, -np.inf, 15 * math.log(2), np.nan]),
+        ("tanh", [1, -1, 0.0, -0.0, 1, -1]),
+        ("sigmoid", [1, 0, 0.5, 0.5, 1, 0]),
+        *((name, [np.inf, 0, 0, 0, 2**15, 0]) for name in ("silu", "gelu", "gelu_tanh")),
+    ],
+)
+def test_special_arguments(name, expected, dtype):
+    x = np.array([np.inf, -np.inf, 0.0, -0.0, 2**15, -(2**15), np.nan], dtype)
+    result = mm.fuse(lambda x: REFERENCES[name][0](x))(x)
+    assert result.dtype == dtype
+    np.testing.assert_array_equal(
+        result.astype(float), np.array([*expected, np.nan], dtype).astype(float)
+    )
+    assert name != "tanh" or np.signbit(result[3])
+
+
+def test_relu_keeps_nan_and_gelu_does_not_overflow():
+    np.testing.assert_array_equal(mm.relu([np.nan, -1, np.inf]), [np.nan, 0, np.inf])
+    np.testing.assert_array_equal(mm.leaky_relu([np.nan, -1, 2], 0.25), [np.nan, -0.25, 2])
+    x, one = np.array([[np.inf], [12], [-13.24]], "f4"), mm.pack(np.ones((1, 67), "f4"))
+    for name in ("gelu", "gelu_tanh"):
+        expected = np.array([[np.inf], [12], [0]]).repeat(67, 1)
+        np.testing.assert_allclose(mm.matmul(x, one, activation=name), expected, atol=1e-30)
+
+
+@pytest.mark.parametrize("name", ACTIVATION_NAMES)
+@pytest.mark.parametrize("k", [0, 50])
+def test_activations_of_matmul(rng, name, k):
+    x, w, bias = (rng.standard_normal(shape, "f4") for shape in ((9, k), (k, 131), (131,)))
+    definition = REFERENCES[name][1] if name != "relu" else lambda x: np.maximum(x, 0)
+    expected = definition(x.astype(float) @ w + bias)
+    np.testing.assert_allclose(mm.matmul(x, w, bias=bias, activation=name), expected, atol=2e-5)
+
+
+EXACT = [name for name in FUNCTIONS if hasattr(np, name) and name not in REFERENCES]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u2", "i8", "?"])
+def test_every_exact_ufunc_gives_numpys_values(dtype):
+    numbers = [0, -0.0, 1, -1, 2.5, -3.5, 0.49, 7, 63, 127, -128, 9e6 + 0.5, 1e20, np.inf, np.nan]
+    with np.errstate(all="ignore"):
+        x = np.array(numbers).astype(dtype)
+        for name in EXACT:
+            ufunc = getattr(np, name)
+            operands = (x[:, None], x)[-ufunc.nin :]
+            try:
+                expected = ufunc(*operands)
+            except TypeError:
+                continue
+            result = mm.fuse(lambda *xs, ufunc=ufunc: ufunc(*xs))(*operands)
+            np.testing.assert_array_equal(result, expected, err_msg=name, strict=True)
