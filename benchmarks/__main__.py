@@ -9,7 +9,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import matmill as mm
-from benchmarks import ceilings, floats
+from benchmarks import ceilings, floats, fused, quantized
 from benchmarks.harness import OURS, Case, race, wrong_results
 from matmill.targets import host, selection
 
@@ -18,6 +18,9 @@ SUITES = {
     "plain": (floats.plain, 1.3, 0.9),
     "f32": (floats.f32, 1.1, 0.9),
     "half": (floats.half, 1.25, 0.95),
+    "fused": (fused.fused, 1.2, 0.95),
+    "int8": (quantized.int8, 1.2, 0.9),
+    "blocks": (quantized.blocks, 1.8, 1.0),
 }
 
 

@@ -19,6 +19,7 @@ from matmill.targets.target import Dot, Target
 
 _CHAINS = 12
 _STREAMS = 4
+_peaks: dict[tuple[Dot, int], float] = {}
 
 
 class Loop(NamedTuple):
@@ -51,6 +52,7 @@ class Loop(NamedTuple):
             if dot:
                 w = memory.load(type, volatile=True).bitcast(dot.rhs)
                 for total in sums:
+                    # A sequence of instructions must not be shared between the sums.
                     x = memory.load(type, volatile=True) if dot.accumulator.is_integer else w
                     total.value = dot.emit(total.value, x.bitcast(dot.lhs), w)
             else:
@@ -83,11 +85,13 @@ def _best_seconds(dot: Dot | None, size: int, repeats: int, threads: int) -> flo
         return max(pool.map(timed, buffers))
 
 
-@cache
 def multiply_adds_per_second(dot: Dot, threads: int) -> float:
-    repeats = 2_000_000
-    each = selection.current().lanes(dot.accumulator) * dot.depth
-    return threads * repeats * _CHAINS * each / _best_seconds(dot, 0, repeats, threads)
+    """The best rate so far. It is measured again each time, since neighbours come and go."""
+    repeats = 1_000_000
+    work = threads * repeats * _CHAINS * selection.current().lanes(dot.accumulator) * dot.depth
+    rate = work / _best_seconds(dot, 0, repeats, threads)
+    _peaks[dot, threads] = max(rate, _peaks.get((dot, threads), 0))
+    return _peaks[dot, threads]
 
 
 @cache

@@ -1,6 +1,6 @@
-"""Sentence embeddings with all-MiniLM-L6-v2, in NumPy with matmill's products.
+"""Sentence embeddings with all-MiniLM-L6-v2, in NumPy with matmill's fused products.
 
-    python examples/embed.py ["a sentence to search for"] [--format f16]
+    python examples/embed.py ["a sentence to search for"] [--format int8]
 
 The first run downloads the model (90 MB) from huggingface.co.
 """
@@ -30,7 +30,7 @@ SENTENCES = [
 ]
 
 
-def gelu(x):
+def numpy_gelu(x):
     """NumPy has no erf, so this is formula 7.1.26 of Abramowitz and Stegun."""
     t = 1 / (1 + 0.23164189 * np.abs(x))
     series = t * (
@@ -39,22 +39,33 @@ def gelu(x):
     return np.maximum(x, 0) - 0.5 * np.abs(x) * series * np.exp(-0.5 * x * x)
 
 
-def linear(x, w, bias):
-    return x @ w + bias
+def linear(x, w, bias, residual=None):
+    y = x @ w + bias
+    return y if residual is None else y + residual
 
 
-def feed_forward(x, w1, b1, w2, b2):
+def feed_forward(x, w1, b1, w2, b2, gelu):
     return gelu(x @ w1 + b1) @ w2 + b2 + x
 
 
+def attention_scores(query, key, mask):
+    return query @ key.mT * query.shape[-1] ** -0.5 + (mask - 1) * 1e9
+
+
 class Encoder:
-    """BERT with mean pooling. With `format="numpy"` nothing is packed and NumPy multiplies."""
+    """BERT with mean pooling. With `format="numpy"` nothing is packed or fused."""
 
     def __init__(self, format="f32"):
         self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
         self.tokenizer.enable_padding()
         self.weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
-        self.matmul = np.matmul if format == "numpy" else mm.matmul
+        self.matmul, self.gelu = (
+            (np.matmul, numpy_gelu) if format == "numpy" else (mm.matmul, mm.gelu)
+        )
+        self.linear, self.feed_forward, self.scores = (
+            function if format == "numpy" else mm.fuse(function)
+            for function in (linear, feed_forward, attention_scores)
+        )
         for name, weight in self.weights.items():
             if name.startswith("encoder.") and weight.ndim == 2:
                 self.weights[name] = weight.T if format == "numpy" else mm.pack(weight.T, format)
@@ -72,27 +83,25 @@ class Encoder:
         x = self.normalize(x.reshape(tokens.size, -1), "embeddings")
         for number in range(LAYERS):
             layer = f"encoder.layer.{number}"
-            x = self.normalize(
-                self.attend(x, mask, f"{layer}.attention") + x, f"{layer}.attention.output"
-            )
+            x = self.attend(x, mask, f"{layer}.attention")
+            x = self.normalize(x, f"{layer}.attention.output")
             weights = *self.pair(f"{layer}.intermediate.dense"), *self.pair(f"{layer}.output.dense")
-            x = self.normalize(feed_forward(x, *weights), f"{layer}.output")
+            x = self.normalize(self.feed_forward(x, *weights, self.gelu), f"{layer}.output")
         pooled = (x.reshape(*tokens.shape, -1) * mask[..., None]).sum(axis=1)
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
 
     def attend(self, x, mask, name):
         query, key, value = (
-            linear(x, *self.pair(f"{name}.self.{part}"))
+            self.linear(x, *self.pair(f"{name}.self.{part}"))
             .reshape(*mask.shape, HEADS, -1)
             .swapaxes(1, 2)
             for part in ("query", "key", "value")
         )
-        scores = (
-            self.matmul(query, key.mT) * query.shape[-1] ** -0.5 + (mask[:, None, None] - 1) * 1e9
-        )
+        scores = self.scores(query, key, mask[:, None, None])
         scores = np.exp(scores - scores.max(axis=-1, keepdims=True))
         mixed = self.matmul(scores / scores.sum(axis=-1, keepdims=True), value)
-        return linear(mixed.swapaxes(1, 2).reshape(x.shape), *self.pair(f"{name}.output.dense"))
+        mixed = mixed.swapaxes(1, 2).reshape(x.shape)
+        return self.linear(mixed, *self.pair(f"{name}.output.dense"), x)
 
     def normalize(self, x, name):
         gain, bias = self.pair(f"{name}.LayerNorm")

@@ -101,6 +101,15 @@ def assert_same_bits(a, b):
     assert a.tobytes() == b.tobytes()
 
 
+def downloaded(model, name):
+    """The path of a file from the model hub. Without the hub the test is skipped."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return hub.hf_hub_download(model, name)
+    except OSError as error:
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+
+
 def run_python(code, **environment):
     """What a new interpreter prints for `code`, with numpy and matmill imported."""
     program = "import numpy as np, matmill as mm\n" + textwrap.dedent(code)

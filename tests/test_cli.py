@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -46,8 +48,8 @@ def test_bench_on_a_file_prints_names_as_text(tmp_path, rng, capsys):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "is not a file"),
-        (b"junk", "not a readable safetensors file"),
+        (None, "No such file"),
+        (b"junk" * 9, "not a whole safetensors or GGUF file"),
         (b"\2\0\0\0\0\0\0\0{}", "no matrix"),
     ],
 )
@@ -57,3 +59,33 @@ def test_bench_on_a_bad_file(tmp_path, capsys, content, message):
     with pytest.raises(SystemExit, match="1"):
         main(["bench", str(tmp_path / "model")])
     assert message in capsys.readouterr().err
+
+
+def test_pack_chooses_tensors_and_their_layout(tmp_path, rng, capsys):
+    source, out = tmp_path / "in", tmp_path / "out"
+    weight = rng.standard_normal((96, 64), "f4")
+    tensors = {"[red]a.weight": weight, "b.weight": weight * 2, "a.bias": weight[0]}
+    save_file(tensors, source, {"author": "nobody"})
+
+    main(["pack", str(source), str(out), "--format", "q8_0", "--exclude", "b.*"])
+    result = mm.load(out)
+    assert result["[red]a.weight"].tobytes() == mm.pack(weight.T, "q8_0").tobytes()
+    np.testing.assert_array_equal(result["b.weight"], weight * 2)
+    assert result.metadata == {"author": "nobody"}
+    assert "[red]a.weight" in capsys.readouterr().out
+
+    main(["pack", str(out), str(out), "--format", "f16", "--include", "b.*", "--layout", "kn"])
+    assert [mm.load(out)[name].shape for name in tensors] == [(64, 96), (96, 64), (64,)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [([], "'w'.* NaN"), (["--include=x"], "no matrix")]
+)
+def test_a_failed_pack_leaves_the_old_file(tmp_path, capsys, options, message):
+    save_file({"w": np.full((4, 4), np.nan)}, tmp_path / "in")
+    (tmp_path / "out").write_text("old")
+    with pytest.raises(SystemExit, match="1"):
+        main(["pack", str(tmp_path / "in"), str(tmp_path / "out"), "--format=int8", *options])
+    assert re.search(message, capsys.readouterr().err)
+    assert (tmp_path / "out").read_text() == "old"
+    assert len(list(tmp_path.iterdir())) == 2

@@ -5,18 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import downloaded
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "embed.py"
 
 
 @pytest.fixture(scope="module")
 def embed():
-    hub = pytest.importorskip("huggingface_hub")
     example = runpy.run_path(str(EXAMPLE))
-    try:
-        hub.hf_hub_download(example["MODEL"], "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"the model cannot be downloaded: {error}")
+    downloaded(example["MODEL"], "model.safetensors")
     return example
 
 
@@ -31,7 +28,8 @@ def reference(embed):
 
 
 @pytest.mark.parametrize(
-    ("format", "cosine"), [("numpy", 0.9999), ("f32", 0.9999), ("f16", 0.9999), ("bf16", 0.999)]
+    ("format", "cosine"),
+    [("numpy", 0.9999), ("f32", 0.9999), ("f16", 0.9999), ("bf16", 0.999), ("int8", 0.99)],
 )
 def test_embeddings_match_transformers(embed, reference, format, cosine):
     vectors = embed["Encoder"](format)(embed["SENTENCES"])

@@ -1,5 +1,7 @@
 """Fast matrix multiplication for NumPy: packed weights, mixed precision and fusion."""
 
+from matmill.files.load import load
+from matmill.files.native import save
 from matmill.ops.activations import gelu, leaky_relu, relu, sigmoid, silu
 from matmill.ops.explain import explain
 from matmill.ops.fusion.fuse import fuse
@@ -23,6 +25,7 @@ __all__ = [
     "gelu",
     "get_num_threads",
     "leaky_relu",
+    "load",
     "matmul",
     "num_threads",
     "pack",
@@ -31,6 +34,7 @@ __all__ = [
     "relu",
     "rescale",
     "saturate",
+    "save",
     "set_num_threads",
     "sigmoid",
     "silu",

@@ -7,7 +7,13 @@ import numpy as np
 from rich.console import Console
 
 import matmill as mm
-from matmill.cli.timing import duration, race, relative_error, results_table, with_progress
+from matmill.cli.display import (
+    duration,
+    relative_error,
+    table_of,
+    with_progress,
+)
+from matmill.cli.timing import machine, race
 
 
 class _Case(NamedTuple):
@@ -30,16 +36,20 @@ _CASES = [
     _Case("float64", 500, 500, 500),
     _Case("float16", 16, 384, 1536, packed=True),
     _Case("bfloat16", 16, 768, 3072, packed=True),
+    _Case("int8", 16, 768, 3072, packed=True),
+    _Case("int32", 300, 300, 300),
 ]
 _TOLERANCES = {"float64": 1e-13, "float32": 1e-5, "float16": 1e-3, "bfloat16": 1e-2}
 
 
 def compare_with_numpy(console: Console) -> None:
-    table = results_table(["type", "m x k x n", "b"], ["NumPy", "matmill", "speed-up", "error"])
+    table = table_of(
+        ["type", "m x k x n", "b"], ["NumPy", "matmill", "speed-up", "error"], machine()
+    )
     rng = np.random.default_rng(0)
     for dtype, m, k, n, packed, batch in with_progress(console, _CASES, "Timing"):
         a, b = (
-            rng.standard_normal((*batch, *shape), np.float32).astype(dtype)
+            (rng.standard_normal((*batch, *shape), np.float32) * 2).astype(dtype)
             for shape in ((m, k), (k, n))
         )
         ours = partial(mm.matmul, a, mm.pack(b) if packed else b)

@@ -7,32 +7,56 @@ from pathlib import Path
 from rich.console import Console
 
 import matmill
-from matmill.cli import bench, info, weights
+from matmill.cli import bench, convert, info, weights
+from matmill.cli.display import printable
+from matmill.formats.catalog import ACTIVATIONS, FORMATS
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    given = parser.parse_args(argv)
+    console = Console(markup=False, emoji=False, highlight=False)
+    try:
+        if given.command == "info":
+            info.show(console)
+        elif given.command == "pack":
+            patterns = given.include, given.exclude
+            choice = convert.Choice(
+                given.format, given.activations, *patterns, given.layout == "nk"
+            )
+            convert.convert(console, given.source, given.destination, choice)
+        elif given.weights:
+            weights.compare_formats(console, given.weights, given.rows)
+        else:
+            bench.compare_with_numpy(console)
+    except (OSError, ValueError, MemoryError) as error:
+        parser.exit(1, f"matmill: {printable(str(error))}\n")
+    except KeyboardInterrupt:
+        parser.exit(130)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="matmill", description=matmill.__doc__)
     parser.add_argument("--version", action="version", version=matmill.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the CPU, the target, the threads and the kernel cache")
-    timing = commands.add_parser("bench", help="time checked products against NumPy")
-    timing.add_argument(
-        "weights", nargs="?", type=Path, help="a safetensors file: use its matrices, in each format"
-    )
-    timing.add_argument(
-        "--rows", type=int, default=16, help="rows to multiply the weights by (default: 16)"
-    )
-    arguments = parser.parse_args(argv)
 
-    console = Console(markup=False, emoji=False, highlight=False)
-    try:
-        if arguments.command == "info":
-            info.show(console)
-        elif arguments.weights:
-            weights.compare_formats(console, arguments.weights, arguments.rows)
-        else:
-            bench.compare_with_numpy(console)
-    except (OSError, ValueError, MemoryError) as error:
-        parser.exit(1, f"matmill: {weights.printable(str(error))}\n")
-    except KeyboardInterrupt:
-        parser.exit(130)
+    add = commands.add_parser("bench", help="time checked products against NumPy").add_argument
+    add("weights", nargs="?", type=Path, help="a safetensors or GGUF file: time its matrices")
+    add("--rows", type=int, default=16, help="rows to multiply the weights by (default: 16)")
+
+    add = commands.add_parser("pack", help="pack the matrices of a file of weights").add_argument
+    add("source", metavar="IN", type=Path, help="a safetensors or GGUF file")
+    add("destination", metavar="OUT", type=Path, help="the file to write, for matmill.load")
+    add("--format", required=True, choices=FORMATS, type=str.lower)
+    add("--activations", choices=ACTIVATIONS, help="how far inputs may be narrowed")
+    for option, meaning in (("--include", "pack only"), ("--exclude", "copy as they are")):
+        text = f"{meaning} the tensors whose names match, such as '*.mlp.*'; may be repeated"
+        add(option, action="append", default=[], metavar="PATTERN", help=text)
+    add(
+        "--layout",
+        choices=("nk", "kn"),
+        default="nk",
+        help="how plain matrices are stored: (n, k) as in PyTorch's Linear (default), or (k, n)",
+    )
+    return parser

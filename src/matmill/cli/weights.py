@@ -1,5 +1,6 @@
 """`matmill bench WEIGHTS`: speed, size and error of each format on the user's own matrices."""
 
+import contextlib
 import math
 from collections import defaultdict
 from functools import partial
@@ -8,32 +9,37 @@ from pathlib import Path
 import numpy as np
 from rich.console import Console
 from rich.filesize import decimal
-from safetensors import SafetensorError, safe_open
 
 import matmill as mm
-from matmill.cli.timing import duration, race, relative_error, results_table, with_progress
+from matmill.cli.display import (
+    duration,
+    is_matrix,
+    printable,
+    relative_error,
+    table_of,
+    with_progress,
+)
+from matmill.cli.timing import machine, race
+from matmill.files.weights import Weights
 from matmill.formats.catalog import FORMATS
 from matmill.formats.elements import Array
 
-_MOST_SHAPES = 5
+_MOST_SHAPES = 4
 _MOST_ROWS = 1 << 14
 #: The error is measured on this many output channels, so that no float64 copy is large.
 _CHECKED_CHANNELS = 2048
 
 
-def printable(text: str) -> str:
-    """`text` with the characters that a terminal would obey spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def compare_formats(console: Console, path: Path, rows: int) -> None:
     if not 1 <= rows <= _MOST_ROWS:
         raise ValueError(f"--rows is {rows}, but must be from 1 to {_MOST_ROWS}")
-    groups = _matrices_by_shape(path)
-    table = results_table(["matrix", "format"], ["time", "speed-up", "size", "error"])
+    tensors = mm.load(path)
+    groups = _matrices_by_shape(tensors)
+    table = table_of(["matrix", "format"], ["time", "speed-up", "size", "error"], machine())
     for names in with_progress(console, groups[:_MOST_SHAPES], "Timing"):
-        with safe_open(path, "numpy") as file:
-            weight = file.get_tensor(names[0])
+        weight = tensors[names[0]]
+        if isinstance(weight, mm.Packed):
+            weight = (weight.T if weight.side == "rhs" else weight).unpack()
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         labels = [printable(names[0]), f"{weight.shape}{others}"]
         for figures in _measure(weight, rows):
@@ -44,30 +50,19 @@ def compare_formats(console: Console, path: Path, rows: int) -> None:
         "The error is relative to the float64 product."
     )
     if groups[_MOST_SHAPES:]:
-        table.caption += f" {len(groups) - _MOST_SHAPES} lesser shapes are left out."
+        table.caption += f" These are the largest {_MOST_SHAPES} of {len(groups)} shapes."
     console.print(table)
 
 
-def _matrices_by_shape(path: Path) -> list[list[str]]:
+def _matrices_by_shape(tensors: Weights) -> list[list[str]]:
     """The names of the float matrices, grouped by shape, the group with the most weights first."""
-    if not path.is_file():
-        raise ValueError(f"{path} is not a file")
     groups = defaultdict(list)
-    try:
-        with safe_open(path, "numpy") as file:
-            for name in sorted(file.keys()):
-                tensor = file.get_slice(name)
-                shape = tuple(tensor.get_shape())
-                if (
-                    len(shape) == 2
-                    and min(shape) > 1
-                    and tensor.get_dtype() in ("F16", "BF16", "F32", "F64")
-                ):
-                    groups[shape].append(name)
-    except SafetensorError as error:
-        raise ValueError(f"{path} is not a readable safetensors file: {error}") from None
+    for name in sorted(tensors):
+        with contextlib.suppress(ValueError):  # A type that is not supported.
+            if is_matrix(tensor := tensors[name]):
+                groups[tensor.shape].append(name)
     if not groups:
-        raise ValueError(f"{path} holds no matrix of floats")
+        raise ValueError(f"{tensors.path} holds no matrix of floats")
     return [groups[shape] for shape in sorted(groups, key=lambda s: -math.prod(s) * len(groups[s]))]
 
 

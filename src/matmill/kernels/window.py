@@ -68,4 +68,5 @@ class Window:
 
 def quantize(x: Value, inverse_scale: Value) -> Value:
     """x / scale as the nearest int8. The sum leaves it in a float's last bits."""
-    return x.cast(f32).multiply_add(inverse_scale, 1.5 * 2**23).bitcast(i32).cast(i8)
+    # No multiply-add: targets that lack it would round near-ties differently.
+    return (x.cast(f32) * inverse_scale + 1.5 * 2**23).bitcast(i32).cast(i8)
