@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench example
+.PHONY: run test lint bench cuda example
 
 run: .venv/has-core
 	$(BIN)/matmill bench
@@ -17,6 +17,11 @@ lint: .venv/has-lint
 
 bench: .venv/has-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
+
+# Needs an NVIDIA GPU, and an environment with CuPy, PyTorch for CUDA, pytest and ".[cuda]".
+cuda:
+	$(PYTHON) -m pytest tests/test_gpu.py -k "torch or cupy"
+	$(PYTHON) -m benchmarks.cuda
 
 example: .venv/has-examples
 	$(BIN)/python examples/embed.py

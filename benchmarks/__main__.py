@@ -9,7 +9,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import matmill as mm
-from benchmarks import ceilings, floats, fused, quantized
+from benchmarks import ceilings, floats, fused, permutations, quantized
 from benchmarks.harness import OURS, Case, race, wrong_results
 from matmill.targets import host, selection
 
@@ -21,14 +21,15 @@ SUITES = {
     "fused": (fused.fused, 1.2, 0.95),
     "int8": (quantized.int8, 1.2, 0.9),
     "blocks": (quantized.blocks, 1.8, 1.0),
+    "permute": (permutations.permute, 3.5, 1.0),
 }
 
 
-def report(cases: Iterable[Case], threads: int, rounds: int) -> list[float]:
-    """Print a row for each case, and give the ratios to the fastest peers."""
+def report(cases: Iterable[Case], threads: int, rounds: int) -> list[tuple[float, float]]:
+    """Print a row for each case. Give its ratio to the fastest peer and share of the ceiling."""
     print("| case | matmill, us | fastest peer | its us | ratio | share of ceiling |")
     print("| --- | ---: | --- | ---: | ---: | ---: |")
-    ratios = []
+    results = []
     for case in cases:
         wrong = wrong_results(case)
         if OURS in wrong:
@@ -36,20 +37,23 @@ def report(cases: Iterable[Case], threads: int, rounds: int) -> list[float]:
         times = race(case.contestants, rounds)
         ours = times.pop(OURS)
         peer = min(times, key=times.__getitem__)
-        ratios.append(times[peer] / ours)
-        floors = {"memory": ceilings.seconds_to_read(case.nbytes, threads)}
-        if case.dot:
-            floors["peak"] = case.multiply_adds / ceilings.multiply_adds_per_second(
-                case.dot, threads
-            )
-        ceiling = max(floors, key=floors.__getitem__)
+        floor, ceiling = least_seconds(case, threads, rounds)
+        results.append((times[peer] / ours, floor / ours))
         caveat = f" (wrong by {wrong[peer]:.0e})" if peer in wrong else ""
         print(
             f"| {case.name} | {ours * 1e6:.1f} | {peer}{caveat} | {times[peer] * 1e6:.1f} "
-            f"| {ratios[-1]:.2f} | {floors[ceiling] / ours:.0%} of {ceiling} |",
+            f"| {times[peer] / ours:.2f} | {floor / ours:.0%} of {ceiling} |",
             flush=True,
         )
-    return ratios
+    return results
+
+
+def least_seconds(case: Case, threads: int, rounds: int) -> tuple[float, str]:
+    """The time that the hardware allows, and what sets it."""
+    if case.copies:
+        return min(race(case.copies, rounds).values()), "a copy"
+    peak = case.multiply_adds / ceilings.multiply_adds_per_second(case.dot, threads)
+    return max((peak, "peak"), (ceilings.seconds_to_read(case.nbytes, threads), "memory"))
 
 
 def main() -> None:
@@ -72,12 +76,13 @@ def main() -> None:
             torch.set_num_threads(threads)
             with threadpool_limits(threads), mm.num_threads(threads):
                 cases = (case for case in suite(threads) if re.search(arguments.only, case.name))
-                ratios = report(cases, threads, arguments.rounds)
-            if ratios:
-                mean, worst = statistics.geometric_mean(ratios), min(ratios)
+                results = report(cases, threads, arguments.rounds)
+            if results:
+                ratios, shares = zip(*results, strict=True)
                 print(
-                    f"\nGeometric mean {mean:.2f} (bar {mean_bar}), "
-                    f"worst {worst:.2f} (bar {worst_bar})."
+                    f"\nGeometric mean {statistics.geometric_mean(ratios):.2f} (bar {mean_bar}), "
+                    f"worst {min(ratios):.2f} (bar {worst_bar}), "
+                    f"{statistics.geometric_mean(shares):.0%} of the ceilings."
                 )
 
 

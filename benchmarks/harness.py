@@ -30,13 +30,18 @@ class Case:
     dot: Dot | None
     multiply_adds: int
     nbytes: int
+    #: Or else plain copies of the same bytes, the fastest of which is the ceiling.
+    copies: dict[str, Contestant] | None = None
 
 
 def wrong_results(case: Case) -> dict[str, float]:
     """The contestants whose error is too large, with that error."""
     scale = max(np.abs(case.expected).max(), 1e-30)
     errors = {
-        name: np.abs(as_array(run()).astype(np.float64) - case.expected).max() / scale
+        name: np.abs(
+            as_array(run()).astype(np.result_type(float, case.expected)) - case.expected
+        ).max()
+        / scale
         for name, run in case.contestants.items()
     }
     return {name: error for name, error in errors.items() if not error <= case.tolerance}

@@ -37,13 +37,31 @@ def switch_target(monkeypatch):
     forget()
 
 
-@pytest.fixture(params=selection.TARGETS, ids=str)
-def target(request, switch_target):
-    """Runs the test once on every target."""
-    if request.param not in selection.runnable():
-        pytest.skip(f"this CPU cannot run {request.param}")
-    switch_target(request.param.name)
-    return request.param
+def fixture_for(targets):
+    @pytest.fixture(params=targets, ids=str)
+    def fixture(request, switch_target):
+        if request.param not in selection.runnable():
+            pytest.skip(f"this CPU cannot run {request.param}")
+        switch_target(request.param.name)
+        return request.param
+
+    return fixture
+
+
+def distinct(key):
+    """The plainest of each set of targets for which `key` is the same."""
+    return list(
+        {(t.isa.arch, t.vector_bytes, t.registers, key(t)): t for t in selection.TARGETS}.values()
+    )
+
+
+# Each runs a test once on every target that could generate different code for it.
+target = fixture_for(selection.TARGETS)
+float_target = fixture_for(distinct(lambda t: tuple(d for d in t.dots if d.accumulator.is_float)))
+integer_target = fixture_for(
+    distinct(lambda t: tuple(d for d in t.dots if d.accumulator.is_integer))
+)
+vector_target = fixture_for(distinct(lambda t: None))
 
 
 @pytest.fixture

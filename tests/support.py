@@ -31,6 +31,11 @@ def random(rng, shape, dtype):
     return rng.standard_normal(shape).astype(dtype)
 
 
+def random_bits(rng, shape, dtype):
+    size = np.dtype(dtype).itemsize
+    return rng.integers(0, 256, (*shape, size), np.uint8).view(dtype).reshape(shape)
+
+
 def ggml_blocks(rng, format, k, n):
     """Random bytes for at least k x n weights, with sensible numbers in their float16 scales."""
     kind = GGML[format]

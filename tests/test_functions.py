@@ -9,7 +9,7 @@ from support import each_float
 import matmill as mm
 from matmill.expr.functions import ACTIVATION_NAMES, FUNCTIONS
 
-pytestmark = pytest.mark.usefixtures("target")
+pytestmark = pytest.mark.usefixtures("vector_target")
 
 
 def sigmoid(x):

@@ -52,7 +52,7 @@ trees = st.recursive(
 
 @settings(max_examples=25)
 @given(first=trees, second=trees, data=st.data())
-def test_random_expressions(target, first, second, data):
+def test_random_expressions(vector_target, first, second, data):
     def function(x, w, h, u, *others):
         leaves = (x @ w, h @ u, *others)
 
@@ -87,7 +87,7 @@ def block(x, w1, b1, w2, b2):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[::2], ids=str)
-def test_a_whole_block_is_two_kernels_and_rounds_once(target, rng, dtype):
+def test_a_whole_block_is_two_kernels_and_rounds_once(vector_target, rng, dtype):
     x, w1, b1, w2, b2 = (random(rng, s, dtype) for s in ((70, 48), (48, 200), 200, (200, 48), 48))
     arguments = (x, mm.pack(w1), b1, w2, b2)
     result = block(*arguments)
@@ -205,7 +205,7 @@ def test_branching():
             mm.fuse(function)(np.ones(1))
 
 
-def test_in_place_needs_no_temporary(target, rng):
+def test_in_place_needs_no_temporary(vector_target, rng):
     gemm = mm.fuse(lambda alpha, x, w, beta, y: alpha * (x @ w) + beta * y + x[:, :1] * w[0])
     x, w, y = (random(rng, shape, "f4") for shape in ((700, 30), (30, 900), (700, 900)))
     gemm(1.0, x, w, 1.0, y, out=y)

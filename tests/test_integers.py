@@ -23,7 +23,7 @@ from support import (
 import matmill as mm
 from matmill.expr.rounding import ROUNDINGS
 
-pytestmark = pytest.mark.usefixtures("target")
+pytestmark = pytest.mark.usefixtures("integer_target")
 INTEGERS = [f"{kind}{size}" for size in (1, 2, 4, 8) for kind in "iu"]
 BYTE_PAIRS = list(itertools.product(INTEGERS[:2], repeat=2))
 each_byte_pair = pytest.mark.parametrize("types", BYTE_PAIRS, ids="".join)
@@ -36,8 +36,8 @@ def exact(a, b, a_zero=0, b_zero=0):
 
 @pytest.mark.parametrize("packing", PACKINGS[:2])
 @pytest.mark.parametrize("types", [*BYTE_PAIRS[1:], ("i2", "i1"), ("i2", "i2")], ids="".join)
-def test_every_edge_around_the_tile(target, rng, types, packing):
-    width = target.vector_bytes // 4 * target.panel_vectors
+def test_every_edge_around_the_tile(integer_target, rng, types, packing):
+    width = integer_target.vector_bytes // 4 * integer_target.panel_vectors
     shapes = [
         *((m, 36, width + 3) for m in range(1, 14)),
         *((7, 7, n) for n in range(1, width + 2)),

@@ -7,9 +7,8 @@ import pytest
 from support import each_float, each_packing, needs_posix, packed
 
 import matmill as mm
-from matmill.targets import selection
 
-pytestmark = pytest.mark.usefixtures("target")
+pytestmark = pytest.mark.usefixtures("float_target")
 each_height = pytest.mark.parametrize("m", [1, 45])
 
 
@@ -110,8 +109,8 @@ def test_half_types_have_a_wide_accumulator(m, dtype, k, packing):
     assert (result == k).all()
 
 
-def test_a_result_of_over_2_to_the_31_elements(target):
-    if target is not selection.runnable()[0]:
+def test_a_result_of_over_2_to_the_31_elements(float_target):
+    if float_target.name != "portable":
         pytest.skip("one target is enough for 4 GB")
     column = (np.arange(46342) % 61).astype("f2")
     result = mm.matmul(column[:, None], column[None] % 31)

@@ -22,7 +22,7 @@ SHAPES = [(37, 71), (600, 300), (101, 2), (2, 3, 5, 70), (9,), (0, 4), (4, 0)]
 
 @each_float
 @pytest.mark.parametrize("side", ["lhs", "rhs"])
-def test_a_view_packs_to_the_same_bytes_as_its_copy(target, rng, dtype, side):
+def test_a_view_packs_to_the_same_bytes_as_its_copy(float_target, rng, dtype, side):
     for shape in SHAPES:
         b = random(rng, shape, dtype)
         w = mm.pack(b, side=side)
@@ -36,7 +36,7 @@ def test_a_view_packs_to_the_same_bytes_as_its_copy(target, rng, dtype, side):
 
 @each_float
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_named_format_rounds_the_weights_only(target, rng, format, dtype):
+def test_a_named_format_rounds_the_weights_only(float_target, rng, format, dtype):
     b = random(rng, (75, 90), "f4")
     w = mm.pack(b, format)
     assert_same_bits(w.unpack(), b.astype(FORMATS[format]))
@@ -52,16 +52,18 @@ def test_integers_with_a_named_format_give_float32(rng):
     assert_product(x @ w, x, w.unpack())
 
 
-def test_activations_may_be_narrowed_on_request(target, rng):
+def test_activations_may_be_narrowed_on_request(float_target, rng):
     x, exact = random(rng, (9, 64), "f4"), mm.pack(random(rng, (64, 70), "f4"), "bf16")
     loose = exact.with_activations("bf16")
     assert (exact.activations, loose.activations) == ("exact", "bf16")
-    assert_product(x @ loose, x.astype("bfloat16") if "bf16" in target.name else x, exact.unpack())
+    assert_product(
+        x @ loose, x.astype("bfloat16") if "bf16" in float_target.name else x, exact.unpack()
+    )
 
 
 @each_float
 @pytest.mark.parametrize("n", [2, 64, 71])
-def test_channels_look_up_columns(target, rng, dtype, n):
+def test_channels_look_up_columns(float_target, rng, dtype, n):
     b = random(rng, (33, n), dtype)
     indices = rng.integers(-n, n, (4, 5))
     assert_same_bits(mm.pack(b).channels(indices), b.T[indices])
@@ -106,11 +108,11 @@ def test_another_process_maps_the_bytes(tmp_path):
 
 @each_float
 @pytest.mark.parametrize("origin", selection.runnable(), ids=str)
-def test_what_one_target_packed_another_reads(target, switch_target, rng, origin, dtype):
+def test_what_one_target_packed_another_reads(float_target, switch_target, rng, origin, dtype):
     x, b = random(rng, (7, 45), dtype), random(rng, (45, 83), dtype)
     switch_target(origin.name)
     content, pickled = mm.pack(b).tobytes(), pickle.dumps(mm.pack(b).T)
-    switch_target(target.name)
+    switch_target(float_target.name)
     assert_product(x @ mm.from_buffer(content), x, b)
     assert pickle.loads(pickled).tobytes() == mm.pack(b.T, side="lhs").tobytes()
 
@@ -124,7 +126,7 @@ def test_copies_keep_their_options():
 @pytest.mark.parametrize(
     "shape", [(1000, 1003), (100_000, 1), (100_000, 17), (3, 100_000)], ids=str
 )
-def test_size_is_close_to_the_data(target, shape, dtype):
+def test_size_is_close_to_the_data(float_target, shape, dtype):
     assert mm.packed_nbytes(shape, dtype) <= 1.02 * np.prod(shape) * dtype.itemsize
 
 

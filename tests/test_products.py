@@ -26,13 +26,13 @@ from support import (
 import matmill as mm
 from matmill.targets import host
 
-pytestmark = pytest.mark.usefixtures("target")
+pytestmark = pytest.mark.usefixtures("float_target")
 
 
 @each_float
 @pytest.mark.parametrize("packing", ["neither", "rhs"])
-def test_every_edge_around_the_tile(target, rng, dtype, packing):
-    width = target.vector_bytes // max(dtype.itemsize, 4) * target.panel_vectors
+def test_every_edge_around_the_tile(float_target, rng, dtype, packing):
+    width = float_target.vector_bytes // max(dtype.itemsize, 4) * float_target.panel_vectors
     shapes = [
         *((m, 33, width + 3) for m in range(1, 20)),
         *((13, 7, n) for n in range(1, 2 * width + 2)),

@@ -20,7 +20,7 @@ import matmill as mm
 from matmill.formats.catalog import FORMATS, GROUP_FORMATS, has_scales
 from matmill.formats.interchange import GGML
 
-pytestmark = pytest.mark.usefixtures("target")
+pytestmark = pytest.mark.usefixtures("integer_target")
 PACKABLE = [format for format in FORMATS if has_scales(format)]
 each_format = pytest.mark.parametrize("format", ["int8", *GGML, *GROUP_FORMATS])
 

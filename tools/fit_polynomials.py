@@ -55,7 +55,7 @@ TABLES = {
     ),
     "EXP2": (
         "2**f = 1 + f p(f) for |f| <= 1 / 2, in float32.",
-        fit(lambda f: (2**f - 1) / f, -0.5, 0.5, 5, lambda f: abs(f) / 2**f),
+        fit(lambda f: (2**f - 1) / f, -0.5, 0.5, 6, lambda f: abs(f) / 2**f),
     ),
     "LOG": (
         "2 atanh(s) = 2 s + s**3 p(s**2) for |s| <= 0.172, by the type's bits.",

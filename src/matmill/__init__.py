@@ -9,6 +9,7 @@ from matmill.ops.importers import from_blocks, from_quantized
 from matmill.ops.matmul import matmul
 from matmill.ops.pack import pack, packed_nbytes
 from matmill.ops.packed import Packed, from_buffer
+from matmill.ops.permute import copyto, permute
 from matmill.ops.quantized import fixed_point, qmatmul, rescale, saturate
 from matmill.runtime.threads import get_num_threads, num_threads, set_num_threads
 
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Packed",
+    "copyto",
     "explain",
     "fixed_point",
     "from_blocks",
@@ -30,6 +32,7 @@ __all__ = [
     "num_threads",
     "pack",
     "packed_nbytes",
+    "permute",
     "qmatmul",
     "relu",
     "rescale",

@@ -48,6 +48,12 @@ def pause(fn: Function) -> None:
         fn.intrinsic("aarch64.isb", None, fn.constant(i32, 15))
 
 
+def finish_streaming(fn: Function) -> None:
+    """Make streamed stores visible before any that follow."""
+    if fn.isa.arch == "x86_64":
+        fn.intrinsic("x86.sse.sfence", None)
+
+
 def float_mode(fn: Function) -> Value:
     """This thread's rounding mode and its treatment of subnormals."""
     if fn.isa.arch == "x86_64":

@@ -97,11 +97,12 @@ def _machine(isa: Isa) -> Any:
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-        triple = f"{isa.arch}-unknown-linux-gnu"
+        triple = f"{isa.arch}-{'nvidia-cuda' if isa.arch == 'nvptx64' else 'unknown-linux-gnu'}"
     # No CPU name: it could imply features that a virtual machine hides.
     features = ",".join(f"+{feature}" for feature in isa.features)
+    gpu = isa.features[0] if isa.arch == "nvptx64" else ""
     return llvm.Target.from_triple(triple).create_target_machine(
-        features=features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu=gpu, features=features, opt=2, reloc="pic", codemodel="small", jit=True
     )
 
 

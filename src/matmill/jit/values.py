@@ -281,15 +281,25 @@ class Value:
 
     # Memory
 
-    def load(self, type: Type, *, volatile: bool = False) -> Value:
+    def load(self, type: Type, *, volatile: bool = False, align: int = 1) -> Value:
         """Read memory. LLVM neither merges nor reorders volatile loads."""
-        loaded = self.code.builder.load(self.ir, typ=llvm_type(type), align=1)
+        loaded = self.code.builder.load(self.ir, typ=llvm_type(type), align=align)
         if volatile:
             loaded.__class__ = _VolatileLoad
         return Value(self.code, loaded, type)
 
-    def store(self, value: Value) -> None:
-        self.code.builder.store(value.ir, self.ir, align=1)
+    def store(self, value: Value, *, align: int = 1) -> None:
+        self.code.builder.store(value.ir, self.ir, align=align)
+
+    def stream(self, value: Value) -> None:
+        """Store a vector, aligned to its size, past the caches. End with `finish_streaming`."""
+        builder = self.code.builder
+        hint = builder.module.add_metadata([self.code.constant(i32, 1).ir])
+        builder.store(value.ir, self.ir, align=value.type.size).set_metadata("nontemporal", hint)
+
+    def as_integer(self) -> Value:
+        """A pointer's address, for its alignment. LLVM may miscompile a way back from it."""
+        return self._convert("ptrtoint", i64)
 
     def prefetch(self, *, level: int = 1, write: bool = False) -> None:
         """Ask for this cache line. The address need not be valid."""

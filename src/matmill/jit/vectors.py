@@ -100,6 +100,18 @@ def interleave(vectors: Sequence[Value]) -> Value:
     return even.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], odd)
 
 
+def interleave_any(vectors: Sequence[Value]) -> Value:
+    """`interleave` for any number of vectors, in the one shuffle that LLVM has patterns for."""
+    count, lanes = len(vectors), vectors[0].type.lanes
+    parts = list(vectors)
+    while len(parts) > 2:
+        pairs = zip(parts[0::2], [*parts[1::2], parts[-1]], strict=False)
+        parts = [a.shuffle(range(2 * a.type.lanes), b) for a, b in pairs]
+    return parts[0].shuffle(
+        [i % count * lanes + i // count for i in range(count * lanes)], parts[1]
+    )
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Transpose a square of n vectors of n lanes with n log n two-source shuffles.
 

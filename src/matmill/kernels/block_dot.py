@@ -7,9 +7,8 @@ from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import f32, i8, i32, u32
 from matmill.jit.values import Value
-from matmill.kernels.outer import CACHE_LINE
 from matmill.kernels.tiles import DOT, DotCall, Tile, each_tile
-from matmill.layout.axes import ceil_div
+from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.target import Dot, Target
 
 _PREFETCH_DISTANCE = 1024

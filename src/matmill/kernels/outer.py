@@ -9,10 +9,8 @@ from matmill.jit.types import Type
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count
 from matmill.kernels.tiles import DOT, DotCall, Tile, each_tile
-from matmill.layout.axes import ceil_div
+from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.target import Dot, Target
-
-CACHE_LINE = 64
 
 
 class OuterDot(NamedTuple):

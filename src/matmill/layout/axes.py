@@ -7,6 +7,8 @@ from typing import NamedTuple
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 
+CACHE_LINE = 64
+
 
 class Axis(NamedTuple):
     """One loop that several arrays take together: its length and each array's stride in bytes."""
@@ -25,6 +27,11 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def padded_pitch(size: int) -> int:
+    """An odd number of cache lines, so that rows spread over all the sets of the cache."""
+    return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE
 
 
 def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
@@ -47,6 +54,15 @@ def compact_strides(shape: Shape, itemsize: int) -> Strides:
         strides.append(itemsize)
         itemsize *= length
     return tuple(reversed(strides))
+
+
+def ordered_strides(shape: Shape, itemsize: int, order: str) -> Strides:
+    """The strides of a new array in order "C" or "F"."""
+    return (
+        compact_strides(shape, itemsize)
+        if order == "C"
+        else compact_strides(shape[::-1], itemsize)[::-1]
+    )
 
 
 def broadcast_strides(shape: Shape, strides: Strides, rank: int) -> Strides:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 # The exact test is NP-complete. Strides that defeat this many tries count as overlapping.
@@ -22,6 +23,11 @@ def overlaps_itself(array: NDArray[Any]) -> bool:
         except np.exceptions.TooHardError:
             return True
     return False
+
+
+def strides_overlap(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    """`overlaps_itself` for an array that is not in this memory. Its stand-in is never read."""
+    return overlaps_itself(as_strided(np.empty(1, f"V{itemsize}"), shape, strides))
 
 
 def same_elements(a: NDArray[Any], b: NDArray[Any]) -> bool:

@@ -51,6 +51,8 @@ def as_array(value: Any) -> Array:
         raise NotYet(value)
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
+        if not value.is_cpu:
+            raise TypeError(f"a tensor is on {value.device}, but must be on the CPU")
         tensor = value.detach().resolve_conj().resolve_neg()
         if tensor.dtype == torch.bfloat16:  # NumPy's DLPack does not know it.
             return np.asarray(tensor.view(torch.int16).numpy()).view(BFLOAT16)
@@ -60,7 +62,7 @@ def as_array(value: Any) -> Array:
     return np.asarray(value)
 
 
-def as_output(function: str, value: Any) -> Array:
+def as_output(function: str, value: Any, name: str = "out") -> Array:
     """`value` as an ndarray that a result can be written into."""
     if type(value) is not np.ndarray:
         protocols = ("__dlpack__", "__array_interface__", "__array__")
@@ -69,16 +71,16 @@ def as_output(function: str, value: Any) -> Array:
                 value = memoryview(value)
             except TypeError:
                 raise TypeError(
-                    f"{function}: out must be an array, not {type(value).__name__}"
+                    f"{function}: {name} must be an array, not {type(value).__name__}"
                 ) from None
         value = as_array(value)
     array: Array = value
     flags = array.flags
     if not flags.writeable:
-        raise ValueError(f"{function}: out is read-only")
+        raise ValueError(f"{function}: {name} is read-only")
     if not flags.forc and overlaps_itself(array):
         raise ValueError(
-            f"{function}: out overlaps itself (shape {array.shape}, strides {array.strides})"
+            f"{function}: {name} overlaps itself (shape {array.shape}, strides {array.strides})"
         )
     return array
 

@@ -6,19 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from matmill.formats.elements import Array
+from matmill.gpu.arrays import plan_copyto, plan_permute, resident
 from matmill.jit.compiler import assembly
 from matmill.ops.arrays import as_output
 from matmill.ops.fusion.fuse import Fused
 from matmill.ops.launch import plan_here
 from matmill.ops.matmul import as_extras, check_matmul, describe, matmul, overlaps
 from matmill.ops.operands import must_unpack_one, with_one_unpacked
+from matmill.ops.permute import copied_pair, copyto, permute, permuted_pair, tiling_for
 from matmill.ops.quantized import qmatmul, requantizing_call
 from matmill.plan import report
+from matmill.plan.permutation import plan_permutation
 from matmill.plan.problem import Problem
 from matmill.plan.product import Plan
+from matmill.plan.tiling import Tiling
 
 #: A title, and the steps.
-Description = tuple[str, Sequence[Problem | str]]
+Description = tuple[str, Sequence[Problem | Tiling | str]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,11 +32,11 @@ class Explanation:
 
     title: str
     #: A plan for each kernel launch, and a sentence for anything else.
-    steps: tuple[Plan | str, ...]
+    steps: tuple[Plan | Tiling | str, ...]
 
     @property
-    def plans(self) -> list[Plan]:
-        return [step for step in self.steps if isinstance(step, Plan)]
+    def plans(self) -> list[Plan | Tiling]:
+        return [step for step in self.steps if not isinstance(step, str)]
 
     def assembly(self) -> str:
         """The machine code of the kernels, the inner loop first."""
@@ -55,7 +60,7 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     `function` is one of matmill's operations, or a fused function. Of a fused function, all steps
     but the last are run, since later shapes may depend on them.
     """
-    steps: Sequence[Problem | str]
+    steps: Sequence[Problem | Tiling | str]
     if isinstance(function, Fused):
         title, steps = f"{function!r}", function.steps(*arguments, **options)
     elif function in _DESCRIBERS:
@@ -98,7 +103,35 @@ def _qmatmul(*arguments: Any, **options: Any) -> Description:
     return "qmatmul", function.steps(*checked, out=options.get("out"))
 
 
+def _permute(
+    x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None, order: str = "C"
+) -> Description:
+    if resident(x):
+        copies = plan_permute(x, axes, out=out, dtype=dtype, order=order)[1]
+        return "permute, on the GPU", [str(launch) for _, launch, _ in copies]
+    return _copy("permute", *permuted_pair(x, axes, out, dtype, order)[::-1])
+
+
+def _copyto(dst: Any, src: Any) -> Description:
+    if resident(dst):
+        return "copyto, on the GPU", [str(launch) for _, launch, _ in plan_copyto(dst, src)]
+    return _copy("copyto", *copied_pair(dst, src))
+
+
+def _copy(function: str, destination: Array, source: Array) -> Description:
+    title = f"{function}: {source.dtype} -> {destination.dtype} {destination.shape}"
+    tiling = tiling_for(destination, source)
+    if tiling is None:
+        sizes = source.itemsize, destination.itemsize
+        merged = plan_permutation(source.shape, source.strides, destination.strides, sizes)
+        return title, [f"{merged}, handed to NumPy"]
+    overlap = np.may_share_memory(destination, source)
+    return title, [*["the source is copied first, since the arrays overlap"] * overlap, tiling]
+
+
 _DESCRIBERS: dict[Callable[..., Any], Callable[..., Description]] = {
     matmul: _matmul,
     qmatmul: _qmatmul,
+    permute: _permute,
+    copyto: _copyto,
 }

@@ -12,8 +12,7 @@ from matmill.formats.elements import DTYPES, Array, DType
 from matmill.formats.header import Header, parse_header
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32
-from matmill.kernels.outer import CACHE_LINE
-from matmill.layout.axes import Shape
+from matmill.layout.axes import CACHE_LINE, Shape
 from matmill.ops import storage
 from matmill.ops.arrays import as_array, as_bytes, check_choice
 from matmill.plan.packing import choose_panels

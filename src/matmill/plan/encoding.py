@@ -21,10 +21,9 @@ from matmill.kernels.driver import (
 )
 from matmill.kernels.finish import BlockStrides, Finish
 from matmill.kernels.grid import JOB_SLOT, SCRATCH_SLOT, Address, Job
-from matmill.kernels.outer import CACHE_LINE
 from matmill.kernels.stage import Stage
 from matmill.kernels.window import Staging
-from matmill.layout.axes import Strides, ceil_div, round_up
+from matmill.layout.axes import CACHE_LINE, Strides, ceil_div, padded_pitch, round_up
 from matmill.plan.method import Method
 from matmill.plan.problem import DEPTH_SLOT, Product, View
 from matmill.plan.product import Plan
@@ -48,11 +47,6 @@ def encode(plan: Plan, free_slot: int) -> Encoded:
     """`free_slot` is the first slot after the problem's own arrays."""
     encoder = _Encoder(plan, free_slot)
     return Encoded(encoder.job(), encoder.shared_bytes)
-
-
-def _pitch(size: int) -> int:
-    """An odd number of cache lines, so that rows spread over all the sets of the cache."""
-    return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE
 
 
 class _Sums(NamedTuple):
@@ -179,7 +173,7 @@ class _Encoder:
 
     def _place_sums(self, product: Product, method: Method) -> _Sums:
         rows, columns, size = self.blocks.rows, self.blocks.columns, product.accumulator.size
-        across, down = _pitch(columns * size), _pitch(rows * size)
+        across, down = padded_pitch(columns * size), padded_pitch(rows * size)
         if self.plan.turned and method.inner:  # This kernel stores through any strides.
             stride, step, length = size, down, down * columns
         else:
@@ -209,7 +203,7 @@ class _Encoder:
                 chunk=method.chunk * factor.depth_stride,
             )
             return self._side(product, -2, None), place
-        pitch = _pitch(method.lhs_bytes)
+        pitch = padded_pitch(method.lhs_bytes)
         held = self.blocks.holds_lhs
         operand, chunk = self._staged(pitch * self.blocks.rows, held, product, method)
         source = self._side(product, -2, method.stage_lhs, held, pitch, 0)
@@ -221,7 +215,7 @@ class _Encoder:
         factor, view, layout, width = product.rhs, product.rhs.view, method.rhs, method.tile_columns
         if method.stage_rhs:
             stride = (
-                _pitch(method.chunk * layout.element.size)
+                padded_pitch(method.chunk * layout.element.size)
                 if method.inner
                 else width * layout.step_bytes
             )

@@ -8,9 +8,19 @@ from matmill.plan.problem import Factor
 from matmill.plan.product import Plan
 from matmill.plan.staging import Stager
 from matmill.plan.tiles import dot_kernels
+from matmill.plan.tiling import Tiling
 
 
-def facts(plan: Plan) -> list[tuple[str, str]]:
+def facts(plan: Plan | Tiling) -> list[tuple[str, str]]:
+    if isinstance(plan, Tiling):
+        mover = plan.mover
+        stores = "streamed" if mover.streams else "stored"
+        return [
+            ("target", mover.target.name),
+            ("kind", str(plan.permutation)),
+            ("tile", f"{plan.rows.tile} x {plan.columns.tile}, {mover.fill} and {stores}"),
+            ("threads", str(plan.threads)),
+        ]
     problem, blocks = plan.problem, plan.blocks
     stack = f"{problem.matrices} x " if problem.matrices > 1 else ""
     how = ", computed as its transpose" if plan.transposed else ""
@@ -39,8 +49,10 @@ def facts(plan: Plan) -> list[tuple[str, str]]:
     ]
 
 
-def kernels(plan: Plan) -> list[Kernel]:
+def kernels(plan: Plan | Tiling) -> list[Kernel]:
     """The dot kernels, then those that stage and finish."""
+    if isinstance(plan, Tiling):
+        return [plan.mover]
     dots = [kernel for number in range(len(plan.methods)) for kernel in dot_kernels(plan, number)]
     stages = [stage for method in plan.methods for stage in (method.stage_lhs, method.stage_rhs)]
     return [kernel for kernel in (*dots, *stages, plan.finish) if kernel is not None]

@@ -4,8 +4,8 @@ from matmill.formats.blocks import Blocks
 from matmill.jit.compiler import Kernel
 from matmill.kernels.block_dot import BlockDot
 from matmill.kernels.inner import InnerDot
-from matmill.kernels.outer import CACHE_LINE, OuterDot
-from matmill.layout.axes import ceil_div
+from matmill.kernels.outer import OuterDot
+from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.plan.product import Plan
 
 # Less rhs than this is in the L2 cache already.

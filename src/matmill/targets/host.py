@@ -27,6 +27,8 @@ class Caches(NamedTuple):
 
     l1: int = 32 << 10
     l2: int = 512 << 10
+    #: Shared with other cores.
+    l3: int = 16 << 20
 
 
 def name() -> str:
@@ -54,7 +56,11 @@ def caches() -> Caches:
         sizes = {"l1": _sysctl("hw.l1dcachesize"), "l2": _sysctl("hw.l2cachesize") // sharers}
     for index in (_CPUS / "cpu0/cache").glob("index*"):
         level, size = _read(index / "level"), _read(index / "size")
-        if level in ("1", "2") and size.endswith("K") and _read(index / "type") != "Instruction":
+        if (
+            level in ("1", "2", "3")
+            and size.endswith("K")
+            and _read(index / "type") != "Instruction"
+        ):
             sizes[f"l{level}"] = int(size[:-1]) << 10
     return Caches(**{level: size for level, size in sizes.items() if size})
 

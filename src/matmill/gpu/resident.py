@@ -1,0 +1,63 @@
+"""An array on a GPU, whichever library it belongs to."""
+
+import importlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from types import ModuleType
+from typing import Any, Self
+
+from matmill.gpu.launch import Launch
+from matmill.layout.axes import Shape, Strides
+from matmill.plan.permutation import Permutation
+
+
+class Resident(ABC):
+    shape: Shape
+    #: In bytes.
+    strides: Strides
+    itemsize: int
+    #: The library's own.
+    dtype: Any
+    device: Any
+
+    @property
+    @abstractmethod
+    def native(self) -> Any:
+        """The array as its user knows it."""
+
+    @property
+    @abstractmethod
+    def allocation(self) -> tuple[Hashable, int, int]:
+        """Its memory's identity and size, and how far into that its first element lies."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, strides: Strides) -> Self:
+        """A new array of this type on this device, with no gaps."""
+
+    @abstractmethod
+    def converted(self, dtype: Any) -> Self: ...
+
+    @abstractmethod
+    def plan(self, permutation: Permutation, destination: Self) -> Launch: ...
+
+    @abstractmethod
+    def run(self, launch: Launch, destination: Self) -> None:
+        """Queue the copy from this array."""
+
+    def check_extent(self, name: str) -> None:
+        _, size, start = self.allocation
+        if min(self.shape, default=0) < 0 or math.prod(self.shape) * self.itemsize >= 1 << 62:
+            raise ValueError(f"{name} has the impossible shape {self.shape}")
+        ends = [(length - 1) * s for length, s in zip(self.shape, self.strides, strict=True)]
+        low = start + sum(end for end in ends if end < 0)
+        high = start + sum(end for end in ends if end > 0) + self.itemsize
+        if all(self.shape) and (low < 0 or high > size):
+            raise ValueError(f"{name} covers bytes {low} to {high} of an allocation of {size}")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{module} is missing: install matmill[{extra}]") from error
