@@ -9,7 +9,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import matmill as mm
-from benchmarks import ceilings, floats, fused, permutations, quantized
+from benchmarks import ceilings, floats, fused, permutations, quantized, tensors
 from benchmarks.harness import OURS, Case, race, wrong_results
 from matmill.targets import host, selection
 
@@ -22,6 +22,8 @@ SUITES = {
     "int8": (quantized.int8, 1.2, 0.9),
     "blocks": (quantized.blocks, 1.8, 1.0),
     "permute": (permutations.permute, 3.5, 1.0),
+    "contract": (tensors.contract, 1.3, 0.9),
+    "conv": (tensors.conv, 1.0, 0.7),
 }
 
 

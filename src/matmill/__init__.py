@@ -3,6 +3,9 @@
 from matmill.files.load import load
 from matmill.files.native import save
 from matmill.ops.activations import gelu, leaky_relu, relu, sigmoid, silu
+from matmill.ops.contraction.einsum import einsum, tensordot
+from matmill.ops.convolution.conv import conv
+from matmill.ops.convolution.weights import PackedConv, pack_conv
 from matmill.ops.explain import explain
 from matmill.ops.fusion.fuse import fuse
 from matmill.ops.importers import from_blocks, from_quantized
@@ -17,7 +20,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Packed",
+    "PackedConv",
+    "conv",
     "copyto",
+    "einsum",
     "explain",
     "fixed_point",
     "from_blocks",
@@ -31,6 +37,7 @@ __all__ = [
     "matmul",
     "num_threads",
     "pack",
+    "pack_conv",
     "packed_nbytes",
     "permute",
     "qmatmul",
@@ -41,4 +48,5 @@ __all__ = [
     "set_num_threads",
     "sigmoid",
     "silu",
+    "tensordot",
 ]

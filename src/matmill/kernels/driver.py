@@ -3,107 +3,32 @@
 The driver knows no types. It calls the stage, dot and finish kernels that the job names.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.records import WORD, Field, Nested, Record
-from matmill.jit.types import pointer
+from matmill.jit.records import WORD
+from matmill.jit.types import f32, i64, pointer
 from matmill.jit.values import Operand, Value
 from matmill.kernels.finish import FINISH, BlockStrides
 from matmill.kernels.grid import WORK, Address, Integer, Item
+from matmill.kernels.multiplication import (
+    FINISH_OPERANDS,
+    FIRST_COLUMN,
+    FIRST_K,
+    FIRST_ROW,
+    HELD_PER_PRODUCT,
+    NO_OPERAND,
+    Held,
+    Multiplication,
+    Place,
+    Product,
+    Source,
+)
 from matmill.kernels.tiles import DOT, DotCall, Rows
-from matmill.kernels.window import STAGE, Staging
-
-#: The grid's first operands count an item's first row, column and k. The finish's follow.
-FIRST_ROW, FIRST_COLUMN, FIRST_K, FINISH_OPERANDS = range(4)
-NO_OPERAND = -1
-HELD_PER_PRODUCT = 4
-
-
-class Place(Record):
-    """One operand of the dot kernel within a block: a `Rows`, and how it moves."""
-
-    operand = Field()
-    stride = Field()
-    step = Field()
-    next = Field()
-    #: To the next panel of columns, and to the next chunk of k.
-    panel = Field()
-    chunk = Field()
-
-
-class Held(Record):
-    """In scratch: which lines of which matrix are staged."""
-
-    matrix = Field(pointer)
-    first_line = Field()
-
-
-class Source(Record):
-    """A kernel that reads one factor of a product. It may be null."""
-
-    staging = Nested(Staging)
-    operand = Field()
-    #: Where in scratch its `Held` lies, if all that it writes stays for the next item. Else -1.
-    held = Field()
-
-
-class Side(Record):
-    """What prepares one factor: a survey of its lines, and then the staging, which may use that."""
-
-    survey = Nested(Source)
-    #: The operand that receives the survey.
-    surveyed = Field()
-    stage = Nested(Source)
-
-
-class Product(Record):
-    depth = Field()
-    #: A sum along k is taken chunk by chunk within a segment, and then segment by segment.
-    chunk = Field()
-    segment = Field()
-    tile_rows = Field()
-    panel_width = Field()
-    #: For whole tiles, a narrow last panel, the rows left over, and both; then for `span` panels at
-    #: once, which gives very few rows enough sums to work on and streams to read.
-    dots = Nested(Address, 5)
-    span = Field()
-    lhs_side = Nested(Side)
-    rhs_side = Nested(Side)
-    lhs = Nested(Place)
-    #: For whole panels and for a narrow last one.
-    rhs = Nested(Place, 2)
-    sums = Nested(Place)
-    #: If the dot kernel stores the result itself, with no finish.
-    out = Nested(Place)
-    addend = Nested(Place)
-    #: Prefetch this far beyond what is being read. Zero: prefetch the panel that comes next.
-    lookahead = Field()
-    #: From the start of rhs to its start for the next item.
-    next_block = Field()
-    #: Between two segments' sums; their length as a flat row; the kernel that adds two.
-    segment_stride = Field()
-    segment_length = Field()
-    add = Field(pointer)
-    #: Transposes the sums, for a finish that runs down the columns.
-    turn = Nested(Staging)
-    turned = Field()
-
-
-class Multiplication(Record):
-    """The `details` of a job. Its products follow it, and then the finish's `BlockStrides`."""
-
-    rows = Field()
-    columns = Field()
-    block_rows = Field()
-    block_columns = Field()
-    products = Field()
-    #: The number of segments, if each is an item of its own. Whoever ends last adds them up.
-    split = Field()
-    finish = Field(pointer)
-    finish_turned = Field()
+from matmill.kernels.window import STAGE
 
 
 class Driver(NamedTuple):
@@ -203,8 +128,31 @@ class _Block:
     def _call(
         self, source: Source, window: Sequence[Operand], destination: Value, scales: Operand
     ) -> None:
-        staging, matrix = source.staging, self.item.address(source.operand)
-        self.fn.call(staging.kernel, STAGE, staging.address, matrix, *window, destination, scales)
+        fn, staging, matrix = self.fn, source.staging, self.item.address(source.operand)
+        with fn.branch(source.run == 0) as (whole, gathered):
+            with whole:
+                fn.call(
+                    staging.kernel, STAGE, staging.address, matrix, *window, destination, scales
+                )
+            with gathered:
+                self._gather(source, matrix, window, destination, fn.coerce(scales, pointer))
+
+    def _gather(
+        self, source: Source, matrix: Value, window: Sequence[Operand], start: Value, scales: Value
+    ) -> None:
+        """Call the kernel on each rectangle that strides describe, in the order of k."""
+        fn, staging = self.fn, source.staging
+        first_line, lines, first_k, depth = (fn.coerce(number, i64) for number in window)
+        offsets = Integer(self.item.job.address + source.runs)
+        with _pieces(fn, first_line, lines, source.line_run) as (line, outer, within, height):
+            corner = matrix + outer * source.line_jump
+            with _pieces(fn, first_k, depth, source.run) as (k, run, inside, width):
+                destination = start + (line * source.line_bytes + k * source.k_bytes)
+                # A survey is given its own results so far, and a stage those of the survey.
+                so_far = (k > 0).select(destination, 0)
+                given = (source.k_bytes == 0).select(so_far, scales + line * f32.size)
+                piece = (corner + offsets[run].value, within, height, inside, width)
+                fn.call(staging.kernel, STAGE, staging.address, *piece, destination, given)
 
     def _start(self, place: Place, chunk: Operand, panel: Operand) -> Value:
         return self.item.address(place.operand) + (chunk * place.chunk + panel * place.panel)
@@ -265,3 +213,14 @@ class _Block:
     @staticmethod
     def _aim(rows: Rows, place: Place, start: Value) -> None:
         rows.start, rows.stride, rows.step, rows.next = start, place.stride, place.step, place.next
+
+
+@contextmanager
+def _pieces(fn: Function, first: Value, count: Value, run: Value) -> Iterator[tuple[Value, ...]]:
+    """Loop over a range, cut where runs end: how far in, which run, where in it, and how long."""
+    done = fn.variable(0)
+    with fn.repeat(lambda: done.value < count):
+        within = (first + done.value) % run
+        length = (run - within).at_most(count - done.value)
+        yield done.value, (first + done.value) // run, within, length
+        done.value += length

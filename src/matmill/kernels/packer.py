@@ -19,6 +19,8 @@ class Packing(Record):
     end = Field()
     block_lines = Field()
     block_depth = Field()
+    #: Whether the call brings scales.
+    scaled = Field()
 
 
 class Packer(NamedTuple):
@@ -36,5 +38,6 @@ class Packer(NamedTuple):
             line, k = item.number(FIRST_LINE), item.number(FIRST_K)
             lines = (job.end - line).at_most(job.block_lines)
             depth = (staging.depth - k).at_most(job.block_depth)
-            source, *rest = map(item.address, (SOURCE, DESTINATION, SCALES))
+            source = item.address(SOURCE)
+            rest = item.address(DESTINATION), (job.scaled != 0).select(item.address(SCALES), 0)
             fn.call(staging.kernel, STAGE, staging.address, source, line, lines, k, depth, *rest)

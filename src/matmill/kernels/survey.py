@@ -24,6 +24,8 @@ def scale_for(largest: Value) -> Value:
 
 
 class Survey(NamedTuple):
+    """If the window's `scales` is not null, it goes on from the results of earlier k."""
+
     target: Target
     source: Strided | Panels
     along_depth: bool
@@ -49,6 +51,10 @@ class Survey(NamedTuple):
             x = window.read(self.source, self.along_depth, (line, k), lanes, count)
             return total + x.cast(self.result) if sums else total.at_least(magnitude(x))
 
+        def merged(total: Value, earlier: Value) -> Value:
+            return total + earlier if sums else scale_for(total).bitcast(u32).at_least(earlier)
+
+        resumes = window.scales != 0
         if self.along_depth:
             with fn.loop(window.lines) as line:
                 total = fn.variable(fn.constant(type, 0))
@@ -57,22 +63,20 @@ class Survey(NamedTuple):
                     total.value = include(total.value, line, k, count)
 
                 sweep(fn, window.depth, lanes, step)
-                result = total.value.reduce("add" if sums else "umax")
-                (window.destination + line * size).store(result if sums else scale_for(result))
+                address = window.destination + line * size
+                earlier = resumes.select(address.load(type.scalar), 0)
+                address.store(merged(total.value.reduce("add" if sums else "umax"), earlier))
             return
 
         # Lines run across the lanes. Their totals wait in the destination for the next few k.
-        with fn.loop(window.depth.at_least(1), step=16) as first:
-            end = (first + 16).at_most(window.depth)
+        with fn.loop(window.depth.at_least(1), step=32) as first:
 
             def some_lines(line: Value, count: Count) -> None:
-                address = window.destination + line * size
-                total = fn.variable((first > 0).select(load_vector(fn, address, type, count), 0))
-                with fn.loop(end, start=first) as k:
+                total = fn.variable(fn.constant(type, 0))
+                with fn.loop((first + 32).at_most(window.depth), start=first) as k:
                     total.value = include(total.value, line, k, count)
-                if not sums:
-                    scales = scale_for(total.value).bitcast(u32)
-                    total.value = (end == window.depth).select(scales, total.value)
-                store_vector(fn, address, total.value, count)
+                address = window.destination + line * size
+                earlier = (resumes | (first > 0)).select(load_vector(fn, address, type, count), 0)
+                store_vector(fn, address, merged(total.value, earlier), count)
 
             sweep(fn, window.lines, lanes, some_lines)

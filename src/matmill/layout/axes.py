@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from itertools import zip_longest
 from typing import NamedTuple
 
+import numpy as np
+
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 
@@ -45,6 +47,14 @@ def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
         else:
             merged.append(axis)
     return merged
+
+
+def offset_table(axes: Iterable[tuple[int, int]]) -> bytes:
+    """Every offset, as int64, of axes given as (length, stride), outermost first."""
+    offsets = np.zeros(1, np.int64)
+    for length, stride in axes:
+        offsets = np.add.outer(offsets, np.arange(length) * stride).ravel()
+    return offsets.tobytes()
 
 
 def compact_strides(shape: Shape, itemsize: int) -> Strides:

@@ -25,9 +25,16 @@ def overlaps_itself(array: NDArray[Any]) -> bool:
     return False
 
 
+def stand_in(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    """An array that only describes a layout. It has no memory, and must never be read."""
+    return as_strided(np.empty(1, dtype), shape, strides, writeable=False)
+
+
 def strides_overlap(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
-    """`overlaps_itself` for an array that is not in this memory. Its stand-in is never read."""
-    return overlaps_itself(as_strided(np.empty(1, f"V{itemsize}"), shape, strides))
+    """`overlaps_itself` for an array that is not in this memory."""
+    return overlaps_itself(stand_in(shape, strides, np.dtype(f"V{itemsize}")))
 
 
 def same_elements(a: NDArray[Any], b: NDArray[Any]) -> bool:

@@ -52,3 +52,8 @@ def silu(x: Any) -> Any:
 def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x))"""
     return apply("sigmoid", np.exp, x)
+
+
+def activate(name: str | None, x: Any) -> Any:
+    """What `activation=name` does."""
+    return x if name is None else apply(name, np.positive if name == "relu" else np.exp, x)

@@ -10,6 +10,8 @@ from matmill.formats.elements import Array
 from matmill.gpu.arrays import plan_copyto, plan_permute, resident
 from matmill.jit.compiler import assembly
 from matmill.ops.arrays import as_output
+from matmill.ops.contraction.einsum import einsum, einsum_call, tensordot, tensordot_call
+from matmill.ops.convolution.conv import Convolution, conv
 from matmill.ops.fusion.fuse import Fused
 from matmill.ops.launch import plan_here
 from matmill.ops.matmul import as_extras, check_matmul, describe, matmul, overlaps
@@ -134,4 +136,7 @@ _DESCRIBERS: dict[Callable[..., Any], Callable[..., Description]] = {
     qmatmul: _qmatmul,
     permute: _permute,
     copyto: _copyto,
+    einsum: lambda *given, **named: ("einsum", einsum_call(*given, **named).steps()),
+    tensordot: lambda *given, **named: ("tensordot", tensordot_call(*given, **named).steps()),
+    conv: lambda *given, **named: ("conv", Convolution(*given, **named).steps()),
 }

@@ -10,6 +10,7 @@ from matmill.kernels.grid import FIRST_SLOT
 from matmill.plan.encoding import encode
 from matmill.plan.problem import Problem
 from matmill.plan.product import Plan, plan_product
+from matmill.plan.tiling import Tiling, encode_tiling
 from matmill.runtime.memory import this_thread
 from matmill.runtime.pool import runner
 from matmill.runtime.threads import get_num_threads
@@ -28,8 +29,11 @@ class Launch:
 
     __slots__ = ("job", "run")
 
-    def __init__(self, problem: Problem, arrays: int) -> None:
-        self.job, shared_bytes = encode(plan_here(problem), FIRST_SLOT + arrays)
+    def __init__(self, work: Problem | Tiling, arrays: int) -> None:
+        if isinstance(work, Tiling):
+            self.job, shared_bytes = encode_tiling(work), 0
+        else:
+            self.job, shared_bytes = encode(plan_here(work), FIRST_SLOT + arrays)
         self.run = run = runner()
         if shared_bytes:
             self.run = lambda *arguments: run(*arguments, np.empty(shared_bytes, np.uint8))

@@ -12,7 +12,7 @@ from matmill.layout.axes import Strides, broadcast_strides, compact_strides
 from matmill.ops.operands import Frame, Operand, are_bytes, are_integers, natural_dtype
 from matmill.ops.packed import Packed
 from matmill.ops.storage import packed_factor, plain_factor
-from matmill.plan.problem import DEPTH_SLOT, Factor, Problem, Product, Surveyed, View
+from matmill.plan.problem import DEPTH_SLOT, Factor, Gather, Problem, Product, Surveyed, View
 from matmill.targets import selection
 
 #: The longest sums that always fit int32: of bytes less zero points, and of quantized activations.
@@ -25,22 +25,22 @@ class Argument(NamedTuple):
 
     value: Operand
     slot: int
+    gather: Gather | None = None
 
 
 class _Side:
     """One operand of a product that is being lowered."""
 
     def __init__(self, argument: Argument, side: str, rank: int) -> None:
-        self.operand, self.slot = argument
+        self.operand, self.slot, gather = argument
         self.side, self.rank = side, rank
         self.packed = self.operand if isinstance(self.operand, Packed) else None
         if isinstance(self.operand, Packed):
             factor = packed_factor(self.operand._header, self.slot)
         else:
             factor = plain_factor(self.operand, side, self.slot)
-        self.factor: Factor = factor._replace(
-            view=factor.view._replace(strides=self._spread(factor.view.strides))
-        )
+        view = factor.view._replace(strides=self._spread(factor.view.strides))
+        self.factor: Factor = factor._replace(view=view, gather=gather)
 
     def per_line(self, element: Type, offset: int) -> View:
         """One of the numbers that a packed operand keeps for each line."""

@@ -10,11 +10,10 @@ from matmill.formats.elements import Array, DType, element_of, is_number, is_rea
 from matmill.gpu.arrays import resident
 from matmill.gpu.tiles import chosen_tiles
 from matmill.ops.arrays import NotYet, as_array, as_output, check_choice
-from matmill.ops.launch import prepared_calls
+from matmill.ops.launch import Launch, prepared_calls
 from matmill.plan.permutation import checked_axes, plan_permutation, source_strides
-from matmill.plan.tiling import Tiling, encode_tiling, plan_tiling
+from matmill.plan.tiling import Tiling, plan_tiling
 from matmill.runtime.memory import aligned_bytes, this_thread
-from matmill.runtime.pool import runner
 from matmill.runtime.threads import get_num_threads
 from matmill.targets import host, selection
 
@@ -116,14 +115,14 @@ def copy(destination: Array, source: Array) -> None:
     prepared = prepared_calls.get(key)
     if prepared is None:
         tiling = tiling_for(destination, source)
-        prepared = prepared_calls.remember(key, (tiling and encode_tiling(tiling), runner()))
-    job, run = prepared
-    if job is None:
+        prepared = prepared_calls.remember(key, [tiling and Launch(tiling, 2)])
+    (launch,) = prepared
+    if launch is None:
         np.copyto(destination, source, "unsafe")
     elif np.may_share_memory(destination, source):
         copy(destination, permute(source, tuple(range(source.ndim))))
     else:
-        run(job, this_thread.scratch, source, destination)
+        launch.run(launch.job, this_thread.scratch, source, destination)
 
 
 def tiling_for(destination: Array, source: Array) -> Tiling | None:

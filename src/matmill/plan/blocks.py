@@ -122,7 +122,7 @@ def choose_blocks(
 
 def _whole(depth: int, method: Method, chunk_bytes: int) -> int:
     """An upper bound on the bytes that a staged line takes, padding included."""
-    return ceil_div(max(depth, 1), method.chunk) * (chunk_bytes + 128)
+    return ceil_div(max(depth, 1), method.chunk) * (chunk_bytes + 192)
 
 
 def _fit(length: int, most: int, unit: int) -> int:

@@ -8,26 +8,26 @@ from matmill.formats.elements import Array
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import Kernel, address_of
-from matmill.kernels import driver
-from matmill.kernels.driver import (
+from matmill.kernels import multiplication
+from matmill.kernels.driver import Driver
+from matmill.kernels.finish import BlockStrides, Finish
+from matmill.kernels.grid import JOB_SLOT, SCRATCH_SLOT, Address, Job
+from matmill.kernels.multiplication import (
     HELD_PER_PRODUCT,
     NO_OPERAND,
-    Driver,
     Held,
     Multiplication,
     Place,
     Side,
     Source,
 )
-from matmill.kernels.finish import BlockStrides, Finish
-from matmill.kernels.grid import JOB_SLOT, SCRATCH_SLOT, Address, Job
 from matmill.kernels.stage import Stage
 from matmill.kernels.window import Staging
-from matmill.layout.axes import CACHE_LINE, Strides, ceil_div, padded_pitch, round_up
+from matmill.layout.axes import CACHE_LINE, Strides, ceil_div, offset_table, padded_pitch, round_up
 from matmill.plan.method import Method
-from matmill.plan.problem import DEPTH_SLOT, Product, View
+from matmill.plan.problem import DEPTH_SLOT, Factor, Gather, Product, View
 from matmill.plan.product import Plan
-from matmill.plan.staging import plan_survey
+from matmill.plan.staging import Stager, plan_survey
 from matmill.plan.tiles import dot_kernels, lookahead
 from matmill.runtime.job import Grid
 from matmill.runtime.memory import SCRATCH_BYTES
@@ -67,7 +67,8 @@ class _Encoder:
     def __init__(self, plan: Plan, free_slot: int) -> None:
         self.plan, self.problem, self.blocks = plan, plan.problem, plan.blocks
         self.free_slot = free_slot
-        self.shared_bytes = 0
+        self.shared_bytes = self.tables_offset = 0
+        self.tables = b""
         self.scratch_used = round_up(HELD_PER_PRODUCT * len(plan.methods) * Held.size, CACHE_LINE)
         self.holds = itertools.count(step=Held.size)
         *self.batch, self.rows, self.columns = plan.problem.shape
@@ -103,6 +104,8 @@ class _Encoder:
                 row, column = view.strides[:-3:-1] if plan.turned else view.strides[-2:]
                 finish_strides.append(BlockStrides.pack(row=row, column=column))
 
+        records = Multiplication.size + len(pairs) * multiplication.Product.size
+        self.tables_offset = Job.size + records + len(finish_strides) * BlockStrides.size
         products = [self._product(i, *pair, sums[i]) for i, pair in enumerate(pairs)]
         header = Multiplication.pack(
             rows=self.rows,
@@ -114,7 +117,7 @@ class _Encoder:
             finish=_address(plan.finish),
             finish_turned=plan.turned,
         )
-        details = b"".join([header, *products, *finish_strides])
+        details = b"".join([header, *products, *finish_strides, self.tables])
         return self.grid.job(Driver(BASELINE), details, plan.cycles, plan.threads)
 
     def _product(self, number: int, product: Product, method: Method, sums: _Sums) -> bytes:
@@ -136,7 +139,7 @@ class _Encoder:
                 plan.target, Strided(product.accumulator), False, Panels(product.accumulator, 1)
             )
 
-        return driver.Product.pack(
+        return multiplication.Product.pack(
             depth=product.depth,
             chunk=method.chunk,
             segment=method.segment,
@@ -168,7 +171,7 @@ class _Encoder:
                 depth_stride=sums.stride,
                 panel_stride=sums.final_stride,
             ),
-            turned=driver.FINISH_OPERANDS + number,
+            turned=multiplication.FINISH_OPERANDS + number,
         )
 
     def _place_sums(self, product: Product, method: Method) -> _Sums:
@@ -203,7 +206,7 @@ class _Encoder:
                 chunk=method.chunk * factor.depth_stride,
             )
             return self._side(product, -2, None), place
-        pitch = padded_pitch(method.lhs_bytes)
+        pitch = _row_pitch(method.lhs_bytes, factor)
         held = self.blocks.holds_lhs
         operand, chunk = self._staged(pitch * self.blocks.rows, held, product, method)
         source = self._side(product, -2, method.stage_lhs, held, pitch, 0)
@@ -215,7 +218,7 @@ class _Encoder:
         factor, view, layout, width = product.rhs, product.rhs.view, method.rhs, method.tile_columns
         if method.stage_rhs:
             stride = (
-                padded_pitch(method.chunk * layout.element.size)
+                _row_pitch(method.chunk * layout.element.size, factor)
                 if method.inner
                 else width * layout.step_bytes
             )
@@ -257,7 +260,7 @@ class _Encoder:
         self,
         product: Product,
         axis: int,
-        stage: Kernel | None,
+        stage: Stager | None,
         held: bool = False,
         panel_stride: int = 0,
         step_stride: int = 0,
@@ -268,7 +271,9 @@ class _Encoder:
             return Side.pack(survey=_NO_SOURCE, stage=_NO_SOURCE)
         matrix = self.grid.operand(view.slot, view.offset, (*view.strides[:-2], 0, 0, 0))
 
-        def source(kernel: Kernel | None, held: bool) -> bytes:
+        gather = self._gather(factor.gather, self.problem.shape[axis]) if factor.gather else {}
+
+        def source(kernel: Kernel | None, held: bool, line_bytes: int, k_bytes: int) -> bytes:
             staging = Staging.pack(
                 kernel=_address(kernel),
                 lines=self.problem.shape[axis],
@@ -278,15 +283,24 @@ class _Encoder:
                 panel_stride=panel_stride,
                 step_stride=step_stride,
             )
-            return Source.pack(
-                staging=staging, operand=matrix, held=next(self.holds) if held else -1
-            )
+            sizes = {"line_bytes": line_bytes, "k_bytes": k_bytes}
+            hold = next(self.holds) if held else -1
+            return Source.pack(staging=staging, operand=matrix, held=hold, **sizes, **gather)
 
+        to = stage.destination if isinstance(stage, Stage) else None
+        staged = source(stage, held, panel_stride, to.width * to.element.size if to else 0)
         if not surveyed:
-            return Side.pack(survey=_NO_SOURCE, stage=source(stage, held))
-        survey = plan_survey(factor, view.strides[axis], surveyed.result, self.plan.target)
-        receiver = driver.FINISH_OPERANDS + len(self.plan.methods) + surveyed.number
-        return Side.pack(survey=source(survey, True), surveyed=receiver, stage=source(stage, held))
+            return Side.pack(survey=_NO_SOURCE, stage=staged)
+        kernel = plan_survey(factor, view.strides[axis], surveyed.result, self.plan.target)
+        receiver = multiplication.FINISH_OPERANDS + len(self.plan.methods) + surveyed.number
+        survey = source(kernel, True, surveyed.result.size, 0)
+        return Side.pack(survey=survey, surveyed=receiver, stage=staged)
+
+    def _gather(self, gather: Gather, lines: int) -> dict[str, int]:
+        runs = self.tables_offset + len(self.tables)
+        self.tables += offset_table(gather.outer)
+        line_run, line_jump = gather.line_run or lines, gather.line_jump
+        return {"run": gather.run, "runs": runs, "line_run": line_run, "line_jump": line_jump}
 
     def _in_place(self, view: View, method: Method) -> bytes:
         stride, step = view.strides[-2:]
@@ -304,8 +318,8 @@ class _Encoder:
     def _moving(self, view: View) -> int:
         """An operand that points to the corner of each block of `view`."""
         if view.slot == DEPTH_SLOT:
-            record = Job.size + Multiplication.size + view.offset * driver.Product.size
-            return self.grid.operand(JOB_SLOT, record + driver.Product.offset_of("depth"))
+            record = Job.size + Multiplication.size + view.offset * multiplication.Product.size
+            return self.grid.operand(JOB_SLOT, record + multiplication.Product.offset_of("depth"))
         *batch, row, column = view.strides
         down = (
             batch.pop() * (self.blocks.rows // self.problem.rows)
@@ -324,6 +338,11 @@ class _Encoder:
         if self.scratch_used > SCRATCH_BYTES:
             raise MemoryError(f"the plan needs more scratch than a thread has: {self.plan}")
         return offset
+
+
+def _row_pitch(size: int, factor: Factor) -> int:
+    """A gathered run may start anywhere in a row, and is written in whole vectors."""
+    return padded_pitch(size + CACHE_LINE * bool(factor.gather))
 
 
 def _address(kernel: Kernel | None) -> int:

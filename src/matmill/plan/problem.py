@@ -33,6 +33,17 @@ class Surveyed(NamedTuple):
     number: int
 
 
+class Gather(NamedTuple):
+    """How a factor's k, and perhaps its lines, span more axes than its own strides describe."""
+
+    #: The length of the innermost axis of k, and the others as (length, stride), outermost first.
+    run: int
+    outer: tuple[tuple[int, int], ...]
+    #: The same for the lines, of which there may be one more axis. Only lhs may have it.
+    line_run: int = 0
+    line_jump: int = 0
+
+
 class Factor(NamedTuple):
     """One side of a product. Its view's stride is zero along the other side's lines."""
 
@@ -43,6 +54,7 @@ class Factor(NamedTuple):
     surveyed: Surveyed | None = None
     #: Whether the dot gets its bytes with the other signedness, 128 away from their values.
     flips: bool = False
+    gather: Gather | None = None
 
     @property
     def in_panels(self) -> bool:
@@ -63,7 +75,7 @@ class Factor(NamedTuple):
     @property
     def is_raw(self) -> bool:
         """Whether a dot kernel could read the values where they are."""
-        return not (self.view.swapped or self.flips or self.quantizes)
+        return not (self.view.swapped or self.flips or self.quantizes or self.gather)
 
 
 class Product(NamedTuple):
@@ -120,7 +132,9 @@ class Problem(NamedTuple):
             axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1])))
             return self._over([Axis(1, (0,) * len(rows.strides))] * (2 - len(axes)) + axes)
         batch = merge_axes(batch)
-        if not any(product.lhs.in_panels for product in self.products):
+        if not any(
+            p.lhs.in_panels or (p.lhs.gather and p.lhs.gather.line_run) for p in self.products
+        ):
             for axis in sorted(batch, key=lambda axis: abs(axis.strides[0])):
                 shares_rhs = not any(axis.strides[1 : 2 * len(self.products) : 2])
                 if shares_rhs and (rows.length == 1 or axis.encloses(rows)):

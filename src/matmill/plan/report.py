@@ -17,7 +17,7 @@ def facts(plan: Plan | Tiling) -> list[tuple[str, str]]:
         stores = "streamed" if mover.streams else "stored"
         return [
             ("target", mover.target.name),
-            ("kind", str(plan.permutation)),
+            ("permute", str(plan.permutation)),
             ("tile", f"{plan.rows.tile} x {plan.columns.tile}, {mover.fill} and {stores}"),
             ("threads", str(plan.threads)),
         ]
@@ -62,6 +62,8 @@ def _source(factor: Factor, stage: Stager | None) -> str:
     stored = f"{factor.view.element}, {'packed' if factor.layout else 'plain'}"
     if isinstance(factor.layout, Blocks):
         stored = f"{factor.layout.bits}-bit codes in groups of {factor.layout.group_size}"
+    if factor.gather:
+        stored += f", gathered in runs of {factor.gather.run}"
     if factor.surveyed:
         stored += ", scaled line by line" if factor.quantizes else ", summed along k"
     if stage is None:

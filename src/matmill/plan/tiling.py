@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from matmill.formats.elements import Array
 from matmill.jit.types import Type
 from matmill.kernels.grid import FIRST_SLOT
 from matmill.kernels.mover import Fill, Move, Mover
-from matmill.layout.axes import CACHE_LINE, Axis, ceil_div, padded_pitch, round_up
+from matmill.layout.axes import CACHE_LINE, Axis, ceil_div, offset_table, padded_pitch, round_up
 from matmill.plan.permutation import DESTINATION, SOURCE, Permutation
 from matmill.runtime.job import Grid, threads_for
 from matmill.targets.host import Caches
@@ -61,10 +59,8 @@ class Span(NamedTuple):
         return Axis(ceil_div(length, self.block), tuple(self.block * s for s in strides))
 
     def offsets(self, array: int) -> bytes:
-        offsets = np.zeros(1, np.int64)
-        for length, strides in (*self.axes[:-1], self.axes[-1]._replace(length=self.block)):
-            offsets = np.add.outer(np.arange(length) * strides[array], offsets)
-        return offsets.tobytes()
+        axes = (self.axes[-1]._replace(length=self.block), *reversed(self.axes[:-1]))
+        return offset_table((length, strides[array]) for length, strides in axes)
 
 
 @dataclass(frozen=True)

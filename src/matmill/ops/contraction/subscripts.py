@@ -1,0 +1,116 @@
+"""From the ways of writing a contraction to plain labels, and the order in which to take it."""
+
+import importlib
+import operator
+import string
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from matmill.layout.axes import Shape
+
+Labels = tuple[int, ...]
+
+_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+_NO_MEMORY_LIMIT = 1 << 62
+#: With more operands, trying every order takes too long.
+_MOST_FOR_OPTIMAL = 5
+
+
+class Equation(NamedTuple):
+    """Letters are numbered from 0, and the axes of an ellipsis from -1, the last first."""
+
+    inputs: tuple[Labels, ...]
+    output: Labels
+
+    def lengths(self, shapes: Sequence[Shape]) -> dict[int, int]:
+        """Each label's length. As in NumPy, an operand may have 1 instead."""
+        lengths: dict[int, int] = {}
+        for number, (labels, shape) in enumerate(zip(self.inputs, shapes, strict=True)):
+            own: dict[int, int] = {}
+            for label, length in zip(labels, shape, strict=True):
+                known = own.setdefault(label, length)
+                if known != length or len({lengths.get(label, 1), length} - {1}) > 1:
+                    name = "the ellipsis" if label < 0 else repr(_LETTERS[label])
+                    other = known if known != length else lengths[label]
+                    raise ValueError(
+                        f"einsum: {name} has length {length} in operand {number} of shape {shape}, "
+                        f"but {other} elsewhere"
+                    )
+                lengths[label] = lengths.get(label, 1) if length == 1 else length
+        return lengths
+
+
+def as_subscripts(sublists: Sequence[Iterable[Any]], output: Iterable[Any] | None) -> str:
+    """The string for `einsum`'s other form."""
+
+    def text(sublist: Iterable[Any]) -> str:
+        labels = [x if x is Ellipsis else operator.index(x) for x in sublist]
+        if not all(x is Ellipsis or 0 <= x < len(_LETTERS) for x in labels):
+            raise ValueError(f"einsum: the labels {labels} must be from 0 to {len(_LETTERS) - 1}")
+        return "".join("..." if x is Ellipsis else _LETTERS[x] for x in labels)
+
+    return ",".join(map(text, sublists)) + ("" if output is None else f"->{text(output)}")
+
+
+def parse(subscripts: str, ranks: Sequence[int]) -> Equation:
+    left, arrow, right = subscripts.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(ranks):
+        raise ValueError(f"einsum: {subscripts!r} is for {len(terms)} operands, not {len(ranks)}")
+    inputs = []
+    for term, rank in zip(terms, ranks, strict=True):
+        inputs.append(_labels(term, max(rank - len(term.replace("...", "")), 0)))
+        if len(inputs[-1]) != rank:
+            raise ValueError(f"einsum: {term!r} does not describe an operand of {rank} axes")
+    counts = Counter(label for labels in inputs for label in labels)
+    broadcast = sum(label < 0 for label in counts)
+    if not arrow:
+        return Equation(tuple(inputs), tuple(sorted(x for x in counts if x < 0 or counts[x] == 1)))
+    output = _labels(right, broadcast)
+    if len(set(output)) < len(output) or not counts.keys() >= set(output):
+        raise ValueError(f"einsum: the output {right!r} repeats a label, or has one of no operand")
+    if broadcast and "..." not in right:
+        raise ValueError(f"einsum: the output {right!r} lacks the operands' ellipsis")
+    return Equation(tuple(inputs), output)
+
+
+def _labels(term: str, ellipsis_rank: int) -> Labels:
+    before, dots, after = term.partition("...")
+    if stray := set(before + after).difference(_LETTERS):
+        raise ValueError(f"einsum: {term!r} has {min(stray)!r}, but may hold letters and one '...'")
+    middle = range(-ellipsis_rank, 0) if dots else ()
+    return (*map(_LETTERS.index, before), *middle, *map(_LETTERS.index, after))
+
+
+def choose_path(
+    equation: Equation, lengths: dict[int, int], optimize: Any
+) -> list[tuple[int, ...]]:
+    """The operands to contract at each step. Its result goes to the end of the list."""
+    count = len(equation.inputs)
+    if optimize is False or optimize is None or len(lengths) > len(_LETTERS):
+        return [tuple(range(count))]
+    if optimize is True:
+        optimize = ("optimal" if count <= _MOST_FOR_OPTIMAL else "greedy", _NO_MEMORY_LIMIT)
+    letters = dict(zip(lengths, _LETTERS, strict=False))
+    *terms, output = (
+        "".join(map(letters.__getitem__, x)) for x in (*equation.inputs, equation.output)
+    )
+    text = f"{','.join(terms)}->{output}"
+    arrays = [np.broadcast_to(0.0, [lengths[label] for label in x]) for x in equation.inputs]
+    name = optimize[0] if isinstance(optimize, list | tuple) and optimize else optimize
+    if name in ("greedy", "optimal", "einsum_path"):
+        path = np.einsum_path(text, *arrays, optimize=optimize)[0][1:]
+    else:
+        try:
+            path = importlib.import_module("opt_einsum").contract_path(
+                text, *arrays, optimize=optimize
+            )[0]
+        except (ImportError, KeyError):
+            raise ValueError(
+                f"einsum: optimize is {optimize!r}, but must be True, False, 'greedy', 'optimal', "
+                "a path from np.einsum_path or, if opt_einsum is installed, one of its values"
+            ) from None
+    return [tuple(step) for step in path]

@@ -1,0 +1,91 @@
+"""The sizes of a convolution. One dimension is two, with a width of 1."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from matmill.layout.axes import Shape, ceil_div
+
+#: How much of the input is padded and turned channels-last at a time.
+_BAND_BYTES = 2 << 20
+_LARGEST_OPTION = 1 << 31
+
+
+class Extent(NamedTuple):
+    """One spatial axis."""
+
+    length: int
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def reach(self) -> int:
+        """How far a patch spreads."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def outputs(self) -> int:
+        return (self.before + self.length + self.after - self.reach) // self.stride + 1
+
+    def needed(self, outputs: int) -> int:
+        """How much padded input so many outputs read."""
+        return (outputs - 1) * self.stride + self.reach
+
+    def overlap(self, first: int, count: int) -> tuple[slice, slice]:
+        """What a stretch of the padded axis has of the input: as a part of it, and of the input."""
+        start = min(max(self.before - first, 0), count)
+        stop = max(min(self.before + self.length - first, count), start)
+        begin = max(first - self.before, 0)
+        return slice(start, stop), slice(begin, begin + stop - start)
+
+
+def extents(
+    lengths: Shape, kernel: Shape, stride: Any, padding: Any, dilation: Any
+) -> list[Extent]:
+    """Height and width, from `conv`'s arguments."""
+    strides, dilations = (
+        _per_axis("stride", stride, len(kernel), 1),
+        _per_axis("dilation", dilation, len(kernel), 1),
+    )
+    if not isinstance(padding, str):
+        pads = [(amount, amount) for amount in _per_axis("padding", padding, len(kernel), 0)]
+    elif padding == "valid" or (padding == "same" and set(strides) == {1}):
+        totals = [
+            (taps - 1) * d * (padding == "same") for taps, d in zip(kernel, dilations, strict=True)
+        ]
+        pads = [(total // 2, total - total // 2) for total in totals]
+    else:
+        raise ValueError(f"conv: padding is {padding!r}, but may be 'valid', or 'same' at stride 1")
+    axes = zip(lengths, kernel, strides, dilations, *zip(*pads, strict=True), strict=True)
+    result = list(map(Extent._make, axes))
+    if any(extent.outputs < 1 for extent in result):
+        reach = tuple(extent.reach for extent in result)
+        raise ValueError(
+            f"conv: the kernel spreads over {reach}, more than the padded input {lengths}"
+        )
+    return [*result, Extent(1)][:2]
+
+
+def bands(images: int, height: Extent, row_bytes: int) -> Iterator[tuple[slice, slice]]:
+    """The images and the output rows of each band: several whole images, or a part of one."""
+    most = max((_BAND_BYTES // row_bytes - height.reach) // height.stride + 1, 1)
+    rows = ceil_div(height.outputs, ceil_div(height.outputs, most))
+    together = max(_BAND_BYTES // (height.needed(height.outputs) * row_bytes), 1)
+    for first in range(0, images, together):
+        for row in range(0, height.outputs, rows):
+            yield (
+                slice(first, min(first + together, images)),
+                slice(row, min(row + rows, height.outputs)),
+            )
+
+
+def _per_axis(name: str, value: Any, rank: int, least: int) -> list[int]:
+    values = list(map(operator.index, value if isinstance(value, Iterable) else [value]))
+    if len(values) not in (1, rank) or not all(least <= v < _LARGEST_OPTION for v in values):
+        raise ValueError(
+            f"conv: {name} is {value!r}, but must be 1 or {rank} numbers from {least} up"
+        )
+    return values * (rank // len(values))
