@@ -1,13 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench cuda example
+.PHONY: run test fuzz emulate install-test lint bench cuda example
 
 run: .venv/has-core
 	$(BIN)/matmill bench
 
 test: .venv/has-test
 	$(BIN)/pytest -n auto
+
+fuzz: .venv/has-core
+	$(BIN)/python tests/fuzz.py
+
+emulate: .venv/has-test
+	tools/install_emulators
+	$(BIN)/pytest -n auto -m emulated
+
+install-test: .venv/has-test
+	$(BIN)/pytest -m installs
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from benchmarks.harness import Contestant
 
 _cpu = ctypes.CDLL(str(next((Path(ggml.__file__).parent / "lib").glob("*ggml-cpu*"))))
 _repack_buffer_type = _cpu._Z35ggml_backend_cpu_repack_buffer_typev
-_repack_buffer_type.restype = ctypes.c_void_p
+_repack_buffer_type.restype = _cpu.ggml_backend_cpu_buffer_type.restype = ctypes.c_void_p
 #: The formats that it can repack on every CPU with AVX2 or NEON's dot product.
 _REPACKED = ("q4_0", "q4_k")
 _silence = ggml.ggml_log_callback(lambda *message: None)
@@ -33,7 +33,7 @@ def multiply(x: np.ndarray, data: np.ndarray, format: str, threads: int) -> dict
     ggml.ggml_backend_cpu_set_n_threads(backend, threads)
     context, repacks = _context(), format in _REPACKED
     w = ggml.ggml_new_tensor_2d(context, gguf.GGMLQuantizationType[format.upper()], k, n)
-    buffer_type = _repack_buffer_type() if repacks else ggml.ggml_backend_cpu_buffer_type()
+    buffer_type = _repack_buffer_type() if repacks else _cpu.ggml_backend_cpu_buffer_type()
     ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
     ggml.ggml_backend_tensor_set(w, data.ctypes.data, 0, data.nbytes)
 

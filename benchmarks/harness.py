@@ -47,14 +47,17 @@ def wrong_results(case: Case) -> dict[str, float]:
     return {name: error for name, error in errors.items() if not error <= case.tolerance}
 
 
-def sample(run: Contestant) -> float:
-    """The median seconds of a call, over calls that take `SAMPLE` seconds together."""
+def sample(run: Contestant, seconds: float = SAMPLE) -> float:
+    """The median seconds of a call, over calls that take `seconds` together."""
+    start = time.perf_counter()
     run()
+    if (first := time.perf_counter() - start) > 1:
+        return first
     start = time.perf_counter()
     run()
     batch = max(1, int(2e-4 / (time.perf_counter() - start)))
     times = []
-    while len(times) < 3 or sum(times) * batch < SAMPLE:
+    while len(times) < 3 or sum(times) * batch < seconds:
         start = time.perf_counter()
         for _ in range(batch):
             run()

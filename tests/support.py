@@ -1,7 +1,5 @@
 """Operands in awkward places, and the oracle for float products."""
 
-import ctypes
-import mmap
 import os
 import subprocess
 import sys
@@ -12,7 +10,6 @@ import numpy as np
 import pytest
 
 import matmill as mm
-from matmill.formats.interchange import GGML
 
 FLOATS = [np.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")]
 LAYOUTS = ["C", "F", "gapped", "gapped F", "reversed", "unaligned", "swapped"]
@@ -36,15 +33,6 @@ def random_bits(rng, shape, dtype):
     return rng.integers(0, 256, (*shape, size), np.uint8).view(dtype).reshape(shape)
 
 
-def ggml_blocks(rng, format, k, n):
-    """Random bytes for at least k x n weights, with sensible numbers in their float16 scales."""
-    kind = GGML[format]
-    blocks = rng.integers(0, 256, (n, -(-k // kind.blocks.group), kind.block_bytes), np.uint8)
-    scales = blocks[..., -2:] if format == "q6_k" else blocks[..., : 4 if kind.blocks.offset else 2]
-    scales.view("f2")[...] = rng.uniform(-0.01, 0.01, scales.view("f2").shape)
-    return blocks.reshape(n, -1)
-
-
 def laid_out(array, layout):
     """The same values in another layout. `.base` is all of the memory, filled with 0xA5."""
     shape, dtype = array.shape, array.dtype
@@ -64,22 +52,6 @@ def only_elements_were_written(view):
     """Whether the bytes around a view from `laid_out` are as they were. Overwrites the view."""
     view[...] = np.full(view.itemsize, 0xA5, np.uint8).view(view.dtype)[0]
     return (view.base == 0xA5).all()
-
-
-def beside_protected_page(array, at_end=True):
-    """A copy that ends, or starts, at a page that may not be touched."""
-    page = mmap.PAGESIZE
-    size = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for offset in (0, page + size):
-        assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, 0) == 0
-        )
-    start = page + (size - array.nbytes if at_end else 0)
-    order = "F" if array.flags.f_contiguous else "C"
-    copy = np.ndarray(array.shape, array.dtype, memory, start, order=order)
-    copy[...] = array
-    return copy
 
 
 def packed(a, b, packing):

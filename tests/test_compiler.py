@@ -1,5 +1,9 @@
 """The builder's type checks, the objects that come out, and the disk cache."""
 
+import re
+import struct
+import sys
+
 import numpy as np
 import pytest
 from support import FLOATS, run_python
@@ -9,7 +13,8 @@ from matmill.jit import compiler
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import f16, f32, i64, pointer
-from matmill.plan import report
+from matmill.ops import storage
+from matmill.plan import packing, report
 from matmill.targets import selection
 
 PRODUCT = """
@@ -37,22 +42,84 @@ def test_the_builder_refuses_wrong_types_at_once():
             mistake()
 
 
-@pytest.mark.parametrize("any_target", selection.TARGETS, ids=str)
-def test_no_kernel_calls_a_library(monkeypatch, any_target):
-    """This needs no such CPU. A call would jump to address 0, or into a C library's arithmetic."""
-    monkeypatch.setattr(selection, "current", lambda: any_target)
-    kernels = {}
-    for a in FLOATS:
-        for b, n in zip(FLOATS, (1, 70, 35, 70), strict=True):
-            plan = mm.explain(
-                mm.matmul, np.ones((70, 50), a).T, np.ones((70, n), b), dtype=a
-            ).plans[0]
-            kernels |= {repr(kernel): kernel for kernel in report.kernels(plan)}
-    for kernel in kernels.values():
-        mnemonics = {
-            line.split()[0] for line in compiler.assembly(kernel).splitlines() if line.strip()
-        }
-        assert not mnemonics & {"callq", "bl", "blr"}, kernel
+@pytest.fixture(params=selection.TARGETS, ids=str)
+def any_target(request, monkeypatch):
+    """Plans are made for this target. Nothing may run, so the test needs no such CPU."""
+    monkeypatch.setattr(selection, "current", lambda: request.param)
+    monkeypatch.setattr(storage, "run_job", lambda *arrays: None)
+    monkeypatch.setattr(packing, "address_of", lambda kernel: 0)
+    return request.param
+
+
+def kernels_of(function, *arguments, **options):
+    return [
+        k
+        for plan in mm.explain(function, *arguments, **options).plans
+        for k in report.kernels(plan)
+    ]
+
+
+def undefined_symbols(code):
+    """Of an ELF object."""
+    sections = [
+        struct.unpack_from("<IIQQQQIIQQ", code, struct.unpack_from("<Q", code, 40)[0] + 64 * number)
+        for number in range(struct.unpack_from("<H", code, 60)[0])
+    ]
+    ((offset, size, strings),) = [section[4:7] for section in sections if section[1] == 2]
+    symbols = struct.iter_unpack("<IBBHQQ", code[offset : offset + size])
+    names = [name for name, _, _, section, _, _ in symbols if name and not section]
+    return [code[sections[strings][4] + name :].partition(b"\0")[0] for name in names]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
+def test_no_object_has_undefined_symbols(any_target):
+    """There is no run-time library, so a call into one would jump to address 0."""
+
+    @mm.fuse
+    def everything(x, whole):
+        real = mm.gelu(np.log(np.floor(x))) + np.tanh(np.exp(np.sqrt(x))) + whole
+        return (
+            real.astype("f2"),
+            real.astype("bfloat16"),
+            mm.saturate(real, "u8"),
+            mm.rescale(whole, 1, whole.dtype.itemsize),
+        )
+
+    ones = np.ones((70, 64))
+    kernels = kernels_of(everything, ones, ones.astype("i8"))
+    kernels += kernels_of(everything, ones.astype("f2"), ones.astype("u1"))
+    kernels += kernels_of(mm.permute, ones, dtype="f2")
+    for a, b, n in zip(
+        [*FLOATS, "u1", "i8"], [*FLOATS[::-1], "u1", "i2"], (1, 64, 35, 64, 35, 3), strict=True
+    ):
+        kernels += kernels_of(mm.matmul, ones.astype(a).T, ones[:, :n].astype(b), dtype=a)
+    for activations in ("int8", "exact"):
+        w = mm.from_blocks(np.zeros((19, 176), "u1"), "q5_k", activations=activations)
+        kernels += kernels_of(mm.matmul, np.ones((2, 256), "f2"), w)
+    for kernel in {repr(kernel): kernel for kernel in kernels}.values():
+        assert undefined_symbols(compiler.object_code(kernel)) == [], kernel
+
+
+@pytest.mark.parametrize(
+    "types", ["f4 f4", "f8 f8", "f2 f2", "bfloat16 bfloat16", "u1 i1", "i2 i2", "i4 i4"]
+)
+def test_the_inner_loop_keeps_its_vectors_in_registers(any_target, types):
+    a, b = types.split()
+    kernel = kernels_of(mm.matmul, np.ones((240, 256), a), mm.pack(np.ones((256, 256), b)))[0]
+    blocks = re.split(r"\n(?=\.?LBB\w+:)", compiler.assembly(kernel))
+    loops = [
+        block[: found.end()]
+        for block in blocks
+        if (found := re.search(rf"\s{re.escape(block.partition(':')[0])}\n", block))
+    ]
+    assert loops
+    spills = [
+        line
+        for loop in loops
+        for line in loop.splitlines()
+        if re.search(r"\(%rsp\).*mm\d|mm\d.*\(%rsp\)|\sq\d.*\[sp", line)
+    ]
+    assert spills == []
 
 
 def test_a_full_cache_spares_the_compiler_and_a_damaged_one_is_mended(tmp_path):

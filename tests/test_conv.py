@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import LAYOUTS, beside_protected_page, laid_out, needs_posix, random
+from memory import beside_protected_page
+from support import LAYOUTS, laid_out, needs_posix, random
 
 import matmill as mm
 from matmill.ops.convolution import geometry

@@ -7,9 +7,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from memory import ggml_blocks
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from support import downloaded, ggml_blocks, random
+from support import downloaded, random
 
 import matmill as mm
 from matmill.cli.main import main

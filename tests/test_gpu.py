@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support import assert_same_bits, beside_protected_page, random_bits
+from memory import beside_protected_page
+from support import assert_same_bits, random_bits
 
 import matmill as mm
 from matmill import gpu

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from memory import beside_protected_page
 from support import (
     LAYOUTS,
     PACKINGS,
-    beside_protected_page,
     each_packing,
     laid_out,
     needs_posix,

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from memory import beside_protected_page
 from support import (
     FLOATS,
     LAYOUTS,
     assert_same_bits,
-    beside_protected_page,
     laid_out,
     needs_posix,
     only_elements_were_written,

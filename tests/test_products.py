@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
+from memory import beside_protected_page
 from support import (
     FLOATS,
     LAYOUTS,
     PACKINGS,
     assert_product,
     assert_same_bits,
-    beside_protected_page,
     each_float,
     each_packing,
     laid_out,

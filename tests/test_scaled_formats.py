@@ -6,15 +6,8 @@ import pickle
 import gguf
 import numpy as np
 import pytest
-from support import (
-    assert_product,
-    assert_same_bits,
-    beside_protected_page,
-    ggml_blocks,
-    laid_out,
-    needs_posix,
-    random,
-)
+from memory import beside_protected_page, ggml_blocks
+from support import assert_product, assert_same_bits, laid_out, needs_posix, random
 
 import matmill as mm
 from matmill.formats.catalog import FORMATS, GROUP_FORMATS, has_scales

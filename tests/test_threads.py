@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import threadpoolctl
 from support import needs_posix, run_python
 
 import matmill as mm
@@ -151,3 +152,13 @@ def test_scratch_does_not_grow_with_the_operands():
         print(tracemalloc.get_traced_memory()[1])
     """
     assert int(run_python(code)) < 100_000
+
+
+def test_threadpoolctl_sees_and_limits_us():
+    before = mm.get_num_threads()
+    with threadpoolctl.threadpool_limits(before + 1):
+        (info,) = [
+            pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "matmill"
+        ]
+        assert info["num_threads"] == mm.get_num_threads() == before + 1
+    assert mm.get_num_threads() == before

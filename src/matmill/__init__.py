@@ -1,5 +1,8 @@
 """Fast matrix multiplication for NumPy: packed weights, mixed precision and fusion."""
 
+from importlib import import_module
+from types import ModuleType
+
 from matmill.files.load import load
 from matmill.files.native import save
 from matmill.ops.activations import gelu, leaky_relu, relu, sigmoid, silu
@@ -50,3 +53,10 @@ __all__ = [
     "silu",
     "tensordot",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`matmill.torch` imports PyTorch, so it is loaded only when it is asked for."""
+    if name == "torch":
+        return import_module("matmill.torch")
+    raise AttributeError(f"module 'matmill' has no attribute {name!r}")

@@ -45,21 +45,29 @@ def deferrable(function: Callable[P, T]) -> Callable[P, T]:
 
 def as_array(value: Any) -> Array:
     """`value` as an ndarray, without a copy if it has DLPack or the buffer protocol."""
+    array: Array = value
     if type(value) is np.ndarray:
-        return value
+        return array
     if issubclass(type(value), Deferred):
         raise NotYet(value)
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         if not value.is_cpu:
             raise TypeError(f"a tensor is on {value.device}, but must be on the CPU")
-        tensor = value.detach().resolve_conj().resolve_neg()
-        if tensor.dtype == torch.bfloat16:  # NumPy's DLPack does not know it.
-            return np.asarray(tensor.view(torch.int16).numpy()).view(BFLOAT16)
-        return np.asarray(tensor.numpy())
+        if value.dtype is torch.bfloat16:  # NumPy's DLPack does not know it.
+            array = value.resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
+        else:
+            array = value.numpy(force=True)
+        return array
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     return np.asarray(value)
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether `value` is a Dask array."""
+    dask = sys.modules.get("dask.array")
+    return dask is not None and isinstance(value, dask.Array)
 
 
 def as_output(function: str, value: Any, name: str = "out") -> Array:

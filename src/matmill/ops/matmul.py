@@ -11,7 +11,7 @@ from matmill.formats.elements import Array, DType, has_element, is_number, is_re
 from matmill.kernels.grid import FIRST_SLOT
 from matmill.layout.axes import Shape, broadcast_shapes, compact_strides
 from matmill.layout.overlap import same_elements
-from matmill.ops.arrays import NotYet, as_array, as_output, check_choice
+from matmill.ops.arrays import NotYet, as_array, as_output, check_choice, is_lazy
 from matmill.ops.launch import Launch, prepared_calls
 from matmill.ops.lowering import Argument, Lowering
 from matmill.ops.operands import (
@@ -57,7 +57,7 @@ def matmul(
     """`activation((a - a_zero_point) @ (b - b_zero_point) + bias)`, shaped as by `np.matmul`.
 
     Args:
-        a, b: Arrays of any strides, or `Packed` operands.
+        a, b: Arrays of any strides, or `Packed` operands. With a Dask array the result is lazy.
         out: Where to store the result. It may overlap the inputs.
         dtype: The result's type. By default it is `out`'s, or else NumPy's choice, except that
             8-bit integers give int32 when one is packed or has a zero point. Sums are taken in
@@ -73,17 +73,18 @@ def matmul(
     result = out_key = extras_key = None
     extras: dict[str, Array] = _NO_EXTRAS
     try:
-        if type(a) is np.ndarray:
+        if type(a) is np.ndarray and type(b) is Packed:
+            a_memory, a_key, b_memory, b_key = a, (a.shape, a.strides, a.dtype), b._bytes, b._key
+        elif type(a) is type(b) is np.ndarray:
             a_memory, a_key = a, (a.shape, a.strides, a.dtype)
+            b_memory, b_key = b, (b.shape, b.strides, b.dtype)
+        elif is_lazy(a) or is_lazy(b):
+            from matmill.ops.lazy import lazy_matmul
+
+            return lazy_matmul(a, b, out, dtype, activation, bias, a_zero_point, b_zero_point)
         else:
             a, b = with_one_unpacked(a, b) if must_unpack_one(a, b) else (a, b)
-            a, a_memory, a_key = describe(a)
-        if type(b) is np.ndarray:
-            b_memory, b_key = b, (b.shape, b.strides, b.dtype)
-        elif type(b) is Packed:
-            b_memory, b_key = b._bytes, b._key
-        else:
-            b, b_memory, b_key = describe(b)
+            (a, a_memory, a_key), (b, b_memory, b_key) = describe(a), describe(b)
         if not (bias is None and a_zero_point is None and b_zero_point is None):
             extras = as_extras(a, b, bias, a_zero_point, b_zero_point)
             extras_key = (*[(name, x.shape, x.strides, x.dtype) for name, x in extras.items()],)

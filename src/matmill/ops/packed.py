@@ -125,6 +125,9 @@ class Packed:
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
         raise TypeError("a Packed is not an array: call its unpack() to get one")
 
+    def __sizeof__(self) -> int:
+        return self.nbytes
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.tobytes(),)
 

@@ -10,7 +10,7 @@ from matmill.formats.blocks import Blocks
 from matmill.formats.header import Layout
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.jit.types import f32, i8
+from matmill.jit.types import Type, f16, f32, i8
 from matmill.kernels.block_dot import coded_rows
 from matmill.kernels.block_stage import QuantizeGroups
 from matmill.layout.axes import ceil_div, round_up
@@ -25,7 +25,7 @@ _MAX_TILE_ROWS = 8
 _PACKED_CHUNK = 4096
 _INNER_CHUNK = 16384
 _EXPANDED_CHUNK = 256
-#: From this many rows on, packed integers are made floats once, and not in every tile.
+#: From this many rows on, a packed rhs that widens slowly does so once, and not in every tile.
 _WORTH_WIDENING = 64
 #: Up to this many rows, a plain rhs is used too little to pay for a copy.
 _FEW_ROWS = 40
@@ -91,10 +91,11 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
     if rhs.layout:
         layout, in_place = staged, False
         if isinstance(rhs.layout, Panels) and rhs.layout.width == staged.width and rhs.is_raw:
-            group, widens = rhs.layout.group, rhs.element.is_integer and dot.rhs.is_float
+            group = rhs.layout.group
             splits = group % dot.depth == 0 and group <= lanes
-            if group == dot.depth or (splits and not (widens and m >= _WORTH_WIDENING)):
-                layout, in_place = rhs.layout, True
+            if splits or group == dot.depth:
+                in_place = not (_widens_slowly(rhs.element, dot, target) and m >= _WORTH_WIDENING)
+                layout = rhs.layout if in_place else staged
     else:
         staged = staged._replace(width=lanes * _even_share(vectors, target.panel_vectors))
         dense = rhs.is_raw and (n == 1 or rhs.view.strides[-1] == rhs.view.element.size)
@@ -105,7 +106,10 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
         layout = staged._replace(element=rhs.view.element) if in_place else staged
 
     across = min(vectors, layout.width // lanes)
-    most_rows = min(_MAX_TILE_ROWS, (target.registers - across * dot.rows - 1) // across)
+    spare = across * dot.rows + 1 + dot.temporaries
+    if target.vector_bytes == 16:  # Here widening, or a product without an FMA, takes registers.
+        spare += 4 * (layout.element != dot.rhs) + 2 * (not target.isa.has_fma)
+    most_rows = min(_MAX_TILE_ROWS, max(1, (target.registers - spare) // across))
     most_rows -= most_rows % dot.rows
     adjacent = lhs.depth_stride == lhs.view.element.size
     little_used = n <= layout.width or m * k * dot.lhs.size <= 2 * caches.l1
@@ -203,6 +207,11 @@ def _coded(product: Product, format: Blocks, m: int, n: int, target: Target) -> 
         cycles=cycles,
         span=2 if 2 * m <= most_rows else 1,
     )
+
+
+def _widens_slowly(element: Type, dot: Dot, target: Target) -> bool:
+    in_software = element == f16 and not target.isa.converts_float16
+    return in_software or (element.is_integer and dot.rhs.is_float)
 
 
 def _even_share(total: int, most: int) -> int:

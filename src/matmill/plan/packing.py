@@ -128,7 +128,11 @@ class Transfer(NamedTuple):
             step_stride=to.step_stride,
         )
         details = Packing.pack(
-            staging=staging, end=end, block_lines=_BLOCK_LINES, block_depth=to.depth, scaled=self.source.quantizes
+            staging=staging,
+            end=end,
+            block_lines=_BLOCK_LINES,
+            block_depth=to.depth,
+            scaled=self.source.quantizes,
         )
         cycles *= math.prod(batch)
         return grid.job(Packer(BASELINE), details, cycles, threads_for(cycles, self.thread_limit))

@@ -31,7 +31,11 @@ class Pool(Record):
     PyEval_RestoreThread = Field(pointer)
     PyThread_release_lock = Field(pointer)
     PyThread_acquire_lock_timed = Field(pointer)
-    padding = Nested(Integer, 4)
+    #: Null, unless OpenMP's threads are to be used in place of the workers.
+    guest = Field(pointer)
+    GOMP_parallel_start = Field(pointer)
+    GOMP_parallel_end = Field(pointer)
+    omp_get_max_threads = Field(pointer)
     team = Nested(Team)
 
 
@@ -98,11 +102,7 @@ class Entry(NamedTuple):
         with fn.loop(threads) as number:
             first, end = job.tasks * number // threads, job.tasks * (number + 1) // threads
             team.seat(number).tasks.exchange(first | end << 32)
-        with fn.loop(threads, start=1) as number:
-            seat = team.seat(number)
-            seat.ticket.add(1)
-            with fn.when(seat.asleep.exchange(0) != 0):
-                fn.call(pool.PyThread_release_lock, _TAKES_POINTER, seat.lock)
+        borrowed = self._call_helpers(fn, pool, team, threads)
 
         interrupted = fn.variable(fn.constant(boolean, 0))
 
@@ -118,6 +118,8 @@ class Entry(NamedTuple):
             return due
 
         participate(fn, team, fn.constant(i64, 0), scratch, look_for_signals)
+        with fn.when(borrowed):
+            fn.call(pool.GOMP_parallel_end, Signature(()))
         spins = fn.variable(0)
         with fn.repeat(lambda: team.done.read() < job.tasks):
             pause(fn)
@@ -129,3 +131,21 @@ class Entry(NamedTuple):
             pool.busy.exchange(0)
         fn.call(pool.PyEval_RestoreThread, _TAKES_POINTER, state)
         return interrupted.value
+
+    def _call_helpers(self, fn: Function, pool: Pool, team: Team, threads: Value) -> Value:
+        """Start OpenMP's team if it is to be used and large enough, and tell. Else wake workers."""
+        borrowed = fn.variable((threads > 1) & (pool.guest != 0))
+        with fn.when(borrowed.value):
+            available = fn.call(pool.omp_get_max_threads, Signature((), i32))
+            borrowed.value = available.cast(i64) >= threads
+        with fn.branch(borrowed.value) as (openmp, own):
+            with openmp:  # The whole team, since libgomp ends the threads that a region leaves out.
+                team.guests.exchange(0)
+                start = Signature((pointer, pointer, i32))
+                fn.call(pool.GOMP_parallel_start, start, pool.guest, team.address, 0)
+            with own, fn.loop(threads, start=1) as number:
+                seat = team.seat(number)
+                seat.ticket.add(1)
+                with fn.when(seat.asleep.exchange(0) != 0):
+                    fn.call(pool.PyThread_release_lock, _TAKES_POINTER, seat.lock)
+        return borrowed.value

@@ -14,17 +14,19 @@ from matmill.jit.isa import Isa
 from matmill.kernels.grid import Job
 from matmill.runtime.entry import Entry, Pool
 from matmill.runtime.memory import aligned_bytes, immortal, new_scratch
-from matmill.runtime.team import MAX_THREADS, Seat, Worker
+from matmill.runtime.team import MAX_THREADS, Guest, Seat, Worker
 
 #: Code that only keeps books needs no extensions, and so serves every target.
 BASELINE = Isa(HOST_ARCH)
 
 _METH_FASTCALL = 0x80
+_OPENMP = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_max_threads")
 _cpython = ctypes.pythonapi
+_first_process = os.getpid()
 
 
-def _address(name: str) -> int:
-    return ctypes.cast(_cpython[name], ctypes.c_void_p).value or 0
+def _address(name: str, library: ctypes.CDLL = _cpython) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
 def _held_lock() -> int:
@@ -64,10 +66,13 @@ class _Workers:
         with self._hiring:
             while self._threads < wanted:
                 number, scratch = self._threads, immortal(new_scratch())
-                self._write(Pool.size + number * Seat.size, Seat.pack(lock=_held_lock()))
+                seat = Seat.pack(
+                    lock=_held_lock(), guest_scratch=immortal(new_scratch()).ctypes.data
+                )
+                self._write(Pool.size + number * Seat.size, seat)
                 # Counted first: if Ctrl-C lands in `start`, the seat must not be given out twice.
                 self._threads += 1
-                self._write(Pool.offset_of("threads"), np.int64(self._threads).tobytes())
+                self.set("threads", self._threads)
                 arguments = (team, number, scratch.ctypes.data, _address("PyThread_acquire_lock"))
                 thread = threading.Thread(
                     target=serve, args=arguments, name=f"matmill-{number}", daemon=True
@@ -76,6 +81,9 @@ class _Workers:
                     thread.start()
                 except RuntimeError:
                     return  # The others will steal an empty seat's tasks.
+
+    def set(self, member: str, value: int) -> None:
+        self.memory[Pool.offset_of(member) :][:8].view(np.int64)[0] = value
 
     def _write(self, offset: int, content: bytes) -> None:
         self.memory[offset : offset + len(content)] = np.frombuffer(content, np.uint8)
@@ -97,3 +105,17 @@ def runner() -> Callable[..., None]:
         definition, _workers().memory, None
     )
     return run
+
+
+@cache
+def share_openmp(library: str) -> None:
+    """From now on, borrow the threads of the OpenMP runtime that a loaded `library` links to.
+
+    Two pools that both spin would take each other's cores. Nothing changes if there is no such
+    runtime, or in a forked child, where it would hang.
+    """
+    loaded = ctypes.CDLL(library)
+    if os.getpid() == _first_process and all(hasattr(loaded, name) for name in _OPENMP):
+        for name in _OPENMP:
+            _workers().set(name, _address(name, loaded))
+        _workers().set("guest", address_of(Guest(BASELINE)))

@@ -9,7 +9,7 @@ finds empty ranges, or tasks of a newer job that it may just as well do.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matmill.jit.atomics import Atomic, pause, set_float_mode
+from matmill.jit.atomics import Atomic, float_mode, pause, set_float_mode
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Nested, Record
@@ -34,14 +34,18 @@ class Seat(Record):
     ticket = Nested(Atomic)
     asleep = Nested(Atomic)
     lock = Field(pointer)
-    padding = Nested(Integer, 28)
+    #: For a thread of OpenMP's. The seat's own worker may come late, with its own.
+    guest_scratch = Field(pointer)
+    padding = Nested(Integer, 27)
 
 
 class Team(Record):
     """The threads on one call. Their seats follow this record."""
 
     done = Nested(Atomic)
-    padding = Nested(Integer, 15)
+    #: How many of OpenMP's threads have come.
+    guests = Nested(Atomic)
+    padding = Nested(Integer, 14)
     threads = Field()
     float_mode = Field()
     call = Nested(Call)
@@ -92,11 +96,6 @@ class Worker(NamedTuple):
         seat = team.seat(number)
         served = fn.variable(0)
 
-        def adopt_mode(done: Value) -> Value:
-            with fn.when(done == 0):
-                set_float_mode(fn, team.float_mode)
-            return done == 0
-
         with fn.repeat(lambda: fn.constant(boolean, 1)):
             spins = fn.variable(0)
             with fn.repeat(lambda: seat.ticket.read() == served.value):
@@ -111,4 +110,30 @@ class Worker(NamedTuple):
                     with fn.when(sleeps.value):
                         fn.call(acquire_lock, ACQUIRE_LOCK, seat.lock, 1)
             served.value = seat.ticket.read()
-            participate(fn, team, number, scratch, adopt_mode)
+            _help(fn, team, number, scratch)
+
+
+class Guest(NamedTuple):
+    """help(team), for the threads of an OpenMP team. Those that are not wanted leave at once."""
+
+    isa: Isa
+
+    @property
+    def signature(self) -> Signature:
+        return Signature((pointer,))
+
+    def generate(self, fn: Function) -> None:
+        team = Team(fn.arguments[0])
+        number, own_mode = team.guests.add(1) + 1, float_mode(fn)
+        with fn.when(number < team.threads):
+            _help(fn, team, number, team.seat(number).guest_scratch)
+            set_float_mode(fn, own_mode)
+
+
+def _help(fn: Function, team: Team, number: Value, scratch: Value) -> None:
+    def adopt_mode(done: Value) -> Value:
+        with fn.when(done == 0):
+            set_float_mode(fn, team.float_mode)
+        return done == 0
+
+    participate(fn, team, number, scratch, adopt_mode)

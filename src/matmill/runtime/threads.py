@@ -2,20 +2,23 @@
 
 import operator
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import threadpoolctl
+
 from matmill.runtime.team import MAX_THREADS
 from matmill.targets import host
 
-_local: ContextVar[int] = ContextVar("matmill_num_threads", default=0)
+local_limit: ContextVar[int] = ContextVar("matmill_num_threads", default=0)
 _global = 0
 
 
 def get_num_threads() -> int:
     """The most threads that a call made here will use."""
-    return _local.get() or _global or _set_default()
+    return local_limit.get() or _global or _set_default()
 
 
 def set_num_threads(n: int) -> None:
@@ -27,11 +30,11 @@ def set_num_threads(n: int) -> None:
 @contextmanager
 def num_threads(n: int) -> Iterator[None]:
     """Limit the threads of the calls in this block. Other threads and tasks are not affected."""
-    token = _local.set(_checked("num_threads: n", operator.index(n)))
+    token = local_limit.set(_checked("num_threads: n", operator.index(n)))
     try:
         yield
     finally:
-        _local.reset(token)
+        local_limit.reset(token)
 
 
 def _set_default() -> int:
@@ -50,3 +53,22 @@ def _checked(name: str, n: int | str) -> int:
     if isinstance(n, str) or not 1 <= n <= MAX_THREADS:
         raise ValueError(f"{name} is {n!r}, but must be a whole number from 1 to {MAX_THREADS}")
     return n
+
+
+class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
+    """threadpoolctl knows pools by their shared libraries. The nearest that we have is LLVM's."""
+
+    user_api = internal_api = "matmill"
+    filename_prefixes = ("libllvmlite", "llvmlite")
+
+    def get_num_threads(self) -> int:
+        return _global or _set_default()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        set_num_threads(min(max(num_threads, 1), MAX_THREADS))
+
+    def get_version(self) -> str:
+        return str(sys.modules["matmill"].__version__)
+
+
+threadpoolctl.register(_Controller)

@@ -20,7 +20,7 @@ NEON = Target(
     vector_bytes=16,
     registers=32,
     panel_vectors=4,
-    unroll=2,
+    unroll=1,
     dots=PORTABLE.dots,
     code_dots=PORTABLE.code_dots,
 )

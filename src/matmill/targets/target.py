@@ -25,6 +25,8 @@ class Dot:
     rows: int = 1
     #: For block formats: the widest codes for which it is exact.
     code_bits: int = 8
+    #: Registers that a sequence of instructions needs for itself.
+    temporaries: int = 0
 
     def __repr__(self) -> str:
         return self.name

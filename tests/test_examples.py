@@ -1,18 +1,20 @@
-"""The example, with the real weights, against `transformers`."""
+"""The examples, with the real weights."""
 
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import downloaded
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "embed.py"
+EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 @pytest.fixture(scope="module")
 def embed():
-    example = runpy.run_path(str(EXAMPLE))
+    example = runpy.run_path(str(EXAMPLES / "embed.py"))
     downloaded(example["MODEL"], "model.safetensors")
     return example
 
@@ -40,3 +42,17 @@ def test_the_program_finds_the_nearest_sentence(embed, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["embed.py", "Loans cost more now."])
     embed["main"]()
     assert "borrowing" in capsys.readouterr().out.splitlines()[1]
+
+
+def test_generation(monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    example = runpy.run_path(str(EXAMPLES / "generate.py"))
+    downloaded(example["MODEL"], "model.safetensors")
+    monkeypatch.setattr("sys.argv", ["generate.py", "What is the capital of France?", "--tokens=9"])
+    example["main"]()
+    assert "Paris" in capsys.readouterr().out
+
+
+def test_search():
+    output = subprocess.check_output([sys.executable, EXAMPLES / "search.py"], text=True)
+    assert "Found 128 of 128 among 1000000 vectors" in output

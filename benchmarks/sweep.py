@@ -1,0 +1,95 @@
+"""Random shapes against the fastest peer: `python -m benchmarks.sweep`. It lists the worst."""
+
+import argparse
+import statistics
+import time
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+
+import matmill as mm
+from benchmarks import peers
+from benchmarks.harness import OURS, PAUSE, sample
+from matmill.targets import host, selection
+
+BAR = 0.85
+TYPES = ("float32", "float64", "bfloat16", "float16", "int8")
+#: Shapes that take turns with each contestant between two pauses.
+_TOGETHER = 20
+
+
+def contestants_for(rng: np.random.Generator, values: np.ndarray) -> tuple[str, dict]:
+    m, k, n = np.rint(4096 ** rng.random(3)).astype(int).tolist()
+    orders = rng.choice(["C", "F"], 2).tolist()
+    a = values[: m * k].reshape((m, k), order=orders[0]).copy("K")
+    b = values[-k * n :].reshape((k, n), order=orders[1]).copy("K")
+    ta, tb = peers.tensor(a), peers.tensor(b)
+    if values.dtype == np.int8:
+        contestants = {
+            OURS: lambda: mm.matmul(a, b, dtype=np.int32),
+            "PyTorch": lambda: torch._int_mm(ta, tb),
+        }
+    else:
+        contestants = {OURS: lambda: mm.matmul(a, b), "PyTorch": lambda: torch.mm(ta, tb)}
+        if values.itemsize >= 4 or m * k * n < 1 << 14:  # NumPy has only plain loops for halves.
+            contestants["NumPy"] = lambda: np.matmul(a, b)
+    exact = a[-9:].astype(float) @ b.astype(float)
+    if np.abs(contestants[OURS]()[-9:].astype(float) - exact).max() > 0.01 * np.abs(exact).max():
+        raise SystemExit(f"{values.dtype} {m, k, n} is wrong")
+    return f"{m, k, n} {''.join(orders)}", contestants
+
+
+def ratios_for(dtype: str, shapes: int, rounds: int, seed: int) -> dict[str, tuple[float, float]]:
+    """For each shape, the fastest peer's time over ours, and ours."""
+    rng = np.random.default_rng(seed)
+    values = (rng.standard_normal(4096 * 4096, np.float32) * 3).astype(dtype)
+    results = {}
+    for first in range(0, shapes, _TOGETHER):
+        cases = dict(contestants_for(rng, values) for _ in range(min(_TOGETHER, shapes - first)))
+        times = {name: {who: [] for who in contestants} for name, contestants in cases.items()}
+        for _ in range(rounds):
+            for who in (OURS, "PyTorch", "NumPy"):
+                time.sleep(PAUSE)
+                for name, contestants in cases.items():
+                    hopeless = who != OURS and min(times[name].get(who, []), default=0) > 3 * min(
+                        times[name][OURS]
+                    )
+                    if who in contestants and not hopeless:
+                        times[name][who].append(sample(contestants[who], seconds=0.002))
+        for name, samples in times.items():
+            ours, *others = map(statistics.median, samples.values())
+            results[name] = min(others) / ours, ours
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("types", nargs="*", default=TYPES)
+    parser.add_argument("--threads", type=int, default=mm.get_num_threads())
+    for name, default in (("--shapes", 300), ("--rounds", 5), ("--seed", 0), ("--listed", 3)):
+        parser.add_argument(name, type=int, default=default)
+    given = parser.parse_args()
+    torch.set_num_threads(given.threads)
+    print(f"### sweep, {given.threads} thread(s), {selection.current()}, {host.name()}\n")
+    print(
+        f"| type | geometric mean | shapes below {BAR} | the worst: (m, k, n), orders, ratio, us |"
+    )
+    print("| --- | ---: | ---: | --- |")
+    for dtype in given.types:
+        with threadpool_limits(given.threads):
+            results = ratios_for(dtype, given.shapes, given.rounds, given.seed)
+        worst = sorted(results, key=results.__getitem__)[: given.listed]
+        listed = "; ".join(
+            f"{name} {results[name][0]:.2f}, {results[name][1] * 1e6:.1f}" for name in worst
+        )
+        ratios = [ratio for ratio, _ in results.values()]
+        below = f"{sum(ratio < BAR for ratio in ratios)} of {len(ratios)}"
+        print(
+            f"| {dtype} | {statistics.geometric_mean(ratios):.2f} | {below} | {listed} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,336 @@
+"""Drives every public operation with random shapes, strides, types, formats and thread counts.
+
+    python tests/fuzz.py [--cases 100000] [--seed 0] [--first 0]
+
+Every operand touches a protected page. Most values are small whole numbers, whose sums are exact
+in any order, so results must equal the oracle's to the bit. A case depends on its number and the
+seed alone: `--first N --cases 1` repeats it.
+"""
+
+import argparse
+import contextlib
+import faulthandler
+import itertools
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+from memory import between_protected_pages, ggml_blocks
+
+import matmill as mm
+from matmill.formats.catalog import FORMATS, has_scales
+from matmill.formats.interchange import GGML
+from matmill.targets import selection
+
+FLOATS = ["f4", "f4", "f8", "f2", "bfloat16"]
+INTEGERS = ["i1", "u1", "i1", "u1", "i2", "u2", "i4", "i8"]
+#: Cases for one process, which has one target. Machine code is never freed.
+BATCH = 2500
+_FILLER = 0xA5
+
+
+class Case:
+    """Its public methods each try one operation."""
+
+    def __init__(self, seed, number):
+        self.rng = np.random.default_rng([seed, number])
+        self.outputs = []
+
+    def _pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def _length(self, most=200):
+        return 0 if self.rng.random() < 0.01 else int(most ** self.rng.random())
+
+    def _placed(self, values, output=False):
+        """The same values in a random layout whose first or last byte is at a protected page."""
+        plain = self.rng.random() < 0.6
+        dtype = values.dtype
+        if not plain and dtype.kind in "iuf" and self.rng.random() < 0.1:
+            dtype = dtype.newbyteorder()
+        strides, size = [0] * values.ndim, dtype.itemsize
+        for axis in range(values.ndim)[::-1] if plain else self.rng.permutation(values.ndim):
+            size += 0 if plain else self._pick(0, 0, 0, 0, 1, dtype.itemsize)
+            strides[axis] = size * (1 if plain else self._pick(1, 1, 1, -1))
+            size *= max(values.shape[axis], 1)
+        ends = [max(n - 1, 0) * stride for n, stride in zip(values.shape, strides, strict=True)]
+        memory = between_protected_pages(
+            sum(map(abs, ends)) + dtype.itemsize, self._pick(True, False)
+        )
+        memory[:] = _FILLER
+        array = np.ndarray(values.shape, dtype, memory, -sum(min(end, 0) for end in ends), strides)
+        array[...] = values
+        if output:
+            self.outputs.append((array, memory))
+        return array
+
+    def _small(self, shape, dtype):
+        low = 0 if np.dtype(dtype).kind == "u" else -2
+        return self._placed(self.rng.integers(low, 3, shape).astype(dtype))
+
+    def _any(self, shape, dtype):
+        return self._placed(self.rng.integers(-(2**62), 2**62, shape).astype(dtype))
+
+    def _out(self, shape, dtype):
+        return self._placed(np.ones(shape, dtype), output=True)
+
+    def _packed(self, array, format=None, side="rhs"):
+        size = mm.packed_nbytes(array.shape, array.dtype, format, side=side)
+        buffer = between_protected_pages(size, self._pick(True, False))
+        mm.pack(array, format, side=side, out=buffer)
+        return mm.from_buffer(buffer)
+
+    def _factors(self, make, types):
+        """Two operands, and the same with some packed."""
+        m, k, n = self._length(), self._length(self._pick(*[200] * 19, 12000)), self._length()
+        batch = self._pick((), (), (), (2,), (3, 1))
+        a = make(self._pick((k,), *[(*batch, m, k)] * 7), self._pick(*types))
+        b = make(self._pick((k,), (2, k, n), *[(k, n)] * 6), self._pick(*types))
+        lhs = self._packed(a, side="lhs") if self.rng.random() < 0.15 else a
+        return a, b, lhs, self._packed(b) if self.rng.random() < 0.5 else b
+
+    def float_product(self):
+        a, b, *operands = self._factors(
+            self._small, self._pick(FLOATS, [self._pick(*FLOATS)], ["f4", "i1"])
+        )
+        expected = a.astype(float) @ b.astype(float)
+        bias = self._pick(None, self._small(expected.shape[-1:], "f4"))
+        activation = self._pick(None, None, "relu")
+        expected = np.asarray(expected if bias is None else expected + bias)
+        out = self._out(expected.shape, self._pick(*FLOATS))
+        mm.matmul(*operands, out, bias=bias, activation=activation)
+        check(out, np.maximum(expected, 0) if activation else expected)
+
+    def integer_product(self):
+        a, b, *operands = self._factors(self._any, self._pick(INTEGERS, INTEGERS[:2]))
+        a_zero = self._pick(None, self._any((*a.shape[:-1], 1) if a.ndim > 1 else (), a.dtype))
+        b_zero = self._pick(None, None, self._any(b.shape[-1:] if b.ndim > 1 else (), b.dtype))
+        a, b = (
+            x.astype("i8") - (0 if z is None else z.astype("i8"))
+            for x, z in ((a, a_zero), (b, b_zero))
+        )
+        expected = np.asarray(a @ b)
+        out = self._out(expected.shape, self._pick("i4", "i4", *INTEGERS))
+        mm.matmul(*operands, out, a_zero_point=a_zero, b_zero_point=b_zero)
+        check(out, expected)
+
+    def requantized_product(self):
+        a, b, *operands = self._factors(self._any, INTEGERS[:2])
+        sums, shift = (a.astype("i8") - 3) @ b.astype("i8"), int(self.rng.integers(4, 12))
+        out = self._out(sums.shape, self._pick("i1", "u1"))
+        mm.qmatmul(operands[0], 0.5, 3, operands[1], 1.0, 0, 2.0**shift, 7, out=out)
+        limits = np.iinfo(out.dtype)
+        check(out, np.clip(np.rint(sums / 2 ** (shift + 1)) + 7, limits.min, limits.max))
+        check(mm.saturate(mm.rescale(sums.astype("i4"), 2**30, shift) + 7, out.dtype), out)
+
+    def scaled_product(self):
+        m, k, n = self._length(60), self._length(700), self._length()
+        kind = self._pick("packed", "blocks", "groups")
+        if kind == "packed":
+            w = self._packed(self._small((k, n), "f4"), self._pick(*filter(has_scales, FORMATS)))
+        elif kind == "blocks":
+            format = self._pick(*GGML)
+            w = mm.from_blocks(self._placed(ggml_blocks(self.rng, format, k, n)), format)
+        else:
+            size, codes = self._pick(None, 5, 32, 48), self._small((k, n), "i1")
+            scales = self.rng.random((-(-k // size) or 1, n) if size else n)
+            w = mm.from_quantized(
+                codes, scales, self._pick(0, 1), bits=self._pick(4, 8), group_size=size
+            )
+        # With one magnitude, every scale of the activations quantizes them exactly.
+        x = self._placed(self.rng.integers(-1, 2, (m, w.shape[0])).astype(self._pick(*FLOATS)))
+        w, values = w.with_activations(self._pick("int8", "exact")), w.unpack(float)
+        result = (
+            mm.matmul(x, w, self._out((m, n), "f4"))
+            if self.rng.random() < 0.8
+            else mm.matmul(w.T, x.T, dtype="f4").T
+        )
+        error = np.abs(result - x.astype(float) @ values)
+        assert (
+            error <= 2e-5 * (np.abs(values).sum(0) + np.abs(values).max(initial=0)) + 1e-30
+        ).all()
+        wanted = self.rng.integers(0, max(n, 1), min(n, 3))
+        check(w.channels(wanted), values.T[wanted])
+
+    def fused(self):
+        a, b, *operands = self._factors(self._small, ["f4"])
+        y = a.astype(float) @ b.astype(float)
+        shape = [self._pick(length, length, 1) for length in y.shape]
+        other, function = self._small(shape, self._pick("f4", "i2")), self._pick(*_FUSED)
+        outs = tuple(self._out(y.shape, "f4") for _ in range(2))
+        function(*operands, other, 3, out=outs)
+        for out, expected in zip(
+            outs, function.__wrapped__(a.astype(float), b, other, 3), strict=True
+        ):
+            assert np.allclose(out, expected, rtol=1e-6, atol=1e-6)
+
+    def permutation(self):
+        rank = self._pick(1, 2, 2, 3, 3, 4, 6, 11)
+        shape = [self._length(60000 ** (1 / rank)) + self._pick(0, 1, 1) for _ in range(rank)]
+        shape[self.rng.integers(rank)] *= 1 + 1500 // max(int(np.prod(shape)), 1)
+        x, axes = (
+            self._any(shape, self._pick("u1", "i2", "f4", "f8", "c16")),
+            self.rng.permutation(rank),
+        )
+        view = x.transpose(axes)
+        out = self._out(
+            view.shape,
+            self._pick(*FLOATS) if x.dtype == "u1" and self.rng.random() < 0.3 else x.dtype,
+        )
+        mm.permute(x, axes, out=out) if self.rng.random() < 0.5 else mm.copyto(out, view)
+        check(out, view)
+
+    def contraction(self):
+        lengths = {label: self._length(40) for label in "abcd"}
+        terms = [
+            "".join(self.rng.choice([*lengths], self.rng.integers(4)))
+            for _ in range(self._pick(1, 2, 2, 3))
+        ]
+        present = sorted(set("".join(terms)))
+        equation = (
+            f"{','.join(terms)}->{''.join(self.rng.permutation(present)[: self.rng.integers(4)])}"
+        )
+        dtype = self._pick("f4", "f8", "i1")
+        arrays = [self._small([lengths[label] for label in term], dtype) for term in terms]
+        expected = np.asarray(np.einsum(equation, *(x.astype("i8") for x in arrays)))
+        check(
+            mm.einsum(
+                equation, *arrays, out=self._out(expected.shape, "i4" if dtype == "i1" else "f8")
+            ),
+            expected,
+        )
+        if 0 < (x := arrays[0]).ndim < 3:
+            check(
+                mm.tensordot(x, x.T, (0, -1), dtype="f4"),
+                np.tensordot(x.astype(float), x.T, (0, -1)),
+            )
+
+    def convolution(self):
+        groups, depth, outputs = (
+            self._pick(1, 1, 2, 5),
+            self._length(20) or 1,
+            self._length(40) or 1,
+        )
+        kernel, stride, dilation, padding = (
+            self.rng.integers(low, high, 2) for low, high in ((1, 4), (1, 3), (1, 3), (0, 3))
+        )
+        reach, dtype = (kernel - 1) * dilation + 1, self._pick(*FLOATS, "i4")
+        size = reach + self.rng.integers(0, 12, 2)
+        x = self._small((self._pick(1, 2), groups * depth, *size), dtype)
+        w = self._small((groups * outputs, depth, *kernel), dtype)
+        padded = np.pad(x.astype(float), [(0, 0), (0, 0), *zip(padding, padding, strict=True)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, reach, (2, 3))
+        windows = windows[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+        pairs = zip(np.split(windows, groups, 1), np.split(w.astype(float), groups), strict=True)
+        expected = np.concatenate(
+            [np.tensordot(p, q, ([1, 4, 5], [1, 2, 3])) for p, q in pairs], -1
+        )
+        last, weight = self._pick(True, False), self._pick(w, mm.pack_conv(w, groups=groups))
+        options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        result = mm.conv(
+            self._placed(np.moveaxis(x, 1, -1)) if last else x,
+            weight,
+            channels_last=last,
+            **options,
+        )
+        check(result if last else np.moveaxis(result, 1, -1), expected)
+
+    def damaged_header(self):
+        values = self._small(
+            (self._length(70), self._length(70)), self._pick("f4", "bfloat16", "i1")
+        )
+        w = mm.pack(values, self._pick(None, None, *FORMATS))
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(ValueError):
+            path, in_file = Path(folder, "w"), self._pick(True, False)
+            if in_file:
+                mm.save(path, {"w": w, "plain": values})
+            content = bytearray(path.read_bytes() if in_file else w.tobytes())
+            start = content.index(b"matmill\0")
+            for _ in range(self._pick(1, 1, 3)):
+                place = self._pick(
+                    start + self.rng.integers(8, 64), self.rng.integers(min(400, len(content)))
+                )
+                content[place] = self._pick(
+                    0, 1, 2, 4, 8, 16, 49, 57, 64, 255, self.rng.integers(256)
+                )
+            if in_file:
+                path.write_bytes(content)
+            tensors = (
+                mm.load(path).values() if in_file else [mm.from_buffer(self._protected(content))]
+            )
+            for tensor in tensors:
+                if isinstance(tensor, mm.Packed) and max(tensor.shape) < 1 << 16:
+                    w = mm.from_buffer(self._protected(tensor.tobytes()))
+                    w = w if w.side == "rhs" else w.T
+                    with np.errstate(all="ignore"):
+                        x = np.ones(w.shape[-min(w.ndim, 2)], "u1")
+                        assert np.shape(x @ w) == np.shape(x @ w.unpack(float))
+
+    def _protected(self, content):
+        memory = between_protected_pages(len(content), True)
+        memory[:] = np.frombuffer(content, "u1")
+        return memory
+
+
+_FUSED = [
+    mm.fuse(lambda a, b, other, s: (mm.relu((y := a @ b) + other), np.where(y > other, y, s))),
+    mm.fuse(lambda a, b, other, s: (mm.sigmoid(y := a @ b) * other, y * s - a @ b)),
+    mm.fuse(
+        lambda a, b, other, s: (np.clip(y := a @ b, -s, s), mm.gelu(y - y.sum() / 1e30) + other)
+    ),
+]
+OPERATIONS = [function for name, function in vars(Case).items() if not name.startswith("_")]
+
+
+def check(result, expected):
+    result = np.asarray(result)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(
+            result, np.asarray(expected).astype(result.dtype), strict=True
+        )
+
+
+def run(seed, first, count, operations=OPERATIONS):
+    for number in range(first, first + count):
+        case, operation = Case(seed, number), operations[number % len(operations)]
+        try:
+            with mm.num_threads(case._pick(1, 1, 2, 3, 8)):
+                operation(case)
+            for array, memory in case.outputs:
+                array[...] = np.full(array.itemsize, _FILLER, "u1").view(array.dtype)[0]
+                assert (memory == _FILLER).all(), "a byte between the elements was written"
+        except Exception as error:
+            error.add_note(
+                f"Case {number} of seed {seed}: {operation.__name__} on {selection.current()}"
+            )
+            raise
+
+
+def run_batch(seed, first, count):
+    faulthandler.enable()
+    targets = selection.runnable()
+    if "MATMILL_TARGET" not in os.environ:
+        os.environ["MATMILL_TARGET"] = targets[first // BATCH % len(targets)].name
+    run(seed, first, count)
+    return f"Cases {first} to {first + count - 1} passed on {selection.current()}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name, default in (("--cases", 100_000), ("--seed", 0), ("--first", 0)):
+        parser.add_argument(name, type=int, default=default)
+    given = parser.parse_args()
+    firsts = range(given.first, given.first + given.cases, BATCH)
+    counts = [min(BATCH, firsts.stop - first) for first in firsts]
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["MATMILL_CACHE_DIR"] = cache
+        with ProcessPoolExecutor(None, get_context("spawn"), max_tasks_per_child=1) as pool:
+            for report in pool.map(run_batch, itertools.repeat(given.seed), firsts, counts):
+                print(report, flush=True)
+
+
+if __name__ == "__main__":
+    main()
