@@ -3,9 +3,11 @@
 It prints the target, and saves to OUT what it packs and what it computes with the file IN.
 """
 
+import mmap
 import sys
 
 import fuzz
+import memory
 import numpy as np
 
 import matmill as mm
@@ -36,6 +38,8 @@ def results(tensors):
 
 
 if __name__ == "__main__":
+    if selection.current().name == "avx2":
+        memory.allowed = mmap.PROT_READ  # Unlike a CPU, qemu 7 faults on a load's masked lanes.
     fuzz.run(seed=0, first=0, count=5 * len(OPERATIONS), operations=OPERATIONS)
     mm.save(sys.argv[2], weights() | results(mm.load(sys.argv[1])))
     print(selection.current())

@@ -7,6 +7,9 @@ import numpy as np
 
 from matmill.formats.interchange import GGML
 
+#: What may be done to a protected page.
+allowed = 0
+
 
 def between_protected_pages(size, at_end):
     """`size` bytes that end, or start, at a page that may not be touched."""
@@ -15,7 +18,8 @@ def between_protected_pages(size, at_end):
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
     for offset in (0, page + room):
         assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, 0) == 0
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, allowed)
+            == 0
         )
     return memory[page + (room - size if at_end else 0) :][:size]
 

@@ -113,16 +113,18 @@ def interleave_any(vectors: Sequence[Value]) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transpose a square of n vectors of n lanes with n log n two-source shuffles.
+    """Transpose a square of n vectors of n items with n log n two-source shuffles.
 
     Each round is one plain instruction on x86 and Arm: the first rounds unpack within 128-bit
     pieces, and the later ones exchange whole pieces.
     """
     n = len(rows)
-    piece = min(n, 128 // rows[0].type.bits)
+    width = rows[0].type.lanes // n  # Lanes of one item, for those that are wider than any type.
+    piece = min(n, max(128 // (rows[0].type.bits * width), 1))
     rows = list(rows)
 
-    def exchange(distance: int, low: list[int], high: list[int]) -> None:
+    def exchange(distance: int, *masks: list[int]) -> None:
+        low, high = ([item * width + i for item in mask for i in range(width)] for mask in masks)
         for first in range(n):
             if not first & distance:
                 a, b = rows[first], rows[first + distance]

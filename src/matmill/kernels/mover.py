@@ -10,7 +10,7 @@ from matmill.jit.atomics import finish_streaming
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
-from matmill.jit.types import Type, f32, u8
+from matmill.jit.types import Type, f32
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count, interleave_any, load_vector, store_vector, sweep, transpose
 from matmill.kernels.grid import WORK, Integer, Item
@@ -35,6 +35,8 @@ class Move(Record):
     pitch = Field()
     #: From one column to the next in the destination.
     step = Field()
+    #: From this tile to the next in the source.
+    following = Field()
     # Offsets from this record to tables of offsets from the tile's corner.
     source_columns = Field()
     source_rows = Field()
@@ -63,8 +65,8 @@ class Mover(NamedTuple):
 
     @property
     def word(self) -> Type:
-        """One item as bits."""
-        return Type("uint", 8 * self.size) if self.size in (1, 2, 4, 8) else u8.vector(self.size)
+        """The widest integer of which an item is a whole number."""
+        return Type("uint", 8 * min(self.size & -self.size, 8))
 
     def generate(self, fn: Function) -> None:
         item = Item(fn)
@@ -84,6 +86,7 @@ class _Tile:
         self.columns = (move.columns - item.number(FIRST_COLUMN)).at_most(move.tile_columns)
         self.source, self.destination = item.address(SOURCE), item.address(DESTINATION)
         self.buffer, self.pitch, self.step = item.scratch + move.buffer, move.pitch, move.step
+        self.following = move.following
         self.source_columns, self.source_rows, self.destination_rows = (
             Integer(move.address + table)
             for table in (move.source_columns, move.source_rows, move.destination_rows)
@@ -93,19 +96,18 @@ class _Tile:
 
     def fill_transposed(self) -> None:
         fn, side, size = self.fn, self.spec.side, self.spec.size
-        type = self.spec.word.vector(side) if side > 1 else self.spec.word
-        with fn.loop(self.columns, step=side) as column:
-            starts, ahead = (
-                [self._column((column + i).at_most(self.columns - 1)) for i in indices]
-                for indices in (range(side), range(max(side, 8), max(side, 8) + side))
-            )
+        type, abreast = self.spec.word.vector(side * size // self.spec.word.size), max(side, 4)
+        with fn.loop(self.columns, step=abreast) as column:
+            starts = [self._column((column + i).at_most(self.columns - 1)) for i in range(abreast)]
             with fn.loop(self.rows, step=side) as nominal:
-                row = nominal.at_most(self.rows - side)
-                for start in ahead if self.spec.streams else ():
-                    (start + row * size).prefetch(level=2)
-                vectors = [(start + row * size).load(type) for start in starts]
-                for index, vector in enumerate(transpose(vectors) if side > 1 else vectors):
-                    self._cell(row + index, column).store(vector)
+                row = nominal.at_most(self.rows - side) if side > 1 else nominal
+                for first in range(0, abreast, side):
+                    sources = [start + row * size for start in starts[first : first + side]]
+                    if side == 1:
+                        self._move_item(sources[0], self._cell(row, column + first))
+                        continue
+                    for index, vector in enumerate(transpose([x.load(type) for x in sources])):
+                        self._cell(row + index, column + first).store(vector)
 
     def fill_interleaved(self) -> None:
         """Few columns, and rows that follow each other in the destination."""
@@ -134,25 +136,46 @@ class _Tile:
             for start, stop, step in ((0, unrolled, 4), (unrolled, self.columns, 1)):
                 with fn.loop(stop, start=start, step=step) as first:
                     for column in (first + i for i in range(step)):
-                        value = (self._column(column) + offset).load(self.spec.word)
-                        self._cell(row, column).store(value)
+                        self._move_item(self._column(column) + offset, self._cell(row, column))
 
     def drain(self) -> None:
         with self.fn.loop(self.rows) as row:
+            if self.spec.streams and self.spec.fill == "transposed":
+                self._prefetch_share(row)
             direct = self.spec.fill == "direct"
             source = self.source + self.source_rows[row].value if direct else self._cell(row, 0)
             destination = self.destination + self.destination_rows[row].value
             (self._write_dense if self.spec.dense else self._write_spaced)(source, destination)
 
+    def _prefetch_share(self, row: Value) -> None:
+        """Each row fetches some of the next tile, so that reading and writing overlap."""
+        share, length = (self.columns + self.rows - 1) // self.rows, self.rows * self.spec.size
+        with self.fn.loop(((row + 1) * share).at_most(self.columns), start=row * share) as column:
+            start = self._column(column) + self.following
+            with self.fn.loop(length + (CACHE_LINE - 1), step=CACHE_LINE) as offset:
+                (start + offset.at_most(length - 1)).prefetch(level=2)
+
+    def _move_item(self, source: Value, destination: Value) -> None:
+        """In pieces that one instruction moves. The last may overlap the one before."""
+        size = self.spec.size
+        piece = min(1 << size.bit_length() - 1, self.spec.target.vector_bytes)
+        type = Type("uint", 8 * min(piece, 8), max(piece // 8, 1))
+        for offset in range(0, size, piece):
+            offset = min(offset, size - piece)
+            (destination + offset).store((source + offset).load(type))
+
     def _write_spaced(self, source: Value, destination: Value) -> None:
-        read, written = self.spec.conversion or (self.spec.word, None)
         with self.fn.loop(self.columns) as column:
-            value = (source + column * self.spec.size).load(read)
-            (destination + column * self.step).store(value.cast(written) if written else value)
+            places = source + column * self.spec.size, destination + column * self.step
+            if self.spec.conversion:
+                read, written = self.spec.conversion
+                places[1].store(places[0].load(read).cast(written))
+            else:
+                self._move_item(*places)
 
     def _write_dense(self, source: Value, destination: Value) -> None:
         fn, spec = self.fn, self.spec
-        unit = Type("uint", 8 * min(spec.size & -spec.size, 8))
+        unit = spec.word
         read, written = spec.conversion or (unit, unit)
         lanes = min(spec.target.lanes(t) for t in (read, written, f32 if spec.conversion else unit))
         length = self.columns * (spec.size // read.size)

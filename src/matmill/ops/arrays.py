@@ -58,10 +58,11 @@ def as_array(value: Any) -> Array:
             array = value.resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
         else:
             array = value.numpy(force=True)
-        return array
-    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        return np.from_dlpack(value)
-    return np.asarray(value)
+    elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        array = np.from_dlpack(value)
+    else:
+        array = np.asarray(value)
+    return array
 
 
 def is_lazy(value: Any) -> bool:

@@ -9,14 +9,13 @@ import numpy as np
 from matmill.formats.elements import Array
 from matmill.gpu.arrays import plan_copyto, plan_permute, resident
 from matmill.jit.compiler import assembly
-from matmill.ops.arrays import as_output
 from matmill.ops.contraction.einsum import einsum, einsum_call, tensordot, tensordot_call
 from matmill.ops.convolution.conv import Convolution, conv
 from matmill.ops.fusion.fuse import Fused
 from matmill.ops.launch import plan_here
-from matmill.ops.matmul import as_extras, check_matmul, describe, matmul, overlaps
-from matmill.ops.operands import must_unpack_one, with_one_unpacked
+from matmill.ops.matmul import matmul
 from matmill.ops.permute import copied_pair, copyto, permute, permuted_pair, tiling_for
+from matmill.ops.product_call import Call
 from matmill.ops.quantized import qmatmul, requantizing_call
 from matmill.plan import report
 from matmill.plan.permutation import plan_permutation
@@ -72,32 +71,14 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     return Explanation(title, tuple(plan_here(s) if isinstance(s, Problem) else s for s in steps))
 
 
-def _matmul(
-    a: Any,
-    b: Any,
-    /,
-    out: Any = None,
-    *,
-    dtype: Any = None,
-    bias: Any = None,
-    activation: str | None = None,
-    a_zero_point: Any = None,
-    b_zero_point: Any = None,
-) -> Description:
-    if must_unpack_one(a, b):
-        a, b = with_one_unpacked(a, b)
-    (a, a_memory, _), (b, b_memory, _) = describe(a), describe(b)
-    out = None if out is None else as_output("matmul", out)
-    extras = as_extras(a, b, bias, a_zero_point, b_zero_point)
-    dtype = None if dtype is None else np.dtype(dtype)
-    shape, dtype, problem = check_matmul(a, b, out, dtype, activation, extras)
+def _matmul(*arguments: Any, **options: Any) -> Description:
+    call = Call.of(*arguments, **options)
+    (shape, dtype, problem), a, b = call.checked(), call.a, call.b
     title = f"matmul: {a.dtype} {a.shape} @ {b.dtype} {b.shape} -> {dtype} {shape}"
-    if problem is None:
-        return title, ["handed to NumPy" if all(shape) else "nothing to compute"]
-    if out is not None and (out.dtype != dtype or overlaps(out, (a_memory, b_memory), extras)):
-        _, steps = _matmul(a, b, np.empty(shape, dtype), activation=activation, **extras)
-        return title, [*steps, "copied to out, which overlaps an input or has another type"]
-    return title, [problem]
+    if problem and call.needs_temporary(dtype):
+        problem = call._replace(out=np.empty(shape, dtype)).checked().problem
+        return title, [problem or "", "copied to out, which overlaps an input or has another type"]
+    return title, [problem or ("handed to NumPy" if all(shape) else "nothing to compute")]
 
 
 def _qmatmul(*arguments: Any, **options: Any) -> Description:

@@ -53,6 +53,8 @@ class Memo(dict[Hashable, Any]):
 
 
 prepared_calls = Memo()
+#: Those calls of `matmul` that need no check at all, by their fingerprints.
+shortcuts = Memo()
 
 
 def run_job(job: Array, *arrays: Any) -> None:

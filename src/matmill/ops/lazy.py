@@ -10,8 +10,10 @@ import numpy as np
 from matmill.formats.elements import DTYPES, Array, DType, arithmetic, element_of, is_real
 from matmill.ops.activations import activate
 from matmill.ops.arrays import is_lazy
-from matmill.ops.matmul import as_extras, check_matmul, describe, matmul
+from matmill.ops.matmul import matmul
+from matmill.ops.operands import as_operand
 from matmill.ops.packed import Packed
+from matmill.ops.product_call import Call
 from matmill.runtime.threads import num_threads
 
 _ROWS, _COLUMNS, _DEPTH = "mnk"
@@ -23,10 +25,11 @@ def lazy_matmul(
     """One task for each pair of blocks. Their sums are added before the result is rounded."""
     if out is not None:
         raise TypeError("matmul: a product of Dask arrays is lazy, and so cannot have an out")
-    a, b = (x if is_lazy(x) else describe(x)[0] for x in (a, b))
-    extras = as_extras(a, b, _stand_in(bias), *zero_points)
-    asked = None if dtype is None else np.dtype(dtype)
-    _, result, _ = check_matmul(_stand_in(a), _stand_in(b), None, asked, activation, extras)
+    a, b = (x if is_lazy(x) else as_operand(x) for x in (a, b))
+    call = Call.of(
+        _stand_in(a), _stand_in(b), None, dtype, _stand_in(bias), activation, *zero_points
+    )
+    extras, result = call.extras, call.checked().dtype
     wide = DTYPES[arithmetic(element_of(result))] if is_real(result) else result
 
     batch = [f"batch {axis}" for axis in range(max(a.ndim, b.ndim) - 2)]

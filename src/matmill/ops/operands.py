@@ -4,11 +4,20 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from matmill.expr.functions import ACTIVATION_NAMES
 from matmill.formats.catalog import has_scales
-from matmill.formats.elements import BFLOAT16, Array, DType, element_of, is_number, is_real
+from matmill.formats.elements import (
+    BFLOAT16,
+    Array,
+    DType,
+    element_of,
+    has_element,
+    is_number,
+    is_real,
+)
 from matmill.formats.header import lines_first
 from matmill.layout.axes import Shape, Strides, broadcast_shapes, broadcast_strides
-from matmill.ops.arrays import as_array
+from matmill.ops.arrays import as_array, check_choice
 from matmill.ops.packed import Packed
 from matmill.plan.problem import View
 
@@ -137,3 +146,56 @@ def check_extras(frame: Frame, shapes: dict[str, Shape]) -> None:
             raise ValueError(
                 f"matmul: {name} has shape {shape}, which does not broadcast to {wanted}"
             )
+
+
+def as_operand(value: Any) -> Operand:
+    return value if type(value) is Packed else as_array(value)
+
+
+def result_dtype(
+    a: Typed,
+    b: Typed,
+    asked: DType | None,
+    bias: Typed | None,
+    activation: str | None,
+    zero_points: bool,
+) -> DType:
+    """The type of a product's result, checked against the call's other arguments."""
+    check_choice("matmul", "activation", activation, (None, *ACTIVATION_NAMES))
+    natural = natural_dtype(a, b, zero_points)
+    result = natural if asked is None else asked
+    check_kind(
+        "matmul", "the product", a.dtype if are_integers(a, b) else natural, "the result", result
+    )
+    if bias is not None:
+        check_kind("matmul", "bias", bias.dtype, "the result", result)
+    if zero_points and not (are_integers(a, b) and has_kernels(a, b, result, bias)):
+        raise TypeError(
+            f"matmul: zero points are for integers, not {a.dtype} @ {b.dtype} -> {result}"
+        )
+    if activation and not (
+        has_kernels(a, b, result, bias) and (is_real(result) or activation == "relu")
+    ):
+        raise TypeError(
+            f"matmul: activation {activation!r} is not for {a.dtype} @ {b.dtype} -> {result}"
+        )
+    return result
+
+
+def has_kernels(a: Typed, b: Typed, result: DType, bias: Typed | None) -> bool:
+    numbers = is_number(a.dtype) and is_number(b.dtype) and is_number(result)
+    return numbers and (bias is None or has_element(bias.dtype))
+
+
+def check_kind(
+    function: str, source_name: str, source: DType, target_name: str, target: DType
+) -> None:
+    """Refuse to make an integer of a float, or a real number of a complex one."""
+    ranks = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3, "O": 4}
+    source_rank, target_rank = (
+        2 if is_real(t) else ranks.get(t.kind, -1) for t in (source, target)
+    )
+    if not 0 <= source_rank <= target_rank:
+        raise TypeError(
+            f"{function}: {source_name} is {source}, which does not fit {target_name}'s {target}"
+        )

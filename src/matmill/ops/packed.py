@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,8 @@ class Packed:
         self._bytes = buffer.view()
         self._bytes.flags.writeable = False
         self._header = header
-        #: All that a plan depends on, as a string, which keeps its hash.
-        self._key = repr(header)
+        #: All that a plan depends on, as the one string that stands for it.
+        self._key = sys.intern(repr(header))
 
     @property
     def shape(self) -> Shape:

@@ -12,8 +12,8 @@ from matmill.ops.activations import apply
 from matmill.ops.arrays import as_array, as_output, check_choice, deferrable
 from matmill.ops.fusion.fuse import Fused, fuse
 from matmill.ops.fusion.traced import is_traced
-from matmill.ops.matmul import describe, matmul
-from matmill.ops.operands import are_bytes, as_zero_point, check_extras, product_frame
+from matmill.ops.matmul import matmul
+from matmill.ops.operands import are_bytes, as_operand, as_zero_point, check_extras, product_frame
 
 _INT32 = np.dtype(np.int32)
 
@@ -94,7 +94,7 @@ def requantizing_call(
     out: Any = None,
 ) -> tuple[Fused, tuple[Any, ...]]:
     """`qmatmul` as a fused function and its checked arguments."""
-    a, b = describe(a)[0], describe(b)[0]
+    a, b = as_operand(a), as_operand(b)
     if not are_bytes(a, b):
         raise TypeError(f"qmatmul: a and b must be int8 or uint8, not {a.dtype} and {b.dtype}")
     frame = product_frame("qmatmul", a, b)

@@ -108,7 +108,7 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
     across = min(vectors, layout.width // lanes)
     spare = across * dot.rows + 1 + dot.temporaries
     if target.vector_bytes == 16:  # Here widening, or a product without an FMA, takes registers.
-        spare += 4 * (layout.element != dot.rhs) + 2 * (not target.isa.has_fma)
+        spare += 4 * (layout.element != dot.rhs) + 4 * (not target.isa.has_fma)
     most_rows = min(_MAX_TILE_ROWS, max(1, (target.registers - spare) // across))
     most_rows -= most_rows % dot.rows
     adjacent = lhs.depth_stride == lhs.view.element.size

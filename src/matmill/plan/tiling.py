@@ -15,8 +15,8 @@ from matmill.runtime.job import Grid, threads_for
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
-#: A shorter run that both arrays share is moved as one item.
-_LARGEST_ITEM = 96
+#: A shorter run that both arrays share is moved as one item: in cache, and beyond it.
+_LARGEST_ITEM = {False: 96, True: 512}
 #: Larger squares would only spill.
 _LONGEST_SIDE = 32
 _MOST_INTERLEAVED = 7
@@ -80,12 +80,16 @@ def plan_tiling(
     caches: Caches,
     thread_limit: int,
 ) -> Tiling:
+    moved = permutation.items * sum(permutation.sizes)
+    streams = moved > caches.l3 // 2
     length, strides = permutation.axes[-1]
-    if strides == permutation.sizes and length * strides[0] <= _LARGEST_ITEM and not conversion:
+    if (
+        strides == permutation.sizes
+        and length * strides[0] <= _LARGEST_ITEM[streams]
+        and not conversion
+    ):
         permutation = permutation.widened(length)
     size, written = permutation.sizes
-    moved = permutation.items * (size + written)
-    streams = moved > caches.l3 // 2
     fill, side, rows, columns = _choose(permutation, target, streams)
     dense = permutation.axes[-1].strides[DESTINATION] == written
     mover = Mover(target, fill, size, side, conversion, dense, streams)
@@ -112,7 +116,7 @@ def encode_tiling(tiling: Tiling) -> Array:
 
     by_column = b"" if mover.fill in ("direct", "deinterleaved") else columns.offsets(SOURCE)
     tables = (by_column, rows.offsets(SOURCE), rows.offsets(DESTINATION))
-    pitch = padded_pitch(round_up(columns.tile, mover.side) * mover.size)
+    pitch = padded_pitch(round_up(columns.tile, max(mover.side, 4)) * mover.size)
     move = Move.pack(
         rows=rows.length,
         columns=columns.length,
@@ -121,6 +125,7 @@ def encode_tiling(tiling: Tiling) -> Array:
         buffer=_LONGEST_SIDE * pitch + _MOST_INTERLEAVED * CACHE_LINE,
         pitch=pitch,
         step=permutation.axes[-1].strides[DESTINATION],
+        following=next((a.strides[SOURCE] for a in reversed((*others, *steps)) if a.length > 1), 0),
         source_columns=Move.size,
         source_rows=Move.size + len(tables[0]),
         destination_rows=Move.size + len(tables[0]) + len(tables[1]),
@@ -142,8 +147,8 @@ def _choose(
     written = _run(inward, inner, DESTINATION)
     if across:
         read = _run(inward, across, SOURCE)
-        lanes = target.vector_bytes // size if size in (1, 2, 4, 8) else 1
-        few = range(2, min(_MOST_INTERLEAVED, lanes - 1) + 1)
+        lanes = target.vector_bytes // size if size in (1, 2, 4, 8, 16) else 1
+        few = range(2, min(_MOST_INTERLEAVED, lanes - 1) + 1 if size < 16 else 0)
         if inner.length in few and written[1:2] == [across] and across.length >= lanes:
             rows = Span.of([across], in_tile // inner.length, CACHE_LINE)
             return "interleaved", inner.length, rows, Span((inner,), inner.length)

@@ -12,6 +12,7 @@ from matmill.formats.elements import Array
 from matmill.jit.compiler import HOST_ARCH, address_of
 from matmill.jit.isa import Isa
 from matmill.kernels.grid import Job
+from matmill.runtime.cpython import builtin, function_address, held_lock
 from matmill.runtime.entry import Entry, Pool
 from matmill.runtime.memory import aligned_bytes, immortal, new_scratch
 from matmill.runtime.team import MAX_THREADS, Guest, Seat, Worker
@@ -19,22 +20,8 @@ from matmill.runtime.team import MAX_THREADS, Guest, Seat, Worker
 #: Code that only keeps books needs no extensions, and so serves every target.
 BASELINE = Isa(HOST_ARCH)
 
-_METH_FASTCALL = 0x80
 _OPENMP = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_max_threads")
-_cpython = ctypes.pythonapi
 _first_process = os.getpid()
-
-
-def _address(name: str, library: ctypes.CDLL = _cpython) -> int:
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
-
-
-def _held_lock() -> int:
-    lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_address("PyThread_allocate_lock"))()
-    ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
-        _address("PyThread_acquire_lock")
-    )(lock, 1)
-    return lock
 
 
 class _Workers:
@@ -52,9 +39,9 @@ class _Workers:
         self._hiring = threading.RLock()
         self._threads = 1
         self.memory[:] = 0
-        functions = {name: _address(name) for name in vars(Pool) if name.startswith("Py")}
+        functions = {name: function_address(name) for name in vars(Pool) if name.startswith("Py")}
         pool = Pool.pack(
-            threads=1, hire=id(self._hire), bed=_held_lock(), none=id(None), **functions
+            threads=1, hire=id(self._hire), bed=held_lock(), none=id(None), **functions
         )
         self._write(0, pool)
 
@@ -67,13 +54,18 @@ class _Workers:
             while self._threads < wanted:
                 number, scratch = self._threads, immortal(new_scratch())
                 seat = Seat.pack(
-                    lock=_held_lock(), guest_scratch=immortal(new_scratch()).ctypes.data
+                    lock=held_lock(), guest_scratch=immortal(new_scratch()).ctypes.data
                 )
                 self._write(Pool.size + number * Seat.size, seat)
                 # Counted first: if Ctrl-C lands in `start`, the seat must not be given out twice.
                 self._threads += 1
                 self.set("threads", self._threads)
-                arguments = (team, number, scratch.ctypes.data, _address("PyThread_acquire_lock"))
+                arguments = (
+                    team,
+                    number,
+                    scratch.ctypes.data,
+                    function_address("PyThread_acquire_lock"),
+                )
                 thread = threading.Thread(
                     target=serve, args=arguments, name=f"matmill-{number}", daemon=True
                 )
@@ -96,15 +88,8 @@ def _workers() -> _Workers:
 
 @cache
 def runner() -> Callable[..., None]:
-    """The builtin `run(job, scratch, *arrays)`. It costs a fiftieth of a call through ctypes."""
-    name = immortal(ctypes.create_string_buffer(b"run"))
-    code = address_of(Entry(BASELINE, object.__basicsize__))
-    definition = immortal((ctypes.c_void_p * 4)(ctypes.addressof(name), code, _METH_FASTCALL, None))
-    create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    run: Callable[..., None] = create(_address("PyCFunction_NewEx"))(
-        definition, _workers().memory, None
-    )
-    return run
+    """The builtin `run(job, scratch, *arrays)`."""
+    return builtin("run", Entry(BASELINE, object.__basicsize__), _workers().memory)
 
 
 @cache
@@ -117,5 +102,5 @@ def share_openmp(library: str) -> None:
     loaded = ctypes.CDLL(library)
     if os.getpid() == _first_process and all(hasattr(loaded, name) for name in _OPENMP):
         for name in _OPENMP:
-            _workers().set(name, _address(name, loaded))
+            _workers().set(name, function_address(name, loaded))
         _workers().set("guest", address_of(Guest(BASELINE)))

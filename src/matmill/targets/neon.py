@@ -1,5 +1,7 @@
 """64-bit Arm."""
 
+from dataclasses import replace
+
 from matmill.jit.isa import Isa
 from matmill.jit.types import Type, i8, i32, u8
 from matmill.jit.values import Value
@@ -21,7 +23,7 @@ NEON = Target(
     registers=32,
     panel_vectors=4,
     unroll=1,
-    dots=PORTABLE.dots,
+    dots=tuple(replace(dot, temporaries=12) for dot in PORTABLE.dots),
     code_dots=PORTABLE.code_dots,
 )
 

@@ -25,6 +25,6 @@ PORTABLE = Target(
     registers=16,
     panel_vectors=2,
     unroll=1,
-    dots=(Dot("widening pairs", i16, i16, i32, 2, _pairs, temporaries=6),),
+    dots=(Dot("widening pairs", i16, i16, i32, 2, _pairs, temporaries=2),),
     code_dots=(Dot("widening quads", i8, i8, i32, 4, _quads),),
 )

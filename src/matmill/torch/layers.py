@@ -88,12 +88,12 @@ class PackedLayer(nn.Module):
             self._weight.set(value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._connect(self._handle.requires_grad)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self._weight.for_state_dict(self._type.dtype)
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         *_, missing, _, errors = rest
@@ -105,7 +105,7 @@ class PackedLayer(nn.Module):
         except ValueError as error:
             errors.append(f"{key}: {error}")
         others = {name: value for name, value in state.items() if name != key}
-        super()._load_from_state_dict(others, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(others, prefix, *rest)
 
 
 class PackedLinear(PackedLayer):

@@ -16,7 +16,7 @@ from matmill.ops.arrays import as_array, as_output, deferrable
 from matmill.ops.contraction.schedule import Schedule
 from matmill.ops.contraction.subscripts import Equation, as_subscripts, choose_path, parse
 from matmill.ops.launch import Launch, prepared_calls
-from matmill.ops.matmul import check_kind
+from matmill.ops.operands import check_kind
 from matmill.plan.problem import Problem
 from matmill.plan.tiling import Tiling
 from matmill.runtime.threads import get_num_threads

@@ -16,8 +16,7 @@ from matmill.ops.convolution.weights import PackedConv, pack_conv
 from matmill.ops.fusion.fuse import fuse
 from matmill.ops.launch import Launch, prepared_calls
 from matmill.ops.lowering import Argument, Lowering
-from matmill.ops.matmul import result_dtype
-from matmill.ops.operands import Frame
+from matmill.ops.operands import Frame, result_dtype
 from matmill.ops.permute import copy
 from matmill.plan.problem import Gather, Problem
 from matmill.runtime.threads import get_num_threads

@@ -18,7 +18,7 @@ from matmill.ops.fusion.script import Script, Stale, kind_of
 from matmill.ops.fusion.traced import BranchError, Traced, Untraceable, is_traced, is_value, node_of
 from matmill.ops.fusion.trees import flatten, unflatten
 from matmill.ops.launch import Memo
-from matmill.ops.matmul import check_kind
+from matmill.ops.operands import check_kind
 from matmill.ops.packed import Packed
 from matmill.plan.problem import Problem
 

@@ -15,8 +15,7 @@ from matmill.ops.fusion.graph import Node, cone, inputs_of
 from matmill.ops.fusion.passes import Shapes
 from matmill.ops.fusion.region import Region
 from matmill.ops.fusion.script import Call, Stale, kind_of
-from matmill.ops.matmul import has_kernels, result_dtype
-from matmill.ops.operands import as_zero_point, must_unpack_one
+from matmill.ops.operands import as_zero_point, has_kernels, must_unpack_one, result_dtype
 from matmill.ops.packed import Packed
 
 MOST_NODES = 10_000
