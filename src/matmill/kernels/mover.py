@@ -10,7 +10,7 @@ from matmill.jit.atomics import finish_streaming
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
-from matmill.jit.types import Type, f32
+from matmill.jit.types import Type, f32, u8
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count, interleave_any, load_vector, store_vector, sweep, transpose
 from matmill.kernels.grid import WORK, Integer, Item
@@ -64,6 +64,11 @@ class Mover(NamedTuple):
         return WORK
 
     @property
+    def buffered(self) -> bool:
+        """Within the caches, a transposed square can go straight to the destination."""
+        return self.fill != "transposed" or self.streams or self.conversion is not None
+
+    @property
     def word(self) -> Type:
         """The widest integer of which an item is a whole number."""
         return Type("uint", 8 * min(self.size & -self.size, 8))
@@ -74,7 +79,8 @@ class Mover(NamedTuple):
             tile = _Tile(self, item)
             if self.fill != "direct":
                 getattr(tile, f"fill_{self.fill}")()
-            tile.drain()
+            if self.buffered:
+                tile.drain()
         if self.streams:
             finish_streaming(fn)
 
@@ -92,22 +98,43 @@ class _Tile:
             for table in (move.source_columns, move.source_rows, move.destination_rows)
         )
 
-    # The last vector along a run is moved back to end with it. Scratch has a margin for that.
+    # The last vector along a run is moved back to end with it. Scratch and the tables have
+    # margins for that, which reach into the tile before.
 
     def fill_transposed(self) -> None:
-        fn, side, size = self.fn, self.spec.side, self.spec.size
-        type, abreast = self.spec.word.vector(side * size // self.spec.word.size), max(side, 4)
-        with fn.loop(self.columns, step=abreast) as column:
-            starts = [self._column((column + i).at_most(self.columns - 1)) for i in range(abreast)]
+        fn, spec = self.fn, self.spec
+        side, size, abreast = spec.side, spec.size, max(spec.side, 4)
+        with fn.loop(self.columns, step=abreast) as nominal_column:
+            column = nominal_column.at_most(self.columns - abreast)
+            starts = [self._column(column + i) for i in range(abreast)]
             with fn.loop(self.rows, step=side) as nominal:
                 row = nominal.at_most(self.rows - side) if side > 1 else nominal
                 for first in range(0, abreast, side):
                     sources = [start + row * size for start in starts[first : first + side]]
+                    places = [self._target(row + i, column + first) for i in range(side)]
                     if side == 1:
-                        self._move_item(sources[0], self._cell(row, column + first))
-                        continue
-                    for index, vector in enumerate(transpose([x.load(type) for x in sources])):
-                        self._cell(row + index, column + first).store(vector)
+                        self._move_item(sources[0], places[0])
+                    else:
+                        self._move_square(sources, places)
+
+    def _target(self, row: Value, column: Value) -> Value:
+        if self.spec.buffered:
+            return self._cell(row, column)
+        return self.destination + (self.destination_rows[row].value + column * self.spec.size)
+
+    def _move_square(self, sources: list[Value], destinations: list[Value]) -> None:
+        side, size, word = self.spec.side, self.spec.size, self.spec.word
+        if size & size - 1 == 0:
+            vectors = transpose([x.load(word.vector(side * size // word.size)) for x in sources])
+        else:  # Items such as pixels are spread to a power of two, and closed up again.
+            room = 1 << size.bit_length()
+            spread = [i // room * size + min(i % room, size - 1) for i in range(side * room)]
+            closed = [i // size * room + i % size for i in range(side * size)]
+            loaded = [x.load(u8.vector(side * size)).shuffle(spread) for x in sources]
+            turned = transpose([x.bitcast(Type("uint", 8 * room)) for x in loaded])
+            vectors = [x.bitcast(u8).shuffle(closed) for x in turned]
+        for destination, vector in zip(destinations, vectors, strict=True):
+            destination.store(vector)
 
     def fill_interleaved(self) -> None:
         """Few columns, and rows that follow each other in the destination."""

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from matmill.formats.elements import Array
+from matmill.jit.records import WORD
 from matmill.jit.types import Type
 from matmill.kernels.grid import FIRST_SLOT
 from matmill.kernels.mover import Fill, Move, Mover
@@ -22,7 +25,7 @@ _LONGEST_SIDE = 32
 _MOST_INTERLEAVED = 7
 _TILE_BYTES = 16 << 10
 #: A transposed tile's runs in the source and the destination: in cache, and beyond it.
-_RUNS = {False: (128, 256), True: (512, 1024)}
+_RUNS = {False: (128, 256), True: (256, 1024)}
 _BYTES_PER_CYCLE = 16
 
 
@@ -59,8 +62,11 @@ class Span(NamedTuple):
         return Axis(ceil_div(length, self.block), tuple(self.block * s for s in strides))
 
     def offsets(self, array: int) -> bytes:
+        """Of each item, after a margin with those that come before the tile."""
         axes = (self.axes[-1]._replace(length=self.block), *reversed(self.axes[:-1]))
-        return offset_table((length, strides[array]) for length, strides in axes)
+        own = np.frombuffer(offset_table((n, strides[array]) for n, strides in axes), np.int64)
+        before = np.resize(own[::-1], _LONGEST_SIDE)[::-1] - self.blocks.strides[array]
+        return before.tobytes() + own.tobytes()
 
 
 @dataclass(frozen=True)
@@ -117,18 +123,19 @@ def encode_tiling(tiling: Tiling) -> Array:
     by_column = b"" if mover.fill in ("direct", "deinterleaved") else columns.offsets(SOURCE)
     tables = (by_column, rows.offsets(SOURCE), rows.offsets(DESTINATION))
     pitch = padded_pitch(round_up(columns.tile, max(mover.side, 4)) * mover.size)
+    start = Move.size + _LONGEST_SIDE * WORD
     move = Move.pack(
         rows=rows.length,
         columns=columns.length,
         tile_rows=rows.tile,
         tile_columns=columns.tile,
-        buffer=_LONGEST_SIDE * pitch + _MOST_INTERLEAVED * CACHE_LINE,
+        buffer=_LONGEST_SIDE * pitch + 4 * _LARGEST_ITEM[True],
         pitch=pitch,
         step=permutation.axes[-1].strides[DESTINATION],
         following=next((a.strides[SOURCE] for a in reversed((*others, *steps)) if a.length > 1), 0),
-        source_columns=Move.size,
-        source_rows=Move.size + len(tables[0]),
-        destination_rows=Move.size + len(tables[0]) + len(tables[1]),
+        source_columns=start,
+        source_rows=start + len(tables[0]),
+        destination_rows=start + len(tables[0]) + len(tables[1]),
     )
     return grid.job(mover, b"".join([move, *tables]), tiling.cycles, tiling.threads)
 
@@ -156,7 +163,7 @@ def _choose(
             columns = Span.of([inner], in_tile // across.length, CACHE_LINE)
             return "deinterleaved", across.length, Span((across,), across.length), columns
 
-        most = min(lanes, _LONGEST_SIDE)
+        most = {3: 4, 6: 2}.get(size) or min(lanes, _LONGEST_SIDE)
         wanted = [max(run // size, most, 8) for run in _RUNS[streams]]
         read, apart = _share(read, written, wanted)
         side = min(most, 1 << min(_items(read), _items(apart)).bit_length() - 1)
@@ -165,7 +172,7 @@ def _choose(
                 "transposed",
                 side,
                 Span.of(read, wanted[0], side),
-                Span.of(apart, wanted[1], side),
+                Span.of(apart, wanted[1], max(side, 4)),
             )
 
     # Rows are the axes along which the source moves least, so that its lines are used whole.
