@@ -1,0 +1,40 @@
+"""The manual: its Python blocks run, its links lead somewhere, and it names the whole API."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import matmill as mm
+
+ROOT = Path(__file__).parent.parent
+PAGES = {page: page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+
+
+def program_of(page):
+    return "".join(re.findall(r"^```python\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL))
+
+
+@pytest.mark.parametrize("page", sorted(filter(program_of, PAGES)), ids=lambda page: page.name)
+def test_code_blocks_run(page, tmp_path):
+    program = program_of(page)
+    if "import wgpu" in program and not pytest.importorskip("wgpu").gpu.enumerate_adapters_sync():
+        pytest.skip("no WebGPU adapter")
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w/.]*)(?:#([\w-]+))?\)", PAGES[page]):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", PAGES[target], re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("name", mm.__all__)
+def test_the_api_page_names_everything(name):
+    assert re.search(rf"`{name}[(`]", PAGES[ROOT / "docs" / "api.md"])
