@@ -23,7 +23,7 @@ NEON = Target(
     registers=32,
     panel_vectors=4,
     unroll=1,
-    dots=tuple(replace(dot, temporaries=12) for dot in PORTABLE.dots),
+    dots=tuple(replace(dot, temporaries=16) for dot in PORTABLE.dots),
     code_dots=PORTABLE.code_dots,
 )
 
