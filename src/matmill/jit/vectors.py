@@ -48,10 +48,11 @@ def load_vector(
         mask = first_lanes(fn, type.lanes, count)
         name = f"masked.load.{type.suffix}.p0"
         return fn.intrinsic(name, type, address, fn.constant(i32, 1), mask, zeros)
+    if stride is None:
+        return _load_in_pieces(fn, address, type, count)
     buffer = fn.stack(type.size)
     buffer.store(zeros)
-    size = type.scalar.size
-    _copy_lanes(fn, type.scalar, count, address, size if stride is None else stride, buffer, size)
+    _copy_lanes(fn, type.scalar, count, address, stride, buffer, type.scalar.size)
     return buffer.load(type)
 
 
@@ -69,13 +70,40 @@ def store_vector(
         mask = first_lanes(fn, type.lanes, count)
         name = f"masked.store.{type.suffix}.p0"
         fn.intrinsic(name, None, value, address, fn.constant(i32, 1), mask)
-    elif count is not None:
+    elif count is not None and stride is None:
+        _store_in_pieces(fn, address, value, count)
+    elif count is not None and stride is not None:
         buffer = fn.stack(type.size)
         buffer.store(value)
-        size = type.scalar.size
-        _copy_lanes(
-            fn, type.scalar, count, buffer, size, address, size if stride is None else stride
-        )
+        _copy_lanes(fn, type.scalar, count, buffer, type.scalar.size, address, stride)
+
+
+# With no masks, each bit of the count stands for a piece of that many lanes, the longest first.
+
+
+def _load_in_pieces(fn: Function, address: Value, type: Type, count: Value) -> Value:
+    vector = fn.variable(fn.constant(type, 0))
+    for lanes in (1 << bit for bit in range(type.lanes.bit_length())):
+        with fn.when(count & lanes != 0):
+            start = address + (count & -2 * lanes) * type.scalar.size
+            piece = start.load(type.scalar.vector(lanes))
+            if lanes == 1:
+                vector.value = vector.value.with_lane(0, piece)
+            else:
+                front = piece.shuffle([lane % lanes for lane in range(type.lanes)])
+                after = range(type.lanes, 2 * type.lanes - lanes)
+                vector.value = front.shuffle([*range(lanes), *after], vector.value)
+    return vector.value
+
+
+def _store_in_pieces(fn: Function, address: Value, value: Value, count: Value) -> None:
+    rest, width = fn.variable(value), value.type.lanes
+    for lanes in (1 << bit for bit in reversed(range(width.bit_length()))):
+        with fn.when(count & lanes != 0):
+            start = address + (count & -2 * lanes) * value.type.scalar.size
+            start.store(rest.value.shuffle(range(lanes)))
+            if 1 < lanes < width:
+                rest.value = rest.value.shuffle([lanes + lane % lanes for lane in range(width)])
 
 
 def _copy_lanes(
