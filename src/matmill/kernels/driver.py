@@ -20,19 +20,19 @@ from matmill.kernels.multiplication import (
     FIRST_K,
     FIRST_ROW,
     HELD_PER_PRODUCT,
-    NO_OPERAND,
     Held,
     Multiplication,
-    Place,
     Product,
     Source,
 )
-from matmill.kernels.tiles import DOT, DotCall, Rows
+from matmill.kernels.walk import Walk
 from matmill.kernels.window import STAGE
 
 
 class Driver(NamedTuple):
     isa: Isa
+    #: Whether a call of the dot kernel goes along a row of tiles, or else down a panel.
+    sideways: bool
 
     @property
     def signature(self) -> Signature:
@@ -49,7 +49,7 @@ class Driver(NamedTuple):
             rows = (job.rows - item.number(FIRST_ROW)).at_most(job.block_rows)
             columns = (job.columns - item.number(FIRST_COLUMN)).at_most(job.block_columns)
             with fn.loop(job.products) as index:
-                _Block(item, products[index], rows, columns).multiply(job.split)
+                _Block(item, products[index], rows, columns).multiply(job.split, self.sideways)
 
             complete = fn.variable(job.finish != 0)
             with fn.when(job.split != 0):
@@ -70,7 +70,7 @@ class _Block:
         self.fn, self.item, self.product = item.fn, item, product
         self.rows, self.columns = rows, columns
 
-    def multiply(self, split: Value) -> None:
+    def multiply(self, split: Value, sideways: bool) -> None:
         fn, item, product = self.fn, self.item, self.product
         first = item.number(FIRST_K)
         end = (split != 0).select((first + product.segment).at_most(product.depth), product.depth)
@@ -90,9 +90,10 @@ class _Block:
             for (side, place, counter, lines), needed in zip(sides, stale, strict=True):
                 with fn.when(needed):
                     part = (item.number(counter), lines, k, depth)
-                    destination = self._start(place, chunk, 0)
+                    destination = item.address(place.operand) + chunk * place.chunk
                     self._call(side.stage, part, destination, item.address(side.surveyed))
-            self._multiply_chunk(chunk, k, depth)
+            walk = Walk(item, product, (self.rows, self.columns), k, depth)
+            walk.sideways() if sideways else walk.downwards()
 
     def gather_sums(self) -> None:
         """Add the segments in order, and transpose the total if the finish wants that."""
@@ -153,66 +154,6 @@ class _Block:
                 given = (source.k_bytes == 0).select(so_far, scales + line * f32.size)
                 piece = (corner + offsets[run].value, within, height, inside, width)
                 fn.call(staging.kernel, STAGE, staging.address, *piece, destination, given)
-
-    def _start(self, place: Place, chunk: Operand, panel: Operand) -> Value:
-        return self.item.address(place.operand) + (chunk * place.chunk + panel * place.panel)
-
-    def _multiply_chunk(self, chunk: Value, k: Value, depth: Value) -> None:
-        fn, product = self.fn, self.product
-        call = DotCall(fn.stack(DotCall.size))
-        tiles, leftover = self.rows // product.tile_rows, self.rows % product.tile_rows
-        passes = tiles + (leftover != 0).select(1, 0)
-        sums_offset = k // product.segment * product.segment_stride
-        continues, last = k % product.segment != 0, k + depth >= product.depth
-        stores = last & (product.out.operand != NO_OPERAND)
-        adds = last & (product.addend.operand != NO_OPERAND)
-        out = Place(stores.select(product.out.address, product.sums.address))
-        addend = Place(adds.select(product.addend.address, product.sums.address))
-        operands = (call.lhs, call.rhs, call.partial, call.addend, call.out)
-        call.depth = depth
-
-        panel = fn.variable(0)
-        with fn.repeat(lambda: panel.value * product.panel_width < self.columns):
-            column = panel.value * product.panel_width
-            wide = (product.span > 1) & (
-                column + product.span * product.panel_width <= self.columns
-            )
-            call.columns = (self.columns - column).at_most(product.panel_width)
-            narrow = (call.columns < product.panel_width).select(1, 0)
-            rhs = product.rhs[narrow]
-            self._aim(call.lhs, product.lhs, self._start(product.lhs, chunk, 0))
-            self._aim(call.rhs, rhs, self._start(rhs, chunk, panel.value))
-            sums = self._start(product.sums, 0, panel.value) + sums_offset
-            self._aim(call.partial, product.sums, continues.select(sums, 0))
-            self._aim(call.addend, addend, adds.select(self._start(addend, 0, panel.value), 0))
-            self._aim(call.out, out, stores.select(self._start(out, 0, panel.value), sums))
-
-            # The passes over this panel share the prefetching of the next.
-            following = last.select(
-                self._start(product.rhs, 0, 0) + product.next_block,
-                self._start(product.rhs, chunk + 1, 0),
-            )
-            more = column + product.panel_width < self.columns
-            near = product.lookahead != 0
-            call.ahead = near.select(
-                call.rhs.start + product.lookahead,
-                more.select(call.rhs.start + rhs.panel, following),
-            )
-            call.ahead_step = near.select(rhs.stride, (rhs.stride + passes - 1) // passes)
-
-            with fn.when(tiles > 0):
-                call.tiles = tiles
-                fn.call(product.dots[wide.select(4, narrow)].value, DOT, call.address)
-            with fn.when(leftover > 0):
-                for rows in operands:
-                    rows.start = (rows.start != 0).select(rows.start + tiles * rows.next, 0)
-                call.tiles = 1
-                fn.call(product.dots[2 + narrow].value, DOT, call.address)
-            panel.value += wide.select(product.span, 1)
-
-    @staticmethod
-    def _aim(rows: Rows, place: Place, start: Value) -> None:
-        rows.start, rows.stride, rows.step, rows.next = start, place.stride, place.step, place.next
 
 
 @contextmanager

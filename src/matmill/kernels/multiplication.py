@@ -9,6 +9,8 @@ from matmill.kernels.window import Staging
 FIRST_ROW, FIRST_COLUMN, FIRST_K, FINISH_OPERANDS = range(4)
 NO_OPERAND = -1
 HELD_PER_PRODUCT = 4
+#: Places in the table of dot kernels, after that for whole tiles. The first two add up.
+NARROW, LEFTOVER, WIDE = 1, 2, 4
 
 
 class Place(Record):
@@ -62,6 +64,8 @@ class Product(Record):
     #: A sum along k is taken chunk by chunk within a segment, and then segment by segment.
     chunk = Field()
     segment = Field()
+    #: How many k lie in one step of rhs.
+    group = Field()
     tile_rows = Field()
     panel_width = Field()
     #: For whole tiles, a narrow last panel, the rows left over, and both; then for `span` panels at

@@ -1,5 +1,6 @@
 """The main dot kernel: lanes run across the result's columns, and lhs is broadcast."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from matmill.formats.panels import Panels
@@ -8,7 +9,7 @@ from matmill.jit.isa import Isa
 from matmill.jit.types import Type
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count
-from matmill.kernels.tiles import DOT, DotCall, Tile, each_tile
+from matmill.kernels.tiles import DOT, DotCall, Rows, Tile, each_tile
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.target import Dot, Target
 
@@ -48,20 +49,25 @@ class OuterDot(NamedTuple):
         with each_tile(fn, call) as start_of:
             last = None if self.edge == "whole" else call.columns - (self.vectors - 1) * self.lanes
             tile = Tile(fn, type, ceil_div(self.rows, dot.rows), self.vectors * dot.rows)
-            self._accumulate(fn, call, tile, start_of(call.lhs), start_of(call.rhs), last)
+            self._accumulate(fn, call, tile, start_of, last)
             (tile if dot.rows == 1 else self._as_rows(fn, tile)).store(fn, call, start_of, last)
 
     def _accumulate(
-        self, fn: Function, call: DotCall, tile: Tile, lhs: Value, rhs: Value, last: Count
+        self,
+        fn: Function,
+        call: DotCall,
+        tile: Tile,
+        start_of: Callable[[Rows], Value],
+        last: Count,
     ) -> None:
         """tile += lhs @ rhs, one broadcast of lhs for each row of registers."""
-        dot, group = self.dot, self.rhs.group
+        dot, group, lhs, rhs = self.dot, self.rhs.group, start_of(call.lhs), start_of(call.rhs)
         lanes, vectors = self.lanes // dot.rows, self.vectors * dot.rows
         rows = [lhs + call.lhs.stride * row for row in range(self.rows)]
         lhs_step = dot.lhs.size if self.dense_lhs else call.lhs.step
-        rhs_stride, ahead_step = call.rhs.stride, call.ahead_step
+        rhs_stride, ahead_step = call.rhs.stride, call.ahead.stride
         panels = [fn.variable(rhs + call.rhs.step * panel) for panel in range(self.panels)]
-        across, ahead = vectors // self.panels, fn.variable(call.ahead)
+        across, ahead = vectors // self.panels, fn.variable(start_of(call.ahead))
         counts = [None] * (vectors - 1) + [last if self.edge == "cut" else None]
         weight = dot.rhs.vector(lanes * dot.depth)
         word = dot.lhs if dot.depth == 1 else Type("uint", dot.lhs.bits * dot.depth)
@@ -100,7 +106,6 @@ class OuterDot(NamedTuple):
                     step(k + offset)
         with fn.loop(depth, start=unrolled, step=group) as k:
             step(k)
-        call.ahead = ahead.value
 
     def _as_rows(self, fn: Function, squares: Tile) -> Tile:
         """The sums of a 2 x 2 matrix instruction, with one row in each register."""

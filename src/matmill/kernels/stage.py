@@ -16,6 +16,8 @@ from matmill.targets.target import Target
 
 # Rows of a source that is read across are too far apart for the hardware to prefetch.
 _ROWS_AHEAD = 8
+#: Rows of k that are copied together, so that each visit to a panel fills several lines.
+_ROWS_ABREAST = 4
 
 
 class Stage(NamedTuple):
@@ -76,17 +78,26 @@ class _Copy(Window):
             sweep(self.fn, self.depth, self.lanes, move)
 
     def panels_from_columns(self) -> None:
-        group = self.spec.destination.group
-        with self.fn.loop(self.depth, step=group) as k:
-            present = self.depth - k if group > 1 else None
+        group, fn = self.spec.destination.group, self.fn
 
+        def steps(first: Value, number: int, present: Count) -> None:
             def move(line: Value, count: Count) -> None:
-                if isinstance(self.spec.source, Strided):
-                    self.address(line, k + _ROWS_AHEAD).prefetch()
-                columns = self._read_several(line, k, group, present, self.lanes, count)
-                self._write(line, k, interleave(columns), None if count is None else count * group)
+                for k in (first + i * group for i in range(number)):
+                    if isinstance(self.spec.source, Strided):
+                        self.address(line, k + _ROWS_AHEAD).prefetch(level=2)
+                    columns = self._read_several(line, k, group, present, self.lanes, count)
+                    self._write(
+                        line, k, interleave(columns), None if count is None else count * group
+                    )
 
-            sweep(self.fn, self.lines, self.lanes, move)
+            sweep(fn, self.lines, self.lanes, move)
+
+        abreast = max(_ROWS_ABREAST, group)
+        whole = self.depth - self.depth % abreast
+        with fn.loop(whole, step=abreast) as k:
+            steps(k, abreast // group, None)
+        with fn.loop(self.depth, start=whole, step=group) as k:
+            steps(k, 1, self.depth - k if group > 1 else None)
 
     def rows_from_columns(self) -> None:
         with (

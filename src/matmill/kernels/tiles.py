@@ -35,9 +35,8 @@ class DotCall(Record):
     tiles = Field()
     depth = Field()
     columns = Field()
-    #: Memory to prefetch: a little for each step along k. The kernel leaves it where it got to.
-    ahead = Field(pointer)
-    ahead_step = Field()
+    #: Memory to prefetch: a little for each step along k.
+    ahead = Nested(Rows)
 
 
 @contextmanager

@@ -17,6 +17,8 @@ _MOST_ROWS = 256
 _MOST_COLUMNS = 512
 #: Of a row that is streamed, or that has no product: long enough for the hardware's prefetcher.
 _LONG_ROW = 4096
+#: With so few bytes in a column of rhs, it is the writing of the result that takes the time.
+_SHALLOW = 256
 #: No item takes more cycles than this, so that Ctrl-C is noticed soon.
 _LONGEST_ITEM = 100_000_000
 _SHORTEST_ITEM = 6_000
@@ -32,6 +34,8 @@ class Blocking(NamedTuple):
     holds_rhs: bool = False
     #: Whether each segment of k is an item of its own.
     split: bool = False
+    #: Whether the tiles of a block are taken row by row, or else panel by panel.
+    sideways: bool = False
 
 
 def choose_blocks(
@@ -62,14 +66,21 @@ def choose_blocks(
     segments = [ceil_div(max(p.depth, 1), method.segment) for p, method in pairs]
     sum_bytes = sum((s + 1) * p.accumulator.size for s, (p, _) in zip(segments, pairs, strict=True))
 
+    rhs_column = sum(max(p.depth, 1) * p.rhs.element.size for p in problem.products)
+    shallow = direct and rhs_column <= _SHALLOW and n >= 4 * column_unit
+    sideways = shallow or all(m == method.tile_rows for method in methods)
     alone = len(methods) == 1 and problem.matrices == 1 and max(m, n) <= SMALL_SIDE
     fits = max(m * lhs_chunk, n * rhs_chunk) <= _SHARE
     if alone and fits and segments[0] > 1 and threads > 1:
-        return Blocking(round_up(m, row_unit), round_up(n, column_unit), split=True)
+        return Blocking(
+            round_up(m, row_unit), round_up(n, column_unit), split=True, sideways=sideways
+        )
 
     # A chunk of the block's lhs stays in L2 while panels pass through it.
     rows = _fit(m, min(_MOST_ROWS, caches.l2 // 2 // lhs_chunk), row_unit)
     most_columns = _LONG_ROW if any(method.streams for method in methods) else _MOST_COLUMNS
+    if shallow:
+        most_columns = min(_LONG_ROW, caches.l2 // 2 // rhs_column)
     if rhs_whole and m <= _MOST_ROWS:
         rows = round_up(m, row_unit)  # One block of rows: rhs is staged once, and need not be held.
     holds_rhs = 0 < rhs_whole * column_unit <= _SHARE and (m > rows or problem.matrices > 1)
@@ -117,7 +128,7 @@ def choose_blocks(
     holds_lhs = (
         0 < lhs_whole * rows <= _SHARE and not downwards and (n > columns or problem.matrices > 1)
     )
-    return Blocking(rows, columns, downwards, holds_lhs, holds_rhs)
+    return Blocking(rows, columns, downwards, holds_lhs, holds_rhs, sideways=sideways)
 
 
 def _whole(depth: int, method: Method, chunk_bytes: int) -> int:

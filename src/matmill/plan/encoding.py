@@ -118,7 +118,7 @@ class _Encoder:
             finish_turned=plan.turned,
         )
         details = b"".join([header, *products, *finish_strides, self.tables])
-        return self.grid.job(Driver(BASELINE), details, plan.cycles, plan.threads)
+        return self.grid.job(Driver(BASELINE, blocks.sideways), details, plan.cycles, plan.threads)
 
     def _product(self, number: int, product: Product, method: Method, sums: _Sums) -> bytes:
         plan, problem, size = self.plan, self.problem, product.accumulator.size
@@ -143,6 +143,7 @@ class _Encoder:
             depth=product.depth,
             chunk=method.chunk,
             segment=method.segment,
+            group=method.rhs.group,
             tile_rows=method.tile_rows,
             panel_width=method.tile_columns,
             dots=b"".join(Address.pack(value=_address(k)) for k in dot_kernels(plan, number)),
@@ -222,7 +223,8 @@ class _Encoder:
                 if method.inner
                 else width * layout.step_bytes
             )
-            panel = stride * (width if method.inner else method.chunk // layout.group)
+            steps = method.chunk // layout.group
+            panel = stride * width if method.inner else padded_pitch(stride * steps)
             held = self.blocks.holds_rhs
             operand, chunk = self._staged(
                 panel * (self.blocks.columns // width), held, product, method

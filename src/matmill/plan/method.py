@@ -13,7 +13,7 @@ from matmill.formats.strided import Strided
 from matmill.jit.types import Type, f16, f32, i8
 from matmill.kernels.block_dot import coded_rows
 from matmill.kernels.block_stage import QuantizeGroups
-from matmill.layout.axes import ceil_div, round_up
+from matmill.layout.axes import CACHE_LINE, ceil_div, round_up
 from matmill.plan.problem import Product
 from matmill.plan.staging import Stager, plan_stage, staging_cycles
 from matmill.targets.host import Caches
@@ -30,7 +30,9 @@ _WORTH_WIDENING = 64
 #: Up to this many rows, a plain rhs is used too little to pay for a copy.
 _FEW_ROWS = 40
 #: Rows of such an rhs that are read side by side, each a stream for the hardware to prefetch.
-_STREAMS = 32
+_STREAMS, _FEW_STREAMS = 32, 8
+#: Fewer streams read faster, but store the sums more often. By [narrow panel][rows collide].
+_ROWS_FOR_FEW_STREAMS = ((0, 2), (4, 8))
 #: Enough sums to keep two pipelines with a latency of four cycles busy.
 _FEW_SUMS = 8
 #: A result with at most this many lines a side has too few blocks for the threads, so k is split.
@@ -87,6 +89,10 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
     vectors = ceil_div(n, lanes)
     staged = Panels(dot.rhs, lanes * target.panel_vectors, dot.depth)
     small_rhs = k * n * rhs.view.element.size <= 2 * caches.l1
+    # Rows that are a multiple of 2 KB apart share a few sets of the cache. It matters most to a
+    # narrow panel, which takes little from each row.
+    narrow, collides = staged.width * dot.rhs.size <= 2 * CACHE_LINE, rhs.depth_stride % 2048 == 0
+    few_rows = _FEW_STREAMS if narrow and collides else _FEW_ROWS
 
     if rhs.layout:
         layout, in_place = staged, False
@@ -101,7 +107,7 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
         dense = rhs.is_raw and (n == 1 or rhs.view.strides[-1] == rhs.view.element.size)
         edge_is_cheap = n % lanes == 0 or m <= 4 or target.isa.masks_loads(rhs.view.element.bits)
         like_a_panel = small_rhs or abs(rhs.depth_stride) <= staged.width * dot.rhs.size
-        reused = m > _FEW_ROWS and not (like_a_panel and rhs.view.element == dot.rhs)
+        reused = m > few_rows and not (like_a_panel and rhs.view.element == dot.rhs)
         in_place = dense and dot.depth == 1 and edge_is_cheap and not reused
         layout = staged._replace(element=rhs.view.element) if in_place else staged
 
@@ -132,6 +138,8 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
         longest = (
             _EXPANDED_CHUNK if isinstance(rhs.layout, Blocks) else _PACKED_CHUNK // dot.lhs.size
         )
+    elif streams and m <= _ROWS_FOR_FEW_STREAMS[narrow][collides]:
+        longest = unit = _FEW_STREAMS
     elif streams:
         longest = _STREAMS
     else:  # A tile's rows of lhs stay in L1 while a panel passes through it.
@@ -156,7 +164,7 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
         segment=segment,
         cycles=cycles,
         streams=streams,
-        span=max(1, _FEW_SUMS // (m * across)) if rhs.layout and in_place else 1,
+        span=max(1, _FEW_SUMS // (m * across)) if in_place and m <= most_rows else 1,
     )
 
 

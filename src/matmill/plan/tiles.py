@@ -10,6 +10,7 @@ from matmill.plan.product import Plan
 
 # Less rhs than this is in the L2 cache already.
 _WORTH_PREFETCHING = 256 << 10
+_STREAM_AHEAD = 4 * CACHE_LINE
 
 
 def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
@@ -19,7 +20,7 @@ def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
     widths = (method.tile_columns if n >= method.tile_columns else 0, n % method.tile_columns)
     shapes = [(rows, columns) for rows in heights for columns in widths]
     wide = method.span * method.tile_columns
-    shapes.append((m, wide if method.span > 1 and n >= wide else 0))
+    shapes.append((m, wide if plan.blocks.sideways and method.span > 1 and n >= wide else 0))
     return [_kernel(plan, number, *shape) if all(shape) else None for shape in shapes]
 
 
@@ -27,7 +28,7 @@ def lookahead(plan: Plan, number: int) -> int:
     """How many bytes ahead of its reads a kernel prefetches. Zero: in the next panel."""
     method, rhs = plan.methods[number], plan.problem.products[number].rhs
     if method.streams:
-        return 2 * method.tile_columns * method.rhs.element.size
+        return max(_STREAM_AHEAD, 2 * method.span * method.tile_columns * method.rhs.element.size)
     if not rhs.layout and not method.stage_rhs:
         return 16 * rhs.depth_stride
     return 0
