@@ -98,6 +98,8 @@ class Convolution:
             raise ValueError(f"conv: bias has shape {self.bias.shape}, but must have {(outputs,)}")
         lengths = self.x.shape[1 : 1 + len(kernel)]
         self.height, self.width = extents(lengths, tuple(kernel), stride, padding, dilation)
+        (down, self.height), (across, self.width) = self.height.thinned(), self.width.thinned()
+        self.x = self.x[:, ::down, ::across]
         typed = self.w.matrix if plain is None else plain
         dtype = result_dtype(x, typed, None, self.bias, activation, zero_points=False)
         size = (self.height.outputs, self.width.outputs)[: len(kernel)]
@@ -134,7 +136,7 @@ class Convolution:
     def _copies(self) -> bool:
         """Copying a band once costs less than padding or transposing every patch."""
         height, width = self.height, self.width
-        pointwise = height.taps == width.taps == height.stride == width.stride == 1
+        pointwise = height.taps == width.taps == 1 and self.x.itemsize in self.x.strides[1:3]
         dense = self.x.strides[-1] == self.x.itemsize or (pointwise and not self.depthwise)
         return not dense or any((height.before, height.after, width.before, width.after))
 

@@ -30,6 +30,12 @@ class Extent(NamedTuple):
     def outputs(self) -> int:
         return (self.before + self.length + self.after - self.reach) // self.stride + 1
 
+    def thinned(self) -> tuple[int, "Extent"]:
+        """A step through the input that skips only what no patch reads, and the axis it leaves."""
+        if self.taps > 1 or self.before or self.after:
+            return 1, self
+        return self.stride, Extent(self.outputs)
+
     def needed(self, outputs: int) -> int:
         """How much padded input so many outputs read."""
         return (outputs - 1) * self.stride + self.reach
