@@ -56,10 +56,17 @@ class Script:
         self._last = region(results)
         #: Whether the last region gives all the results, and so can store them in `out`.
         self._direct = self._last is not None and self._last.results == results
+        #: If that region is all there is: its inputs' places among the arguments and constants.
+        self._places: list[int] = []
+        if self._last and self._direct and not self._steps:
+            self._places = list(map([*arguments, *self._constants].index, self._last.inputs))
 
     def run(self, arguments: Sequence[Any], outs: Outs = ()) -> list[Any]:
-        values = self._begin(arguments, None)
         last = self._last
+        if last and self._places:
+            given = (*arguments, *self._constants.values())
+            return last.run([given[place] for place in self._places], outs)
+        values = self._begin(arguments, None)
         if last is None:
             return [values[node] for node in self.results]
         inputs = [values[node] for node in last.inputs]
