@@ -1,15 +1,16 @@
-"""Run suites beside the peers, and print a Markdown table for each."""
+"""Run suites beside the peers, print Markdown tables and draw a chart."""
 
 import argparse
 import re
 import statistics
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from threadpoolctl import threadpool_limits
 
 import matmill as mm
-from benchmarks import ceilings, floats, fused, permutations, quantized, tensors
+from benchmarks import ceilings, chart, floats, fused, permutations, quantized, tensors
 from benchmarks.harness import OURS, Case, race, wrong_results
 from matmill.targets import host, selection
 
@@ -58,6 +59,20 @@ def least_seconds(case: Case, threads: int, rounds: int) -> tuple[float, str]:
     return max((peak, "peak"), (ceilings.seconds_to_read(case.nbytes, threads), "memory"))
 
 
+def summarize(results: dict[tuple[str, int], list[tuple[float, float]]]) -> None:
+    """A figure that misses its bar is in italics."""
+    print("\n| suite | threads | geometric mean | bar | worst | bar | share of ceiling |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
+    for (name, threads), rows in results.items():
+        ratios, shares = zip(*rows, strict=True)
+        figures = zip(
+            (statistics.geometric_mean(ratios), min(ratios)), SUITES[name][1:], strict=True
+        )
+        cells = [(f"{x:.2f}" if x >= bar else f"*{x:.2f}*") + f" | {bar}" for x, bar in figures]
+        share = statistics.geometric_mean(shares)
+        print(f"| {name} | {threads} | {' | '.join(cells)} | {share:.0%} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
@@ -66,26 +81,27 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, mm.get_num_threads()}))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", metavar="REGEX", help="just the cases that match")
+    parser.add_argument("--chart", type=Path, default="speed.svg", help="default: %(default)s")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()}")
 
     torch.set_grad_enabled(False)
+    machine, results = f"{selection.current()}, {host.name()}", {}
     for name in arguments.suites or SUITES:
-        suite, mean_bar, worst_bar = SUITES[name]
         for threads in arguments.threads:
-            print(f"\n### {name}, {threads} thread(s), {selection.current()}, {host.name()}\n")
+            print(f"\n### {name}, {threads} thread(s), {machine}\n")
             torch.set_num_threads(threads)
             with threadpool_limits(threads), mm.num_threads(threads):
-                cases = (case for case in suite(threads) if re.search(arguments.only, case.name))
-                results = report(cases, threads, arguments.rounds)
-            if results:
-                ratios, shares = zip(*results, strict=True)
-                print(
-                    f"\nGeometric mean {statistics.geometric_mean(ratios):.2f} (bar {mean_bar}), "
-                    f"worst {min(ratios):.2f} (bar {worst_bar}), "
-                    f"{statistics.geometric_mean(shares):.0%} of the ceilings."
-                )
+                suite = SUITES[name][0](threads)
+                cases = (case for case in suite if re.search(arguments.only, case.name))
+                if rows := report(cases, threads, arguments.rounds):
+                    results[name, threads] = rows
+    if not results:
+        parser.error(f"no case matches {arguments.only}")
+    summarize(results)
+    ratios = {key: [ratio for ratio, _ in rows] for key, rows in results.items()}
+    chart.draw(ratios, f"matmill on {machine}", arguments.chart)
 
 
 main()

@@ -42,7 +42,8 @@ def starting() -> Iterator[Row]:
     runs = []
     for _ in range(5):
         with tempfile.TemporaryDirectory() as cache:
-            environment = os.environ | {"MATMILL_CACHE_DIR": cache}
+            # An installed package has its bytecode, and a checkout gets it in the first run.
+            environment = os.environ | {"MATMILL_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
             outputs = [
                 subprocess.check_output([sys.executable, "-c", _START], env=environment)
                 for _ in range(2)

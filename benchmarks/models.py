@@ -7,7 +7,7 @@ import pydoc_data.topics
 import onnxruntime
 import torch
 from huggingface_hub import hf_hub_download
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, logging
 
 import matmill as mm
 from benchmarks.harness import OURS, race
@@ -80,6 +80,8 @@ def decoder_rows() -> None:
     row(f"SmolLM2, {NEW_TOKENS} more tokens, q8_0", steps, 1.5, quality)
 
 
+logging.set_verbosity_error()
+logging.disable_progress_bar()
 torch.set_grad_enabled(False)
 print(f"### models, {torch.get_num_threads()} thread(s), {host.name()}\n")
 print("| model | matmill, ms | others, ms | ratio to PyTorch | bar | quality |")
