@@ -67,7 +67,9 @@ def choose_blocks(
     sum_bytes = sum((s + 1) * p.accumulator.size for s, (p, _) in zip(segments, pairs, strict=True))
 
     rhs_column = sum(max(p.depth, 1) * p.rhs.element.size for p in problem.products)
-    shallow = direct and rhs_column <= _SHALLOW and n >= 4 * column_unit
+    out = problem.outputs[0]
+    shallow = rhs_column <= (_SHALLOW if direct else _SHALLOW // 2) and n >= 4 * column_unit
+    shallow &= out.strides[-1] == out.element.size
     sideways = shallow or all(m == method.tile_rows for method in methods)
     alone = len(methods) == 1 and problem.matrices == 1 and max(m, n) <= SMALL_SIDE
     fits = max(m * lhs_chunk, n * rhs_chunk) <= _SHARE
@@ -80,7 +82,9 @@ def choose_blocks(
     rows = _fit(m, min(_MOST_ROWS, caches.l2 // 2 // lhs_chunk), row_unit)
     most_columns = _LONG_ROW if any(method.streams for method in methods) else _MOST_COLUMNS
     if shallow:
-        most_columns = min(_LONG_ROW, caches.l2 // 2 // rhs_column)
+        most_columns = min(n + column_unit, _LONG_ROW, caches.l2 // 2 // rhs_column)
+        room = rows if direct else caches.l2 // 4 // (most_columns * sum_bytes)
+        rows = _fit(m, min(rows, room), row_unit)
     if rhs_whole and m <= _MOST_ROWS:
         rows = round_up(m, row_unit)  # One block of rows: rhs is staged once, and need not be held.
     holds_rhs = 0 < rhs_whole * column_unit <= _SHARE and (m > rows or problem.matrices > 1)
