@@ -133,3 +133,12 @@ X = np.ones((40, 50))
 def test_errors_name_their_cause(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_high_rank_view_with_gaps_is_not_taken_to_overlap_itself():
+    shape = (3, 2, 2, 3, 3, 2, 2, 2, 2, 2, 2)
+    strides = (32, 192, 9697, 1616, -38820, -400, 19410, -16, -800, 96, 4848)
+    out = np.ndarray(shape, "c16", np.zeros(200_000, "u1"), 80_000, strides)
+    x = np.arange(out.size).reshape(shape).astype("c16")
+    mm.copyto(out, x)
+    np.testing.assert_array_equal(out, x)

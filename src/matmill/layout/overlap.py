@@ -14,6 +14,16 @@ def overlaps_itself(array: NDArray[Any]) -> bool:
     """Whether two elements of `array` share a byte."""
     if array.flags.forc:
         return False
+    # In a view that comes of slicing and transposing, each axis steps over all the finer ones.
+    span = array.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and stride < span:
+            return _collides(array)
+        span += stride * (length - 1)
+    return False
+
+
+def _collides(array: NDArray[Any]) -> bool:
     # Two colliding indices first differ along some axis; shift both so that one is 0 there.
     for axis in range(array.ndim):
         rest = array[(0,) * axis]
