@@ -28,6 +28,6 @@ def draw(ratios: dict[tuple[str, int], list[float]], title: str, path: Path) -> 
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(title, loc="left")
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower center", ncols=len(counts))
     with pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "matmill"}):
         figure.savefig(path, metadata={"Date": None})
