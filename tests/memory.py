@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 
 import numpy as np
 
@@ -31,6 +32,21 @@ def beside_protected_page(array, at_end=True):
     )
     copy[...] = array
     return copy
+
+
+def hollow(size, end=16 << 20):
+    """`size` bytes that take little memory: all but those at each `end` share their pages."""
+    memory = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+    shared = os.memfd_create("hollow")
+    os.ftruncate(shared, end)
+    remap, fixed = ctypes.CDLL(None).mmap, 0x10
+    remap.restype = ctypes.c_void_p
+    remap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    for address in range(memory.ctypes.data + end, memory.ctypes.data + size - 2 * end, end):
+        assert remap(address, end, access, mmap.MAP_SHARED | fixed, shared, 0) == address
+    os.close(shared)
+    return memory
 
 
 def ggml_blocks(rng, format, k, n):

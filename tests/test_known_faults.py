@@ -1,9 +1,11 @@
 """Kinds of fault that other engines have shipped: at odd sizes, packed and not, on every target."""
 
 import mmap
+import sys
 
 import numpy as np
 import pytest
+from memory import hollow
 from support import each_float, each_packing, needs_posix, packed
 
 import matmill as mm
@@ -109,10 +111,12 @@ def test_half_types_have_a_wide_accumulator(m, dtype, k, packing):
     assert (result == k).all()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd_create")
 def test_a_result_of_over_2_to_the_31_elements(float_target):
     if float_target.name != "portable":
         pytest.skip("one target is enough for 4 GB")
-    column = (np.arange(46342) % 61).astype("f2")
-    result = mm.matmul(column[:, None], column[None] % 31)
-    for row in (1, 23171, -2, -1):
-        np.testing.assert_array_equal(result[row], column[row] * (column % 31))
+    n = 46342
+    column, out = (np.arange(n) % 61).astype("f2"), hollow(2 * n * n).view("f2").reshape(n, n)
+    mm.matmul(column[:, None], column[None] % 31, out=out)
+    for row in (1, 100, -100, -2, -1):
+        np.testing.assert_array_equal(out[row], column[row] * (column % 31))
