@@ -28,6 +28,7 @@ def reference(x, w, bias=None, **options):
 def test_any_geometry(vector_target, monkeypatch, data):
     rng = np.random.default_rng(0)
     monkeypatch.setattr(geometry, "_BAND_BYTES", data.draw(st.sampled_from([1, 9000, 1 << 21])))
+    geometry.bands.cache_clear()
     rank, groups = data.draw(st.integers(1, 2)), data.draw(st.sampled_from([1, 3]))
     channels, outputs = (data.draw(st.sampled_from([1, 3, 21])) for _ in range(2))
 
@@ -80,6 +81,13 @@ def test_one_image_no_images_and_integers(rng):
     assert mm.conv(x[None][:0], w).shape == (0, 5, 27)
 
 
+def test_the_result_has_the_type_of_the_same_product():
+    x, w = np.ones((2, 3), "i1"), np.ones((4, 2, 1), "i1")
+    assert mm.conv(x, w).dtype == np.int8
+    assert mm.conv(x, mm.pack_conv(w)).dtype == np.int32
+    assert mm.conv(x, mm.pack_conv(w, "f32")).dtype == np.float32
+
+
 def test_extra_memory_grows_with_neither_batch_nor_kernel():
     for images, taps in [(1, 3), (24, 3), (1, 11)]:
         x, w = (
@@ -107,6 +115,7 @@ X, W = np.ones((1, 4, 5, 5)), np.ones((6, 4, 3, 3))
         ("does not suit", lambda: mm.conv(X[0, 0], W)),
         ("w has shape", lambda: mm.conv(X, W[0, 0])),
         ("bias has shape", lambda: mm.conv(X, W, np.ones(4))),
+        ("conv: activation is 'swish'", lambda: mm.conv(X, W, activation="swish")),
         ("stride is 0", lambda: mm.conv(X, W, stride=0)),
         ("'same' at stride 1", lambda: mm.conv(X, W, stride=2, padding="same")),
         ("more than the padded input", lambda: mm.conv(X, W, dilation=3)),

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from matmill.expr.functions import ACTIVATION_NAMES
 from matmill.formats.elements import Array, DType, is_number
 from matmill.kernels.grid import FIRST_SLOT
 from matmill.layout.axes import Axis, merge_axes
 from matmill.layout.overlap import stand_in
 from matmill.ops.activations import activate
-from matmill.ops.arrays import as_array, deferrable
+from matmill.ops.arrays import as_array, check_choice, deferrable
 from matmill.ops.convolution.geometry import bands, extents
 from matmill.ops.convolution.weights import PackedConv, pack_conv
 from matmill.ops.fusion.fuse import fuse
@@ -100,8 +101,7 @@ class Convolution:
         self.height, self.width = extents(lengths, tuple(kernel), stride, padding, dilation)
         (down, self.height), (across, self.width) = self.height.thinned(), self.width.thinned()
         self.x = self.x[:, ::down, ::across]
-        typed = self.w.matrix if plain is None else plain
-        dtype = result_dtype(x, typed, None, self.bias, activation, zero_points=False)
+        dtype = self._result_dtype(plain)
         size = (self.height.outputs, self.width.outputs)[: len(kernel)]
         shape = (*size, outputs) if channels_last else (outputs, *size)
         self.result = np.empty((len(x), *shape) if self._batched else shape, dtype)
@@ -127,6 +127,17 @@ class Convolution:
             return [*copied, self._problem(band, out)]
         return ["nothing to compute"]
 
+    def _result_dtype(self, plain: Array | None) -> DType:
+        check_choice("conv", "activation", self.activation, (None, *ACTIVATION_NAMES))
+        w, bias = self.w.matrix if plain is None else plain, self.bias
+        types = self.x.dtype, w.dtype, () if bias is None else (bias.dtype,)
+        key = ("conv", *types, plain is None, self.w.format, self.activation)
+        dtype: DType | None = prepared_calls.get(key)
+        if dtype is None:
+            dtype = result_dtype(self.x, w, None, bias, self.activation, zero_points=False)
+            prepared_calls.remember(key, dtype)
+        return dtype
+
     def _inside(self, array: Array) -> Array:
         array = array if self._batched else array[None]
         array = array if self._last else array.transpose(0, *range(2, array.ndim), 1)
@@ -142,23 +153,24 @@ class Convolution:
 
     def _bands(self) -> Iterator[tuple[Array, Array]]:
         """Each band of padded input, with its part of the result."""
-        x, out, height = self.x, self._inside(self.result), self.height
-        if not (self._copies or self.depthwise):
+        x, out, copies = self.x, self._inside(self.result), self._copies
+        if not (copies or self.depthwise):
             yield from [(x, out)] if len(x) else []
             return
         columns, buffer = self.width.needed(self.width.outputs), None
         inner, taken = self.width.overlap(0, columns)
-        for images, rows in bands(len(x), height, columns * x.shape[-1] * x.itemsize):
-            first, count = rows.start * height.stride, height.needed(rows.stop - rows.start)
-            within, source = height.overlap(first, count)
-            if not self._copies:
+        row_bytes = columns * x.shape[-1] * x.itemsize
+        for images, rows, count, within, source in bands(len(x), self.height, row_bytes):
+            if not copies:
                 yield x[images, source], out[images, rows]
                 continue
             if buffer is None:  # The first band is the largest.
                 buffer = np.empty((images.stop, count, columns, x.shape[-1]), x.dtype)
-                buffer[:, :, : inner.start] = buffer[:, :, inner.stop :] = 0
+                if inner != slice(0, columns):
+                    buffer[:, :, : inner.start] = buffer[:, :, inner.stop :] = 0
             band = buffer[: images.stop - images.start, :count]
-            band[:, : within.start] = band[:, within.stop :] = 0
+            if within != slice(0, count):
+                band[:, : within.start] = band[:, within.stop :] = 0
             copy(band[:, within, inner], x[images, source, taken])
             yield band, out[images, rows]
 

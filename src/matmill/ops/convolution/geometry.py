@@ -1,7 +1,9 @@
 """The sizes of a convolution. One dimension is two, with a width of 1."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import product, starmap
 from typing import Any, NamedTuple
 
 from matmill.layout.axes import Shape, ceil_div
@@ -9,6 +11,7 @@ from matmill.layout.axes import Shape, ceil_div
 #: How much of the input is padded and turned channels-last at a time.
 _BAND_BYTES = 2 << 20
 _LARGEST_OPTION = 1 << 31
+_MOST_REMEMBERED = 256
 
 
 class Extent(NamedTuple):
@@ -48,16 +51,39 @@ class Extent(NamedTuple):
         return slice(start, stop), slice(begin, begin + stop - start)
 
 
+class Band(NamedTuple):
+    """A part of the input that is padded at once: several whole images, or some rows of one."""
+
+    images: slice
+    #: The rows of the result that it gives.
+    outputs: slice
+    #: Its rows, with the padding.
+    height: int
+    #: Its rows that are not padding, and where they are in the input.
+    within: slice
+    source: slice
+
+
 def extents(
     lengths: Shape, kernel: Shape, stride: Any, padding: Any, dilation: Any
-) -> list[Extent]:
+) -> tuple[Extent, ...]:
     """Height and width, from `conv`'s arguments."""
-    strides, dilations = (
-        _per_axis("stride", stride, len(kernel), 1),
-        _per_axis("dilation", dilation, len(kernel), 1),
+    rank = len(kernel)
+    return _extents(
+        lengths,
+        kernel,
+        _per_axis("stride", stride, rank, 1),
+        padding if isinstance(padding, str) else _per_axis("padding", padding, rank, 0),
+        _per_axis("dilation", dilation, rank, 1),
     )
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _extents(
+    lengths: Shape, kernel: Shape, strides: Shape, padding: Shape | str, dilations: Shape
+) -> tuple[Extent, ...]:
     if not isinstance(padding, str):
-        pads = [(amount, amount) for amount in _per_axis("padding", padding, len(kernel), 0)]
+        pads = [(amount, amount) for amount in padding]
     elif padding == "valid" or (padding == "same" and set(strides) == {1}):
         totals = [
             (taps - 1) * d * (padding == "same") for taps, d in zip(kernel, dilations, strict=True)
@@ -72,24 +98,29 @@ def extents(
         raise ValueError(
             f"conv: the kernel spreads over {reach}, more than the padded input {lengths}"
         )
-    return [*result, Extent(1)][:2]
+    return (*result, Extent(1))[:2]
 
 
-def bands(images: int, height: Extent, row_bytes: int) -> Iterator[tuple[slice, slice]]:
-    """The images and the output rows of each band: several whole images, or a part of one."""
+@lru_cache(_MOST_REMEMBERED)
+def bands(images: int, height: Extent, row_bytes: int) -> tuple[Band, ...]:
     most = max((_BAND_BYTES // row_bytes - height.reach) // height.stride + 1, 1)
     rows = ceil_div(height.outputs, ceil_div(height.outputs, most))
     together = max(_BAND_BYTES // (height.needed(height.outputs) * row_bytes), 1)
-    for first in range(0, images, together):
-        for row in range(0, height.outputs, rows):
-            yield (
-                slice(first, min(first + together, images)),
-                slice(row, min(row + rows, height.outputs)),
-            )
+
+    def band(image: int, row: int) -> Band:
+        outputs = slice(row, min(row + rows, height.outputs))
+        count = height.needed(outputs.stop - row)
+        within, source = height.overlap(row * height.stride, count)
+        return Band(slice(image, min(image + together, images)), outputs, count, within, source)
+
+    starts = product(range(0, images, together), range(0, height.outputs, rows))
+    return tuple(starmap(band, starts))
 
 
-def _per_axis(name: str, value: Any, rank: int, least: int) -> list[int]:
-    values = list(map(operator.index, value if isinstance(value, Iterable) else [value]))
+def _per_axis(name: str, value: Any, rank: int, least: int) -> Shape:
+    if type(value) is int and least <= value < _LARGEST_OPTION:
+        return (value,) * rank
+    values = tuple(map(operator.index, value if isinstance(value, Iterable) else [value]))
     if len(values) not in (1, rank) or not all(least <= v < _LARGEST_OPTION for v in values):
         raise ValueError(
             f"conv: {name} is {value!r}, but must be 1 or {rank} numbers from {least} up"
