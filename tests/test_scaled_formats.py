@@ -164,6 +164,12 @@ def test_from_quantized_keeps_the_values(rng, bits, dtype, group_size):
         assert np.linalg.norm(x @ w - x @ expected) < 0.03 * np.linalg.norm(x @ expected)
 
 
+@pytest.mark.parametrize(("bits", "point"), [(4, 13), (8, 129), (8, 255)])
+def test_codes_at_their_zero_point_give_exactly_zero(rng, bits, point):
+    w = mm.from_quantized(np.full((600, 21), point, "u1"), rng.random(21), point, bits=bits)
+    assert not (rng.random((9, 600), "f4") @ w).any()
+
+
 @needs_posix
 @pytest.mark.parametrize("format", PACKABLE)
 @pytest.mark.parametrize("at_end", [True, False])

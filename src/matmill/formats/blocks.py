@@ -182,13 +182,15 @@ class Lanes(NamedTuple):
 class CodedRows(NamedTuple):
     """Activations quantized for a block format.
 
-    Each group is its int8 codes and then three words: the scale; the scale times the codes' sum;
-    and that sum times `-zero`, from which the integer dot starts.
+    Each group is its int8 codes and then three words: the scale; the codes' sum as a float; and
+    that sum times `-zero`, from which the integer dot starts.
     """
 
     group_size: int
     padded: int
     zero: int
+    #: Whether the float sum is multiplied by the scale, as a format with minima needs.
+    scales_sum: bool
 
     @property
     def group_bytes(self) -> int:

@@ -16,7 +16,8 @@ _PREFETCH_DISTANCE = 1024
 
 def coded_rows(format: Blocks, dot: Dot) -> CodedRows:
     """The activations that go with `format`."""
-    return CodedRows(format.group_size, format.padded, format.zero - 128 * _flips(format, dot))
+    zero = format.zero - 128 * _flips(format, dot)
+    return CodedRows(format.group_size, format.padded, zero, format.offset == "minimum")
 
 
 def _flips(format: Blocks, dot: Dot) -> bool:
@@ -70,7 +71,7 @@ class BlockDot(NamedTuple):
         self, fn: Function, tile: Tile, rows: list[Value], weights: list[Lanes], group: Value
     ) -> None:
         format, dot, lanes = self.format, self.dot, weights[0].lanes
-        scale, scaled_sum, start = (format.padded + 4 * word for word in range(3))
+        scale, float_sum, start = (format.padded + 4 * word for word in range(3))
         dots = Tile(fn, i32.vector(lanes), self.rows, self.vectors)
         if coded_rows(format, dot).zero:
             for row, column in dots.cells:
@@ -87,16 +88,17 @@ class BlockDot(NamedTuple):
         for column, w in enumerate(weights):
             scales = w.scale(group)
             if format.offset:
-                minima = (
-                    w.minimum(group) if format.offset == "minimum" else -scales * w.zero_point()
-                )
+                offsets = w.minimum(group) if format.offset == "minimum" else -w.zero_point()
             for row, address in enumerate(rows):
                 both = scales * (address + scale).load(f32).splat(lanes)
-                total = dots[row, column].cast(f32).multiply_add(both, tile[row, column])
+                sums = dots[row, column].cast(f32)
                 if format.offset:
-                    total = minima.multiply_add(
-                        (address + scaled_sum).load(f32).splat(lanes), total
-                    )
+                    row_sum = (address + float_sum).load(f32).splat(lanes)
+                if format.offset == "zero point":  # Before scaling it is exact: all is below 2**24.
+                    sums = offsets.multiply_add(row_sum, sums)
+                total = sums.multiply_add(both, tile[row, column])
+                if format.offset == "minimum":
+                    total = offsets.multiply_add(row_sum, total)
                 tile[row, column] = total
 
     def _prefetch(self, blocks: list[Value], group: Value) -> None:

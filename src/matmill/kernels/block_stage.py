@@ -71,7 +71,8 @@ class QuantizeGroups(NamedTuple):
         with fn.loop(rows.padded, start=length) as k:
             (group + k).store(fn.constant(i8, 0))
         codes_sum = total.value.reduce("add")
-        for word, value in enumerate((scale, scale * codes_sum.cast(f32), codes_sum * -rows.zero)):
+        float_sum = scale * codes_sum.cast(f32) if rows.scales_sum else codes_sum.cast(f32)
+        for word, value in enumerate((scale, float_sum, codes_sum * -rows.zero)):
             (group + (rows.padded + 4 * word)).store(value)
 
 
