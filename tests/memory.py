@@ -34,8 +34,8 @@ def beside_protected_page(array, at_end=True):
     return copy
 
 
-def hollow(size, end=16 << 20):
-    """`size` bytes that take little memory: all but those at each `end` share their pages."""
+def hollow(size, keep, end=16 << 20):
+    """`size` bytes in little memory: all share pages but those at each `end` and near `keep`."""
     memory = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
     shared = os.memfd_create("hollow")
     os.ftruncate(shared, end)
@@ -43,8 +43,10 @@ def hollow(size, end=16 << 20):
     remap.restype = ctypes.c_void_p
     remap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    for address in range(memory.ctypes.data + end, memory.ctypes.data + size - 2 * end, end):
-        assert remap(address, end, access, mmap.MAP_SHARED | fixed, shared, 0) == address
+    for offset in range(end, size - 2 * end, end):
+        if abs(offset - keep) > end:
+            address = memory.ctypes.data + offset
+            assert remap(address, end, access, mmap.MAP_SHARED | fixed, shared, 0) == address
     os.close(shared)
     return memory
 

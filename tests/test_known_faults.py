@@ -116,7 +116,8 @@ def test_a_result_of_over_2_to_the_31_elements(float_target):
     if float_target.name != "portable":
         pytest.skip("one target is enough for 4 GB")
     n = 46342
-    column, out = (np.arange(n) % 61).astype("f2"), hollow(2 * n * n).view("f2").reshape(n, n)
+    column = (np.arange(n) % 61).astype("f2")
+    out = hollow(2 * n * n, keep=1 << 31).view("f2").reshape(n, n)
     mm.matmul(column[:, None], column[None] % 31, out=out)
-    for row in (1, 100, -100, -2, -1):
+    for row in (1, 100, 23171, -100, -2, -1):
         np.testing.assert_array_equal(out[row], column[row] * (column % 31))
