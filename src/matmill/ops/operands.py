@@ -152,6 +152,10 @@ def as_operand(value: Any) -> Operand:
     return value if type(value) is Packed else as_array(value)
 
 
+def check_activation(function: str, activation: str | None) -> None:
+    check_choice(function, "activation", activation, (None, *ACTIVATION_NAMES))
+
+
 def result_dtype(
     a: Typed,
     b: Typed,
@@ -161,7 +165,7 @@ def result_dtype(
     zero_points: bool,
 ) -> DType:
     """The type of a product's result, checked against the call's other arguments."""
-    check_choice("matmul", "activation", activation, (None, *ACTIVATION_NAMES))
+    check_activation("matmul", activation)
     natural = natural_dtype(a, b, zero_points)
     result = natural if asked is None else asked
     check_kind(

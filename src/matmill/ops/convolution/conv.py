@@ -5,19 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from matmill.expr.functions import ACTIVATION_NAMES
 from matmill.formats.elements import Array, DType, is_number
 from matmill.kernels.grid import FIRST_SLOT
 from matmill.layout.axes import Axis, merge_axes
 from matmill.layout.overlap import stand_in
 from matmill.ops.activations import activate
-from matmill.ops.arrays import as_array, check_choice, deferrable
+from matmill.ops.arrays import as_array, deferrable
 from matmill.ops.convolution.geometry import bands, extents
 from matmill.ops.convolution.weights import PackedConv, pack_conv
 from matmill.ops.fusion.fuse import fuse
 from matmill.ops.launch import Launch, prepared_calls
 from matmill.ops.lowering import Argument, Lowering
-from matmill.ops.operands import Frame, result_dtype
+from matmill.ops.operands import Frame, check_activation, result_dtype
 from matmill.ops.permute import copy
 from matmill.plan.problem import Gather, Problem
 from matmill.runtime.threads import get_num_threads
@@ -128,7 +127,7 @@ class Convolution:
         return ["nothing to compute"]
 
     def _result_dtype(self, plain: Array | None) -> DType:
-        check_choice("conv", "activation", self.activation, (None, *ACTIVATION_NAMES))
+        check_activation("conv", self.activation)
         w, bias = self.w.matrix if plain is None else plain, self.bias
         types = self.x.dtype, w.dtype, () if bias is None else (bias.dtype,)
         key = ("conv", *types, plain is None, self.w.format, self.activation)
