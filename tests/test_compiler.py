@@ -9,7 +9,7 @@ import pytest
 from support import FLOATS, run_python
 
 import matmill as mm
-from matmill.jit import compiler
+from matmill.jit import compiler, disk_cache
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import f16, f32, i64, pointer
@@ -132,6 +132,20 @@ def test_a_full_cache_spares_the_compiler_and_a_damaged_one_is_mended(tmp_path):
     second.write_bytes(second.read_bytes()[:-9] + b"\xff" * 9)
     third.write_bytes(b"")
     assert [run(), run()] == ["5.0 True", "5.0 False"]
+
+
+def test_the_cache_key_follows_every_module(tmp_path):
+    module = tmp_path / "new" / "deep" / "a.py"
+    (module.parent / "__pycache__").mkdir(parents=True)
+    changes = [
+        lambda: module.write_text("x = 1"),
+        lambda: module.write_text("x = 2"),
+        lambda: module.rename(tmp_path / "new" / "a.py"),
+        lambda: (module.parent / "__pycache__" / "a.pyc").write_text("compiled"),
+    ]
+    digests = [change() and disk_cache.source_digest.__wrapped__(tmp_path) for change in changes]
+    assert len(set(digests[:3])) == 3
+    assert digests[3] == digests[2]
 
 
 def test_an_unwritable_cache_costs_a_compilation(tmp_path):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-_GENERATORS = ("jit", "targets", "formats", "expr", "kernels", "runtime")
+_PACKAGE = Path(__file__).parent.parent
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 
 
@@ -47,7 +47,7 @@ def write(key: str, code: bytes) -> None:
 
 
 def _path(key: str) -> Path:
-    name = hashlib.sha256(_generators_digest() + key.encode()).hexdigest()[:40]
+    name = hashlib.sha256(source_digest(_PACKAGE) + key.encode()).hexdigest()[:40]
     return directory() / f"{name}.kernel"
 
 
@@ -57,10 +57,12 @@ def _checksum(path: Path, code: bytes) -> bytes:
 
 
 @cache
-def _generators_digest() -> bytes:
-    package = Path(__file__).parent.parent
+def source_digest(package: Path) -> bytes:
+    """Changes when any module under `package` is edited, added, moved or removed."""
     digest = hashlib.sha256()
-    for layer in _GENERATORS:
-        for source in sorted((package / layer).glob("*.py*")):
-            digest.update(source.read_bytes())
+    # A .pyc outside __pycache__ is a module of an installation that has no sources.
+    for module in sorted(package.rglob("*.py*")):
+        if module.suffix in (".py", ".pyc") and module.parent.name != "__pycache__":
+            digest.update(module.relative_to(package).as_posix().encode())
+            digest.update(hashlib.sha256(module.read_bytes()).digest())
     return digest.digest()
