@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from matmill.cpu.runtime.memory import aligned_bytes
 from matmill.jit.compiler import address_of
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import i64, pointer, u32
-from matmill.runtime.memory import aligned_bytes
 from matmill.targets import selection
 from matmill.targets.target import Dot, Target
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from matmill.ops.arrays import as_array
+from matmill.arguments import as_array
 from matmill.targets.target import Dot
 
 OURS = "matmill"

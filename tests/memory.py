@@ -54,7 +54,7 @@ def hollow(size, keep, end=16 << 20):
 def ggml_blocks(rng, format, k, n):
     """Random bytes for at least k x n weights, with sensible numbers in their float16 scales."""
     kind = GGML[format]
-    blocks = rng.integers(0, 256, (n, -(-k // kind.blocks.group), kind.block_bytes), np.uint8)
+    blocks = rng.integers(0, 256, (n, -(-k // kind.blocks.step_depth), kind.block_bytes), np.uint8)
     scales = blocks[..., -2:] if format == "q6_k" else blocks[..., : 4 if kind.blocks.offset else 2]
     scales.view("f2")[...] = rng.uniform(-0.01, 0.01, scales.view("f2").shape)
     return blocks.reshape(n, blocks.shape[1] * kind.block_bytes)

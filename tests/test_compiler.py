@@ -9,13 +9,14 @@ import pytest
 from support import FLOATS, run_python
 
 import matmill as mm
+from matmill.cpu.encode import transfer
+from matmill.cpu.schedule import report
 from matmill.jit import compiler, disk_cache
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import f16, f32, i64, pointer
-from matmill.ops import storage
-from matmill.plan import packing, report
 from matmill.targets import selection
+from matmill.weights import storage
 
 PRODUCT = """
     from matmill.jit import compiler

@@ -11,7 +11,7 @@ from memory import beside_protected_page
 from support import LAYOUTS, laid_out, needs_posix, random
 
 import matmill as mm
-from matmill.ops.convolution import geometry
+from matmill.lower import geometry
 
 torch = pytest.importorskip("torch")
 

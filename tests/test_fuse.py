@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import FLOATS, LAYOUTS, PACKINGS, laid_out, only_elements_were_written, packed, random
 
 import matmill as mm
-from matmill.plan.product import Plan
+from matmill.cpu.schedule.product import Plan
 
 
 def in_float64(function, *arguments):

@@ -19,12 +19,12 @@ from matmill.gpu import cuda
 from matmill.gpu.generator import Kernel
 from matmill.gpu.launch import plan_launch
 from matmill.gpu.ptx import LlvmDevice, PtxKernel, ptx
-from matmill.gpu.tiles import tiles_for
+from matmill.gpu.tile_shapes import tiles_for
 from matmill.jit.compiler import HOST_ARCH, address_of
 from matmill.jit.function import Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import pointer
-from matmill.plan.permutation import plan_permutation
+from matmill.layout.permutation import plan_permutation
 
 TILES = ["8x8-p1-v1", "16x8-p1-v1", "16x8-p1-v2", "32x8-p1-v1", "32x8-p1-v2", "32x8-p1-v4"]
 ITEMS = ["u1", "f2", "f4", "f8", "c16"]

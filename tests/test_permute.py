@@ -18,7 +18,7 @@ from support import (
 )
 
 import matmill as mm
-from matmill.plan.permutation import plan_permutation
+from matmill.layout.permutation import plan_permutation
 from matmill.targets import host
 
 ITEMS = ["u1", "f2", "f4", "M8[s]", "c16"]

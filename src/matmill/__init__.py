@@ -3,21 +3,21 @@
 from importlib import import_module
 from types import ModuleType
 
-from matmill.files.load import load
-from matmill.files.native import save
-from matmill.ops.activations import gelu, leaky_relu, relu, sigmoid, silu
-from matmill.ops.contraction.einsum import einsum, tensordot
-from matmill.ops.convolution.conv import conv
-from matmill.ops.convolution.weights import PackedConv, pack_conv
-from matmill.ops.explain import explain
-from matmill.ops.fusion.fuse import fuse
-from matmill.ops.importers import from_blocks, from_quantized
-from matmill.ops.matmul import matmul
-from matmill.ops.pack import pack, packed_nbytes
-from matmill.ops.packed import Packed, from_buffer
-from matmill.ops.permute import copyto, permute
-from matmill.ops.quantized import fixed_point, qmatmul, rescale, saturate
-from matmill.runtime.threads import get_num_threads, num_threads, set_num_threads
+from matmill.api.activations import gelu, leaky_relu, relu, sigmoid, silu
+from matmill.api.conv import conv
+from matmill.api.einsum import einsum, tensordot
+from matmill.api.explain import explain
+from matmill.api.matmul import matmul
+from matmill.api.permute import copyto, permute
+from matmill.api.quantized import fixed_point, qmatmul, rescale, saturate
+from matmill.cpu.runtime.threads import get_num_threads, num_threads, set_num_threads
+from matmill.frontends.numpy.fuse import fuse
+from matmill.weights.files.load import load
+from matmill.weights.files.native import save
+from matmill.weights.importers import from_blocks, from_quantized
+from matmill.weights.pack import pack, packed_nbytes
+from matmill.weights.packed import Packed, from_buffer
+from matmill.weights.packed_conv import PackedConv, pack_conv
 
 __version__ = "0.1.0"
 

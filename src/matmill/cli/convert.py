@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 import matmill as mm
 from matmill.cli.display import is_matrix, printable, relative_error, table_of, with_progress
-from matmill.files.native import save_each
+from matmill.weights.files.native import save_each
 
 #: The error is measured on this many output channels, evenly spread.
 _CHECKED_CHANNELS = 512

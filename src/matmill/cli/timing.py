@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-from matmill.runtime.threads import get_num_threads
+from matmill.cpu.runtime.threads import get_num_threads
 from matmill.targets import host, selection
 
 # The spinning workers of whoever ran last would slow the next contestant.

@@ -54,8 +54,8 @@ class Blocks(NamedTuple):
         return u8
 
     @property
-    def group(self) -> int:
-        """The k of a block, which is to the planner what a group is in `Panels`."""
+    def step_depth(self) -> int:
+        """The k of a block, which is one step of a panel."""
         return self.group_size * self.groups
 
     @property
@@ -88,7 +88,7 @@ class Blocks(NamedTuple):
         return sum(type.size * count for type, count in self.fields.values())
 
     def line_bytes(self, depth: int) -> int:
-        return ceil_div(depth, self.group) * self.step_bytes
+        return ceil_div(depth, self.step_depth) * self.step_bytes
 
     def matrix_bytes(self, lines: int, depth: int) -> int:
         return round_up(lines, WIDTH) * self.line_bytes(depth)
@@ -124,7 +124,7 @@ class Blocks(NamedTuple):
         sizes = [type.size for type, count in self.fields.values() for _ in range(count)]
         owners = np.concatenate([np.arange(WIDTH).repeat(size) for size in sizes])
         places = np.argsort(owners, kind="stable").reshape(WIDTH, -1)
-        shape = (ceil_div(depth, self.group), self.step_stride())
+        shape = (ceil_div(depth, self.step_depth), self.step_stride())
         panels = data.reshape(ceil_div(lines, WIDTH), *shape)
         taken = np.zeros((ceil_div(len(wanted), WIDTH), *shape), np.uint8)
         new, old = np.arange(len(wanted)), wanted

@@ -69,7 +69,7 @@ class Header(NamedTuple):
     def to_bytes(self) -> bytes:
         layout, rank = self.layout, len(self.shape)
         names = (DTYPES[layout.element].name, self.format or "", self.side, self.activations)
-        numbers = (_VERSION, layout.width, layout.group, rank)
+        numbers = (_VERSION, layout.width, layout.step_depth, rank)
         fixed = _FIXED.pack(_MAGIC, *numbers, *map(str.encode, names))
         return (fixed + struct.pack(f"<{rank}q", *self.shape)).ljust(self.data_offset, b"\0")
 
@@ -119,7 +119,7 @@ def _layout(element_name: str, format: str, width: int, group: int) -> Layout | 
         blocks = GGML[format].blocks if format in GGML else catalog.group_blocks(format, group)
         return (
             blocks
-            if (element, width, group) == (blocks.element, blocks.width, blocks.group)
+            if (element, width, group) == (blocks.element, blocks.width, blocks.step_depth)
             else None
         )
     if element is None or (format and catalog.ELEMENT_FORMATS.get(format) != element):

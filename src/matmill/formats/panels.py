@@ -1,9 +1,9 @@
 """The layout of a packed operand.
 
 A *line* is one of the operand's vectors along k: a column on the right, a row on the left. A
-*panel* holds `width` neighbouring lines as an array (steps, width, group), so that a kernel reads
-it front to back and finds `group` consecutive k of one line in each lane. The last panel is only
-as wide as the lines that remain. A vector read from it runs on into other data, in lanes that are
+*panel* holds `width` neighbouring lines as an array (steps, width, depth), so that a kernel reads
+it front to back and finds `step_depth` consecutive k of one line in each lane. The last panel is
+only as wide as the lines that remain. A vector read from it runs on into other data, in lanes that are
 never stored, so the buffer ends with some slack.
 """
 
@@ -25,15 +25,15 @@ SLACK = 64
 class Panels(NamedTuple):
     element: Type
     width: int
-    group: int = 1
+    step_depth: int = 1
 
     @property
     def step_bytes(self) -> int:
-        """What one line takes for one group of k."""
-        return self.group * self.element.size
+        """What one line takes in one step."""
+        return self.step_depth * self.element.size
 
     def line_bytes(self, depth: int) -> int:
-        return round_up(depth, self.group) * self.element.size
+        return round_up(depth, self.step_depth) * self.element.size
 
     def matrix_bytes(self, lines: int, depth: int) -> int:
         return lines * self.line_bytes(depth)
@@ -47,17 +47,17 @@ class Panels(NamedTuple):
     ) -> Value:
         """A dot's operand of type `wanted`: `lanes` lines of a step, from its k-th element on."""
         address, element, depth = step + line * self.step_bytes, self.element, wanted.lanes // lanes
-        if depth == self.group:
+        if depth == self.step_depth:
             return load_vector(fn, address, element.vector(wanted.lanes), count).cast(wanted)
-        # Loading the group once for each of its parts takes no register from the tile.
-        group = address.load(element.vector(lanes * self.group), volatile=True)
+        # Loading the step once for each of its parts takes no register from the tile.
+        whole = address.load(element.vector(lanes * self.step_depth), volatile=True)
         if depth > 1:
-            picked = [lane * self.group + k + i for lane in range(lanes) for i in range(depth)]
-            return group.shuffle(picked).cast(wanted)
-        words = group.bitcast(Type("int" if element.kind == "int" else "uint", 8 * self.step_bytes))
+            picked = [lane * self.step_depth + k + i for lane in range(lanes) for i in range(depth)]
+            return whole.shuffle(picked).cast(wanted)
+        words = whole.bitcast(Type("int" if element.kind == "int" else "uint", 8 * self.step_bytes))
         if element == bf16:
             return (words & 0xFFFF0000 if k else words << 16).bitcast(f32)
-        above = element.bits * (self.group - 1)
+        above = element.bits * (self.step_depth - 1)
         return (words << above - k * element.bits >> above).cast(wanted)
 
     def read(
@@ -66,24 +66,29 @@ class Panels(NamedTuple):
         """Element `k` of `lanes` lines in one panel, out of a matrix of (lines, depth)."""
         lines, depth = shape
         first = line - line % self.width
-        steps = (depth + (self.group - 1)) // self.group
-        index = first * steps + k // self.group * (lines - first).at_most(self.width) + line - first
-        word = Type("uint", self.element.bits * self.group)
+        steps = (depth + (self.step_depth - 1)) // self.step_depth
+        index = (
+            first * steps
+            + k // self.step_depth * (lines - first).at_most(self.width)
+            + line
+            - first
+        )
+        word = Type("uint", self.element.bits * self.step_depth)
         words = (matrix + index * self.step_bytes).load(word.vector(lanes))
-        shift = (k % self.group * self.element.bits).cast(word).splat(lanes)
+        shift = (k % self.step_depth * self.element.bits).cast(word).splat(lanes)
         return (words >> shift).cast(self.element.as_kind("uint")).bitcast(self.element)
 
     def take(self, data: Array, lines: int, depth: int, wanted: Array) -> Array:
         """Whole lines, by their numbers, out of the bytes of one matrix."""
-        steps = ceil_div(depth, self.group)
+        steps = ceil_div(depth, self.step_depth)
         whole = lines - lines % self.width
         values = data.view(DTYPES[self.element])
-        panels = values[: whole * steps * self.group].reshape(
-            whole // self.width, steps, self.width, self.group
+        panels = values[: whole * steps * self.step_depth].reshape(
+            whole // self.width, steps, self.width, self.step_depth
         )
-        last = values[panels.size :].reshape(steps, lines - whole, self.group)
-        taken = np.empty((len(wanted), steps, self.group), values.dtype)
+        last = values[panels.size :].reshape(steps, lines - whole, self.step_depth)
+        taken = np.empty((len(wanted), steps, self.step_depth), values.dtype)
         early = wanted < whole
         taken[early] = panels[wanted[early] // self.width, :, wanted[early] % self.width]
         taken[~early] = last.swapaxes(0, 1)[wanted[~early] - whole]
-        return taken.reshape(len(wanted), steps * self.group)[:, :depth]
+        return taken.reshape(len(wanted), steps * self.step_depth)[:, :depth]

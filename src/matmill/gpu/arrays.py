@@ -8,7 +8,7 @@ from matmill.gpu.launch import Launch
 from matmill.gpu.resident import Resident
 from matmill.layout.axes import Strides, ordered_strides
 from matmill.layout.overlap import strides_overlap
-from matmill.plan.permutation import checked_axes, plan_permutation, source_strides
+from matmill.layout.permutation import checked_axes, plan_permutation, source_strides
 
 Copy = tuple[Resident, Launch, Resident]
 

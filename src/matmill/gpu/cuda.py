@@ -15,7 +15,7 @@ from matmill.gpu.ptx import ptx
 from matmill.gpu.resident import Resident, require
 from matmill.jit.function import SYMBOL
 from matmill.layout.axes import Shape, Strides
-from matmill.plan.permutation import Permutation
+from matmill.layout.permutation import Permutation
 
 #: The same for every CUDA device.
 LIMITS = Limits(((1 << 31) - 1, 65535, 65535), threads=1024, shared_bytes=48 << 10)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from matmill.gpu.tiles import Tile
+from matmill.gpu.tile_shapes import Tile
 
 #: In a block of the general kernel.
 THREADS = 256

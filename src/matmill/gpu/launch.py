@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from matmill.gpu.generator import THREADS, Kernel
-from matmill.gpu.tiles import Tile, tiles_for
+from matmill.gpu.tile_shapes import Tile, tiles_for
 from matmill.layout.axes import ceil_div
-from matmill.plan.permutation import Permutation
+from matmill.layout.permutation import Permutation
 
 _LARGEST_ACCESS = 16
 

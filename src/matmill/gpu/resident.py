@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from matmill.gpu.launch import Launch
 from matmill.layout.axes import Shape, Strides
-from matmill.plan.permutation import Permutation
+from matmill.layout.permutation import Permutation
 
 
 class Resident(ABC):

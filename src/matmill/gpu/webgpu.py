@@ -14,7 +14,7 @@ from matmill.gpu.launch import Launch, Limits, plan_launch
 from matmill.gpu.resident import Resident, require
 from matmill.gpu.wgsl import wgsl
 from matmill.layout.axes import Shape, Strides, compact_strides, round_up
-from matmill.plan.permutation import Permutation
+from matmill.layout.permutation import Permutation
 
 _USAGE = "STORAGE|COPY_SRC|COPY_DST"
 _WIDEST_ITEM = 16

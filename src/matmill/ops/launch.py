@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from matmill.cpu.abi.job import FIRST_SLOT
+from matmill.cpu.encode.product import encode
+from matmill.cpu.runtime.memory import this_thread
+from matmill.cpu.runtime.pool import runner
+from matmill.cpu.runtime.threads import get_num_threads
+from matmill.cpu.schedule.problem import Problem
+from matmill.cpu.schedule.product import Plan, plan_product
+from matmill.cpu.schedule.tiling import Tiling, encode_tiling
 from matmill.formats.elements import Array
-from matmill.kernels.grid import FIRST_SLOT
-from matmill.plan.encoding import encode
-from matmill.plan.problem import Problem
-from matmill.plan.product import Plan, plan_product
-from matmill.plan.tiling import Tiling, encode_tiling
-from matmill.runtime.memory import this_thread
-from matmill.runtime.pool import runner
-from matmill.runtime.threads import get_num_threads
 from matmill.targets import host, selection
 
 _MOST_REMEMBERED = 4096

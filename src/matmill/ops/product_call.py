@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from matmill.arguments import as_array, as_output
+from matmill.cpu.abi.job import FIRST_SLOT
+from matmill.cpu.runtime.fingerprint import fingerprinter
+from matmill.cpu.runtime.memory import this_thread
+from matmill.cpu.runtime.threads import get_num_threads
+from matmill.cpu.schedule.problem import Problem
 from matmill.formats.elements import Array, DType
-from matmill.kernels.grid import FIRST_SLOT
-from matmill.layout.axes import Shape, broadcast_shapes, compact_strides
-from matmill.layout.overlap import same_elements
-from matmill.ops.arrays import as_array, as_output
-from matmill.ops.launch import Launch, prepared_calls
-from matmill.ops.lowering import Argument, Lowering
-from matmill.ops.operands import (
+from matmill.graph.products import (
     Frame,
     Operand,
     as_operand,
@@ -24,11 +24,11 @@ from matmill.ops.operands import (
     result_dtype,
     with_one_unpacked,
 )
-from matmill.ops.packed import Packed
-from matmill.plan.problem import Problem
-from matmill.runtime.fingerprint import fingerprinter
-from matmill.runtime.memory import this_thread
-from matmill.runtime.threads import get_num_threads
+from matmill.layout.axes import Shape, broadcast_shapes, compact_strides
+from matmill.layout.overlap import same_elements
+from matmill.lower.product import Argument, Lowering
+from matmill.ops.launch import Launch, prepared_calls
+from matmill.weights.packed import Packed
 
 _A, _B, _OUT, _EXTRAS = range(FIRST_SLOT, FIRST_SLOT + 4)
 

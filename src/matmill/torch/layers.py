@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from matmill.api.conv import conv
+from matmill.api.matmul import matmul
+from matmill.arguments import as_array
+from matmill.cpu.runtime.pool import share_openmp
+from matmill.cpu.runtime.threads import get_num_threads, local_limit
 from matmill.formats.elements import Array
-from matmill.ops.arrays import as_array
-from matmill.ops.convolution.conv import conv
-from matmill.ops.convolution.geometry import extents
-from matmill.ops.matmul import matmul
-from matmill.ops.packed import Packed
-from matmill.runtime.pool import share_openmp
-from matmill.runtime.threads import get_num_threads, local_limit
+from matmill.lower.geometry import extents
 from matmill.torch import operator
 from matmill.torch.weights import StandIn, Weight, as_tensor
+from matmill.weights.packed import Packed
 
 
 class PackedLayer(nn.Module):

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeVar
 
 from torch import nn
 
+from matmill.arguments import check_choice
 from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS
-from matmill.ops.arrays import check_choice
 from matmill.torch.layers import PackedConv, PackedEmbedding, PackedLayer, PackedLinear
 from matmill.torch.weights import Weight
 

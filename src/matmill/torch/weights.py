@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from matmill.api.permute import permute
+from matmill.arguments import as_array
 from matmill.formats.elements import BFLOAT16, Array
-from matmill.ops.arrays import as_array
-from matmill.ops.convolution.weights import PackedConv, pack_conv
-from matmill.ops.pack import pack
-from matmill.ops.packed import Packed
-from matmill.ops.permute import permute
+from matmill.weights.pack import pack
+from matmill.weights.packed import Packed
+from matmill.weights.packed_conv import PackedConv, pack_conv
 
 #: What a stand-in answers without its values.
 _ABOUT = {

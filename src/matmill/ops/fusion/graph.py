@@ -24,7 +24,7 @@ class Node:
     | "constant", "literal" | the value; a literal is a number that is compiled in |
     | "call" | a `Call` |
     | "matmul" | its activation, and the names of the inputs after the first two |
-    | an operation of `Program` | that step's detail |
+    | an operation of `Expression` | that step's detail |
     """
 
     operation: str

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from matmill.graph.products import Frame, check_extras, product_frame
 from matmill.layout.axes import Shape, broadcast_shapes
 from matmill.ops.fusion.graph import Node, cone, in_order, inputs_of, worth_keeping
-from matmill.ops.operands import Frame, check_extras, product_frame
-from matmill.ops.packed import Packed
+from matmill.weights.packed import Packed
 
 # What one job has room for, and one finish kernel compiles quickly.
 _MOST_PRODUCTS = 4

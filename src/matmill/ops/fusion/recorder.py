@@ -9,14 +9,14 @@ import numpy as np
 
 from matmill.expr.functions import FUNCTIONS
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, has_element
+from matmill.graph.products import as_zero_point, has_kernels, must_unpack_one, result_dtype
 from matmill.jit.types import Type, boolean
 from matmill.layout.axes import Shape
 from matmill.ops.fusion.graph import Node, cone, inputs_of
 from matmill.ops.fusion.passes import Shapes
 from matmill.ops.fusion.region import Region
 from matmill.ops.fusion.script import Call, Stale, kind_of
-from matmill.ops.operands import as_zero_point, has_kernels, must_unpack_one, result_dtype
-from matmill.ops.packed import Packed
+from matmill.weights.packed import Packed
 
 MOST_NODES = 10_000
 PYTHON_NUMBERS = (bool, int, float, complex)

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from matmill.cpu.abi.job import FIRST_SLOT
+from matmill.cpu.runtime.memory import this_thread
+from matmill.cpu.runtime.threads import get_num_threads
+from matmill.cpu.schedule.problem import Problem
 from matmill.formats.elements import DTYPES, Array, DType, arithmetic, element_of, has_element
-from matmill.kernels.grid import FIRST_SLOT
 from matmill.layout.axes import Shape
 from matmill.layout.overlap import same_elements
+from matmill.lower.product import Argument, Lowering
 from matmill.ops.fusion.graph import Node, inputs_of
 from matmill.ops.fusion.passes import Pass, Shapes, cut
 from matmill.ops.launch import Launch, prepared_calls
-from matmill.ops.lowering import Argument, Lowering
-from matmill.ops.packed import Packed
-from matmill.plan.problem import Problem
-from matmill.runtime.memory import this_thread
-from matmill.runtime.threads import get_num_threads
+from matmill.weights.packed import Packed
 
 Outs = Sequence[Array | None]
 
@@ -131,7 +131,7 @@ class Region:
 
 def _problem(step: Pass, arguments: dict[Node, Argument]) -> Problem:
     lowering = Lowering(step.frame)
-    program, positions = lowering.program, dict[Node, int]()
+    expression, positions = lowering.expression, dict[Node, int]()
     for node in step.nodes:
         if node.operation == "matmul":
             (activation, names), (a, b, *rest) = (
@@ -140,7 +140,7 @@ def _problem(step: Pass, arguments: dict[Node, Argument]) -> Problem:
             )
             extras = dict(zip(names, rest, strict=True))
             value = lowering.matmul(a, b, node.dtype, activation, extras)
-            positions[node] = program.cast(value, arithmetic(element_of(node.dtype)))
+            positions[node] = expression.cast(value, arithmetic(element_of(node.dtype)))
             continue
         for x in node.inputs:
             if x not in positions:
@@ -149,9 +149,9 @@ def _problem(step: Pass, arguments: dict[Node, Argument]) -> Problem:
         if node.working is None:
             positions[node] = inputs[0]
         elif node.operation == "literal":
-            positions[node] = program.constant(node.detail, node.working)
+            positions[node] = expression.constant(node.detail, node.working)
         else:
-            positions[node] = program.apply(
+            positions[node] = expression.apply(
                 node.operation, node.working, *inputs, detail=node.detail
             )
     views = [lowering.view(arguments[node]) for node in step.outputs]

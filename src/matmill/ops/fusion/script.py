@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from matmill.cpu.schedule.problem import Problem
 from matmill.ops.fusion.graph import Node, ancestry, cone, in_order, worth_keeping
 from matmill.ops.fusion.region import Outs, Region
-from matmill.ops.packed import Packed
-from matmill.plan.problem import Problem
+from matmill.weights.packed import Packed
 
 
 class Stale(Exception):

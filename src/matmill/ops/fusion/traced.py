@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from matmill.api.matmul import matmul
+from matmill.arguments import Deferred, as_array
 from matmill.formats.elements import DType
-from matmill.ops.arrays import Deferred, as_array
-from matmill.ops.fusion import rules
+from matmill.frontends.numpy import rules
+from matmill.frontends.numpy.trees import flatten, unflatten
 from matmill.ops.fusion.graph import Node
 from matmill.ops.fusion.recorder import PYTHON_NUMBERS, Recorder
-from matmill.ops.fusion.trees import flatten, unflatten
-from matmill.ops.matmul import matmul
-from matmill.ops.packed import Packed
+from matmill.weights.packed import Packed
 
 
 class Untraceable(Exception):

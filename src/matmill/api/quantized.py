@@ -1,0 +1,159 @@
+"""Fixed-point arithmetic, and the quantized product of ONNX."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from matmill.api.activations import apply
+from matmill.api.matmul import matmul
+from matmill.arguments import as_array, as_output, check_choice, deferrable
+from matmill.expr.rounding import ROUNDINGS
+from matmill.formats.elements import Array, DType, is_real
+from matmill.frontends.numpy.fuse import Fused, fuse
+from matmill.graph.products import are_bytes, as_operand, as_zero_point, check_extras, product_frame
+from matmill.layout.axes import Shape
+from matmill.ops.fusion.traced import is_traced
+
+_INT32 = np.dtype(np.int32)
+
+
+def saturate(x: Any, dtype: DTypeLike) -> Any:
+    """The nearest values of an integer type. Floats round ties to even, and NaN becomes 0."""
+    target = np.dtype(dtype)
+    if target.kind not in "iu":
+        raise TypeError(f"saturate: dtype is {target}, but must be an integer type")
+    return apply("saturate", target, x)
+
+
+def rescale(x: Any, multiplier: Any, shift: Any, rounding: str = "even") -> Any:
+    """round(x * multiplier / 2**(31 + shift)) in exact integer arithmetic, saturated to int32.
+
+    Args:
+        x: Integers.
+        multiplier, shift: Integers in the range of int32, which broadcast against `x`.
+        rounding: A tie goes to "even", "odd", "zero", "away", "up" or "down". "gemmlowp" is
+            TensorFlow Lite's double rounding.
+    """
+    check_choice("rescale", "rounding", rounding, ROUNDINGS)
+    x = x if is_traced(x) and not isinstance(x, int | float) else _as_integers("x", x)
+    if x.dtype.kind not in "iu":
+        raise TypeError(f"rescale: x must be integers, not {x.dtype}")
+    factors = _as_int32("multiplier", multiplier), _as_int32("shift", shift)
+    return apply("rescale", _INT32, x, *factors, detail=rounding)
+
+
+def fixed_point(scale: ArrayLike) -> tuple[Any, Any]:
+    """The int32 multiplier and shift with which `rescale` multiplies by `scale`, to 31 bits."""
+    real = as_array(scale).astype(np.float64)
+    if not np.isfinite(real).all():
+        raise ValueError("fixed_point: scale has a NaN or an infinity")
+    fraction, exponent = np.frexp(real)
+    multiplier = np.rint(fraction * 2.0**31)
+    carries = multiplier == 2.0**31
+    return (multiplier / (1 + carries)).astype(_INT32), (-exponent - carries).astype(_INT32)
+
+
+@deferrable
+def qmatmul(
+    a: Any,
+    a_scale: Any,
+    a_zero_point: Any,
+    b: Any,
+    b_scale: Any,
+    b_zero_point: Any,
+    out_scale: Any,
+    out_zero_point: Any,
+    *,
+    bias: Any = None,
+    out: Any = None,
+) -> Any:
+    """ONNX's QLinearMatMul, for 8-bit `a` and `b`.
+
+    The int32 sums, plus the int32 `bias`, are multiplied in float64 by
+    `a_scale * b_scale / out_scale` and rounded, ties to even. Then `out_zero_point` is added and
+    the result saturated. Its type is that of `out`, else of `out_zero_point`, or `a`'s if that is
+    a Python integer. Scales are shaped like the zero points of `matmul`.
+    """
+    function, arguments = requantizing_call(
+        a, a_scale, a_zero_point, b, b_scale, b_zero_point, out_scale, out_zero_point, bias, out
+    )
+    return function(*arguments, out=out)
+
+
+def requantizing_call(
+    a: Any,
+    a_scale: Any,
+    a_zero_point: Any,
+    b: Any,
+    b_scale: Any,
+    b_zero_point: Any,
+    out_scale: Any,
+    out_zero_point: Any,
+    bias: Any = None,
+    out: Any = None,
+) -> tuple[Fused, tuple[Any, ...]]:
+    """`qmatmul` as a fused function and its checked arguments."""
+    a, b = as_operand(a), as_operand(b)
+    if not are_bytes(a, b):
+        raise TypeError(f"qmatmul: a and b must be int8 or uint8, not {a.dtype} and {b.dtype}")
+    frame = product_frame("qmatmul", a, b)
+    typed = as_array(out_zero_point).dtype if hasattr(out_zero_point, "dtype") else a.dtype
+    dtype = typed if out is None else as_output("qmatmul", out).dtype
+    if dtype.kind not in "iu":
+        raise TypeError(f"qmatmul: the result must be of integers, not of {dtype}")
+    a_scale, b_scale = _as_scale("a_scale", a_scale), _as_scale("b_scale", b_scale)
+    a_scale = a_scale[:, None] if a_scale.ndim == 1 else a_scale
+    out_scale = _as_scale("out_scale", out_scale)
+    point = as_zero_point("out_zero_point", out_zero_point, dtype)
+    if out_scale.size != 1 or point.size != 1 or not out_scale.all():
+        raise ValueError("qmatmul: out_scale and out_zero_point must be scalars, the scale not 0")
+    check_extras(frame, {"a_scale": a_scale.shape, "b_scale": b_scale.shape})
+    lacking = tuple(
+        axis for axis, lacks in ((-2, frame.lacks_rows), (-1, frame.lacks_columns)) if lacks
+    )
+    scales = [_without(scale, lacking) for scale in (a_scale, b_scale, out_scale.reshape(()))]
+    if a_scale.size == 1 or b_scale.size == 1:
+        scales = [np.asarray(scales[0] * scales[1] / scales[2])]
+    zero_points = (a_zero_point, b_zero_point, point.reshape(()).astype(np.float64))
+    return _requantized, (a, b, bias, *zero_points, dtype, *scales)
+
+
+@fuse
+def _requantized(
+    a: Any, b: Any, bias: Any, a_zero: Any, b_zero: Any, out_zero: Any, dtype: DType, *scales: Any
+) -> Any:
+    sums = matmul(a, b, dtype=_INT32, bias=bias, a_zero_point=a_zero, b_zero_point=b_zero)
+    factor = scales[0] * scales[1] / scales[2] if scales[1:] else scales[0]
+    return saturate(np.rint(sums * factor) + out_zero, dtype)
+
+
+def _as_scale(name: str, value: Any) -> Array:
+    scale = as_array(value)
+    if not is_real(scale.dtype) and scale.dtype.kind not in "iu":
+        raise TypeError(f"qmatmul: {name} must be real numbers, not {scale.dtype}")
+    if not np.isfinite(scale).all():
+        raise ValueError(f"qmatmul: {name} has a NaN or an infinity")
+    return scale.astype(np.float64)
+
+
+def _without(scale: Array, lacking: Shape) -> Array:
+    """A scale for the axes (..., m, n), as one for a result that lacks some of them."""
+    return np.atleast_2d(scale).squeeze(lacking) if lacking else scale
+
+
+@deferrable
+def _as_integers(name: str, value: Any) -> Array:
+    array = as_array(value)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"rescale: {name} must be integers of at most 64 bits, not {array.dtype}")
+    return array
+
+
+@deferrable
+def _as_int32(name: str, value: Any) -> Array:
+    array = _as_integers(name, as_array(value))
+    narrow = array.astype(_INT32, copy=False)
+    if narrow is not array and (narrow != array).any():
+        raise ValueError(f"rescale: {name} has {array[narrow != array][0]}, outside int32's range")
+    return narrow

@@ -1,0 +1,1 @@
+"""The records that Python fills and generated code reads."""

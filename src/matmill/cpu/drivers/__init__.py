@@ -1,0 +1,1 @@
+"""Generators of loop nests. A driver does the tasks of one kind of job."""

@@ -1,0 +1,240 @@
+"""The kernel of `permute`. An item is a tile: it is gathered in scratch, and written row by row.
+
+A *row* is a run of the destination. A *column* is the same place in every row of the tile, and in a
+transposition it is a run of the source. Tables say where each lies, so either may span many axes.
+"""
+
+from typing import Literal, NamedTuple
+
+from matmill.cpu.abi.job import WORK, Integer, Item
+from matmill.jit.atomics import finish_streaming
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.records import Field, Record
+from matmill.jit.types import Type, f32, u8
+from matmill.jit.values import Operand, Value
+from matmill.jit.vectors import Count, interleave_any, load_vector, store_vector, sweep, transpose
+from matmill.layout.axes import CACHE_LINE
+from matmill.targets.target import Target
+
+#: The grid's operands. The first two count how many rows and columns come before the tile.
+FIRST_ROW, FIRST_COLUMN, SOURCE, DESTINATION = range(4)
+
+Fill = Literal["direct", "transposed", "interleaved", "deinterleaved", "gathered"]
+
+
+class Move(Record):
+    """The `details` of a job."""
+
+    rows = Field()
+    columns = Field()
+    tile_rows = Field()
+    tile_columns = Field()
+    #: Where the tile lies in scratch, and from one row to the next there.
+    buffer = Field()
+    pitch = Field()
+    #: From one column to the next in the destination.
+    step = Field()
+    #: From this tile to the next in the source.
+    following = Field()
+    # Offsets from this record to tables of offsets from the tile's corner.
+    source_columns = Field()
+    source_rows = Field()
+    destination_rows = Field()
+
+
+class Mover(NamedTuple):
+    target: Target
+    fill: Fill
+    #: Bytes of one item in the source.
+    size: int
+    #: The side of a transposed square, or the length of the short axis that is (de)interleaved.
+    side: int = 1
+    #: The types that are read and written, if they differ.
+    conversion: tuple[Type, Type] | None = None
+    dense: bool = True
+    streams: bool = False
+
+    @property
+    def isa(self) -> Isa:
+        return self.target.isa
+
+    @property
+    def signature(self) -> Signature:
+        return WORK
+
+    @property
+    def buffered(self) -> bool:
+        """Within the caches, a transposed square can go straight to the destination."""
+        return self.fill != "transposed" or self.streams or self.conversion is not None
+
+    @property
+    def word(self) -> Type:
+        """The widest integer of which an item is a whole number."""
+        return Type("uint", 8 * min(self.size & -self.size, 8))
+
+    def generate(self, fn: Function) -> None:
+        item = Item(fn)
+        with item.each():
+            tile = _Tile(self, item)
+            if self.fill != "direct":
+                getattr(tile, f"fill_{self.fill}")()
+            if self.buffered:
+                tile.drain()
+        if self.streams:
+            finish_streaming(fn)
+
+
+class _Tile:
+    def __init__(self, spec: Mover, item: Item) -> None:
+        self.spec, self.fn, move = spec, item.fn, Move(item.details)
+        self.rows = (move.rows - item.number(FIRST_ROW)).at_most(move.tile_rows)
+        self.columns = (move.columns - item.number(FIRST_COLUMN)).at_most(move.tile_columns)
+        self.source, self.destination = item.address(SOURCE), item.address(DESTINATION)
+        self.buffer, self.pitch, self.step = item.scratch + move.buffer, move.pitch, move.step
+        self.following = move.following
+        self.source_columns, self.source_rows, self.destination_rows = (
+            Integer(move.address + table)
+            for table in (move.source_columns, move.source_rows, move.destination_rows)
+        )
+
+    # The last vector along a run is moved back to end with it. Scratch and the tables have
+    # margins for that, which reach into the tile before.
+
+    def fill_transposed(self) -> None:
+        fn, spec = self.fn, self.spec
+        side, size, abreast = spec.side, spec.size, max(spec.side, 4)
+        with fn.loop(self.columns, step=abreast) as nominal_column:
+            column = nominal_column.at_most(self.columns - abreast)
+            starts = [self._column(column + i) for i in range(abreast)]
+            with fn.loop(self.rows, step=side) as nominal:
+                row = nominal.at_most(self.rows - side) if side > 1 else nominal
+                for first in range(0, abreast, side):
+                    sources = [start + row * size for start in starts[first : first + side]]
+                    places = [self._target(row + i, column + first) for i in range(side)]
+                    if side == 1:
+                        self._move_item(sources[0], places[0])
+                    else:
+                        self._move_square(sources, places)
+
+    def _target(self, row: Value, column: Value) -> Value:
+        if self.spec.buffered:
+            return self._cell(row, column)
+        return self.destination + (self.destination_rows[row].value + column * self.spec.size)
+
+    def _move_square(self, sources: list[Value], destinations: list[Value]) -> None:
+        side, size, word = self.spec.side, self.spec.size, self.spec.word
+        if size & size - 1 == 0:
+            vectors = transpose([x.load(word.vector(side * size // word.size)) for x in sources])
+        else:  # Items such as pixels are spread to a power of two, and closed up again.
+            room = 1 << size.bit_length()
+            spread = [i // room * size + min(i % room, size - 1) for i in range(side * room)]
+            closed = [i // size * room + i % size for i in range(side * size)]
+            loaded = [x.load(u8.vector(side * size)).shuffle(spread) for x in sources]
+            turned = transpose([x.bitcast(Type("uint", 8 * room)) for x in loaded])
+            vectors = [x.bitcast(u8).shuffle(closed) for x in turned]
+        for destination, vector in zip(destinations, vectors, strict=True):
+            destination.store(vector)
+
+    def fill_interleaved(self) -> None:
+        """Few columns, and rows that follow each other in the destination."""
+        spec, lanes = self.spec, self.spec.target.lanes(self.spec.word)
+        starts = [self._column(column) for column in range(spec.side)]
+        with self.fn.loop(self.rows, step=lanes) as nominal:
+            offset = nominal.at_most(self.rows - lanes) * spec.size
+            vectors = [(start + offset).load(spec.word.vector(lanes)) for start in starts]
+            (self.buffer + offset * spec.side).store(interleave_any(vectors))
+        self.rows, self.columns = self.rows.like(1), self.rows * spec.side
+
+    def fill_deinterleaved(self) -> None:
+        """Few rows, and columns that follow each other in the source."""
+        spec, lanes = self.spec, self.spec.target.lanes(self.spec.word)
+        with self.fn.loop(self.columns, step=lanes) as nominal:
+            column = nominal.at_most(self.columns - lanes)
+            address = self.source + column * (spec.side * spec.size)
+            wide = address.load(spec.word.vector(lanes * spec.side))
+            for row in range(spec.side):
+                self._cell(row, column).store(wide.shuffle(range(row, wide.type.lanes, spec.side)))
+
+    def fill_gathered(self) -> None:
+        fn, unrolled = self.fn, self.columns - self.columns % 4
+        with fn.loop(self.rows) as row:
+            offset = self.source_rows[row].value
+            for start, stop, step in ((0, unrolled, 4), (unrolled, self.columns, 1)):
+                with fn.loop(stop, start=start, step=step) as first:
+                    for column in (first + i for i in range(step)):
+                        self._move_item(self._column(column) + offset, self._cell(row, column))
+
+    def drain(self) -> None:
+        with self.fn.loop(self.rows) as row:
+            if self.spec.streams and self.spec.fill == "transposed":
+                self._prefetch_share(row)
+            direct = self.spec.fill == "direct"
+            source = self.source + self.source_rows[row].value if direct else self._cell(row, 0)
+            destination = self.destination + self.destination_rows[row].value
+            (self._write_dense if self.spec.dense else self._write_spaced)(source, destination)
+
+    def _prefetch_share(self, row: Value) -> None:
+        """Each row fetches some of the next tile, so that reading and writing overlap."""
+        share, length = (self.columns + self.rows - 1) // self.rows, self.rows * self.spec.size
+        with self.fn.loop(((row + 1) * share).at_most(self.columns), start=row * share) as column:
+            start = self._column(column) + self.following
+            with self.fn.loop(length + (CACHE_LINE - 1), step=CACHE_LINE) as offset:
+                (start + offset.at_most(length - 1)).prefetch(level=2)
+
+    def _move_item(self, source: Value, destination: Value) -> None:
+        """In pieces that one instruction moves. The last may overlap the one before."""
+        size = self.spec.size
+        piece = min(1 << size.bit_length() - 1, self.spec.target.vector_bytes)
+        type = Type("uint", 8 * min(piece, 8), max(piece // 8, 1))
+        for offset in range(0, size, piece):
+            offset = min(offset, size - piece)
+            (destination + offset).store((source + offset).load(type))
+
+    def _write_spaced(self, source: Value, destination: Value) -> None:
+        with self.fn.loop(self.columns) as column:
+            places = source + column * self.spec.size, destination + column * self.step
+            if self.spec.conversion:
+                read, written = self.spec.conversion
+                places[1].store(places[0].load(read).cast(written))
+            else:
+                self._move_item(*places)
+
+    def _write_dense(self, source: Value, destination: Value) -> None:
+        fn, spec = self.fn, self.spec
+        unit = spec.word
+        read, written = spec.conversion or (unit, unit)
+        lanes = min(spec.target.lanes(t) for t in (read, written, f32 if spec.conversion else unit))
+        length = self.columns * (spec.size // read.size)
+
+        def load(index: Value, count: Count = None) -> Value:
+            address = source + index * read.size
+            return load_vector(fn, address, read.vector(lanes), count).cast(written)
+
+        def copy(first: Value, end: Value) -> None:
+            def move(index: Value, count: Count) -> None:
+                address = destination + (first + index) * written.size
+                store_vector(fn, address, load(first + index, count), count)
+
+            sweep(fn, end - first, lanes, move)
+
+        if not spec.streams:
+            copy(length.like(0), length)
+            return
+        # Only whole cache lines are streamed.
+        to_line, per_line = -destination.as_integer() % CACHE_LINE, CACHE_LINE // written.size
+        head = (to_line % written.size == 0).select(
+            (to_line // written.size).at_most(length), length
+        )
+        end = length - (length - head) % per_line
+        copy(length.like(0), head)
+        with fn.loop(end, start=head, step=per_line) as first:
+            for index in (first + offset for offset in range(0, per_line, lanes)):
+                (destination + index * written.size).stream(load(index))
+        copy(end, length)
+
+    def _column(self, column: Operand) -> Value:
+        return self.source + self.source_columns[column].value
+
+    def _cell(self, row: Operand, column: Operand) -> Value:
+        return self.buffer + (self.pitch * row + column * self.spec.size)

@@ -1,0 +1,167 @@
+"""The loop nest of every product: one item is one block of the result, for all of k.
+
+The driver knows no types. It calls the stage, dot and finish kernels that the job names.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from matmill.cpu.abi.job import WORK, Address, Integer, Item
+from matmill.cpu.abi.multiplication import (
+    FINISH_OPERANDS,
+    FIRST_COLUMN,
+    FIRST_K,
+    FIRST_ROW,
+    HELD_PER_PRODUCT,
+    Held,
+    Multiplication,
+    Product,
+    Source,
+)
+from matmill.cpu.abi.window import STAGE
+from matmill.cpu.drivers.walk import Walk
+from matmill.cpu.kernels.finish import FINISH, BlockStrides
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.records import WORD
+from matmill.jit.types import f32, i64, pointer
+from matmill.jit.values import Operand, Value
+
+
+class Multiplier(NamedTuple):
+    isa: Isa
+    #: Whether a call of the dot kernel goes along a row of tiles, or else down a panel.
+    sideways: bool
+
+    @property
+    def signature(self) -> Signature:
+        return WORK
+
+    def generate(self, fn: Function) -> None:
+        item = Item(fn)
+        job = Multiplication(item.details)
+        products = Product(item.details + Multiplication.size)
+        with fn.when(item.fresh != 0), fn.loop(HELD_PER_PRODUCT * job.products) as index:
+            Held(item.scratch)[index].matrix = 0
+
+        with item.each():
+            rows = (job.rows - item.number(FIRST_ROW)).at_most(job.block_rows)
+            columns = (job.columns - item.number(FIRST_COLUMN)).at_most(job.block_columns)
+            with fn.loop(job.products) as index:
+                _Block(item, products[index], rows, columns).multiply(job.split, self.sideways)
+
+            complete = fn.variable(job.finish != 0)
+            with fn.when(job.split != 0):
+                complete.value = item.call.counter.add(1) == job.split - 1
+            with fn.when(complete.value):
+                with fn.loop(job.products) as index:
+                    _Block(item, products[index], rows, columns).gather_sums()
+                turned = job.finish_turned != 0
+                shape = turned.select(columns, rows), turned.select(rows, columns)
+                operands = item.addresses[FINISH_OPERANDS].address
+                fn.call(job.finish, FINISH, operands, products[job.products].address, *shape)
+
+
+class _Block:
+    """One product's share of an item."""
+
+    def __init__(self, item: Item, product: Product, rows: Value, columns: Value) -> None:
+        self.fn, self.item, self.product = item.fn, item, product
+        self.rows, self.columns = rows, columns
+
+    def multiply(self, split: Value, sideways: bool) -> None:
+        fn, item, product = self.fn, self.item, self.product
+        first = item.number(FIRST_K)
+        end = (split != 0).select((first + product.segment).at_most(product.depth), product.depth)
+        sides = (
+            (product.lhs_side, product.lhs, FIRST_ROW, self.rows),
+            (product.rhs_side, product.rhs, FIRST_COLUMN, self.columns),
+        )
+        for side, _, counter, lines in sides:
+            with fn.when(self._is_stale(side.survey, counter)):
+                window = (item.number(counter), lines, 0, product.depth)
+                self._call(side.survey, window, item.address(side.surveyed), 0)
+        stale = [self._is_stale(side.stage, counter) for side, _, counter, _ in sides]
+        # An empty sum is one chunk too.
+        with fn.loop(end.at_least(1), start=first, step=product.chunk) as k:
+            depth = (end - k).at_most(product.chunk)
+            chunk = k // product.chunk
+            for (side, place, counter, lines), needed in zip(sides, stale, strict=True):
+                with fn.when(needed):
+                    part = (item.number(counter), lines, k, depth)
+                    destination = item.address(place.operand) + chunk * place.chunk
+                    self._call(side.stage, part, destination, item.address(side.surveyed))
+            walk = Walk(item, product, (self.rows, self.columns), k, depth)
+            walk.sideways() if sideways else walk.downwards()
+
+    def gather_sums(self) -> None:
+        """Add the segments in order, and transpose the total if the finish wants that."""
+        fn, product = self.fn, self.product
+        total = self.item.address(product.sums.operand)
+        addresses = Address(fn.stack(3 * WORD))
+        strides = Integer(fn.stack(3 * BlockStrides.size))
+        for index in range(3 * BlockStrides.size // WORD):
+            strides[index].value = 0
+        with fn.loop(product.depth, start=product.segment, step=product.segment) as k:
+            addend = total + k // product.segment * product.segment_stride
+            for index, address in enumerate((total, addend, total)):
+                addresses[index].value = address
+            fn.call(
+                product.add, FINISH, addresses.address, strides.address, 1, product.segment_length
+            )
+        with fn.when(product.turn.kernel != 0):
+            turned = self.item.address(product.turned)
+            window = (0, self.columns, 0, self.rows)
+            fn.call(product.turn.kernel, STAGE, product.turn.address, total, *window, turned, 0)
+
+    def _is_stale(self, source: Source, counter: int) -> Value:
+        """Whether the kernel must run for this item. From here on it counts as having run."""
+        fn, item = self.fn, self.item
+        stale = fn.variable(source.staging.kernel != 0)
+        with fn.when(source.held >= 0):
+            held = Held(item.scratch + source.held)
+            matrix, first_line = item.address(source.operand), item.number(counter)
+            stale.value = (held.matrix != matrix) | (held.first_line != first_line)
+            held.matrix, held.first_line = matrix, first_line
+        return stale.value
+
+    def _call(
+        self, source: Source, window: Sequence[Operand], destination: Value, scales: Operand
+    ) -> None:
+        fn, staging, matrix = self.fn, source.staging, self.item.address(source.operand)
+        with fn.branch(source.run == 0) as (whole, gathered):
+            with whole:
+                fn.call(
+                    staging.kernel, STAGE, staging.address, matrix, *window, destination, scales
+                )
+            with gathered:
+                self._gather(source, matrix, window, destination, fn.coerce(scales, pointer))
+
+    def _gather(
+        self, source: Source, matrix: Value, window: Sequence[Operand], start: Value, scales: Value
+    ) -> None:
+        """Call the kernel on each rectangle that strides describe, in the order of k."""
+        fn, staging = self.fn, source.staging
+        first_line, lines, first_k, depth = (fn.coerce(number, i64) for number in window)
+        offsets = Integer(self.item.job.address + source.runs)
+        with _pieces(fn, first_line, lines, source.line_run) as (line, outer, within, height):
+            corner = matrix + outer * source.line_jump
+            with _pieces(fn, first_k, depth, source.run) as (k, run, inside, width):
+                destination = start + (line * source.line_bytes + k * source.k_bytes)
+                # A survey is given its own results so far, and a stage those of the survey.
+                so_far = (k > 0).select(destination, 0)
+                given = (source.k_bytes == 0).select(so_far, scales + line * f32.size)
+                piece = (corner + offsets[run].value, within, height, inside, width)
+                fn.call(staging.kernel, STAGE, staging.address, *piece, destination, given)
+
+
+@contextmanager
+def _pieces(fn: Function, first: Value, count: Value, run: Value) -> Iterator[tuple[Value, ...]]:
+    """Loop over a range, cut where runs end: how far in, which run, where in it, and how long."""
+    done = fn.variable(0)
+    with fn.repeat(lambda: done.value < count):
+        within = (first + done.value) % run
+        length = (run - within).at_most(count - done.value)
+        yield done.value, (first + done.value) // run, within, length
+        done.value += length

@@ -1,0 +1,102 @@
+"""The driver's innermost loops: the dot kernel on every tile of a block, for one chunk of k."""
+
+from matmill.cpu.abi.job import Item
+from matmill.cpu.abi.multiplication import LEFTOVER, NARROW, NO_OPERAND, WIDE, Place, Product
+from matmill.cpu.kernels.tile import DOT, DotCall
+from matmill.jit.values import Operand, Value
+
+
+class Walk:
+    """Down each panel, its weights stay in L1. Sideways, the result is written in long runs."""
+
+    def __init__(
+        self, item: Item, product: Product, shape: tuple[Value, Value], k: Value, depth: Value
+    ) -> None:
+        self.fn, self.item, self.product = item.fn, item, product
+        rows, self.columns = shape
+        self.tiles = rows // product.tile_rows
+        self.passes = (rows + product.tile_rows - 1) // product.tile_rows
+        self.chunk, self.last = k // product.chunk, k + depth >= product.depth
+        self.call = DotCall(self.fn.stack(DotCall.size))
+        self.call.depth = depth
+
+        sums = item.address(product.sums.operand) + k // product.segment * product.segment_stride
+        stores = self.last & (product.out.operand != NO_OPERAND)
+        adds = self.last & (product.addend.operand != NO_OPERAND)
+        out = Place(stores.select(product.out.address, product.sums.address))
+        addend = Place(adds.select(product.addend.address, product.sums.address))
+        #: Where each operand but rhs goes in the call, how it moves, and where it starts.
+        self.operands = [
+            (self.call.lhs, product.lhs, self._start(product.lhs, self.chunk)),
+            (self.call.partial, product.sums, (k % product.segment != 0).select(sums, 0)),
+            (self.call.addend, addend, adds.select(item.address(addend.operand), 0)),
+            (self.call.out, out, stores.select(item.address(out.operand), sums)),
+        ]
+        for rows_of, place, _ in self.operands:
+            rows_of.stride, rows_of.step, rows_of.next = place.stride, place.step, place.next
+
+    def downwards(self) -> None:
+        fn, product, call = self.fn, self.product, self.call
+        with fn.loop((self.columns + product.panel_width - 1) // product.panel_width) as panel:
+            narrow = self._aim_rhs(panel)
+            rhs = product.rhs[narrow]
+            call.rhs.next = rhs.next
+
+            # The passes over this panel share the prefetching of the next.
+            following = self.last.select(
+                self._start(product.rhs, 0) + product.next_block,
+                self._start(product.rhs, self.chunk + 1),
+            )
+            more = (panel + 1) * product.panel_width < self.columns
+            near = product.lookahead != 0
+            ahead = near.select(
+                call.rhs.start + product.lookahead,
+                more.select(call.rhs.start + rhs.panel, following),
+            )
+            call.ahead.stride = near.select(
+                rhs.stride, (rhs.stride + self.passes - 1) // self.passes
+            )
+            call.ahead.next = near.select(0, call.ahead.stride * (call.depth // product.step_depth))
+
+            for tile, end, kernel in ((0, self.tiles, 0), (self.tiles, self.passes, LEFTOVER)):
+                with fn.when(end > tile):
+                    call.ahead.start = ahead + call.ahead.next * tile
+                    self._run(narrow * NARROW + kernel, tile, panel, end - tile)
+
+    def sideways(self) -> None:
+        fn, product, call = self.fn, self.product, self.call
+        whole = self.columns // product.panel_width
+        with fn.loop(self.passes) as tile:
+            kernel, panel = (tile < self.tiles).select(0, LEFTOVER), fn.variable(0)
+            with fn.repeat(lambda: panel.value * product.panel_width < self.columns):
+                narrow = self._aim_rhs(panel.value)
+                wide = (product.span > 1) & (panel.value + product.span <= whole)
+                span = wide.select(product.span, 1)
+                for rows, place, _ in self.operands:
+                    rows.next = place.panel * span
+                call.rhs.next = call.ahead.next = product.rhs.panel * span
+                near = product.lookahead != 0
+                call.ahead.start = call.rhs.start + near.select(product.lookahead, call.rhs.next)
+                call.ahead.stride = call.rhs.stride
+                count = ((whole - panel.value) // span).at_least(1)
+                self._run(wide.select(WIDE, narrow * NARROW + kernel), tile, panel.value, count)
+                panel.value += count * span
+
+    def _aim_rhs(self, panel: Value) -> Value:
+        """Gives 1 if the panel is narrow, and else 0."""
+        product, call = self.product, self.call
+        call.columns = (self.columns - panel * product.panel_width).at_most(product.panel_width)
+        narrow = (call.columns < product.panel_width).select(1, 0)
+        place = product.rhs[narrow]
+        call.rhs.start = self._start(place, self.chunk) + panel * place.panel
+        call.rhs.stride, call.rhs.step = place.stride, place.step
+        return narrow
+
+    def _run(self, kernel: Value, tile: Operand, panel: Value, count: Value) -> None:
+        for rows, place, start in self.operands:
+            rows.start = (start != 0).select(start + (place.next * tile + place.panel * panel), 0)
+        self.call.tiles = count
+        self.fn.call(self.product.dots[kernel].value, DOT, self.call.address)
+
+    def _start(self, place: Place, chunk: Operand) -> Value:
+        return self.item.address(place.operand) + place.chunk * chunk

@@ -1,0 +1,1 @@
+"""A plan as bytes, with its kernels compiled."""

@@ -1,0 +1,353 @@
+"""A plan as a job for the driver: kernels compiled, scratch laid out, strides worked out."""
+
+import itertools
+from typing import NamedTuple
+
+from matmill.cpu.abi import multiplication
+from matmill.cpu.abi.job import JOB_SLOT, SCRATCH_SLOT, Address, Job
+from matmill.cpu.abi.multiplication import (
+    HELD_PER_PRODUCT,
+    NO_OPERAND,
+    Held,
+    Multiplication,
+    Place,
+    Side,
+    Source,
+)
+from matmill.cpu.abi.window import Staging
+from matmill.cpu.drivers.multiplier import Multiplier
+from matmill.cpu.encode.job import Grid
+from matmill.cpu.kernels.finish import BlockStrides, Finish
+from matmill.cpu.kernels.stage import Stage
+from matmill.cpu.runtime.memory import SCRATCH_BYTES
+from matmill.cpu.runtime.pool import BASELINE
+from matmill.cpu.schedule.dots import dot_kernels, lookahead
+from matmill.cpu.schedule.method import Method
+from matmill.cpu.schedule.problem import DEPTH_SLOT, Factor, Gather, Product, View
+from matmill.cpu.schedule.product import Plan
+from matmill.cpu.schedule.staging import Stager, plan_survey
+from matmill.expr.expression import ExpressionBuilder
+from matmill.formats.elements import Array
+from matmill.formats.panels import Panels
+from matmill.formats.strided import Strided
+from matmill.jit.compiler import Kernel, address_of
+from matmill.layout.axes import CACHE_LINE, Strides, ceil_div, offset_table, padded_pitch, round_up
+
+_NOWHERE = Place.pack(operand=NO_OPERAND)
+_NO_SOURCE = Source.pack(held=-1)
+
+
+class Encoded(NamedTuple):
+    job: Array
+    #: The size of one more array that each call must bring, for sums that threads share.
+    shared_bytes: int
+
+
+def encode(plan: Plan, free_slot: int) -> Encoded:
+    """`free_slot` is the first slot after the problem's own arrays."""
+    encoder = _Encoder(plan, free_slot)
+    return Encoded(encoder.job(), encoder.shared_bytes)
+
+
+class _Sums(NamedTuple):
+    """Where a product's sums lie."""
+
+    slot: int
+    offset: int
+    stride: int
+    step: int
+    #: Bytes for one segment.
+    size: int
+    #: Where the finish finds them, and its stride there.
+    final_offset: int
+    final_stride: int
+
+
+class _Encoder:
+    def __init__(self, plan: Plan, free_slot: int) -> None:
+        self.plan, self.problem, self.blocks = plan, plan.problem, plan.blocks
+        self.free_slot = free_slot
+        self.shared_bytes = self.tables_offset = 0
+        self.tables = b""
+        self.scratch_used = round_up(HELD_PER_PRODUCT * len(plan.methods) * Held.size, CACHE_LINE)
+        self.holds = itertools.count(step=Held.size)
+        *self.batch, self.rows, self.columns = plan.problem.shape
+        if plan.stacked:
+            self.rows *= self.batch.pop()
+        self.segments = 1
+        if self.blocks.split:
+            self.segments = ceil_div(plan.problem.products[0].depth, plan.methods[0].segment)
+        counts = ceil_div(self.rows, self.blocks.rows), ceil_div(self.columns, self.blocks.columns)
+        self.grid = Grid((*self.batch, *self._in_order(*counts), self.segments))
+
+    def job(self) -> Array:
+        plan, problem, blocks = self.plan, self.problem, self.blocks
+        still = (0,) * len(self.batch)
+        self.grid.counter((*still, *self._in_order(blocks.rows, 0), 0))
+        self.grid.counter((*still, *self._in_order(0, blocks.columns), 0))
+        self.grid.counter((*still, 0, 0, plan.methods[0].segment if blocks.split else 0))
+
+        pairs = list(zip(problem.products, plan.methods, strict=True))
+        sums = [self._place_sums(*pair) for pair in pairs]
+        finish_strides = []
+        if plan.finish:
+            for each in sums:
+                self.grid.operand(each.slot, each.final_offset)
+                finish_strides.append(BlockStrides.pack(row=each.final_stride))
+            for surveyed, of_rows in problem.surveys:
+                size = surveyed.result.size
+                lines = blocks.rows if of_rows else blocks.columns
+                self.grid.operand(SCRATCH_SLOT, self._allocate(lines * size + CACHE_LINE))
+                finish_strides.append(BlockStrides.pack(row=0 if of_rows == plan.turned else size))
+            for view in (*problem.operands, *problem.outputs):
+                self._moving(view)
+                row, column = view.strides[:-3:-1] if plan.turned else view.strides[-2:]
+                finish_strides.append(BlockStrides.pack(row=row, column=column))
+
+        records = Multiplication.size + len(pairs) * multiplication.Product.size
+        self.tables_offset = Job.size + records + len(finish_strides) * BlockStrides.size
+        products = [self._product(i, *pair, sums[i]) for i, pair in enumerate(pairs)]
+        header = Multiplication.pack(
+            rows=self.rows,
+            columns=self.columns,
+            block_rows=blocks.rows,
+            block_columns=blocks.columns,
+            products=len(products),
+            split=self.segments if blocks.split else 0,
+            finish=_address(plan.finish),
+            finish_turned=plan.turned,
+        )
+        details = b"".join([header, *products, *finish_strides, self.tables])
+        return self.grid.job(
+            Multiplier(BASELINE, blocks.sideways), details, plan.cycles, plan.threads
+        )
+
+    def _product(self, number: int, product: Product, method: Method, sums: _Sums) -> bytes:
+        plan, problem, size = self.plan, self.problem, product.accumulator.size
+        lhs_side, lhs = self._lhs(product, method)
+        rhs_side, rhs, next_block = self._rhs(product, method)
+        direct = [] if plan.finish else [*problem.outputs, *problem.operands]
+        out, addend = ([self._in_place(view, method) for view in direct] + [_NOWHERE] * 2)[:2]
+
+        add = turn = None
+        if method.segment < product.depth:
+            expression = ExpressionBuilder()
+            terms = [expression.input(i, product.accumulator) for i in range(2)]
+            dense = Strided(product.accumulator)
+            total = expression.build(expression.apply("add", product.accumulator, *terms))
+            add = Finish(plan.target, total, (dense, dense), (dense,))
+        if sums.final_offset != sums.offset:
+            turn = Stage(
+                plan.target, Strided(product.accumulator), False, Panels(product.accumulator, 1)
+            )
+
+        return multiplication.Product.pack(
+            depth=product.depth,
+            chunk=method.chunk,
+            segment=method.segment,
+            step_depth=method.rhs.step_depth,
+            tile_rows=method.tile_rows,
+            panel_width=method.tile_columns,
+            dots=b"".join(Address.pack(value=_address(k)) for k in dot_kernels(plan, number)),
+            span=method.span,
+            lhs_side=lhs_side,
+            rhs_side=rhs_side,
+            lhs=lhs,
+            rhs=rhs,
+            sums=Place.pack(
+                operand=self.grid.operand(sums.slot, sums.offset),
+                stride=sums.stride,
+                step=sums.step,
+                next=sums.stride * method.tile_rows,
+                panel=sums.step * method.tile_columns,
+            ),
+            out=out,
+            addend=addend,
+            lookahead=lookahead(plan, number),
+            next_block=next_block,
+            segment_stride=sums.size,
+            segment_length=sums.size // size,
+            add=_address(add),
+            turn=Staging.pack(
+                kernel=_address(turn),
+                line_stride=sums.step,
+                depth_stride=sums.stride,
+                panel_stride=sums.final_stride,
+            ),
+            turned=multiplication.FINISH_OPERANDS + number,
+        )
+
+    def _place_sums(self, product: Product, method: Method) -> _Sums:
+        rows, columns, size = self.blocks.rows, self.blocks.columns, product.accumulator.size
+        across, down = padded_pitch(columns * size), padded_pitch(rows * size)
+        if self.plan.turned and method.inner:  # This kernel stores through any strides.
+            stride, step, length = size, down, down * columns
+        else:
+            stride, step, length = across, size, across * rows
+        if not self.plan.finish and product.depth <= method.chunk:
+            length = 0
+        turns = self.plan.turned and not method.inner
+        segments = ceil_div(max(product.depth, 1), method.segment)
+        needed = segments * length + (down * columns if turns else 0)
+        if self.blocks.split:
+            slot, offset, self.shared_bytes = self.free_slot, 0, needed
+        else:
+            slot, offset = SCRATCH_SLOT, self._allocate(needed)
+        final = offset + (segments * length if turns else 0)
+        return _Sums(
+            slot, offset, stride, step, length, final, down if self.plan.turned else across
+        )
+
+    def _lhs(self, product: Product, method: Method) -> tuple[bytes, bytes]:
+        factor, view = product.lhs, product.lhs.view
+        if not method.stage_lhs:
+            place = Place.pack(
+                operand=self._moving(view),
+                stride=view.strides[-2],
+                step=factor.depth_stride,
+                next=self._next_tile(view, method),
+                chunk=method.chunk * factor.depth_stride,
+            )
+            return self._side(product, -2, None), place
+        pitch = _row_pitch(method.lhs_bytes, factor)
+        held = self.blocks.holds_lhs
+        operand, chunk = self._staged(pitch * self.blocks.rows, held, product, method)
+        source = self._side(product, -2, method.stage_lhs, held, pitch, 0)
+        return source, Place.pack(
+            operand=operand, stride=pitch, next=pitch * method.tile_rows, chunk=chunk
+        )
+
+    def _rhs(self, product: Product, method: Method) -> tuple[bytes, bytes, int]:
+        factor, view, layout, width = product.rhs, product.rhs.view, method.rhs, method.tile_columns
+        if method.stage_rhs:
+            stride = (
+                _row_pitch(method.chunk * layout.element.size, factor)
+                if method.inner
+                else width * layout.step_bytes
+            )
+            steps = method.chunk // layout.step_depth
+            panel = stride * width if method.inner else padded_pitch(stride * steps)
+            held = self.blocks.holds_rhs
+            operand, chunk = self._staged(
+                panel * (self.blocks.columns // width), held, product, method
+            )
+            strides = (stride, 0) if method.inner else (panel, stride)
+            source = self._side(product, -1, method.stage_rhs, held, *strides)
+            return (
+                source,
+                2 * Place.pack(operand=operand, stride=stride, panel=panel, chunk=chunk),
+                0,
+            )
+
+        operand, line = self._moving(view), view.strides[-1]
+        next_tile = view.strides[-3] if self.plan.stacked else 0
+        places = b""
+        for lines in (width, self.columns % width):
+            step = layout.step_stride(lines) if factor.in_panels else factor.depth_stride
+            places += Place.pack(
+                operand=operand,
+                stride=line if method.inner else step,
+                step=layout.width * line,
+                next=next_tile,
+                panel=width * line,
+                chunk=method.chunk // layout.step_depth * step,
+            )
+        moves_on = not self.blocks.downwards and self.columns > self.blocks.columns
+        return self._side(product, -1, None), places, self.blocks.columns * line if moves_on else 0
+
+    def _staged(self, size: int, held: bool, product: Product, method: Method) -> tuple[int, int]:
+        """Room for chunks of `size` bytes: its operand, and the stride from chunk to chunk."""
+        chunks = ceil_div(max(product.depth, 1), method.chunk) if held else 1
+        return self.grid.operand(SCRATCH_SLOT, self._allocate(size * chunks)), size if held else 0
+
+    def _side(
+        self,
+        product: Product,
+        axis: int,
+        stage: Stager | None,
+        held: bool = False,
+        panel_stride: int = 0,
+        step_stride: int = 0,
+    ) -> bytes:
+        factor = product.lhs if axis == -2 else product.rhs
+        view, surveyed = factor.view, factor.surveyed
+        if not (stage or surveyed):
+            return Side.pack(survey=_NO_SOURCE, stage=_NO_SOURCE)
+        matrix = self.grid.operand(view.slot, view.offset, (*view.strides[:-2], 0, 0, 0))
+
+        gather = self._gather(factor.gather, self.problem.shape[axis]) if factor.gather else {}
+
+        def source(kernel: Kernel | None, held: bool, line_bytes: int, k_bytes: int) -> bytes:
+            staging = Staging.pack(
+                kernel=_address(kernel),
+                lines=self.problem.shape[axis],
+                depth=product.depth,
+                line_stride=view.strides[axis],
+                depth_stride=factor.depth_stride,
+                panel_stride=panel_stride,
+                step_stride=step_stride,
+            )
+            sizes = {"line_bytes": line_bytes, "k_bytes": k_bytes}
+            hold = next(self.holds) if held else -1
+            return Source.pack(staging=staging, operand=matrix, held=hold, **sizes, **gather)
+
+        to = stage.destination if isinstance(stage, Stage) else None
+        staged = source(stage, held, panel_stride, to.width * to.element.size if to else 0)
+        if not surveyed:
+            return Side.pack(survey=_NO_SOURCE, stage=staged)
+        kernel = plan_survey(factor, view.strides[axis], surveyed.result, self.plan.target)
+        receiver = multiplication.FINISH_OPERANDS + len(self.plan.methods) + surveyed.number
+        survey = source(kernel, True, surveyed.result.size, 0)
+        return Side.pack(survey=survey, surveyed=receiver, stage=staged)
+
+    def _gather(self, gather: Gather, lines: int) -> dict[str, int]:
+        runs = self.tables_offset + len(self.tables)
+        self.tables += offset_table(gather.outer)
+        line_run, line_jump = gather.line_run or lines, gather.line_jump
+        return {"run": gather.run, "runs": runs, "line_run": line_run, "line_jump": line_jump}
+
+    def _in_place(self, view: View, method: Method) -> bytes:
+        stride, step = view.strides[-2:]
+        return Place.pack(
+            operand=self._moving(view),
+            stride=stride,
+            step=step,
+            next=self._next_tile(view, method),
+            panel=step * method.tile_columns,
+        )
+
+    def _next_tile(self, view: View, method: Method) -> int:
+        return view.strides[-3] if self.plan.stacked else view.strides[-2] * method.tile_rows
+
+    def _moving(self, view: View) -> int:
+        """An operand that points to the corner of each block of `view`."""
+        if view.slot == DEPTH_SLOT:
+            record = Job.size + Multiplication.size + view.offset * multiplication.Product.size
+            return self.grid.operand(JOB_SLOT, record + multiplication.Product.offset_of("depth"))
+        *batch, row, column = view.strides
+        down = (
+            batch.pop() * (self.blocks.rows // self.problem.rows)
+            if self.plan.stacked
+            else row * self.blocks.rows
+        )
+        strides = (*batch, *self._in_order(down, column * self.blocks.columns), 0)
+        return self.grid.operand(view.slot, view.offset, strides)
+
+    def _in_order(self, down: int, across: int) -> Strides:
+        return (across, down) if self.blocks.downwards else (down, across)
+
+    def _allocate(self, size: int) -> int:
+        offset = self.scratch_used
+        self.scratch_used += round_up(size, CACHE_LINE)
+        if self.scratch_used > SCRATCH_BYTES:
+            raise MemoryError(f"the plan needs more scratch than a thread has: {self.plan}")
+        return offset
+
+
+def _row_pitch(size: int, factor: Factor) -> int:
+    """A gathered run may start anywhere in a row, and is written in whole vectors."""
+    return padded_pitch(size + CACHE_LINE * bool(factor.gather))
+
+
+def _address(kernel: Kernel | None) -> int:
+    return 0 if kernel is None else address_of(kernel)

@@ -1,0 +1,1 @@
+"""Generators of the innermost code: stage, dot and finish."""

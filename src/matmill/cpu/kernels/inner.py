@@ -1,0 +1,81 @@
+"""The dot kernel for narrow results: lanes run along k, and are added up at the end."""
+
+from typing import NamedTuple
+
+from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, if_present
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.types import Type
+from matmill.jit.values import Value
+from matmill.jit.vectors import Count, load_vector, store_vector, sweep
+from matmill.targets.target import Dot, Target
+
+
+class InnerDot(NamedTuple):
+    """Tiles of `rows` x `columns` inner products, of operands that are both dense along k."""
+
+    target: Target
+    dot: Dot
+    lhs: Type
+    rhs: Type
+    rows: int
+    columns: int
+
+    @property
+    def isa(self) -> Isa:
+        return self.target.isa
+
+    @property
+    def signature(self) -> Signature:
+        return DOT
+
+    def generate(self, fn: Function) -> None:
+        call, dot = DotCall(fn.arguments[0]), self.dot
+        lanes = self.target.lanes(dot.accumulator)
+        stretch = lanes * dot.depth
+
+        with each_tile(fn, call) as start_of:
+            tile = Tile(fn, dot.accumulator.vector(lanes), self.rows, self.columns)
+            rows = [start_of(call.lhs) + call.lhs.stride * row for row in range(self.rows)]
+            columns = [start_of(call.rhs) + call.rhs.stride * c for c in range(self.columns)]
+
+            def step(k: Value, count: Count) -> None:
+                def load(line: Value, stored: Type) -> Value:
+                    return load_vector(fn, line + k * stored.size, stored.vector(stretch), count)
+
+                weights = [load(column, self.rhs).cast(dot.rhs) for column in columns]
+                for row, start in enumerate(rows):
+                    x = load(start, self.lhs).cast(dot.lhs)
+                    for column, w in enumerate(weights):
+                        tile[row, column] = dot.emit(tile[row, column], x, w)
+
+            sweep(fn, call.depth, stretch, step)
+            sums = [fn.variable(s) for s in _add_lanes([tile[cell] for cell in tile.cells])]
+
+            def places(operand: Rows) -> list[Value]:
+                start, stride, spacing = start_of(operand), operand.stride, operand.step
+                return [start + stride * row + spacing * column for row, column in tile.cells]
+
+            for operand in (call.partial, call.addend):
+                with if_present(fn, operand):
+                    for total, address in zip(sums, places(operand), strict=True):
+                        total.value += address.load(dot.accumulator)
+            for total, address in zip(sums, places(call.out), strict=True):
+                store_vector(fn, address, total.value)
+
+
+def _add_lanes(vectors: list[Value]) -> list[Value]:
+    """Each vector's sum of lanes.
+
+    Two vectors share each shuffle. Every sum is taken in the same order, upper half onto lower
+    half, so its bits do not depend on its place in the tile.
+    """
+    lanes, count = vectors[0].type.lanes, len(vectors)
+    span = lanes
+    while span > 1:
+        span //= 2
+        low = [lane // span * 2 * span + lane % span for lane in range(lanes)]
+        high = [lane + span for lane in low]
+        pairs = zip(vectors[0::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs]
+    return [vectors[index // lanes][index % lanes] for index in range(count)]

@@ -1,0 +1,121 @@
+"""The main dot kernel: lanes run across the result's columns, and lhs is broadcast."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile
+from matmill.formats.panels import Panels
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.types import Type
+from matmill.jit.values import Value
+from matmill.jit.vectors import Count
+from matmill.layout.axes import CACHE_LINE, ceil_div
+from matmill.targets.target import Dot, Target
+
+
+class OuterDot(NamedTuple):
+    """Tiles of `rows` x `vectors` registers, each the sum of outer products along k."""
+
+    target: Target
+    dot: Dot
+    rhs: Panels
+    rows: int
+    vectors: int
+    #: The last vector is "whole", or partly outside the result: "padded" if rhs can still be read
+    #: whole, else "cut".
+    edge: Literal["whole", "padded", "cut"] = "whole"
+    dense_lhs: bool = True
+    #: Cache lines to prefetch in each step.
+    prefetches: int = 0
+    #: Neighbouring panels that the vectors are spread over, `rhs.step` bytes apart.
+    panels: int = 1
+
+    @property
+    def isa(self) -> Isa:
+        return self.target.isa
+
+    @property
+    def signature(self) -> Signature:
+        return DOT
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.dot.accumulator)
+
+    def generate(self, fn: Function) -> None:
+        call, dot = DotCall(fn.arguments[0]), self.dot
+        type = dot.accumulator.vector(self.lanes)
+        with each_tile(fn, call) as start_of:
+            last = None if self.edge == "whole" else call.columns - (self.vectors - 1) * self.lanes
+            tile = Tile(fn, type, ceil_div(self.rows, dot.rows), self.vectors * dot.rows)
+            self._accumulate(fn, call, tile, start_of, last)
+            (tile if dot.rows == 1 else self._as_rows(fn, tile)).store(fn, call, start_of, last)
+
+    def _accumulate(
+        self,
+        fn: Function,
+        call: DotCall,
+        tile: Tile,
+        start_of: Callable[[Rows], Value],
+        last: Count,
+    ) -> None:
+        """tile += lhs @ rhs, one broadcast of lhs for each row of registers."""
+        dot, step_depth, lhs, rhs = (
+            self.dot,
+            self.rhs.step_depth,
+            start_of(call.lhs),
+            start_of(call.rhs),
+        )
+        lanes, vectors = self.lanes // dot.rows, self.vectors * dot.rows
+        rows = [lhs + call.lhs.stride * row for row in range(self.rows)]
+        lhs_step = dot.lhs.size if self.dense_lhs else call.lhs.step
+        rhs_stride, ahead_step = call.rhs.stride, call.ahead.stride
+        panels = [fn.variable(rhs + call.rhs.step * panel) for panel in range(self.panels)]
+        across, ahead = vectors // self.panels, fn.variable(start_of(call.ahead))
+        counts = [None] * (vectors - 1) + [last if self.edge == "cut" else None]
+        weight = dot.rhs.vector(lanes * dot.depth)
+        word = dot.lhs if dot.depth == 1 else Type("uint", dot.lhs.bits * dot.depth)
+
+        def broadcast(row: int, offset: Value) -> Value:
+            first, *others = (start + offset for start in rows[row * dot.rows :][: dot.rows])
+            x = first.load(word).splat(lanes)
+            for lane, address in enumerate(others, start=1):
+                x = x.with_lane(lane, address.load(word))
+            return x.bitcast(dot.lhs)
+
+        def step(first: Value) -> None:
+            for k in range(0, step_depth, dot.depth):
+                weights = [
+                    self.rhs.operand(
+                        fn, panels[v // across].value, v % across * lanes, k, weight, lanes, count
+                    )
+                    for v, count in enumerate(counts)
+                ]
+                offset = (first + k) * lhs_step
+                for row in range(ceil_div(self.rows, dot.rows)):
+                    x = broadcast(row, offset)
+                    for column, w in enumerate(weights):
+                        tile[row, column] = dot.emit(tile[row, column], x, w)
+            for panel in panels:
+                panel.value += rhs_stride
+            for line in range(self.prefetches):
+                (ahead.value + line * CACHE_LINE).prefetch(level=2)
+            ahead.value += ahead_step
+
+        depth, stretch = call.depth, self.target.unroll * step_depth
+        unrolled = depth - depth % stretch if stretch > step_depth else fn.coerce(0, depth.type)
+        if stretch > step_depth:
+            with fn.loop(unrolled, step=stretch) as k:
+                for offset in range(0, stretch, step_depth):
+                    step(k + offset)
+        with fn.loop(depth, start=unrolled, step=step_depth) as k:
+            step(k)
+
+    def _as_rows(self, fn: Function, squares: Tile) -> Tile:
+        """The sums of a 2 x 2 matrix instruction, with one row in each register."""
+        tile = Tile(fn, squares[0, 0].type, self.rows, self.vectors)
+        for row, vector in tile.cells:
+            left, right = (squares[row // 2, 2 * vector + i] for i in range(2))
+            tile[row, vector] = left.shuffle([row % 2 * 2 + lane for lane in (0, 1, 4, 5)], right)
+        return tile

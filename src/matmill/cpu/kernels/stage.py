@@ -1,0 +1,177 @@
+"""Staging: copying part of an operand into the type and layout that a dot kernel reads."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from matmill.cpu.abi.window import STAGE, Window, quantize
+from matmill.formats.elements import flipped
+from matmill.formats.panels import Panels
+from matmill.formats.strided import Strided
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.types import Type, boolean, f32
+from matmill.jit.values import Operand, Value
+from matmill.jit.vectors import Count, first_lanes, interleave, store_vector, sweep, transpose
+from matmill.targets.target import Target
+
+# Rows of a source that is read across are too far apart for the hardware to prefetch.
+_ROWS_AHEAD = 8
+#: Rows of k that are copied together, so that each visit to a panel fills several lines.
+_ROWS_ABREAST = 4
+
+
+class Stage(NamedTuple):
+    """Copies into panels, with zeros after the last k. Panels of width 1 are plain rows."""
+
+    target: Target
+    source: Strided | Panels
+    #: Whether the source is read along k, or else across its lines.
+    along_depth: bool
+    destination: Panels
+    #: Write nothing after the last line, or a row's last k. Scratch has room for whole vectors.
+    exact: bool = False
+    #: Divide each line by its scale, and round to int8.
+    quantizes: bool = False
+    #: Add or take 128, to give bytes of the other signedness.
+    flips: bool = False
+
+    @property
+    def isa(self) -> Isa:
+        return self.target.isa
+
+    @property
+    def signature(self) -> Signature:
+        return STAGE
+
+    @property
+    def lanes(self) -> int:
+        """The side of the squares that the kernel moves."""
+        types = [self.source.element, self.destination.element]
+        copies_rows = self.along_depth and self.destination.width == 1
+        if not (copies_rows and all(type.is_integer for type in types)) or self.quantizes:
+            types.append(f32)
+        widest = max(types, key=lambda type: type.bits)
+        widths = [p.width for p in (self.source, self.destination) if isinstance(p, Panels)]
+        return min([self.target.lanes(widest), *(width for width in widths if width > 1)])
+
+    def generate(self, fn: Function) -> None:
+        copy = _Copy(fn, self)
+        if self.destination.width == 1:
+            copy.rows_from_rows() if self.along_depth else copy.rows_from_columns()
+        else:
+            copy.panels_from_rows() if self.along_depth else copy.panels_from_columns()
+
+
+class _Copy(Window):
+    """The four loop nests. A row runs along k, and a column across the lines."""
+
+    def __init__(self, fn: Function, spec: Stage) -> None:
+        super().__init__(fn)
+        self.spec, self.lanes = spec, spec.lanes
+
+    def rows_from_rows(self) -> None:
+        with self.fn.loop(self.lines) as line:
+
+            def move(k: Value, count: Count) -> None:
+                self._write(line, k, self._read(line, k, self.lanes, count), count)
+
+            sweep(self.fn, self.depth, self.lanes, move)
+
+    def panels_from_columns(self) -> None:
+        step_depth, fn = self.spec.destination.step_depth, self.fn
+
+        def steps(first: Value, number: int, present: Count) -> None:
+            def move(line: Value, count: Count) -> None:
+                for k in (first + i * step_depth for i in range(number)):
+                    if isinstance(self.spec.source, Strided):
+                        self.address(line, k + _ROWS_AHEAD).prefetch(level=2)
+                    columns = self._read_several(line, k, step_depth, present, self.lanes, count)
+                    self._write(
+                        line, k, interleave(columns), None if count is None else count * step_depth
+                    )
+
+            sweep(fn, self.lines, self.lanes, move)
+
+        abreast = max(_ROWS_ABREAST, step_depth)
+        whole = self.depth - self.depth % abreast
+        with fn.loop(whole, step=abreast) as k:
+            steps(k, abreast // step_depth, None)
+        with fn.loop(self.depth, start=whole, step=step_depth) as k:
+            steps(k, 1, self.depth - k if step_depth > 1 else None)
+
+    def rows_from_columns(self) -> None:
+        with (
+            self.fn.loop(self.depth, step=self.lanes) as k,
+            self.fn.loop(self.lines, step=self.lanes) as line,
+        ):
+            lines, depth = self.lines - line, self.depth - k
+
+            def move(real_lines: Count, real_depth: Count) -> None:
+                columns = self._read_several(
+                    line, k, self.lanes, real_depth, self.lanes, real_lines
+                )
+                for index, row in enumerate(transpose(columns)):
+                    with self.fn.when(self._before(index, real_lines)):
+                        self._write(line + index, k, row, real_depth)
+
+            self._whole_or_edge(lines, depth, self.lanes, move)
+
+    def panels_from_rows(self) -> None:
+        element, _, step_depth = self.spec.destination
+        word, stretch = Type("uint", element.bits * step_depth), self.lanes * step_depth
+        with (
+            self.fn.loop(self.lines, step=self.lanes) as line,
+            self.fn.loop(self.depth, step=stretch) as k,
+        ):
+            lines, depth = self.lines - line, self.depth - k
+
+            def move(real_lines: Count, real_depth: Count) -> None:
+                rows = self._read_several(line, k, self.lanes, real_lines, stretch, real_depth)
+                for index, step in enumerate(transpose([row.bitcast(word) for row in rows])):
+                    with self.fn.when(self._before(index * step_depth, real_depth)):
+                        self._write(line, k + index * step_depth, step, real_lines)
+
+            self._whole_or_edge(lines, depth, stretch, move)
+
+    def _whole_or_edge(
+        self, lines: Value, depth: Value, stretch: int, move: Callable[[Count, Count], None]
+    ) -> None:
+        with self.fn.branch((lines >= self.lanes) & (depth >= stretch)) as (whole, edge):
+            with whole:
+                move(None, None)
+            with edge:
+                move(lines.at_most(self.lanes), depth.at_most(stretch))
+
+    def _before(self, index: int, count: Count) -> Value:
+        return self.fn.constant(boolean, 1) if count is None else count > index
+
+    def _read(self, line: Value, k: Value, lanes: int, count: Count) -> Value:
+        spec = self.spec
+        vector = self.read(spec.source, spec.along_depth, (line, k), lanes, count)
+        if spec.quantizes:
+            scales = (self.scales + line * f32.size).load(
+                f32.vector(1 if spec.along_depth else lanes)
+            )
+            inverse = 1.0 / scales
+            vector = quantize(vector, inverse.splat(lanes) if spec.along_depth else inverse)
+        if spec.flips:
+            vector = (vector ^ -128).bitcast(flipped(vector.type.scalar))
+            if count is not None:
+                vector = first_lanes(self.fn, lanes, count).select(vector, 0)
+        return vector.cast(spec.destination.element)
+
+    def _read_several(
+        self, line: Value, k: Value, number: int, present: Count, lanes: int, count: Count
+    ) -> list[Value]:
+        """`number` neighbouring vectors of the source. Those after the first `present` are zero."""
+        vectors = []
+        for index in range(number):
+            offset: Operand = index if present is None else (present - 1).at_most(index)
+            place = (line + offset, k) if self.spec.along_depth else (line, k + offset)
+            vector = self._read(*place, lanes, count)
+            vectors.append(vector if present is None else (present > index).select(vector, 0))
+        return vectors
+
+    def _write(self, line: Value, k: Value, vector: Value, count: Count) -> None:
+        address = self.place(self.spec.destination, line, k)
+        store_vector(self.fn, address, vector, count if self.spec.exact else None)

@@ -1,0 +1,1 @@
+"""Running a program: the call from Python, the worker pool and the scratch memory."""

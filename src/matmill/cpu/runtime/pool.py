@@ -1,0 +1,106 @@
+"""The process's one pool of workers, and the builtin that runs jobs on it."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from matmill.cpu.abi.job import Job
+from matmill.cpu.runtime.cpython import builtin, function_address, held_lock
+from matmill.cpu.runtime.executor import Entry, Pool
+from matmill.cpu.runtime.memory import aligned_bytes, immortal, new_scratch
+from matmill.cpu.runtime.team import MAX_THREADS, Guest, Seat, Worker
+from matmill.formats.elements import Array
+from matmill.jit.compiler import HOST_ARCH, address_of
+from matmill.jit.isa import Isa
+
+#: Code that only keeps books needs no extensions, and so serves every target.
+BASELINE = Isa(HOST_ARCH)
+
+_OPENMP = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_max_threads")
+_first_process = os.getpid()
+
+
+class _Workers:
+    """The Python side of `Pool`. Workers are daemon threads that never leave generated code."""
+
+    def __init__(self) -> None:
+        self.memory = immortal(aligned_bytes(Pool.size + MAX_THREADS * Seat.size))
+        self._hire = immortal(self.hire)
+        self.reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        """Begin with no workers, as a forked child does."""
+        self._hiring = threading.RLock()
+        self._threads = 1
+        self.memory[:] = 0
+        functions = {name: function_address(name) for name in vars(Pool) if name.startswith("Py")}
+        pool = Pool.pack(
+            threads=1, hire=id(self._hire), bed=held_lock(), none=id(None), **functions
+        )
+        self._write(0, pool)
+
+    def hire(self, job: Array) -> None:
+        """Start the workers that `job` wants, or as many as the system allows."""
+        wanted = int(job[Job.offset_of("threads") :][:8].view(np.int64)[0])
+        serve = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(address_of(Worker(BASELINE)))
+        team = self.memory.ctypes.data + Pool.offset_of("team")
+        with self._hiring:
+            while self._threads < wanted:
+                number, scratch = self._threads, immortal(new_scratch())
+                seat = Seat.pack(
+                    lock=held_lock(), guest_scratch=immortal(new_scratch()).ctypes.data
+                )
+                self._write(Pool.size + number * Seat.size, seat)
+                # Counted first: if Ctrl-C lands in `start`, the seat must not be given out twice.
+                self._threads += 1
+                self.set("threads", self._threads)
+                arguments = (
+                    team,
+                    number,
+                    scratch.ctypes.data,
+                    function_address("PyThread_acquire_lock"),
+                )
+                thread = threading.Thread(
+                    target=serve, args=arguments, name=f"matmill-{number}", daemon=True
+                )
+                try:
+                    thread.start()
+                except RuntimeError:
+                    return  # The others will steal an empty seat's tasks.
+
+    def set(self, member: str, value: int) -> None:
+        self.memory[Pool.offset_of(member) :][:8].view(np.int64)[0] = value
+
+    def _write(self, offset: int, content: bytes) -> None:
+        self.memory[offset : offset + len(content)] = np.frombuffer(content, np.uint8)
+
+
+@cache
+def _workers() -> _Workers:
+    return _Workers()
+
+
+@cache
+def runner() -> Callable[..., None]:
+    """The builtin `run(job, scratch, *arrays)`."""
+    return builtin("run", Entry(BASELINE, object.__basicsize__), _workers().memory)
+
+
+@cache
+def share_openmp(library: str) -> None:
+    """From now on, borrow the threads of the OpenMP runtime that a loaded `library` links to.
+
+    Two pools that both spin would take each other's cores. Nothing changes if there is no such
+    runtime, or in a forked child, where it would hang.
+    """
+    loaded = ctypes.CDLL(library)
+    if os.getpid() == _first_process and all(hasattr(loaded, name) for name in _OPENMP):
+        for name in _OPENMP:
+            _workers().set(name, function_address(name, loaded))
+        _workers().set("guest", address_of(Guest(BASELINE)))

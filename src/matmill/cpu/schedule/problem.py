@@ -1,0 +1,166 @@
+"""What is to be computed, in terms of strides, with nothing yet decided."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from matmill.expr.expression import Expression
+from matmill.formats.elements import flipped
+from matmill.formats.header import Layout
+from matmill.jit.types import Type, i8
+from matmill.layout.axes import Axis, Shape, Strides, merge_axes
+
+
+class View(NamedTuple):
+    """An array of the call, with a stride for each axis of the result: (*batch, rows, columns)."""
+
+    slot: int
+    element: Type
+    strides: Strides
+    swapped: bool = False
+    offset: int = 0
+
+
+#: A view with this slot is the length of the sum of the product whose number is its offset.
+DEPTH_SLOT = -1
+
+
+class Surveyed(NamedTuple):
+    """A number that the expression wants for each line of a factor: see `kernels.survey`."""
+
+    result: Type
+    #: Its place among the problem's surveys.
+    number: int
+
+
+class Gather(NamedTuple):
+    """How a factor's k, and perhaps its lines, span more axes than its own strides describe."""
+
+    #: The length of the innermost axis of k, and the others as (length, stride), outermost first.
+    run: int
+    outer: tuple[tuple[int, int], ...]
+    #: The same for the lines, of which there may be one more axis. Only lhs may have it.
+    line_run: int = 0
+    line_jump: int = 0
+
+
+class Factor(NamedTuple):
+    """One side of a product. Its view's stride is zero along the other side's lines."""
+
+    view: View
+    depth_stride: int
+    #: The layout, if it is packed.
+    layout: Layout | None = None
+    surveyed: Surveyed | None = None
+    #: Whether the dot gets its bytes with the other signedness, 128 away from their values.
+    flips: bool = False
+    gather: Gather | None = None
+
+    @property
+    def in_panels(self) -> bool:
+        """Whether strides alone do not describe it."""
+        return self.layout is not None and self.layout.width > 1
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether each line is rounded to int8, by its surveyed scale."""
+        return self.surveyed is not None and self.surveyed.result.is_float
+
+    @property
+    def element(self) -> Type:
+        """The type of the values that are multiplied."""
+        element = i8 if self.quantizes else self.view.element
+        return flipped(element) if self.flips else element
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether a dot kernel could read the values where they are."""
+        return not (self.view.swapped or self.flips or self.quantizes or self.gather)
+
+
+class Product(NamedTuple):
+    lhs: Factor
+    rhs: Factor
+    depth: int
+    accumulator: Type
+    #: The type to which lhs may be rounded, where that allows a faster instruction.
+    narrowed: Type | None = None
+
+
+class Problem(NamedTuple):
+    """outputs = expression(each product's sums, then the surveys, then the operands)"""
+
+    shape: Shape
+    products: tuple[Product, ...]
+    operands: tuple[View, ...]
+    outputs: tuple[View, ...]
+    expression: Expression
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def surveys(self) -> list[tuple[Surveyed, bool]]:
+        """In the expression's order, each with whether it gives a value for each row."""
+        sides = [(p.lhs.surveyed, True) for p in self.products]
+        sides += [(p.rhs.surveyed, False) for p in self.products]
+        return sorted(((s, rows) for s, rows in sides if s), key=lambda pair: pair[0].number)
+
+    def transposed(self) -> "Problem":
+        """The same values, as (b.T @ a.T).T."""
+        axes = self._axes()
+        swapped = self._over([*axes[:-2], axes[-1], axes[-2]])
+        return swapped._replace(
+            products=tuple(p._replace(lhs=p.rhs, rhs=p.lhs) for p in swapped.products)
+        )
+
+    def simplified(self) -> "Problem":
+        """The same values over fewer axes: a batch that shares its rhs becomes more rows."""
+        if self.products and len(self.shape) == 2:
+            return self
+        *batch, rows, columns = axes = self._axes()
+        if not self.products:
+            axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1])))
+            return self._over([Axis(1, (0,) * len(rows.strides))] * (2 - len(axes)) + axes)
+        batch = merge_axes(batch)
+        if not any(
+            p.lhs.in_panels or (p.lhs.gather and p.lhs.gather.line_run) for p in self.products
+        ):
+            for axis in sorted(batch, key=lambda axis: abs(axis.strides[0])):
+                shares_rhs = not any(axis.strides[1 : 2 * len(self.products) : 2])
+                if shares_rhs and (rows.length == 1 or axis.encloses(rows)):
+                    (rows,) = merge_axes([axis, rows])
+                    batch.remove(axis)
+        return self._over([*batch, rows, columns])
+
+    def _axes(self) -> list[Axis]:
+        factors = [
+            factor.view for product in self.products for factor in (product.lhs, product.rhs)
+        ]
+        strides = [view.strides for view in (*factors, *self.operands, *self.outputs)]
+        return [Axis(*axis) for axis in zip(self.shape, zip(*strides, strict=True), strict=True)]
+
+    def _over(self, axes: list[Axis]) -> "Problem":
+        """The inverse of `_axes`."""
+        strides = zip(*(axis.strides for axis in axes), strict=True)
+        shape = tuple(axis.length for axis in axes)
+        return self._map(lambda view: view._replace(strides=next(strides)))._replace(shape=shape)
+
+    def _map(self, change: Callable[[View], View]) -> "Problem":
+        def factor(old: Factor) -> Factor:
+            return old._replace(view=change(old.view))
+
+        return self._replace(
+            products=tuple(p._replace(lhs=factor(p.lhs), rhs=factor(p.rhs)) for p in self.products),
+            operands=tuple(map(change, self.operands)),
+            outputs=tuple(map(change, self.outputs)),
+        )

@@ -1,0 +1,74 @@
+"""A plan in words."""
+
+from matmill.cpu.schedule.dots import dot_kernels
+from matmill.cpu.schedule.problem import Factor
+from matmill.cpu.schedule.product import Plan
+from matmill.cpu.schedule.staging import Stager
+from matmill.cpu.schedule.tiling import Tiling
+from matmill.formats.blocks import Blocks
+from matmill.formats.panels import Panels
+from matmill.jit.compiler import Kernel
+from matmill.layout.axes import ceil_div
+
+
+def facts(plan: Plan | Tiling) -> list[tuple[str, str]]:
+    if isinstance(plan, Tiling):
+        mover = plan.mover
+        stores = "streamed" if mover.streams else "stored"
+        return [
+            ("target", mover.target.name),
+            ("permute", str(plan.permutation)),
+            ("tile", f"{plan.rows.tile} x {plan.columns.tile}, {mover.fill} and {stores}"),
+            ("threads", str(plan.threads)),
+        ]
+    problem, blocks = plan.problem, plan.blocks
+    stack = f"{problem.matrices} x " if problem.matrices > 1 else ""
+    how = ", computed as its transpose" if plan.transposed else ""
+    rows = [
+        ("target", plan.target.name),
+        ("result", f"{stack}{problem.rows} x {problem.columns}{how}"),
+    ]
+    sides = ("b", "a") if plan.transposed else ("a", "b")
+    for product, method in zip(problem.products, plan.methods, strict=True):
+        segments = ceil_div(max(product.depth, 1), method.segment)
+        cuts = f"chunks of {method.chunk}" + (f" in {segments} segments" if segments > 1 else "")
+        lanes = "along k" if method.inner else "across columns"
+        rows += [
+            ("product", f"k = {product.depth} in {cuts}, by {method.dot}"),
+            ("  tile", f"{method.tile_rows} x {method.tile_columns * method.span}, lanes {lanes}"),
+            (f"  {sides[0]}", _source(product.lhs, method.stage_lhs)),
+            (f"  {sides[1]}", _source(product.rhs, method.stage_rhs)),
+        ]
+    size = f"{min(blocks.rows, problem.rows)} x {min(blocks.columns, problem.columns)}"
+    finish = "stored by the dot kernel" if plan.finish is None else "after each block"
+    return [
+        *rows,
+        ("blocks", f"{blocks.rows // problem.rows} matrices" if plan.stacked else size),
+        ("finish", f"{problem.expression}, {finish}"),
+        ("threads", f"{plan.threads}" + (", sharing k" if blocks.split else "")),
+    ]
+
+
+def kernels(plan: Plan | Tiling) -> list[Kernel]:
+    """The dot kernels, then those that stage and finish."""
+    if isinstance(plan, Tiling):
+        return [plan.mover]
+    dots = [kernel for number in range(len(plan.methods)) for kernel in dot_kernels(plan, number)]
+    stages = [stage for method in plan.methods for stage in (method.stage_lhs, method.stage_rhs)]
+    return [kernel for kernel in (*dots, *stages, plan.finish) if kernel is not None]
+
+
+def _source(factor: Factor, stage: Stager | None) -> str:
+    stored = f"{factor.view.element}, {'packed' if factor.layout else 'plain'}"
+    if isinstance(factor.layout, Blocks):
+        stored = f"{factor.layout.bits}-bit codes in groups of {factor.layout.group_size}"
+    if factor.gather:
+        stored += f", gathered in runs of {factor.gather.run}"
+    if factor.surveyed:
+        stored += ", scaled line by line" if factor.quantizes else ", summed along k"
+    if stage is None:
+        return f"{stored}, read in place"
+    if isinstance(stage.destination, Panels):
+        shape = "rows" if stage.destination.width == 1 else "panels"
+        return f"{stored}, copied block by block into {stage.destination.element} {shape}"
+    return f"{stored}, quantized to int8 group by group"

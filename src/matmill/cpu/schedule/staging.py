@@ -1,0 +1,55 @@
+"""Which kernel prepares a factor, and what that costs."""
+
+from typing import TypeAlias
+
+from matmill.cpu.kernels.block_stage import Expand, QuantizeGroups
+from matmill.cpu.kernels.stage import Stage
+from matmill.cpu.kernels.survey import Survey
+from matmill.cpu.schedule.problem import Factor
+from matmill.formats.blocks import Blocks
+from matmill.formats.panels import Panels
+from matmill.formats.strided import Strided
+from matmill.jit.types import Type
+from matmill.layout.axes import ceil_div, round_up
+from matmill.targets.target import Target
+
+Stager: TypeAlias = Stage | Expand | QuantizeGroups
+
+
+def plan_stage(
+    factor: Factor, line_stride: int, destination: Panels, target: Target
+) -> Stage | Expand:
+    if isinstance(factor.layout, Blocks):
+        return Expand(target, factor.layout, destination)
+    source, along_depth = _reading(factor, line_stride, destination.width == 1)
+    return Stage(
+        target, source, along_depth, destination, quantizes=factor.quantizes, flips=factor.flips
+    )
+
+
+def plan_survey(factor: Factor, line_stride: int, result: Type, target: Target) -> Survey:
+    return Survey(target, *_reading(factor, line_stride, True), result)
+
+
+def _reading(factor: Factor, line_stride: int, along_depth: bool) -> tuple[Strided | Panels, bool]:
+    """How to read `factor`: in whichever direction it is dense, else in the preferred one."""
+    if isinstance(factor.layout, Panels) and factor.in_panels:
+        return factor.layout, False
+    element = factor.view.element
+    strides = {True: factor.depth_stride, False: line_stride}
+    if strides[along_depth] != element.size and strides[not along_depth] == element.size:
+        along_depth = not along_depth
+    dense = strides[along_depth] == element.size
+    return Strided(element, "dense" if dense else "spaced", factor.view.swapped), along_depth
+
+
+def staging_cycles(stage: Stager | None, lines: int, depth: int) -> float:
+    if not isinstance(stage, Stage):
+        return 0 if stage is None else lines * depth * 16 / stage.target.vector_bytes
+    lanes = stage.lanes
+    gathers = isinstance(stage.source, Strided) and stage.source.spacing == "spaced"
+    per_vector = 1.5 * lanes if gathers else 3
+    if stage.along_depth != (stage.destination.width == 1):
+        return ceil_div(lines, lanes) * round_up(depth, lanes) * (per_vector + lanes.bit_length())
+    along, across = (depth, lines) if stage.along_depth else (lines, depth)
+    return ceil_div(along, lanes) * across * per_vector

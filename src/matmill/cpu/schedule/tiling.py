@@ -1,0 +1,213 @@
+"""A permutation on the CPU: which axes make a tile, and how the tile is filled."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from matmill.cpu.abi.job import FIRST_SLOT
+from matmill.cpu.drivers.mover import Fill, Move, Mover
+from matmill.cpu.encode.job import Grid, threads_for
+from matmill.formats.elements import Array
+from matmill.jit.records import WORD
+from matmill.jit.types import Type
+from matmill.layout.axes import CACHE_LINE, Axis, ceil_div, offset_table, padded_pitch, round_up
+from matmill.layout.permutation import DESTINATION, SOURCE, Permutation
+from matmill.targets.host import Caches
+from matmill.targets.target import Target
+
+#: A shorter run that both arrays share is moved as one item: in cache, and beyond it.
+_LARGEST_ITEM = {False: 96, True: 512}
+#: Larger squares would only spill.
+_LONGEST_SIDE = 32
+_MOST_INTERLEAVED = 7
+_TILE_BYTES = 16 << 10
+#: A transposed tile's runs in the source and the destination: in cache, and beyond it.
+_RUNS = {False: (128, 256), True: (256, 1024)}
+_BYTES_PER_CYCLE = 16
+
+
+class Span(NamedTuple):
+    """The axes of one side of a tile, innermost first. The tile has `block` of the last."""
+
+    axes: tuple[Axis, ...] = (Axis(1, (0, 0)),)
+    block: int = 1
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis], wanted: int, unit: int = 1) -> "Span":
+        """About `wanted` items from the first of `axes`, and a multiple of `unit` if it is cut."""
+        inner = 1
+        for number, axis in enumerate(axes, start=1):
+            if inner * axis.length >= wanted or number == len(axes):
+                parts = ceil_div(axis.length, ceil_div(wanted, inner))
+                block = round_up(ceil_div(axis.length, parts), ceil_div(unit, inner))
+                return cls(tuple(axes[:number]), min(block, axis.length))
+            inner *= axis.length
+        return cls()
+
+    @property
+    def length(self) -> int:
+        return _items(self.axes)
+
+    @property
+    def tile(self) -> int:
+        return _items(self.axes[:-1]) * self.block
+
+    @property
+    def blocks(self) -> Axis:
+        """From tile to tile."""
+        length, strides = self.axes[-1]
+        return Axis(ceil_div(length, self.block), tuple(self.block * s for s in strides))
+
+    def offsets(self, array: int) -> bytes:
+        """Of each item, after a margin with those that come before the tile."""
+        axes = (self.axes[-1]._replace(length=self.block), *reversed(self.axes[:-1]))
+        own = np.frombuffer(offset_table((n, strides[array]) for n, strides in axes), np.int64)
+        before = np.resize(own[::-1], _LONGEST_SIDE)[::-1] - self.blocks.strides[array]
+        return before.tobytes() + own.tobytes()
+
+
+@dataclass(frozen=True)
+class Tiling:
+    permutation: Permutation
+    mover: Mover
+    rows: Span
+    columns: Span
+    cycles: float
+    threads: int
+
+
+def plan_tiling(
+    permutation: Permutation,
+    conversion: tuple[Type, Type] | None,
+    target: Target,
+    caches: Caches,
+    thread_limit: int,
+) -> Tiling:
+    moved = permutation.items * sum(permutation.sizes)
+    streams = moved > caches.l3 // 2
+    length, strides = permutation.axes[-1]
+    if (
+        strides == permutation.sizes
+        and length * strides[0] <= _LARGEST_ITEM[streams]
+        and not conversion
+    ):
+        permutation = permutation.widened(length)
+    size, written = permutation.sizes
+    fill, side, rows, columns = _choose(permutation, target, streams)
+    dense = permutation.axes[-1].strides[DESTINATION] == written
+    mover = Mover(target, fill, size, side, conversion, dense, streams)
+    cycles = moved / _BYTES_PER_CYCLE + (permutation.items if fill == "gathered" else 0)
+    return Tiling(permutation, mover, rows, columns, cycles, threads_for(cycles, thread_limit))
+
+
+def encode_tiling(tiling: Tiling) -> Array:
+    """The job, which takes the source and then the destination."""
+    permutation, mover, rows, columns = (
+        tiling.permutation,
+        tiling.mover,
+        tiling.rows,
+        tiling.columns,
+    )
+    others = [axis for axis in permutation.axes if axis not in (*rows.axes, *columns.axes)]
+    steps = (rows.blocks, columns.blocks)
+    grid, still = Grid([axis.length for axis in (*others, *steps)]), (0,) * len(others)
+    grid.counter((*still, rows.tile, 0))
+    grid.counter((*still, 0, columns.tile))
+    for array in (SOURCE, DESTINATION):
+        strides = tuple(axis.strides[array] for axis in (*others, *steps))
+        grid.operand(FIRST_SLOT + array, permutation.offsets[array], strides)
+
+    by_column = b"" if mover.fill in ("direct", "deinterleaved") else columns.offsets(SOURCE)
+    tables = (by_column, rows.offsets(SOURCE), rows.offsets(DESTINATION))
+    pitch = padded_pitch(round_up(columns.tile, max(mover.side, 4)) * mover.size)
+    start = Move.size + _LONGEST_SIDE * WORD
+    move = Move.pack(
+        rows=rows.length,
+        columns=columns.length,
+        tile_rows=rows.tile,
+        tile_columns=columns.tile,
+        buffer=_LONGEST_SIDE * pitch + 4 * _LARGEST_ITEM[True],
+        pitch=pitch,
+        step=permutation.axes[-1].strides[DESTINATION],
+        following=next((a.strides[SOURCE] for a in reversed((*others, *steps)) if a.length > 1), 0),
+        source_columns=start,
+        source_rows=start + len(tables[0]),
+        destination_rows=start + len(tables[0]) + len(tables[1]),
+    )
+    return grid.job(mover, b"".join([move, *tables]), tiling.cycles, tiling.threads)
+
+
+def _choose(
+    permutation: Permutation, target: Target, streams: bool
+) -> tuple[Fill, int, Span, Span]:
+    """The fill, its side, the rows and the columns."""
+    size, inward = permutation.sizes[SOURCE], permutation.axes[::-1]
+    in_tile = ceil_div(_TILE_BYTES, size)
+    inner, across = inward[0], permutation.across
+    if inner.strides == permutation.sizes and (len(inward) == 1 or inner.length >= 16):
+        columns = Span.of([inner], 4 * in_tile, CACHE_LINE)
+        return "direct", 1, Span.of(inward[1:], min(in_tile // columns.tile + 1, 256)), columns
+
+    written = _run(inward, inner, DESTINATION)
+    if across:
+        read = _run(inward, across, SOURCE)
+        lanes = target.vector_bytes // size if size in (1, 2, 4, 8, 16) else 1
+        few = range(2, min(_MOST_INTERLEAVED, lanes - 1) + 1 if size < 16 else 0)
+        if inner.length in few and written[1:2] == [across] and across.length >= lanes:
+            rows = Span.of([across], in_tile // inner.length, CACHE_LINE)
+            return "interleaved", inner.length, rows, Span((inner,), inner.length)
+        if across.length in few and read[1:2] == [inner] and inner.length >= lanes:
+            columns = Span.of([inner], in_tile // across.length, CACHE_LINE)
+            return "deinterleaved", across.length, Span((across,), across.length), columns
+
+        most = {3: 4, 6: 2}.get(size) or min(lanes, _LONGEST_SIDE)
+        wanted = [max(run // size, most, 8) for run in _RUNS[streams]]
+        read, apart = _share(read, written, wanted)
+        side = min(most, 1 << min(_items(read), _items(apart)).bit_length() - 1)
+        if side >= min(4, most) and min(_items(read), _items(apart)) >= 4:
+            return (
+                "transposed",
+                side,
+                Span.of(read, wanted[0], side),
+                Span.of(apart, wanted[1], max(side, 4)),
+            )
+
+    # Rows are the axes along which the source moves least, so that its lines are used whole.
+    rest = sorted(inward, key=lambda axis: abs(axis.strides[SOURCE]))
+    columns = Span.of(written, 1024 if rest[0] is inner else 128, 16)
+    rest = [axis for axis in rest if axis not in columns.axes]
+    return "gathered", 1, Span.of(rest, min(in_tile // columns.tile + 1, 256)), columns
+
+
+def _run(axes: Sequence[Axis], first: Axis, array: int) -> list[Axis]:
+    """`first`, and the axes that continue it without a gap in one of the arrays."""
+    run, by_stride = [first], {axis.strides[array]: axis for axis in axes}
+    while following := by_stride.get(run[-1].length * run[-1].strides[array]):
+        if following in run:
+            break
+        run.append(following)
+    return run
+
+
+def _share(read: list[Axis], written: list[Axis], wanted: list[int]) -> tuple[list[Axis], ...]:
+    """The beginnings of both runs, with no axis in common. The needier takes the next in turn."""
+    runs, taken = (read, written), (read[:1], written[:1])
+    while True:
+        needs = [
+            (_items(taken[i]) / wanted[i], i)
+            for i in range(2)
+            if _items(taken[i]) < wanted[i]
+            and len(taken[i]) < len(runs[i])
+            and runs[i][len(taken[i])] not in taken[1 - i]
+        ]
+        if not needs:
+            return taken
+        _, i = min(needs)
+        taken[i].append(runs[i][len(taken[i])])
+
+
+def _items(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.length for axis in axes)

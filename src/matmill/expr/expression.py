@@ -1,0 +1,135 @@
+"""An element-wise expression as a list of terms, and its code."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from matmill.expr import rounding
+from matmill.expr.functions import FUNCTIONS
+from matmill.jit.function import Function
+from matmill.jit.types import Type, boolean, f32, i32
+from matmill.jit.values import Value
+
+
+class Term(NamedTuple):
+    """One value: an "input", a "constant", or a function of earlier terms.
+
+    Besides the rows of `FUNCTIONS` there are four whose operands differ in type: "cast",
+    "saturate", "where" and "rescale".
+    """
+
+    name: str
+    type: Type
+    arguments: tuple[int, ...] = ()
+    #: An input's number, a rounding, or a constant as text, which tells 0.0 from -0.0.
+    detail: str = ""
+
+    def emit(self, *arguments: Value) -> Value:
+        match self.name, arguments:
+            case "cast", (x,):
+                return x.cast(self.type)
+            case "saturate", (x,):
+                return rounding.saturate(x, self.type)
+            case "where", (condition, then, otherwise):
+                return condition.select(then, otherwise)
+            case "rescale", (x, multiplier, shift):
+                return rounding.rescale(x, multiplier, shift, self.detail)
+        return FUNCTIONS[self.name].emit(*arguments)
+
+    @property
+    def cost(self) -> int:
+        function = FUNCTIONS.get(self.name)
+        return function.cost if function else 40 if self.name == "rescale" else 1
+
+
+class Expression(NamedTuple):
+    terms: tuple[Term, ...]
+    results: tuple[int, ...]
+
+    def __str__(self) -> str:
+        uses = Counter([a for term in self.terms for a in term.arguments] + list(self.results))
+        texts: list[str] = []
+        named: list[str] = []
+        for index, (name, type, arguments, detail) in enumerate(self.terms):
+            function = str(type) if name == "cast" else name
+            call = f"{function}({', '.join(texts[a] for a in arguments)})"
+            text = {"input": f"in{detail}", "constant": detail}.get(name, call)
+            if arguments and uses[index] > 1:
+                named.append(f"t{index} = {text}")
+                text = f"t{index}"
+            texts.append(text)
+        return "; ".join([*named, ", ".join(texts[result] for result in self.results)])
+
+    @property
+    def cost(self) -> int:
+        """Roughly how many instructions one vector takes."""
+        return sum(term.cost for term in self.terms)
+
+    def renumbered(self, numbers: Sequence[int]) -> "Expression":
+        """The same expression, with input i known as `numbers[i]`."""
+        terms = (
+            term._replace(detail=str(numbers[int(term.detail)])) if term.name == "input" else term
+            for term in self.terms
+        )
+        return self._replace(terms=tuple(terms))
+
+    def evaluate(self, fn: Function, inputs: Sequence[Value], lanes: int) -> list[Value]:
+        values: list[Value] = []
+        for term in self.terms:
+            type = term.type.vector(lanes)
+            if term.name == "input":
+                value = inputs[int(term.detail)]
+            elif term.name == "constant":
+                value = fn.constant(type, (float if type.is_float else int)(term.detail))
+            else:
+                value = term.emit(*(values[index] for index in term.arguments))
+            values.append(fn.coerce(value, type))
+        return [values[result] for result in self.results]
+
+
+class ExpressionBuilder:
+    """Collects terms, each distinct one once. A term is known by its position."""
+
+    def __init__(self) -> None:
+        self._terms: list[Term] = []
+        self._positions: dict[Term, int] = {}
+
+    def type_of(self, position: int) -> Type:
+        return self._terms[position].type
+
+    def input(self, number: int, type: Type) -> int:
+        return self._add(Term("input", type, detail=str(number)))
+
+    def constant(self, number: float, type: Type) -> int:
+        text = repr((float if type.is_float else int)(number))
+        return self._add(Term("constant", type, detail=text))
+
+    def cast(self, position: int, type: Type) -> int:
+        if self.type_of(position) == type:
+            return position
+        return self._add(Term("cast", type, (position,)))
+
+    def apply(self, function: str, type: Type, *arguments: int, detail: str = "") -> int:
+        """`function` of `arguments`, working in `type`."""
+        types = [type] * len(arguments)
+        if function == "where":
+            types[0] = boolean
+        elif function == "saturate":
+            source = self.type_of(arguments[0])
+            types = [f32 if source.is_half else i32 if source == boolean else source]
+        elif function == "rescale":
+            types[0] = self.type_of(arguments[0])
+        elif function == "cast":
+            return self.cast(arguments[0], type)
+        elif FUNCTIONS[function].tests:
+            type = boolean
+        return self._add(Term(function, type, tuple(map(self.cast, arguments, types)), detail))
+
+    def build(self, *results: int) -> Expression:
+        return Expression(tuple(self._terms), results)
+
+    def _add(self, term: Term) -> int:
+        if term not in self._positions:
+            self._positions[term] = len(self._terms)
+            self._terms.append(term)
+        return self._positions[term]

@@ -1,0 +1,1 @@
+"""Other people's worlds: NumPy functions and Dask arrays."""

@@ -1,0 +1,108 @@
+"""`matmul` on Dask arrays. Importing this module imports Dask."""
+
+import math
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from matmill.api.activations import activate
+from matmill.api.matmul import matmul
+from matmill.arguments import is_lazy
+from matmill.cpu.runtime.threads import num_threads
+from matmill.formats.elements import DTYPES, Array, DType, arithmetic, element_of, is_real
+from matmill.graph.products import as_operand
+from matmill.ops.product_call import Call
+from matmill.weights.packed import Packed
+
+_ROWS, _COLUMNS, _DEPTH = "mnk"
+
+
+def lazy_matmul(
+    a: Any, b: Any, out: Any, dtype: Any, activation: str | None, bias: Any, *zero_points: Any
+) -> Any:
+    """One task for each pair of blocks. Their sums are added before the result is rounded."""
+    if out is not None:
+        raise TypeError("matmul: a product of Dask arrays is lazy, and so cannot have an out")
+    a, b = (x if is_lazy(x) else as_operand(x) for x in (a, b))
+    call = Call.of(
+        _stand_in(a), _stand_in(b), None, dtype, _stand_in(bias), activation, *zero_points
+    )
+    extras, result = call.extras, call.checked().dtype
+    wide = DTYPES[arithmetic(element_of(result))] if is_real(result) else result
+
+    batch = [f"batch {axis}" for axis in range(max(a.ndim, b.ndim) - 2)]
+    a_axes = _last([*batch, _ROWS, _DEPTH], a.ndim)
+    b_axes = _last([*batch, _DEPTH, _COLUMNS], b.ndim) if b.ndim > 1 else [_DEPTH]
+    axes = [*batch, *[_ROWS] * (a.ndim > 1), *[_COLUMNS] * (b.ndim > 1)]
+    operands = [(a, a_axes), (b, b_axes)]
+    for name, own in (("a_zero_point", [_ROWS, "one"]), ("b_zero_point", ["one", _COLUMNS])):
+        points = extras.get(name)
+        labels = [] if points is None else _last([*batch, *own], points.ndim)
+        operands.append((points, [x if x in axes else f"{x} of {name}" for x in labels]))
+
+    # A Packed is one block, which is one key of the graph and so goes to each worker once.
+    whole = {
+        label: length
+        for x, labels in operands
+        if isinstance(x, Packed)
+        for label, length in zip(labels, x.shape, strict=True)
+    }
+    arguments, chunked = [], set[str]()
+    for x, labels in operands:
+        if x is None or isinstance(x, Packed):
+            arguments += [x and dask.delayed(x, traverse=False), None]
+            continue
+        x = da.asarray(x)
+        if joined := {
+            i: -1 for i, label in enumerate(labels) if whole.get(label, 1) > 1 < x.numblocks[i]
+        }:
+            x = x.rechunk({**dict.fromkeys(range(x.ndim), "auto"), **joined})
+        arguments += [x, labels]
+        chunked.update(
+            label
+            for label, n in zip(labels, x.shape, strict=True)
+            if n != 1 or whole.get(label, 1) == 1
+        )
+    parts = da.blockwise(
+        _multiply,
+        [*axes, _DEPTH],
+        *arguments,
+        wide,
+        None,
+        adjust_chunks={_DEPTH: 1},
+        new_axes={label: length for label, length in whole.items() if label not in chunked},
+        concatenate=True,
+        meta=np.empty((0,) * (len(axes) + 1), wide),
+    )
+    sums = parts[..., 0] if parts.shape[-1] == 1 else parts.sum(-1, dtype=wide)
+    if bias is not None:
+        sums = sums + da.asarray(bias if is_lazy(bias) else extras["bias"]).astype(wide)
+    return sums.map_blocks(_finish, activation, result, meta=np.empty((0,) * sums.ndim, result))
+
+
+# Dask runs a task on every core already, so each keeps to one thread.
+
+
+def _multiply(a: Any, b: Any, a_points: Any, b_points: Any, dtype: DType) -> Array:
+    with num_threads(1):
+        product = matmul(a, b, dtype=dtype, a_zero_point=a_points, b_zero_point=b_points)
+    return np.asarray(product)[..., None]
+
+
+def _finish(sums: Array, activation: str | None, dtype: DType) -> Array:
+    with num_threads(1):
+        return np.asarray(activate(activation, sums)).astype(dtype, copy=False)
+
+
+def _stand_in(x: Any) -> Any:
+    if not is_lazy(x):
+        return x
+    if math.isnan(x.size):
+        raise ValueError("matmul: a Dask array's shape is unknown. Call its compute_chunk_sizes()")
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape)
+
+
+def _last(labels: list[Any], count: int) -> list[Any]:
+    return labels[len(labels) - count :]

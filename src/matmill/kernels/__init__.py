@@ -1,1 +1,0 @@
-"""Generators of machine code: register tiles, staging, the finish, and the loops around them."""

@@ -1,0 +1,209 @@
+"""From operands to a `Problem`. Zero points and scales become steps of its expression."""
+
+from typing import NamedTuple
+
+from matmill.cpu.schedule.problem import (
+    DEPTH_SLOT,
+    Factor,
+    Gather,
+    Problem,
+    Product,
+    Surveyed,
+    View,
+)
+from matmill.expr.expression import ExpressionBuilder
+from matmill.formats.blocks import Blocks
+from matmill.formats.catalog import has_scales
+from matmill.formats.elements import DType, arithmetic, element_of, flipped
+from matmill.formats.header import lines_first
+from matmill.graph.products import Frame, Operand, are_bytes, are_integers, natural_dtype
+from matmill.jit.types import Type, bf16, f32, f64, i8, i32, i64
+from matmill.layout.axes import Strides, broadcast_strides, compact_strides
+from matmill.targets import selection
+from matmill.weights.packed import Packed
+from matmill.weights.storage import packed_factor, plain_factor
+
+#: The longest sums that always fit int32: of bytes less zero points, and of quantized activations.
+_EXACT_BYTES = 1 << 15
+_EXACT_QUANTIZED = 1 << 17
+
+
+class Argument(NamedTuple):
+    """An operand, and the slot in which a call brings its memory."""
+
+    value: Operand
+    slot: int
+    gather: Gather | None = None
+
+
+class _Side:
+    """One operand of a product that is being lowered."""
+
+    def __init__(self, argument: Argument, side: str, rank: int) -> None:
+        self.operand, self.slot, gather = argument
+        self.side, self.rank = side, rank
+        self.packed = self.operand if isinstance(self.operand, Packed) else None
+        if isinstance(self.operand, Packed):
+            factor = packed_factor(self.operand._header, self.slot)
+        else:
+            factor = plain_factor(self.operand, side, self.slot)
+        view = factor.view._replace(strides=self._spread(factor.view.strides))
+        self.factor: Factor = factor._replace(view=view, gather=gather)
+
+    def per_line(self, element: Type, offset: int) -> View:
+        """One of the numbers that a packed operand keeps for each line."""
+        strides = compact_strides(lines_first(self.operand.shape, self.side)[:-1], element.size)
+        return View(self.slot, element, self._spread(strides), offset=offset)
+
+    def _spread(self, strides: Strides) -> Strides:
+        """Strides for (*batch, lines), as strides for the result's axes."""
+        lengths = lines_first(self.operand.shape, self.side)[:-2]
+        batch = broadcast_strides(lengths, strides[:-1], self.rank - 2)
+        return (*batch, strides[-1], 0) if self.side == "lhs" else (*batch, 0, strides[-1])
+
+
+class Lowering:
+    """Builds one problem. Values are positions in `expression`."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.expression = frame, ExpressionBuilder()
+        self._rank = len(frame.full_shape)
+        self._products: list[Product] = []
+        self._views: list[View] = []
+        #: For each input of the expression, in order of creation: 0 for sums, 1 surveys, 2 views.
+        self._kinds: list[int] = []
+
+    def view(self, argument: Argument, frame: Frame | None = None) -> View:
+        assert not isinstance(argument.value, Packed)
+        return (frame or self.frame).view(argument.value, argument.slot)
+
+    def array(self, argument: Argument, frame: Frame | None = None) -> int:
+        return self._operand(self.view(argument, frame))
+
+    def matmul(
+        self,
+        a: Argument,
+        b: Argument,
+        result: DType,
+        activation: str | None,
+        extras: dict[str, Argument],
+    ) -> int:
+        """All that `matmul` computes. `extras` go by the names of its parameters."""
+        value = self.product(a, b, result, (extras.get("a_zero_point"), extras.get("b_zero_point")))
+        working = self.expression.type_of(value)
+        if "bias" in extras:
+            value = self.expression.apply("add", working, value, self.array(extras["bias"]))
+        return self.expression.apply(activation, working, value) if activation else value
+
+    def product(
+        self,
+        a: Argument,
+        b: Argument,
+        result: DType,
+        zero_points: tuple[Argument | None, Argument | None] = (None, None),
+    ) -> int:
+        """`a @ b`. Float sums stay as wide as they are; integer ones take the result's type."""
+        lhs, rhs = _Side(a, "lhs", self._rank), _Side(b, "rhs", self._rank)
+        # A plan puts the packed operand on the right, where it stays as it is.
+        other, weights = (rhs, lhs) if lhs.packed and not rhs.packed else (lhs, rhs)
+        depth, sums = a.value.shape[-1], _sums_type(a.value, b.value, result, any(zero_points))
+        mode = weights.packed.activations if weights.packed else "exact"
+        scaled = weights.packed is not None and has_scales(weights.packed.format)
+        in_blocks = isinstance(weights.factor.layout, Blocks)
+        final = sums if sums.is_float else arithmetic(element_of(result))
+        narrowed, scales = (None if mode == "exact" else bf16), []
+
+        if scaled and mode == "int8" and in_blocks:
+            narrowed, sums = i8, f32
+        elif scaled and mode == "int8" and depth <= _EXACT_QUANTIZED:
+            scales, sums = [self._survey(other, f32)], i32
+        if weights.packed and scaled and not in_blocks:
+            scales.append(
+                self._operand(weights.per_line(f32, weights.packed._header.scales_offset))
+            )
+
+        value = self._input(0, sums)
+        if sums.is_integer:
+            value = self._corrected(value, (lhs, rhs), other, zero_points)
+        self._products.append(Product(lhs.factor, rhs.factor, depth, sums, narrowed))
+        for scale in scales:
+            value = self.expression.apply("multiply", final, value, scale)
+        return self.expression.cast(value, final)
+
+    def problem(self, values: list[int], outputs: list[View]) -> Problem:
+        order = sorted(range(len(self._kinds)), key=self._kinds.__getitem__)
+        expression = self.expression.build(*values).renumbered(
+            [order.index(i) for i in range(len(order))]
+        )
+        products, operands = tuple(self._products), tuple(self._views)
+        return Problem(self.frame.full_shape, products, operands, tuple(outputs), expression)
+
+    def _corrected(
+        self,
+        value: int,
+        sides: tuple[_Side, _Side],
+        movable: _Side,
+        zero_points: tuple[Argument | None, Argument | None],
+    ) -> int:
+        """sum((a - za) (b - zb)) = sum(a b) - za sum(b) - zb sum(a) + k za zb, wrapping.
+
+        If the target has a faster dot for `movable` with the other signedness, that operand is
+        moved by 128 on its way, which is the same as a zero point.
+        """
+        expression, sums = self.expression, self.expression.type_of(value)
+        full = Frame(self.frame.full_shape)
+        points = [None if point is None else self.array(point, full) for point in zero_points]
+        if points[0] is not None and points[1] is not None:
+            depth = View(DEPTH_SLOT, sums, (0,) * self._rank, offset=len(self._products))
+            both = expression.apply("multiply", sums, points[0], points[1])
+            both = expression.apply("multiply", sums, both, self._operand(depth))
+            value = expression.apply("add", sums, value, both)
+
+        moved = sides.index(movable)
+        element, partner, target = (
+            movable.factor.element,
+            sides[1 - moved].factor.element,
+            selection.current(),
+        )
+        if element.bits == 8 and (
+            target.dot(flipped(element), partner, sums).depth
+            > target.dot(element, partner, sums).depth
+        ):
+            movable.factor = movable.factor._replace(flips=True)
+            shift, point = expression.constant(128 if element == i8 else -128, sums), points[moved]
+            points[moved] = shift if point is None else expression.apply("add", sums, point, shift)
+
+        for point, opposite in zip(points, reversed(sides), strict=True):
+            if point is not None:
+                excess = expression.apply("multiply", sums, point, self._line_sums(opposite, sums))
+                value = expression.apply("subtract", sums, value, excess)
+        return value
+
+    def _line_sums(self, side: _Side, sums: Type) -> int:
+        if side.packed and side.packed._header.has_sums and sums == i32:
+            return self._operand(side.per_line(i32, side.packed._header.sums_offset))
+        return self._survey(side, sums)
+
+    def _survey(self, side: _Side, result: Type) -> int:
+        side.factor = side.factor._replace(surveyed=Surveyed(result, self._kinds.count(1)))
+        return self._input(1, result)
+
+    def _operand(self, view: View) -> int:
+        self._views.append(view)
+        return self._input(2, view.element)
+
+    def _input(self, kind: int, type: Type) -> int:
+        self._kinds.append(kind)
+        return self.expression.input(len(self._kinds) - 1, type)
+
+
+def _sums_type(a: Operand, b: Operand, result: DType, zero_points: bool) -> Type:
+    """The widest type involved and at least 32 bits, or a narrower one that gives the same."""
+    widest = max(a.dtype.itemsize, b.dtype.itemsize, result.itemsize)
+    if are_bytes(a, b) and a.shape[-1] <= _EXACT_BYTES:
+        return i32
+    if are_integers(a, b) and result.kind in "iu":
+        return i64 if widest == 8 else i32
+    if zero_points and are_integers(a, b):
+        return i64
+    return f64 if widest == 8 or natural_dtype(a, b).itemsize == 8 else f32

@@ -1,1 +1,0 @@
-"""Running a job: the call from Python, the worker pool and the scratch memory."""

@@ -1,0 +1,1 @@
+"""Packed operands: making them, importing them, and their files."""

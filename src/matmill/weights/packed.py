@@ -1,0 +1,166 @@
+"""`Packed`: an operand laid out for the kernels."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from matmill.arguments import as_array, as_bytes, check_choice
+from matmill.cpu.encode.transfer import choose_panels
+from matmill.cpu.runtime.memory import aligned_bytes
+from matmill.formats.catalog import ACTIVATIONS, has_scales
+from matmill.formats.elements import DTYPES, Array, DType
+from matmill.formats.header import Header, parse_header
+from matmill.formats.panels import Panels
+from matmill.jit.types import f32
+from matmill.layout.axes import CACHE_LINE, Shape
+from matmill.targets import selection
+from matmill.weights import storage
+
+
+class Packed:
+    """An immutable snapshot of a matrix or a stack of them. `matmill.pack` makes one.
+
+    Multiply by it with `@`, `np.matmul` or `matmill.matmul`.
+    """
+
+    __slots__ = ("__weakref__", "_bytes", "_header", "_key")
+
+    def __init__(self, buffer: Array, header: Header) -> None:
+        self._bytes = buffer.view()
+        self._bytes.flags.writeable = False
+        self._header = header
+        #: All that a plan depends on, as the one string that stands for it.
+        self._key = sys.intern(repr(header))
+
+    @property
+    def shape(self) -> Shape:
+        """(..., k, n) on the right, and (..., m, k) on the left."""
+        return self._header.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return DTYPES[f32 if has_scales(self.format) else self._header.layout.element]
+
+    @property
+    def format(self) -> str | None:
+        return self._header.format
+
+    @property
+    def side(self) -> str:
+        return self._header.side
+
+    @property
+    def activations(self) -> str:
+        """How far the other operand may be narrowed."""
+        return self._header.activations
+
+    @property
+    def nbytes(self) -> int:
+        return self._header.nbytes
+
+    @property
+    def T(self) -> Packed:
+        """Each matrix transposed, for the other side. It shares this one's memory."""
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        side = "lhs" if self.side == "rhs" else "rhs"
+        return Packed(self._bytes, self._header._replace(shape=shape, side=side))
+
+    def with_activations(self, mode: str) -> Packed:
+        """The same memory, with another limit on narrowing the other operand."""
+        check_choice("with_activations", "mode", mode, ACTIVATIONS)
+        return Packed(self._bytes, self._header._replace(activations=mode))
+
+    def tobytes(self) -> bytes:
+        """A copy of the bytes, which `matmill.from_buffer` reads."""
+        return self._header.to_bytes() + self._bytes[self._header.data_offset :].tobytes()
+
+    def unpack(self, dtype: DTypeLike | None = None) -> Array:
+        """The values that the kernels multiply by."""
+        lines = storage.read_lines(self._header, self._bytes)
+        values = lines.reshape(self.shape) if self.side == "lhs" or self.ndim == 1 else lines.mT
+        return values.astype(self.dtype if dtype is None else dtype, copy=False)
+
+    def channels(self, indices: ArrayLike, dtype: DTypeLike | None = None) -> Array:
+        """Those columns (rows, on the left), shaped (*indices.shape, k): an embedding look-up."""
+        if self.ndim != 2:
+            raise ValueError(
+                f"channels: the operand has shape {self.shape}, but must be one matrix"
+            )
+        lines, depth = self._header.stored_shape
+        wanted = as_array(indices)
+        if wanted.size and wanted.dtype.kind not in "iu":
+            raise TypeError(f"channels: indices must be integers, not {wanted.dtype}")
+        if (outside := wanted[(wanted < -lines) | (wanted >= lines)]).size:
+            raise IndexError(f"channels: index {outside[0]} is out of range for {lines} channels")
+        flat = wanted.astype(np.intp).ravel() % max(lines, 1)
+        values = storage.take_lines(self._header, self._bytes, flat).reshape(*wanted.shape, depth)
+        return values.astype(self.dtype if dtype is None else dtype, order="C", copy=False)
+
+    def __matmul__(self, other: Any) -> Any:
+        from matmill.api.matmul import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        from matmill.api.matmul import matmul
+
+        return matmul(other, self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        from matmill.api.matmul import matmul
+
+        if options.get("axes") == [(-2, -1)] * 3:  # As `x @= w` spells the default.
+            del options["axes"]
+        if ufunc is not np.matmul or method != "__call__" or options.keys() - {"out", "dtype"}:
+            return NotImplemented
+        return matmul(inputs[0], inputs[1], *options.get("out", ()), dtype=options.get("dtype"))
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        raise TypeError("a Packed is not an array: call its unpack() to get one")
+
+    def __sizeof__(self) -> int:
+        return self.nbytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.tobytes(),)
+
+    def __repr__(self) -> str:
+        options = f"format={self.format!r}, side={self.side!r}, activations={self.activations!r}"
+        return f"Packed(shape={self.shape}, dtype={self.dtype}, {options})"
+
+
+def from_buffer(buffer: Any) -> Packed:
+    """Wrap the bytes that `pack(..., out=buffer)` wrote, without a copy, in any process."""
+    memory = as_bytes("from_buffer", buffer)
+    header = parse_header(memory)
+    return Packed(memory[: header.nbytes], header)
+
+
+def for_this_machine(packed: Packed) -> Packed:
+    """`packed`, or else the same values in the layout and alignment that suit this machine."""
+    old = new = packed._header
+    if isinstance(old.layout, Panels):
+        *_, lines, depth = old.stored_shape
+        panels = choose_panels(old.layout.element, lines, depth, selection.current())
+        new = old._replace(layout=panels)
+    if new != old:
+        scales = storage.scales_of(old, packed._bytes) if old.format == "int8" else None
+        source = storage.packed_factor(old)
+        return Packed(storage.write_panels(new, packed._bytes, source, scales=scales), new)
+    if packed._bytes.ctypes.data % CACHE_LINE:
+        memory = aligned_bytes(old.nbytes)
+        memory[:] = packed._bytes
+        return Packed(memory, old)
+    return packed
+
+
+def _restore(content: bytes) -> Packed:
+    return for_this_machine(from_buffer(content))
