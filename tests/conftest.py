@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from matmill.ops.launch import prepared_calls, shortcuts
+from matmill.api import cache
 from matmill.targets import selection
 
 os.environ["MATMILL_CACHE_DIR"] = str(Path(__file__).parent.parent / ".pytest_cache" / "kernels")
@@ -27,8 +27,7 @@ def switch_target(monkeypatch):
 
     def forget():
         selection.current.cache_clear()
-        prepared_calls.clear()
-        shortcuts.clear()
+        cache.entries.clear()
 
     def switch(name):
         monkeypatch.setenv("MATMILL_TARGET", name)

@@ -9,7 +9,6 @@ import pytest
 from support import FLOATS, run_python
 
 import matmill as mm
-from matmill.cpu.encode import transfer
 from matmill.cpu.schedule import report
 from matmill.jit import compiler, disk_cache
 from matmill.jit.function import Function, Signature
@@ -47,8 +46,7 @@ def test_the_builder_refuses_wrong_types_at_once():
 def any_target(request, monkeypatch):
     """Plans are made for this target. Nothing may run, so the test needs no such CPU."""
     monkeypatch.setattr(selection, "current", lambda: request.param)
-    monkeypatch.setattr(storage, "run_job", lambda *arrays: None)
-    monkeypatch.setattr(packing, "address_of", lambda kernel: 0)
+    monkeypatch.setattr(storage, "run_sweep", lambda *arrays: None)
     return request.param
 
 

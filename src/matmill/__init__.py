@@ -3,8 +3,10 @@
 from importlib import import_module
 from types import ModuleType
 
+from matmill import hooks, released
 from matmill.api.activations import gelu, leaky_relu, relu, sigmoid, silu
-from matmill.api.conv import conv
+from matmill.api.channels import channels as _channels
+from matmill.api.conv import conv, pack_conv
 from matmill.api.einsum import einsum, tensordot
 from matmill.api.explain import explain
 from matmill.api.matmul import matmul
@@ -17,7 +19,7 @@ from matmill.weights.files.native import save
 from matmill.weights.importers import from_blocks, from_quantized
 from matmill.weights.pack import pack, packed_nbytes
 from matmill.weights.packed import Packed, from_buffer
-from matmill.weights.packed_conv import PackedConv, pack_conv
+from matmill.weights.packed_conv import PackedConv
 
 __version__ = "0.1.0"
 
@@ -53,6 +55,14 @@ __all__ = [
     "silu",
     "tensordot",
 ]
+
+
+def _lazy_matmul(*arguments: object) -> object:
+    return import_module("matmill.frontends.dask").lazy_matmul(*arguments)
+
+
+hooks.matmul, hooks.channels, hooks.lazy_matmul = matmul, _channels, _lazy_matmul
+released.restore_paths(globals())
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -17,7 +17,11 @@ T = TypeVar("T")
 class Deferred:
     """Stands in for an array that is not there yet."""
 
-    def defer(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    __slots__ = ()
+
+    def __matmill_defer__(
+        self, function: Callable[..., Any], /, *arguments: Any, **options: Any
+    ) -> Any:
         """A stand-in for the result of a call, which has this one among its arguments."""
         raise NotImplementedError
 
@@ -38,7 +42,7 @@ def deferrable(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*arguments, **options)
         except NotYet as signal:
-            return cast(T, signal.value.defer(wrapper, *arguments, **options))
+            return cast(T, signal.value.__matmill_defer__(wrapper, *arguments, **options))
 
     return wrapper
 

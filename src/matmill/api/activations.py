@@ -4,28 +4,30 @@ from typing import Any
 
 import numpy as np
 
-from matmill.arguments import as_array, check_choice
-from matmill.frontends.numpy.fuse import fuse
-from matmill.frontends.numpy.rules import primitive
-from matmill.ops.fusion.traced import is_traced
+from matmill.api.prepared import run
+from matmill.arguments import as_array, check_choice, deferrable
+from matmill.graph.elementwise import primitive
+from matmill.graph.nodes import Graph, Number, Tensor
 
 
-@fuse
-def _apply(operation: str, like: Any, *operands: Any, detail: str) -> Any:
-    if not is_traced(operands[0]):  # Tracing has failed, and this says why.
-        primitive(operation, like, *operands)
-    return apply(operation, like, *operands, detail=detail)
-
-
+@deferrable
 def apply(operation: str, like: Any, x: Any, *others: Any, detail: str = "") -> Any:
-    """A `primitive`: part of the trace if an operand is traced, and otherwise computed now."""
-    operands: list[Any] = [
-        y if is_traced(y) or type(y) in (int, float) else as_array(y) for y in (x, *others)
-    ]
-    for operand in operands:
-        if is_traced(operand):
-            return operand.defer(primitive, operation, like, *operands, detail=detail)
-    return _apply(operation, like, *operands, detail=detail)
+    """One of our own functions, whose result has the type `like`, or that of that ufunc's."""
+    operands = [as_array(x), *(y if type(y) in (int, float) else as_array(y) for y in others)]
+    arrays = [y if type(y) is np.ndarray else None for y in operands]
+    results = run(_build, (operation, like, detail, *map(type, operands)), arrays, operands)
+    if results is None:
+        types = ", ".join(str(np.result_type(operand)) for operand in operands)
+        raise TypeError(f"{operation}: it has no kernel for {types}")
+    return results[0]
+
+
+def _build(
+    graph: Graph, tensors: list[Any], operation: str, like: Any, detail: str, *types: type
+) -> list[Tensor]:
+    operands = [x or Number(name, types[name]()) for name, x in enumerate(tensors)]
+    result = primitive(graph, operation, like, *operands, detail=detail)
+    return [result._replace(scalar=not result.shape)]
 
 
 def relu(x: Any) -> Any:

@@ -1,21 +1,39 @@
-"""`matmul`. A call that looks like an earlier one goes straight to that one's job."""
+"""`matmul`. A call that looks like an earlier one goes straight to that one's program."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from matmill.arguments import NotYet, is_lazy
-from matmill.cpu.runtime.fingerprint import fingerprinter
+from matmill import hooks
+from matmill.api import cache, prepared
+from matmill.api.prepared import Prepared, Report, Request
+from matmill.arguments import NotYet, as_array, as_output, is_lazy
 from matmill.cpu.runtime.memory import this_thread
 from matmill.cpu.runtime.threads import get_num_threads
-from matmill.ops.launch import shortcuts
-from matmill.ops.product_call import Call
-from matmill.weights.packed import Packed
+from matmill.formats.catalog import has_scales
+from matmill.formats.elements import Array, DType
+from matmill.graph import products
+from matmill.graph.nodes import Graph, Tensor, Unsupported
+from matmill.graph.product_types import as_zero_point, check_activation
+from matmill.layout.axes import Shape
+from matmill.weights.packed import Operand, Packed, as_operand
 
 #: Options of these types cannot change, and so may be known by their addresses.
 _UNCHANGING = (type(None), int, np.integer, str, type, np.dtype)
-_empty = np.empty
+_EXTRAS = ("bias", "a_zero_point", "b_zero_point")
+_empty, _entries, _tick = np.empty, cache.entries, cache.tick
+
+
+class _Shortcut(cache.Entry):
+    """For a call that needs no check and no arena. Its key is the fingerprint of all it was given."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, call: Prepared, zero_points: tuple[Any, ...], held: tuple[Any, ...]) -> None:
+        super().__init__((call, held))
+        ((_, shape, dtype),) = call.allocations
+        self.parts = (shape, dtype, call.execute, call.code, *zero_points)
 
 
 def matmul(
@@ -45,50 +63,116 @@ def matmul(
     """
     # A call with the very layouts and options of an earlier one takes this shortcut. It is the
     # whole cost of a small product.
-    b_key = b_memory = b
-    if type(b) is Packed:
-        b_key, b_memory = b._key, b._bytes
     threads = get_num_threads()
-    key = _fingerprint(a, b_key, out, dtype, bias, activation, a_zero_point, b_zero_point, threads)
-    if shortcut := shortcuts.get(key):
-        shape, result_type, run, job, zero_points, _ = shortcut
+    key = prepared.fingerprint(
+        a, b, out, dtype, bias, activation, a_zero_point, b_zero_point, threads
+    )
+    if shortcut := _entries.get(key):
+        shortcut.stamp = _tick()
+        shape, result_type, execute, code, a_points, b_points = shortcut.parts
         result = _empty(shape, result_type)
-        if bias is not None:
-            run(job, this_thread.scratch, a, b_memory, result, bias, *zero_points)
-        elif zero_points:
-            run(job, this_thread.scratch, a, b_memory, result, *zero_points)
-        else:
-            run(job, this_thread.scratch, a, b_memory, result)
+        execute(code, this_thread.scratch, a, b, None, bias, a_points, b_points, result)
         return result if shape else result[()]
 
     if is_lazy(a) or is_lazy(b):
-        from matmill.frontends.dask import lazy_matmul
-
-        return lazy_matmul(a, b, out, dtype, activation, bias, a_zero_point, b_zero_point)
+        return hooks.lazy_matmul(a, b, out, dtype, activation, bias, a_zero_point, b_zero_point)
     try:
-        call = Call.of(a, b, out, dtype, bias, activation, a_zero_point, b_zero_point)
+        request = matmul_request(a, b, out, dtype, bias, activation, a_zero_point, b_zero_point)
     except NotYet as signal:
         points = {"a_zero_point": a_zero_point, "b_zero_point": b_zero_point}
         options = {"dtype": dtype, "bias": bias, "activation": activation, **points}
-        return signal.value.defer(matmul, a, b, out=out, **options)
-    shape, result_type, launch = call.prepared()
-    if launch and out is None and call.a is a and call.b is b and call.extras.get("bias") is bias:
-        held = (
-            b_key if type(b) is Packed else None,
-            dtype,
-            activation,
-            a_zero_point,
-            b_zero_point,
-            threads,
+        return signal.value.__matmill_defer__(matmul, a, b, out=out, **options)
+    call, arguments = prepared.prepared(*request), request.arguments
+    if call is None:
+        result = _with_numpy(request)
+        return result[()] if out is None else out
+    if out is None and len(call.allocations) == 1 and arguments[0] is a and arguments[1] is b:
+        held = (dtype, activation, a_zero_point, b_zero_point, threads)
+        if arguments[3] is bias and all(isinstance(x, _UNCHANGING) for x in held):
+            cache.remember(key, _Shortcut(call, tuple(arguments[4:]), held))
+    (result,) = call.run(call.bind(arguments))
+    return result if out is None else out
+
+
+def matmul_request(
+    a: Any,
+    b: Any,
+    /,
+    out: Any = None,
+    dtype: Any = None,
+    bias: Any = None,
+    activation: str | None = None,
+    a_zero_point: Any = None,
+    b_zero_point: Any = None,
+) -> Request:
+    """Its arguments are a, b, out and the extras."""
+    a, b = as_operands(a, b)
+    if activation is not None:
+        check_activation("matmul", activation)
+    arguments = (
+        a,
+        b,
+        None if out is None else as_output("matmul", out),
+        None if bias is None else as_array(bias),
+        None if a_zero_point is None else as_zero_point("a_zero_point", a_zero_point, a.dtype),
+        None if b_zero_point is None else as_zero_point("b_zero_point", b_zero_point, b.dtype),
+    )
+    return Request(_build, (() if dtype is None else (np.dtype(dtype),), activation), arguments)
+
+
+def as_operands(a: Any, b: Any) -> tuple[Operand, Operand]:
+    """If both are packed and one has scales, one is unpacked."""
+    if type(a) is type(b) is Packed and products.must_unpack_one(a._header, b._header):
+        return (a.unpack(), b) if has_scales(b.format) else (a, b.unpack())
+    return as_operand(a), as_operand(b)
+
+
+def checked_result(request: Request) -> tuple[Shape, DType]:
+    """Also of a product that has no kernels."""
+    graph, (dtype, activation) = Graph(len(request.arguments)), request.options
+    tensors: list[Any] = [prepared.as_input(graph, *pair) for pair in enumerate(request.arguments)]
+    a, b, out, *given = tensors
+    extras = {name: x for name, x in zip(_EXTRAS, given, strict=True) if x is not None}
+    if "a_zero_point" in extras:
+        extras["a_zero_point"] = products.as_column(extras["a_zero_point"])
+    frame, result = products.checked_product(a, b, out, *dtype or (None,), activation, extras)
+    return frame.shape, result
+
+
+def describe_matmul(*arguments: Any, **options: Any) -> tuple[str, list[Report]]:
+    request = matmul_request(*arguments, **options)
+    (shape, dtype), (a, b, out, *_) = checked_result(request), request.arguments
+    title = f"matmul: {a.dtype} {a.shape} @ {b.dtype} {b.shape} -> {dtype} {shape}"
+    try:
+        report = request.report()
+    except Unsupported:
+        return title, [Report(["handed to NumPy"])]
+    return title + ", through a temporary, since out overlaps an input" * (len(report.steps) > 1), [
+        report
+    ]
+
+
+def _build(
+    graph: Graph, tensors: list[Any], dtype: tuple[DType, ...], activation: str | None
+) -> list[Tensor]:
+    a, b, out, *extras = tensors
+    named = dict(zip(_EXTRAS, extras, strict=True))
+    return [
+        products.matmul(
+            graph, a, b, out, dtype=dtype[0] if dtype else None, activation=activation, **named
         )
-        if type(a) is np.ndarray and all(isinstance(x, _UNCHANGING) for x in held):
-            zero_points = [x for name, x in call.extras.items() if name != "bias"]
-            shortcuts.remember(key, (shape, result_type, launch.run, launch.job, zero_points, held))
-    result = call.run(shape, result_type, launch)
-    return out if out is not None else result if shape else result[()]
+    ]
 
 
-def _fingerprint(*objects: Any) -> bytes:
-    """Compiles the builtin, which then takes this function's place."""
-    globals()["_fingerprint"] = fingerprinter()
-    return _fingerprint(*objects)
+def _with_numpy(request: Request) -> Array:
+    (shape, dtype), (a, b, out, bias, *_) = checked_result(request), request.arguments
+    result = np.empty(shape, dtype)
+    if result.size:
+        arrays = [x.unpack() if type(x) is Packed else x for x in (a, b)]
+        natural = np.matmul.resolve_dtypes((arrays[0].dtype, arrays[1].dtype, None))[2]
+        widest = np.promote_types(natural, np.float32 if dtype.kind == "V" else dtype)
+        product = np.matmul(*arrays, dtype=widest)
+        result[...] = product if bias is None else product + bias
+    if out is not None:
+        out[...] = result
+    return result

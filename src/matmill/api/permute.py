@@ -6,21 +6,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill import gpu
-from matmill.arguments import NotYet, as_array, as_output, check_choice
-from matmill.cpu.runtime.memory import aligned_bytes, this_thread
-from matmill.cpu.runtime.threads import get_num_threads
-from matmill.cpu.schedule.tiling import Tiling, plan_tiling
-from matmill.formats.elements import Array, DType, element_of, is_number, is_real
-from matmill.gpu.arrays import resident
-from matmill.gpu.tile_shapes import chosen_tiles
+from matmill.api.prepared import Report, Request, run
+from matmill.api.results import new_array
+from matmill.arguments import NotYet, as_array, as_output, check_choice, deferrable
+from matmill.formats.elements import Array, DType, is_number, is_real
+from matmill.gpu.arrays import plan_copyto, plan_permute, resident
+from matmill.graph.nodes import Graph, Tensor
+from matmill.graph.partition import FEW_ITEMS
+from matmill.graph.stores import store
 from matmill.layout.permutation import checked_axes, plan_permutation, source_strides
-from matmill.ops.launch import Launch, prepared_calls
-from matmill.targets import host, selection
-
-#: NumPy has copied this many items before we have looked up a plan.
-FEW_ITEMS = 1024
-#: From this size on, a new result starts at a cache line, so that all of it can be streamed.
-_WORTH_ALIGNING = 1 << 18
+from matmill.lower.moves import moves_in_tiles
 
 
 def permute(
@@ -43,17 +38,18 @@ def permute(
     try:
         source, result = permuted_pair(x, axes, out, dtype, order)
     except NotYet as signal:
-        return signal.value.defer(permute, x, axes, out=out, dtype=dtype, order=order)
+        return signal.value.__matmill_defer__(permute, x, axes, out=out, dtype=dtype, order=order)
     copy(result, source)
     return result if out is None else out
 
 
+@deferrable
 def copyto(dst: Any, src: Any) -> None:
     """`np.copyto(dst, src)`, at the speed of memory between any two layouts."""
     if not type(dst) is type(src) is np.ndarray:
         if resident(dst) or resident(src):
             return gpu.copyto(dst, src)
-        if type(src) in (bool, int, float, complex):
+        if isinstance(src, int | float | complex) and not isinstance(src, np.generic):
             return np.copyto(as_output("copyto", dst, "dst"), src)
     return copy(*copied_pair(dst, src))
 
@@ -93,58 +89,52 @@ def copied_pair(dst: Any, src: Any) -> tuple[Array, Array]:
     return destination, source
 
 
-def new_array(shape: tuple[int, ...], dtype: DType, order: Any = "C") -> Array:
-    array = np.empty(shape, dtype, order)
-    if array.nbytes < _WORTH_ALIGNING or dtype.hasobject:
-        return array
-    size, dtype, strides = array.nbytes, array.dtype, array.strides
-    del array
-    return np.ndarray(shape, dtype, aligned_bytes(size), 0, strides)
-
-
 def copy(destination: Array, source: Array) -> None:
     """Between checked arrays of one shape."""
-    key = (
-        source.shape,
-        source.strides,
-        destination.strides,
-        source.dtype,
-        destination.dtype,
-        get_num_threads(),
-    )
-    prepared = prepared_calls.get(key)
-    if prepared is None:
-        tiling = tiling_for(destination, source)
-        prepared = prepared_calls.remember(key, [tiling and Launch(tiling, 2)])
-    (launch,) = prepared
-    if launch is None:
+    if _is_numpys(destination, source):
         np.copyto(destination, source, "unsafe")
-    elif np.may_share_memory(destination, source):
-        copy(destination, permute(source, tuple(range(source.ndim))))
     else:
-        launch.run(launch.job, this_thread.scratch, source, destination)
+        run(_build, (source.dtype, destination.dtype), (destination, source))
 
 
-def tiling_for(destination: Array, source: Array) -> Tiling | None:
-    """The plan, unless the copy is left to NumPy."""
-    chosen_tiles()  # A wrong value should not wait for a GPU to be noticed.
-    read, written, conversion = source.dtype, destination.dtype, None
-    if read != written:
-        if not (
-            is_real(written)
-            and (is_real(read) or read.char in "bB")
-            and read.isnative
-            and written.isnative
-        ):
-            return None
-        conversion = element_of(read), element_of(written)
-    if source.size <= FEW_ITEMS or read.hasobject or read.itemsize not in (1, 2, 4, 8, 16):
-        return None
-    sizes = read.itemsize, written.itemsize
-    permutation = plan_permutation(source.shape, source.strides, destination.strides, sizes)
-    return plan_tiling(
-        permutation, conversion, selection.current(), host.caches(), get_num_threads()
-    )
+def describe_permute(
+    x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None, order: str = "C"
+) -> tuple[str, list[Report]]:
+    if resident(x):
+        copies = plan_permute(x, axes, out=out, dtype=dtype, order=order)[1]
+        return "permute, on the GPU", [Report([str(launch) for _, launch, _ in copies])]
+    return _describe("permute", *permuted_pair(x, axes, out, dtype, order)[::-1])
+
+
+def describe_copyto(dst: Any, src: Any) -> tuple[str, list[Report]]:
+    if resident(dst):
+        return "copyto, on the GPU", [
+            Report([str(launch) for _, launch, _ in plan_copyto(dst, src)])
+        ]
+    return _describe("copyto", *copied_pair(dst, src))
+
+
+def _describe(function: str, destination: Array, source: Array) -> tuple[str, list[Report]]:
+    title = f"{function}: {source.dtype} -> {destination.dtype} {destination.shape}"
+    if _is_numpys(destination, source):
+        sizes = source.itemsize, destination.itemsize
+        merged = plan_permutation(source.shape, source.strides, destination.strides, sizes)
+        return title, [Report([f"{merged}, handed to NumPy"])]
+    report = Request(_build, (), (destination, source)).report()
+    return title + ", through a temporary, since the arrays overlap" * (len(report.steps) > 1), [
+        report
+    ]
+
+
+def _is_numpys(destination: Array, source: Array) -> bool:
+    """NumPy has copied a few items before we have looked up a program."""
+    return source.size <= FEW_ITEMS or not moves_in_tiles(destination.dtype, source.dtype)
+
+
+def _build(graph: Graph, tensors: list[Tensor], *dtypes: DType) -> list[Tensor]:
+    """The types are in the key because a fingerprint tells only NumPy's numbers apart."""
+    store(graph, *tensors)
+    return []
 
 
 def _check_cast(function: str, source: DType, target: DType) -> None:

@@ -1,19 +1,22 @@
 """Fixed-point arithmetic, and the quantized product of ONNX."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from matmill.api.activations import apply
-from matmill.api.matmul import matmul
+from matmill.api.matmul import matmul_request
+from matmill.api.prepared import Request, as_input, run
 from matmill.arguments import as_array, as_output, check_choice, deferrable
 from matmill.expr.rounding import ROUNDINGS
 from matmill.formats.elements import Array, DType, is_real
-from matmill.frontends.numpy.fuse import Fused, fuse
-from matmill.graph.products import are_bytes, as_operand, as_zero_point, check_extras, product_frame
+from matmill.graph import elementwise, products, stores
+from matmill.graph.nodes import Graph, Tensor
+from matmill.graph.product_types import are_bytes, as_zero_point, check_kind
 from matmill.layout.axes import Shape
-from matmill.ops.fusion.traced import is_traced
+from matmill.weights.packed import as_operand
 
 _INT32 = np.dtype(np.int32)
 
@@ -26,6 +29,7 @@ def saturate(x: Any, dtype: DTypeLike) -> Any:
     return apply("saturate", target, x)
 
 
+@deferrable
 def rescale(x: Any, multiplier: Any, shift: Any, rounding: str = "even") -> Any:
     """round(x * multiplier / 2**(31 + shift)) in exact integer arithmetic, saturated to int32.
 
@@ -36,13 +40,12 @@ def rescale(x: Any, multiplier: Any, shift: Any, rounding: str = "even") -> Any:
             TensorFlow Lite's double rounding.
     """
     check_choice("rescale", "rounding", rounding, ROUNDINGS)
-    x = x if is_traced(x) and not isinstance(x, int | float) else _as_integers("x", x)
-    if x.dtype.kind not in "iu":
-        raise TypeError(f"rescale: x must be integers, not {x.dtype}")
+    x = _as_integers("x", x)
     factors = _as_int32("multiplier", multiplier), _as_int32("shift", shift)
     return apply("rescale", _INT32, x, *factors, detail=rounding)
 
 
+@deferrable
 def fixed_point(scale: ArrayLike) -> tuple[Any, Any]:
     """The int32 multiplier and shift with which `rescale` multiplies by `scale`, to 31 bits."""
     real = as_array(scale).astype(np.float64)
@@ -75,13 +78,14 @@ def qmatmul(
     the result saturated. Its type is that of `out`, else of `out_zero_point`, or `a`'s if that is
     a Python integer. Scales are shaped like the zero points of `matmul`.
     """
-    function, arguments = requantizing_call(
+    request = qmatmul_request(
         a, a_scale, a_zero_point, b, b_scale, b_zero_point, out_scale, out_zero_point, bias, out
     )
-    return function(*arguments, out=out)
+    (result,) = run(*request)
+    return result if out is None else out
 
 
-def requantizing_call(
+def qmatmul_request(
     a: Any,
     a_scale: Any,
     a_zero_point: Any,
@@ -92,12 +96,13 @@ def requantizing_call(
     out_zero_point: Any,
     bias: Any = None,
     out: Any = None,
-) -> tuple[Fused, tuple[Any, ...]]:
-    """`qmatmul` as a fused function and its checked arguments."""
+) -> Request:
     a, b = as_operand(a), as_operand(b)
-    if not are_bytes(a, b):
+    graph = Graph(2)
+    factors: list[Any] = [as_input(graph, *pair) for pair in enumerate((a, b))]
+    if not are_bytes(*factors):
         raise TypeError(f"qmatmul: a and b must be int8 or uint8, not {a.dtype} and {b.dtype}")
-    frame = product_frame("qmatmul", a, b)
+    frame = products.product_frame("qmatmul", *factors)
     typed = as_array(out_zero_point).dtype if hasattr(out_zero_point, "dtype") else a.dtype
     dtype = typed if out is None else as_output("qmatmul", out).dtype
     if dtype.kind not in "iu":
@@ -108,24 +113,37 @@ def requantizing_call(
     point = as_zero_point("out_zero_point", out_zero_point, dtype)
     if out_scale.size != 1 or point.size != 1 or not out_scale.all():
         raise ValueError("qmatmul: out_scale and out_zero_point must be scalars, the scale not 0")
-    check_extras(frame, {"a_scale": a_scale.shape, "b_scale": b_scale.shape})
+    products.check_extras(frame, {"a_scale": a_scale.shape, "b_scale": b_scale.shape})
     lacking = tuple(
         axis for axis, lacks in ((-2, frame.lacks_rows), (-1, frame.lacks_columns)) if lacks
     )
     scales = [_without(scale, lacking) for scale in (a_scale, b_scale, out_scale.reshape(()))]
     if a_scale.size == 1 or b_scale.size == 1:
         scales = [np.asarray(scales[0] * scales[1] / scales[2])]
-    zero_points = (a_zero_point, b_zero_point, point.reshape(()).astype(np.float64))
-    return _requantized, (a, b, bias, *zero_points, dtype, *scales)
+    product = matmul_request(a, b, out, None, bias, None, a_zero_point, b_zero_point)
+    if bias is not None:
+        check_kind("matmul", "bias", product.arguments[3].dtype, "the result", _INT32)
+    return Request(
+        _requantize, (dtype,), (*product.arguments, point.reshape(()).astype(np.float64), *scales)
+    )
 
 
-@fuse
-def _requantized(
-    a: Any, b: Any, bias: Any, a_zero: Any, b_zero: Any, out_zero: Any, dtype: DType, *scales: Any
-) -> Any:
-    sums = matmul(a, b, dtype=_INT32, bias=bias, a_zero_point=a_zero, b_zero_point=b_zero)
-    factor = scales[0] * scales[1] / scales[2] if scales[1:] else scales[0]
-    return saturate(np.rint(sums * factor) + out_zero, dtype)
+def _requantize(graph: Graph, tensors: list[Any], dtype: DType) -> list[Tensor]:
+    a, b, out, bias, a_zero, b_zero, out_zero, factor, *scales = tensors
+    ufunc = partial(elementwise.ufunc, graph)
+    sums = products.matmul(
+        graph, a, b, dtype=_INT32, bias=bias, a_zero_point=a_zero, b_zero_point=b_zero
+    )
+    if scales:
+        factor = ufunc(np.divide, ufunc(np.multiply, factor, scales[0]), scales[1])
+    shifted = ufunc(np.add, ufunc(np.rint, ufunc(np.multiply, sums, factor)), out_zero)
+    result = elementwise.primitive(graph, "saturate", dtype, shifted)
+    if out is None:
+        return [result._replace(scalar=not result.shape)]
+    if out.shape != result.shape:
+        raise ValueError(f"qmatmul: out has shape {out.shape}, but the result {result.shape}")
+    stores.store(graph, out, result)
+    return [out]
 
 
 def _as_scale(name: str, value: Any) -> Array:
@@ -142,7 +160,6 @@ def _without(scale: Array, lacking: Shape) -> Array:
     return np.atleast_2d(scale).squeeze(lacking) if lacking else scale
 
 
-@deferrable
 def _as_integers(name: str, value: Any) -> Array:
     array = as_array(value)
     if array.dtype.kind not in "iu":
@@ -150,9 +167,8 @@ def _as_integers(name: str, value: Any) -> Array:
     return array
 
 
-@deferrable
 def _as_int32(name: str, value: Any) -> Array:
-    array = _as_integers(name, as_array(value))
+    array = _as_integers(name, value)
     narrow = array.astype(_INT32, copy=False)
     if narrow is not array and (narrow != array).any():
         raise ValueError(f"rescale: {name} has {array[narrow != array][0]}, outside int32's range")

@@ -11,9 +11,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
-
-from matmill.formats.elements import Array
 from matmill.jit.types import Type, f16, f32, i8, u8, u32
 from matmill.jit.values import Operand, Value
 from matmill.layout.axes import ceil_div, round_up
@@ -118,19 +115,6 @@ class Blocks(NamedTuple):
         for field, values in {**content.fields, "codes": words}.items():
             for index, value in enumerate(values):
                 self.address(block, field, index, line).store(value)
-
-    def take(self, data: Array, lines: int, depth: int, wanted: Array) -> Array:
-        """The bytes of a matrix of just the `wanted` lines."""
-        sizes = [type.size for type, count in self.fields.values() for _ in range(count)]
-        owners = np.concatenate([np.arange(WIDTH).repeat(size) for size in sizes])
-        places = np.argsort(owners, kind="stable").reshape(WIDTH, -1)
-        shape = (ceil_div(depth, self.step_depth), self.step_stride())
-        panels = data.reshape(ceil_div(lines, WIDTH), *shape)
-        taken = np.zeros((ceil_div(len(wanted), WIDTH), *shape), np.uint8)
-        new, old = np.arange(len(wanted)), wanted
-        values = panels[old[:, None] // WIDTH, :, places[old % WIDTH]]
-        taken[new[:, None] // WIDTH, :, places[new % WIDTH]] = values
-        return taken.ravel()
 
 
 class Lanes(NamedTuple):

@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 from matmill.formats import catalog
 from matmill.formats.blocks import LONGEST_GROUP, Blocks
-from matmill.formats.elements import DTYPES, Array, is_number
+from matmill.formats.elements import DTYPES, Array, DType, is_number
 from matmill.formats.interchange import GGML
 from matmill.formats.panels import SLACK, Panels
-from matmill.jit.types import f16
+from matmill.jit.types import f16, f32
 from matmill.layout.axes import Shape, round_up
 
 Layout: TypeAlias = Panels | Blocks
@@ -36,6 +36,11 @@ class Header(NamedTuple):
     def stored_shape(self) -> Shape:
         """(*batch, lines, depth)"""
         return lines_first(self.shape, self.side)
+
+    @property
+    def dtype(self) -> DType:
+        """That of the values."""
+        return DTYPES[f32 if catalog.has_scales(self.format) else self.layout.element]
 
     @property
     def has_sums(self) -> bool:
@@ -65,6 +70,11 @@ class Header(NamedTuple):
     @property
     def _word_per_line(self) -> int:
         return round_up(4 * math.prod(self.stored_shape[:-1]), _ALIGNMENT)
+
+    def transposed(self) -> "Header":
+        """The same bytes as each matrix's transpose, for the other side."""
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        return self._replace(shape=shape, side="lhs" if self.side == "rhs" else "rhs")
 
     def to_bytes(self) -> bytes:
         layout, rank = self.layout, len(self.shape)

@@ -9,14 +9,11 @@ never stored, so the buffer ends with some slack.
 
 from typing import NamedTuple
 
-import numpy as np
-
-from matmill.formats.elements import DTYPES, Array
 from matmill.jit.function import Function
 from matmill.jit.types import Type, bf16, f32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, load_vector
-from matmill.layout.axes import ceil_div, round_up
+from matmill.layout.axes import round_up
 
 #: Bytes after the last panel that kernels may read: the widest vector.
 SLACK = 64
@@ -77,18 +74,3 @@ class Panels(NamedTuple):
         words = (matrix + index * self.step_bytes).load(word.vector(lanes))
         shift = (k % self.step_depth * self.element.bits).cast(word).splat(lanes)
         return (words >> shift).cast(self.element.as_kind("uint")).bitcast(self.element)
-
-    def take(self, data: Array, lines: int, depth: int, wanted: Array) -> Array:
-        """Whole lines, by their numbers, out of the bytes of one matrix."""
-        steps = ceil_div(depth, self.step_depth)
-        whole = lines - lines % self.width
-        values = data.view(DTYPES[self.element])
-        panels = values[: whole * steps * self.step_depth].reshape(
-            whole // self.width, steps, self.width, self.step_depth
-        )
-        last = values[panels.size :].reshape(steps, lines - whole, self.step_depth)
-        taken = np.empty((len(wanted), steps, self.step_depth), values.dtype)
-        early = wanted < whole
-        taken[early] = panels[wanted[early] // self.width, :, wanted[early] % self.width]
-        taken[~early] = last.swapaxes(0, 1)[wanted[~early] - whole]
-        return taken.reshape(len(wanted), steps * self.step_depth)[:, :depth]

@@ -8,13 +8,11 @@ import dask.array as da
 import numpy as np
 
 from matmill.api.activations import activate
-from matmill.api.matmul import matmul
+from matmill.api.matmul import checked_result, matmul, matmul_request
 from matmill.arguments import is_lazy
 from matmill.cpu.runtime.threads import num_threads
 from matmill.formats.elements import DTYPES, Array, DType, arithmetic, element_of, is_real
-from matmill.graph.products import as_operand
-from matmill.ops.product_call import Call
-from matmill.weights.packed import Packed
+from matmill.weights.packed import Packed, as_operand
 
 _ROWS, _COLUMNS, _DEPTH = "mnk"
 
@@ -26,10 +24,12 @@ def lazy_matmul(
     if out is not None:
         raise TypeError("matmul: a product of Dask arrays is lazy, and so cannot have an out")
     a, b = (x if is_lazy(x) else as_operand(x) for x in (a, b))
-    call = Call.of(
+    request = matmul_request(
         _stand_in(a), _stand_in(b), None, dtype, _stand_in(bias), activation, *zero_points
     )
-    extras, result = call.extras, call.checked().dtype
+    result, (*_, plain_bias, a_points, b_points) = checked_result(request)[1], request.arguments
+    if a_points is not None and a_points.ndim == 1:
+        a_points = a_points[:, None]
     wide = DTYPES[arithmetic(element_of(result))] if is_real(result) else result
 
     batch = [f"batch {axis}" for axis in range(max(a.ndim, b.ndim) - 2)]
@@ -37,8 +37,7 @@ def lazy_matmul(
     b_axes = _last([*batch, _DEPTH, _COLUMNS], b.ndim) if b.ndim > 1 else [_DEPTH]
     axes = [*batch, *[_ROWS] * (a.ndim > 1), *[_COLUMNS] * (b.ndim > 1)]
     operands = [(a, a_axes), (b, b_axes)]
-    for name, own in (("a_zero_point", [_ROWS, "one"]), ("b_zero_point", ["one", _COLUMNS])):
-        points = extras.get(name)
+    for name, points, own in (("a", a_points, [_ROWS, "one"]), ("b", b_points, ["one", _COLUMNS])):
         labels = [] if points is None else _last([*batch, *own], points.ndim)
         operands.append((points, [x if x in axes else f"{x} of {name}" for x in labels]))
 
@@ -78,7 +77,7 @@ def lazy_matmul(
     )
     sums = parts[..., 0] if parts.shape[-1] == 1 else parts.sum(-1, dtype=wide)
     if bias is not None:
-        sums = sums + da.asarray(bias if is_lazy(bias) else extras["bias"]).astype(wide)
+        sums = sums + da.asarray(bias if is_lazy(bias) else plain_bias).astype(wide)
     return sums.map_blocks(_finish, activation, result, meta=np.empty((0,) * sums.ndim, result))
 
 

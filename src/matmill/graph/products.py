@@ -1,37 +1,25 @@
-"""The shape and type of a product, and its operands as a plan sees them."""
+"""Product nodes: their shapes and types, and the errors of `np.matmul`."""
 
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.arguments import as_array, check_choice
-from matmill.cpu.schedule.problem import View
-from matmill.expr.functions import ACTIVATION_NAMES
 from matmill.formats.catalog import has_scales
 from matmill.formats.elements import (
-    BFLOAT16,
-    Array,
     DType,
+    arithmetic,
     element_of,
     has_element,
-    is_number,
-    is_real,
 )
-from matmill.formats.header import lines_first
-from matmill.layout.axes import Shape, Strides, broadcast_shapes, broadcast_strides
-from matmill.weights.packed import Packed
-
-Operand: TypeAlias = Array | Packed
-
-
-class Shaped(Protocol):
-    @property
-    def shape(self) -> Shape: ...
-
-
-class Typed(Protocol):
-    @property
-    def dtype(self) -> DType: ...
+from matmill.formats.header import Header, lines_first
+from matmill.graph.elementwise import cast
+from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
+from matmill.graph.operands import as_tensor, kind_of, value_of
+from matmill.graph.orders import note_order
+from matmill.graph.product_types import as_zero_point, check_kind, has_kernels, result_dtype
+from matmill.graph.stores import check_writeable, store
+from matmill.graph.views import check_plain
+from matmill.layout.axes import Gather, Shape, Strides, broadcast_shapes
 
 
 class Frame(NamedTuple):
@@ -48,30 +36,146 @@ class Frame(NamedTuple):
 
     @property
     def full_shape(self) -> Shape:
-        return self._filled(self.shape, 1)
+        return self.filled(self.shape, 1)
 
-    def view(self, array: Array, slot: int) -> View:
-        """`array`, broadcast against the result."""
-        strides = broadcast_strides(array.shape, array.strides, len(self.shape))
-        return self.strided(array.dtype, strides, slot)
-
-    def strided(self, dtype: DType, strides: Strides, slot: int) -> View:
-        return View(slot, element_of(dtype), self._filled(strides, 0), not dtype.isnative)
-
-    def _filled(self, axes: tuple[int, ...], missing: int) -> tuple[int, ...]:
+    def filled(self, axes: tuple[int, ...], missing: int) -> tuple[int, ...]:
+        """A shape or strides, with `missing` for the axes that the result lacks."""
         if self.lacks_columns:
             axes = (*axes, missing)
         return (*axes[:-1], missing, axes[-1]) if self.lacks_rows else axes
 
 
-def product_frame(function: str, a: Shaped, b: Shaped) -> Frame:
+class ProductOptions(NamedTuple):
+    frame: Frame
+    activation: str | None = None
+    #: The parameters of `matmul` that the node's inputs after the first two stand for.
+    extras: tuple[str, ...] = ()
+    gathers: tuple[Gather | None, Gather | None] = (None, None)
+
+
+def product(
+    graph: Graph,
+    inputs: tuple[Tensor, ...],
+    dtype: DType,
+    options: ProductOptions,
+    strides: Strides | None = None,
+) -> Tensor:
+    """A checked product."""
+    working = arithmetic(element_of(dtype))
+    return graph.add("product", inputs, options.frame.shape, dtype, strides, options, working)
+
+
+def matmul(
+    graph: Graph,
+    a: Any,
+    b: Any,
+    /,
+    out: Any = None,
+    *,
+    dtype: Any = None,
+    bias: Any = None,
+    activation: str | None = None,
+    a_zero_point: Any = None,
+    b_zero_point: Any = None,
+) -> Tensor:
+    """`matmill.matmul`"""
+    if type(a) is not Tensor or type(b) is not Tensor or must_unpack_one(a.header, b.header):
+        raise Unsupported
+    extras = {}
+    if bias is not None:
+        extras["bias"] = _as_bias(graph, bias)
+    for name, points, operand in (
+        ("a_zero_point", a_zero_point, a),
+        ("b_zero_point", b_zero_point, b),
+    ):
+        if points is not None:
+            extras[name] = _zero_points(graph, name, points, operand.dtype)
+    frame, result_type = checked_product(a, b, out, dtype, activation, extras)
+    if not has_kernels(a, b, result_type, extras.get("bias")) or not (
+        out is None or has_element(out.dtype)
+    ):
+        raise Unsupported
+    options = ProductOptions(frame, activation, tuple(extras))
+    result = product(graph, (a, b, *extras.values()), result_type, options)
+    if out is None:
+        return (
+            note_order(graph, result, (a, b))
+            if result.ndim > 2
+            else result._replace(scalar=not result.shape)
+        )
+    check_writeable(graph, out)
+    store(graph, out, result if result_type == out.dtype else cast(graph, result, result_type))
+    stored: Tensor = out
+    return stored
+
+
+def checked_product(
+    a: Tensor, b: Tensor, out: Any, dtype: Any, activation: str | None, extras: dict[str, Tensor]
+) -> tuple[Frame, DType]:
+    frame, bias = product_frame("matmul", a, b), extras.get("bias")
+    if out is not None:
+        frame = _stretched(frame, check_plain(out).shape)
+    if extras:
+        check_extras(frame, {name: x.shape for name, x in extras.items()})
+    asked = np.dtype(dtype) if dtype is not None else None if out is None else out.dtype
+    result = result_dtype(a, b, asked, bias, activation, len(extras) > (bias is not None))
+    if out is not None:
+        check_kind("matmul", "dtype", result, "out", out.dtype)
+    return frame, result
+
+
+def _stretched(frame: Frame, out: Shape) -> Frame:
+    """As in NumPy, the batch may stretch to fit `out`."""
+    core = len(frame.shape) - len(frame.full_shape[:-2])
+    fits = out[len(out) - core :] == frame.shape[len(frame.shape) - core :]
+    if not fits or broadcast_shapes(frame.shape, out) != out:
+        raise ValueError(f"matmul: out has shape {out}, but the result has shape {frame.shape}")
+    return frame._replace(shape=out)
+
+
+def _as_bias(graph: Graph, bias: Any) -> Tensor:
+    if type(bias) is Tensor and not bias.header:
+        return bias
+    kind_of(bias)
+    return as_tensor(graph, bias, np.asarray(value_of(bias)).dtype)
+
+
+def _zero_points(graph: Graph, name: str, points: Any, dtype: DType) -> Tensor:
+    """Shaped to broadcast against (..., m, n)."""
+    if type(points) is not Tensor:
+        kind_of(points)
+        checked = as_zero_point(name, value_of(points), dtype)
+        if type(points) is Number and type(points.value) is not int and points.value.dtype != dtype:
+            raise Unsupported
+        return (
+            graph.number(points.name, dtype) if type(points) is Number else graph.literal(checked)
+        )
+    if points.dtype != dtype or dtype.kind not in "iu" or points.header:
+        raise Unsupported  # Their values would have to be checked.
+    result: Tensor = as_column(points) if name == "a_zero_point" else points
+    return result
+
+
+def as_column(points: Tensor) -> Tensor:
+    """A vector of zero points for `a` has one for each row."""
+    return points.view((*points.shape, 1), (*points.strides, 0)) if points.ndim == 1 else points
+
+
+def must_unpack_one(a: Header | None, b: Header | None) -> bool:
+    """A format with scales multiplies plain arrays only."""
+    if not (a and b and (a.side, b.side) == ("lhs", "rhs")):
+        return False
+    return has_scales(a.format) or has_scales(b.format)
+
+
+def product_frame(function: str, a: Tensor, b: Tensor) -> Frame:
     """The shape of `a @ b`, with the errors of `np.matmul`."""
     for name, operand, side in (("a", a, "lhs"), ("b", b, "rhs")):
         if not operand.shape:
             raise ValueError(f"{function}: {name} is a scalar, but must have at least one axis")
-        if isinstance(operand, Packed) and operand.side != side:
+        if operand.header and operand.header.side != side:
             raise ValueError(
-                f"{function}: {name} was packed with side={operand.side!r}, but stands on the "
+                f"{function}: {name} was packed with side={operand.header.side!r}, but stands on the "
                 f"other side. Pack it with side={side!r}, or use its .T"
             )
     *a_batch, m, a_depth = lines_first(a.shape, "lhs")
@@ -88,55 +192,6 @@ def product_frame(function: str, a: Shaped, b: Shaped) -> Frame:
     return Frame((*batch, *[m] * has_rows, *[n] * has_columns), not has_rows, not has_columns)
 
 
-def natural_dtype(a: Typed, b: Typed, zero_points: bool = False) -> DType:
-    """The type of `a @ b` when nobody asks for another."""
-    packed = [operand for operand in (a, b) if isinstance(operand, Packed)]
-    named = [isinstance(operand, Packed) and operand.format is not None for operand in (a, b)]
-    if named[0] != named[1]:
-        other = (b if named[0] else a).dtype
-        if is_number(other):
-            return other.newbyteorder("=") if is_real(other) else np.dtype(np.float32)
-    if a.dtype.newbyteorder("=") == b.dtype.newbyteorder("=") == BFLOAT16:
-        return BFLOAT16
-    if are_bytes(a, b) and (packed or zero_points):
-        return np.dtype(np.int32)
-    return np.matmul.resolve_dtypes((a.dtype, b.dtype, None))[2]
-
-
-def are_integers(a: Typed, b: Typed) -> bool:
-    return a.dtype.kind in "iu" and b.dtype.kind in "iu"
-
-
-def are_bytes(a: Typed, b: Typed) -> bool:
-    return are_integers(a, b) and a.dtype.itemsize == b.dtype.itemsize == 1
-
-
-def must_unpack_one(a: Any, b: Any) -> bool:
-    """A format with scales multiplies plain arrays only."""
-    both = type(a) is type(b) is Packed and (a.side, b.side) == ("lhs", "rhs")
-    return both and (has_scales(a.format) or has_scales(b.format))
-
-
-def with_one_unpacked(a: Packed, b: Packed) -> tuple[Operand, Operand]:
-    return (a.unpack(), b) if has_scales(b.format) else (a, b.unpack())
-
-
-def as_zero_point(name: str, value: Any, dtype: DType) -> Array:
-    """Zero points in their operand's type, shaped to broadcast against (..., m, n)."""
-    points = as_array(value)
-    if dtype.kind not in "iu":
-        raise TypeError(f"matmul: {name} is for integer operands, not for {dtype}")
-    if points.dtype.kind not in "iu" and type(value) is not int:
-        raise TypeError(f"matmul: {name} must be integers, not {points.dtype}")
-    if points.dtype != dtype and points.size:
-        low, high = element_of(dtype).bounds
-        for extreme in (int(points.min()), int(points.max())) if points.ndim else (int(points),):
-            if not low <= extreme <= high:
-                raise ValueError(f"matmul: {name} has {extreme}, outside the range of {dtype}")
-        points = points.astype(dtype)
-    return points[:, None] if points.ndim == 1 and name == "a_zero_point" else points
-
-
 def check_extras(frame: Frame, shapes: dict[str, Shape]) -> None:
     """That a bias, and what belongs to `a_` or to `b_`, broadcast as they must."""
     *batch, m, n = frame.full_shape
@@ -146,60 +201,3 @@ def check_extras(frame: Frame, shapes: dict[str, Shape]) -> None:
             raise ValueError(
                 f"matmul: {name} has shape {shape}, which does not broadcast to {wanted}"
             )
-
-
-def as_operand(value: Any) -> Operand:
-    return value if type(value) is Packed else as_array(value)
-
-
-def check_activation(function: str, activation: str | None) -> None:
-    check_choice(function, "activation", activation, (None, *ACTIVATION_NAMES))
-
-
-def result_dtype(
-    a: Typed,
-    b: Typed,
-    asked: DType | None,
-    bias: Typed | None,
-    activation: str | None,
-    zero_points: bool,
-) -> DType:
-    """The type of a product's result, checked against the call's other arguments."""
-    check_activation("matmul", activation)
-    natural = natural_dtype(a, b, zero_points)
-    result = natural if asked is None else asked
-    check_kind(
-        "matmul", "the product", a.dtype if are_integers(a, b) else natural, "the result", result
-    )
-    if bias is not None:
-        check_kind("matmul", "bias", bias.dtype, "the result", result)
-    if zero_points and not (are_integers(a, b) and has_kernels(a, b, result, bias)):
-        raise TypeError(
-            f"matmul: zero points are for integers, not {a.dtype} @ {b.dtype} -> {result}"
-        )
-    if activation and not (
-        has_kernels(a, b, result, bias) and (is_real(result) or activation == "relu")
-    ):
-        raise TypeError(
-            f"matmul: activation {activation!r} is not for {a.dtype} @ {b.dtype} -> {result}"
-        )
-    return result
-
-
-def has_kernels(a: Typed, b: Typed, result: DType, bias: Typed | None) -> bool:
-    numbers = is_number(a.dtype) and is_number(b.dtype) and is_number(result)
-    return numbers and (bias is None or has_element(bias.dtype))
-
-
-def check_kind(
-    function: str, source_name: str, source: DType, target_name: str, target: DType
-) -> None:
-    """Refuse to make an integer of a float, or a real number of a complex one."""
-    ranks = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3, "O": 4}
-    source_rank, target_rank = (
-        2 if is_real(t) else ranks.get(t.kind, -1) for t in (source, target)
-    )
-    if not 0 <= source_rank <= target_rank:
-        raise TypeError(
-            f"{function}: {source_name} is {source}, which does not fit {target_name}'s {target}"
-        )

@@ -16,6 +16,8 @@ from matmill.jit.isa import Isa
 from matmill.jit.values import Value
 
 HOST_ARCH: str = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
+#: Code that only keeps books needs no extensions, and so serves every target.
+BASELINE = Isa(HOST_ARCH)
 
 
 class Kernel(Protocol):

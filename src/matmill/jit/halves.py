@@ -1,13 +1,11 @@
 """Conversions to and from float16 and bfloat16, in integer instructions where need be."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Any, TypeAlias
 
 from matmill.jit.types import Type, bf16, f16, f32, f64, native_f16, u16, u32
 
-if TYPE_CHECKING:
-    from matmill.jit.values import Value
+#: The `Value` of `jit.values`, which imports this file for its casts.
+Value: TypeAlias = Any
 
 _INFINITY = 0xFF << 23
 _REBIAS = (127 - 15) << 23  # float32's exponent bias, less float16's

@@ -1,6 +1,7 @@
 """Loops over strided arrays, and how to make them fewer."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 
 CACHE_LINE = 64
+_MOST_REMEMBERED = 1024
 
 
 class Axis(NamedTuple):
@@ -21,6 +23,17 @@ class Axis(NamedTuple):
     def encloses(self, inner: "Axis") -> bool:
         """Whether a step along this axis continues where `inner` ends, in every array."""
         return self.strides == tuple(inner.length * stride for stride in inner.strides)
+
+
+class Gather(NamedTuple):
+    """How a factor's k, and perhaps its lines, span more axes than its own strides describe."""
+
+    #: The length of the innermost axis of k, and the others as (length, stride), outermost first.
+    run: int
+    outer: tuple[tuple[int, int], ...]
+    #: The same for the lines, of which there may be one more axis. Only lhs may have it.
+    line_run: int = 0
+    line_jump: int = 0
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -64,6 +77,30 @@ def compact_strides(shape: Shape, itemsize: int) -> Strides:
         strides.append(itemsize)
         itemsize *= length
     return tuple(reversed(strides))
+
+
+@lru_cache(_MOST_REMEMBERED)
+def dense_strides(shape: Shape, itemsize: int) -> Strides:
+    """`compact_strides`, with 0 for an axis of length 1."""
+    return broadcast_strides(shape, compact_strides(shape, itemsize), len(shape))
+
+
+def reshaped_strides(shape: Shape, strides: Strides, new: Shape) -> Strides | None:
+    """The strides of the same elements in another shape, in C order, if strides can do that."""
+    if 0 in shape:
+        return (0,) * len(new)
+    runs = merge_axes(
+        Axis(length, (stride,)) for length, stride in zip(shape, strides, strict=True)
+    )
+    result, left, stride = [], 1, 0
+    for length in reversed(new):
+        if left == 1 and length > 1:
+            left, (stride,) = runs.pop()
+        if left % length:
+            return None
+        result.append(stride if length > 1 else 0)
+        left, stride = left // length, stride * length
+    return tuple(reversed(result))
 
 
 def ordered_strides(shape: Shape, itemsize: int, order: str) -> Strides:

@@ -1,26 +1,35 @@
-"""Whether arrays share memory with themselves or with each other."""
+"""Where arrays lie: whether they share memory, and views that only strides describe."""
 
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
+
+from matmill.layout.axes import Shape, Strides
 
 # The exact test is NP-complete. Strides that defeat this many tries count as overlapping.
 _MAX_WORK = 100_000
+#: Far enough from both ends of the address space for any strides.
+_PHANTOM_ADDRESS = 1 << 61
+
+#: How one array of a call lies to the others: it meets none that is written, nor is it written and
+#: meets any; all that it so meets start where it does; or neither.
+APART, SAME_START, ELSEWHERE = range(3)
 
 
 def overlaps_itself(array: NDArray[Any]) -> bool:
     """Whether two elements of `array` share a byte."""
-    if array.flags.forc:
-        return False
-    # In a view that comes of slicing and transposing, each axis steps over all the finer ones.
-    span = array.itemsize
-    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+    return not array.flags.forc and strides_overlap(array.shape, array.strides, array.itemsize)
+
+
+def _nests(shape: Shape, strides: Strides, itemsize: int) -> bool:
+    """Whether each axis steps over all the finer ones, as after slicing and transposing."""
+    span = itemsize
+    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
         if length > 1 and stride < span:
-            return _collides(array)
+            return False
         span += stride * (length - 1)
-    return False
+    return True
 
 
 def _collides(array: NDArray[Any]) -> bool:
@@ -35,21 +44,74 @@ def _collides(array: NDArray[Any]) -> bool:
     return False
 
 
-def stand_in(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
+class _Interface:
+    """Makes NumPy lay an array over any address, and keeps its owner alive."""
+
+    def __init__(
+        self,
+        address: int,
+        shape: Shape,
+        strides: Strides,
+        itemsize: int,
+        writeable: bool,
+        owner: object = None,
+    ) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, not writeable),
+            "shape": shape,
+            "strides": strides,
+            "typestr": f"|V{itemsize}",
+            "version": 3,
+        }
+
+
+def phantom(shape: Shape, strides: Strides) -> NDArray[Any]:
+    """An array that only describes a layout. Its items have no bytes, so reading it is harmless."""
+    return np.asarray(_Interface(_PHANTOM_ADDRESS, shape, strides, 0, True))
+
+
+def phantom_offset(view: NDArray[Any]) -> int:
+    """How far a view of a phantom starts from the phantom."""
+    return int(view.__array_interface__["data"][0]) - _PHANTOM_ADDRESS
+
+
+def strided(
+    base: NDArray[Any],
+    shape: Shape,
+    strides: Strides,
+    dtype: np.dtype[Any],
+    offset: int,
+    writeable: bool,
 ) -> NDArray[Any]:
-    """An array that only describes a layout. It has no memory, and must never be read."""
-    return as_strided(np.empty(1, dtype), shape, strides, writeable=False)
-
-
-def strides_overlap(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
-    """`overlaps_itself` for an array that is not in this memory."""
-    return overlaps_itself(stand_in(shape, strides, np.dtype(f"V{itemsize}")))
-
-
-def same_elements(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    """Whether each element of `a` lies exactly on the same element of `b`."""
-    return a is b or (
-        (a.shape, a.strides, a.itemsize) == (b.shape, b.strides, b.itemsize)
-        and a.ctypes.data == b.ctypes.data
+    """A view of checked elements of `base`. `offset` counts from its first."""
+    address = base.__array_interface__["data"][0] + offset
+    return np.asarray(_Interface(address, shape, strides, dtype.itemsize, writeable, base)).view(
+        dtype
     )
+
+
+def twin(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy with the very same strides."""
+    low, high = bounds(array.shape, array.strides, array.itemsize)
+    copy = strided(
+        np.empty(high - low, np.uint8), array.shape, array.strides, array.dtype, -low, True
+    )
+    copy[...] = array
+    return copy
+
+
+def bounds(shape: Shape, strides: Strides, itemsize: int, offset: int = 0) -> tuple[int, int]:
+    """An array's first byte, and the one after its last."""
+    if 0 in shape:
+        return 0, 0
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    low, high = sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0)
+    return offset + low, offset + high + itemsize
+
+
+def strides_overlap(shape: Shape, strides: Strides, itemsize: int) -> bool:
+    """`overlaps_itself` for an array that is not in this memory."""
+    if 0 in shape or _nests(shape, strides, itemsize):
+        return False
+    return _collides(np.asarray(_Interface(_PHANTOM_ADDRESS, shape, strides, itemsize, False)))

@@ -64,6 +64,13 @@ class Band(NamedTuple):
     source: slice
 
 
+def check_weight(shape: Shape, groups: int) -> None:
+    if len(shape) not in (3, 4) or 0 in shape:
+        raise ValueError(f"conv: w has shape {shape}, but must be (out, in / groups, *kernel)")
+    if groups < 1 or shape[0] % groups:
+        raise ValueError(f"conv: groups is {groups}, but must divide w's {shape[0]} outputs")
+
+
 def extents(
     lengths: Shape, kernel: Shape, stride: Any, padding: Any, dilation: Any
 ) -> tuple[Extent, ...]:

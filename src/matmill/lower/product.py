@@ -1,27 +1,20 @@
 """From operands to a `Problem`. Zero points and scales become steps of its expression."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from matmill.cpu.schedule.problem import (
-    DEPTH_SLOT,
-    Factor,
-    Gather,
-    Problem,
-    Product,
-    Surveyed,
-    View,
-)
+from matmill.cpu.schedule.problem import DEPTH_SLOT, Factor, Problem, Product, Surveyed, View
 from matmill.expr.expression import ExpressionBuilder
 from matmill.formats.blocks import Blocks
 from matmill.formats.catalog import has_scales
 from matmill.formats.elements import DType, arithmetic, element_of, flipped
 from matmill.formats.header import lines_first
-from matmill.graph.products import Frame, Operand, are_bytes, are_integers, natural_dtype
+from matmill.graph.product_types import are_bytes, are_integers, natural_dtype
+from matmill.graph.products import Frame, ProductOptions
 from matmill.jit.types import Type, bf16, f32, f64, i8, i32, i64
-from matmill.layout.axes import Strides, broadcast_strides, compact_strides
-from matmill.targets import selection
-from matmill.weights.packed import Packed
-from matmill.weights.storage import packed_factor, plain_factor
+from matmill.layout.axes import Gather, Strides, broadcast_strides, compact_strides
+from matmill.lower.factors import Spec, packed_factor, plain_factor
+from matmill.targets.target import Target
 
 #: The longest sums that always fit int32: of bytes less zero points, and of quantized activations.
 _EXACT_BYTES = 1 << 15
@@ -31,7 +24,7 @@ _EXACT_QUANTIZED = 1 << 17
 class Argument(NamedTuple):
     """An operand, and the slot in which a call brings its memory."""
 
-    value: Operand
+    spec: Spec
     slot: int
     gather: Gather | None = None
 
@@ -42,9 +35,9 @@ class _Side:
     def __init__(self, argument: Argument, side: str, rank: int) -> None:
         self.operand, self.slot, gather = argument
         self.side, self.rank = side, rank
-        self.packed = self.operand if isinstance(self.operand, Packed) else None
-        if isinstance(self.operand, Packed):
-            factor = packed_factor(self.operand._header, self.slot)
+        self.packed = self.operand.header
+        if self.packed:
+            factor = packed_factor(self.packed, self.slot)
         else:
             factor = plain_factor(self.operand, side, self.slot)
         view = factor.view._replace(strides=self._spread(factor.view.strides))
@@ -65,8 +58,8 @@ class _Side:
 class Lowering:
     """Builds one problem. Values are positions in `expression`."""
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame, self.expression = frame, ExpressionBuilder()
+    def __init__(self, frame: Frame, target: Target) -> None:
+        self.frame, self.target, self.expression = frame, target, ExpressionBuilder()
         self._rank = len(frame.full_shape)
         self._products: list[Product] = []
         self._views: list[View] = []
@@ -74,39 +67,39 @@ class Lowering:
         self._kinds: list[int] = []
 
     def view(self, argument: Argument, frame: Frame | None = None) -> View:
-        assert not isinstance(argument.value, Packed)
-        return (frame or self.frame).view(argument.value, argument.slot)
+        (shape, strides, dtype, _), frame = argument.spec, frame or self.frame
+        strides = frame.filled(broadcast_strides(shape, strides, len(frame.shape)), 0)
+        return View(argument.slot, element_of(dtype), strides, not dtype.isnative)
 
     def array(self, argument: Argument, frame: Frame | None = None) -> int:
         return self._operand(self.view(argument, frame))
 
-    def matmul(
-        self,
-        a: Argument,
-        b: Argument,
-        result: DType,
-        activation: str | None,
-        extras: dict[str, Argument],
-    ) -> int:
-        """All that `matmul` computes. `extras` go by the names of its parameters."""
-        value = self.product(a, b, result, (extras.get("a_zero_point"), extras.get("b_zero_point")))
+    def matmul(self, inputs: Sequence[Argument], result: DType, options: ProductOptions) -> int:
+        """All that a product node computes."""
+        a, b = (
+            x._replace(gather=gather) for x, gather in zip(inputs, options.gathers, strict=False)
+        )
+        extras, activation = dict(zip(options.extras, inputs[2:], strict=True)), options.activation
+        value = self._product(
+            a, b, result, (extras.get("a_zero_point"), extras.get("b_zero_point"))
+        )
         working = self.expression.type_of(value)
         if "bias" in extras:
             value = self.expression.apply("add", working, value, self.array(extras["bias"]))
         return self.expression.apply(activation, working, value) if activation else value
 
-    def product(
+    def _product(
         self,
         a: Argument,
         b: Argument,
         result: DType,
-        zero_points: tuple[Argument | None, Argument | None] = (None, None),
+        zero_points: tuple[Argument | None, Argument | None],
     ) -> int:
         """`a @ b`. Float sums stay as wide as they are; integer ones take the result's type."""
         lhs, rhs = _Side(a, "lhs", self._rank), _Side(b, "rhs", self._rank)
         # A plan puts the packed operand on the right, where it stays as it is.
         other, weights = (rhs, lhs) if lhs.packed and not rhs.packed else (lhs, rhs)
-        depth, sums = a.value.shape[-1], _sums_type(a.value, b.value, result, any(zero_points))
+        depth, sums = a.spec.shape[-1], _sums_type(a.spec, b.spec, result, any(zero_points))
         mode = weights.packed.activations if weights.packed else "exact"
         scaled = weights.packed is not None and has_scales(weights.packed.format)
         in_blocks = isinstance(weights.factor.layout, Blocks)
@@ -118,9 +111,7 @@ class Lowering:
         elif scaled and mode == "int8" and depth <= _EXACT_QUANTIZED:
             scales, sums = [self._survey(other, f32)], i32
         if weights.packed and scaled and not in_blocks:
-            scales.append(
-                self._operand(weights.per_line(f32, weights.packed._header.scales_offset))
-            )
+            scales.append(self._operand(weights.per_line(f32, weights.packed.scales_offset)))
 
         value = self._input(0, sums)
         if sums.is_integer:
@@ -163,7 +154,7 @@ class Lowering:
         element, partner, target = (
             movable.factor.element,
             sides[1 - moved].factor.element,
-            selection.current(),
+            self.target,
         )
         if element.bits == 8 and (
             target.dot(flipped(element), partner, sums).depth
@@ -180,8 +171,8 @@ class Lowering:
         return value
 
     def _line_sums(self, side: _Side, sums: Type) -> int:
-        if side.packed and side.packed._header.has_sums and sums == i32:
-            return self._operand(side.per_line(i32, side.packed._header.sums_offset))
+        if side.packed and side.packed.has_sums and sums == i32:
+            return self._operand(side.per_line(i32, side.packed.sums_offset))
         return self._survey(side, sums)
 
     def _survey(self, side: _Side, result: Type) -> int:
@@ -197,7 +188,7 @@ class Lowering:
         return self.expression.input(len(self._kinds) - 1, type)
 
 
-def _sums_type(a: Operand, b: Operand, result: DType, zero_points: bool) -> Type:
+def _sums_type(a: Spec, b: Spec, result: DType, zero_points: bool) -> Type:
     """The widest type involved and at least 32 bits, or a narrower one that gives the same."""
     widest = max(a.dtype.itemsize, b.dtype.itemsize, result.itemsize)
     if are_bytes(a, b) and a.shape[-1] <= _EXACT_BYTES:

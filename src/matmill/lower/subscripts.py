@@ -5,14 +5,20 @@ import operator
 import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from matmill.layout.axes import Shape
 
 Labels = tuple[int, ...]
+#: The subscripts of `einsum`, or the axes that `tensordot` sums in each operand.
+Spelling = str | tuple[Labels, Labels]
 
+MOST_OPERANDS = 64
+_MOST_REMEMBERED = 256
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _NO_MEMORY_LIMIT = 1 << 62
 #: With more operands, trying every order takes too long.
@@ -43,7 +49,47 @@ class Equation(NamedTuple):
         return lengths
 
 
-def as_subscripts(sublists: Sequence[Iterable[Any]], output: Iterable[Any] | None) -> str:
+def split_operands(given: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    """The subscripts and the operands, from either form of `einsum`'s arguments."""
+    if given and isinstance(given[0], str):
+        subscripts, operands = given[0], given[1:]
+    else:
+        pairs = len(given) // 2 * 2
+        output = given[-1] if len(given) % 2 and pairs else None
+        subscripts, operands = _as_subscripts(given[1:pairs:2], output), given[:pairs:2]
+    if not 1 <= len(operands) <= MOST_OPERANDS:
+        raise ValueError(
+            f"einsum: there are {len(operands)} operands, but must be 1 to {MOST_OPERANDS}"
+        )
+    return subscripts, operands
+
+
+def summed_axes(axes: Any, a_rank: int, b_rank: int) -> tuple[Labels, Labels]:
+    """From `tensordot`'s argument."""
+    if not isinstance(axes, Iterable):
+        count = operator.index(axes)
+        axes = range(-count, 0), range(count)
+    of_a, of_b = (
+        normalize_axis_tuple(tuple(given) if isinstance(given, Iterable) else given, rank, "axes")
+        for given, rank in zip(axes, (a_rank, b_rank), strict=True)
+    )
+    return of_a, of_b
+
+
+def equation_of(spelling: Spelling, operands: Sequence[Any]) -> Equation:
+    if isinstance(spelling, str):
+        return _parse(spelling, tuple(x.ndim for x in operands))
+    (a, b), (of_a, of_b) = operands, spelling
+    if [a.shape[axis] for axis in of_a] != [b.shape[axis] for axis in of_b]:
+        raise ValueError(
+            f"tensordot: axes {of_a} of {a.shape} do not match axes {of_b} of {b.shape}"
+        )
+    second = [of_a[of_b.index(axis)] if axis in of_b else a.ndim + axis for axis in range(b.ndim)]
+    output = [label for label in (*range(a.ndim), *second) if label not in of_a]
+    return Equation((tuple(range(a.ndim)), tuple(second)), tuple(output))
+
+
+def _as_subscripts(sublists: Sequence[Iterable[Any]], output: Iterable[Any] | None) -> str:
     """The string for `einsum`'s other form."""
 
     def text(sublist: Iterable[Any]) -> str:
@@ -55,7 +101,8 @@ def as_subscripts(sublists: Sequence[Iterable[Any]], output: Iterable[Any] | Non
     return ",".join(map(text, sublists)) + ("" if output is None else f"->{text(output)}")
 
 
-def parse(subscripts: str, ranks: Sequence[int]) -> Equation:
+@lru_cache(_MOST_REMEMBERED)
+def _parse(subscripts: str, ranks: tuple[int, ...]) -> Equation:
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     terms = left.split(",")
     if len(terms) != len(ranks):
@@ -91,6 +138,8 @@ def choose_path(
     """The operands to contract at each step. Its result goes to the end of the list."""
     count = len(equation.inputs)
     if optimize is False or optimize is None or len(lengths) > len(_LETTERS):
+        return [tuple(range(count))]
+    if optimize is True and count <= 2:
         return [tuple(range(count))]
     if optimize is True:
         optimize = ("optimal" if count <= _MOST_FOR_OPTIMAL else "greedy", _NO_MEMORY_LIMIT)

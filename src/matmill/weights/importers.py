@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from matmill.arguments import as_array, check_choice
-from matmill.cpu.encode.transfer import choose_panels
+from matmill.arguments import as_array, check_choice, deferrable
+from matmill.cpu.schedule.transfer import choose_panels
 from matmill.formats.blocks import LONGEST_GROUP, WIDTH, Blocks
 from matmill.formats.catalog import ACTIVATIONS, group_blocks
 from matmill.formats.elements import Array, is_real
@@ -14,6 +14,7 @@ from matmill.formats.header import Header
 from matmill.formats.interchange import GGML, unpacked_codes
 from matmill.jit.types import i8
 from matmill.layout.axes import ceil_div, round_up
+from matmill.lower.factors import plain_factor
 from matmill.targets import selection
 from matmill.weights import storage
 from matmill.weights.packed import Packed
@@ -21,6 +22,7 @@ from matmill.weights.packed import Packed
 _CODES_AT_ONCE = 1 << 19
 
 
+@deferrable
 def from_blocks(data: Any, format: str, *, activations: str | None = None) -> Packed:
     """A (k, n) `Packed` with exactly the values of ggml's blocks.
 
@@ -48,6 +50,7 @@ def from_blocks(data: Any, format: str, *, activations: str | None = None) -> Pa
     return Packed(storage.seal(header, memory), header)
 
 
+@deferrable
 def from_quantized(
     codes: Any,
     scales: Any,
@@ -91,7 +94,7 @@ def from_quantized(
     if bits == 8 and symmetric and groups == 1:
         panels = choose_panels(i8, n, k, selection.current())
         header = Header((k, n), panels, "int8", "rhs", activations or "int8")
-        source = storage.plain_factor(codes, "rhs")._replace(flips=not lift)
+        source = plain_factor(codes, "rhs")._replace(flips=not lift)
         return Packed(storage.write_panels(header, codes, source, scales=scales[0]), header)
 
     format = f"g{bits}" if symmetric else f"g{bits}_zp"

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill.arguments import as_array, as_bytes, check_choice, deferrable
-from matmill.cpu.encode.transfer import choose_panels
+from matmill.cpu.schedule.transfer import choose_panels
 from matmill.formats.blocks import WIDTH
 from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS, SIDES, has_scales
 from matmill.formats.elements import Array, DType, element_of, is_number
 from matmill.formats.header import Header, lines_first
 from matmill.formats.interchange import GGML, Interchange
 from matmill.layout.axes import Shape, round_up
+from matmill.lower.factors import plain_factor
 from matmill.targets import selection
 from matmill.weights import storage
 from matmill.weights.packed import Packed
@@ -42,7 +43,7 @@ def pack(
         activations: How far the other operand may be narrowed: "exact", "bf16" or "int8".
         out: A writable buffer of at least `packed_nbytes` bytes to hold the result.
     """
-    array = b.unpack() if isinstance(b, Packed) else as_array(b)
+    array = b.unpack() if type(b) is Packed else as_array(b)
     header = _header("pack", array.shape, array.dtype, format, side, activations)
     memory = None
     if out is not None:
@@ -55,7 +56,7 @@ def pack(
             array = array.copy()
     if format in GGML:
         return Packed(_quantize_blocks(header, GGML[format], array, memory), header)
-    source, scales = storage.plain_factor(array, side), None
+    source, scales = plain_factor(array, side), None
     if format == "int8":
         scales = storage.measure_scales(array, source, header.stored_shape)
         _check_finite(scales, format)

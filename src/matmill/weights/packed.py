@@ -3,37 +3,38 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from matmill import hooks
 from matmill.arguments import as_array, as_bytes, check_choice
-from matmill.cpu.encode.transfer import choose_panels
+from matmill.cpu.abi.objects import Wrapper
 from matmill.cpu.runtime.memory import aligned_bytes
-from matmill.formats.catalog import ACTIVATIONS, has_scales
-from matmill.formats.elements import DTYPES, Array, DType
+from matmill.cpu.schedule.transfer import choose_panels
+from matmill.formats.catalog import ACTIVATIONS
+from matmill.formats.elements import Array, DType
 from matmill.formats.header import Header, parse_header
 from matmill.formats.panels import Panels
-from matmill.jit.types import f32
 from matmill.layout.axes import CACHE_LINE, Shape
+from matmill.lower.factors import packed_factor
 from matmill.targets import selection
 from matmill.weights import storage
 
 
-class Packed:
+class Packed(Wrapper):
     """An immutable snapshot of a matrix or a stack of them. `matmill.pack` makes one.
 
     Multiply by it with `@`, `np.matmul` or `matmill.matmul`.
     """
 
-    __slots__ = ("__weakref__", "_bytes", "_header", "_key")
+    __slots__ = ("__weakref__", "_header")
 
     def __init__(self, buffer: Array, header: Header) -> None:
         self._bytes = buffer.view()
         self._bytes.flags.writeable = False
         self._header = header
-        #: All that a plan depends on, as the one string that stands for it.
         self._key = sys.intern(repr(header))
 
     @property
@@ -47,7 +48,7 @@ class Packed:
 
     @property
     def dtype(self) -> DType:
-        return DTYPES[f32 if has_scales(self.format) else self._header.layout.element]
+        return self._header.dtype
 
     @property
     def format(self) -> str | None:
@@ -69,9 +70,7 @@ class Packed:
     @property
     def T(self) -> Packed:
         """Each matrix transposed, for the other side. It shares this one's memory."""
-        shape = (*self.shape[:-2], *self.shape[:-3:-1])
-        side = "lhs" if self.side == "rhs" else "rhs"
-        return Packed(self._bytes, self._header._replace(shape=shape, side=side))
+        return Packed(self._bytes, self._header.transposed())
 
     def with_activations(self, mode: str) -> Packed:
         """The same memory, with another limit on narrowing the other operand."""
@@ -90,38 +89,23 @@ class Packed:
 
     def channels(self, indices: ArrayLike, dtype: DTypeLike | None = None) -> Array:
         """Those columns (rows, on the left), shaped (*indices.shape, k): an embedding look-up."""
-        if self.ndim != 2:
-            raise ValueError(
-                f"channels: the operand has shape {self.shape}, but must be one matrix"
-            )
-        lines, depth = self._header.stored_shape
-        wanted = as_array(indices)
-        if wanted.size and wanted.dtype.kind not in "iu":
-            raise TypeError(f"channels: indices must be integers, not {wanted.dtype}")
-        if (outside := wanted[(wanted < -lines) | (wanted >= lines)]).size:
-            raise IndexError(f"channels: index {outside[0]} is out of range for {lines} channels")
-        flat = wanted.astype(np.intp).ravel() % max(lines, 1)
-        values = storage.take_lines(self._header, self._bytes, flat).reshape(*wanted.shape, depth)
-        return values.astype(self.dtype if dtype is None else dtype, order="C", copy=False)
+        rows: Array = hooks.channels(self, indices, dtype)
+        return rows
 
     def __matmul__(self, other: Any) -> Any:
-        from matmill.api.matmul import matmul
-
-        return matmul(self, other)
+        return hooks.matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        from matmill.api.matmul import matmul
-
-        return matmul(other, self)
+        return hooks.matmul(other, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        from matmill.api.matmul import matmul
-
         if options.get("axes") == [(-2, -1)] * 3:  # As `x @= w` spells the default.
             del options["axes"]
         if ufunc is not np.matmul or method != "__call__" or options.keys() - {"out", "dtype"}:
             return NotImplemented
-        return matmul(inputs[0], inputs[1], *options.get("out", ()), dtype=options.get("dtype"))
+        return hooks.matmul(
+            inputs[0], inputs[1], *options.get("out", ()), dtype=options.get("dtype")
+        )
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
         raise TypeError("a Packed is not an array: call its unpack() to get one")
@@ -135,6 +119,13 @@ class Packed:
     def __repr__(self) -> str:
         options = f"format={self.format!r}, side={self.side!r}, activations={self.activations!r}"
         return f"Packed(shape={self.shape}, dtype={self.dtype}, {options})"
+
+
+Operand: TypeAlias = Array | Packed
+
+
+def as_operand(value: Any) -> Operand:
+    return value if type(value) is Packed else as_array(value)
 
 
 def from_buffer(buffer: Any) -> Packed:
@@ -153,7 +144,7 @@ def for_this_machine(packed: Packed) -> Packed:
         new = old._replace(layout=panels)
     if new != old:
         scales = storage.scales_of(old, packed._bytes) if old.format == "int8" else None
-        source = storage.packed_factor(old)
+        source = packed_factor(old)
         return Packed(storage.write_panels(new, packed._bytes, source, scales=scales), new)
     if packed._bytes.ctypes.data % CACHE_LINE:
         memory = aligned_bytes(old.nbytes)

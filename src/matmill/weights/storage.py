@@ -2,37 +2,35 @@
 
 import numpy as np
 
-from matmill.cpu.encode.transfer import SOURCE_SLOT, Transfer
-from matmill.cpu.runtime.memory import aligned_bytes
+from matmill.cpu.abi.program import FIRST_ARGUMENT
+from matmill.cpu.encode.program import Program, Step
+from matmill.cpu.encode.transfer import encode_sweep
+from matmill.cpu.runtime.memory import aligned_bytes, this_thread
+from matmill.cpu.runtime.pool import runner
 from matmill.cpu.runtime.threads import get_num_threads
-from matmill.cpu.schedule.problem import Factor, Surveyed, View
+from matmill.cpu.schedule.problem import Factor, Surveyed
+from matmill.cpu.schedule.transfer import Sweep, Transfer
 from matmill.formats.blocks import WIDTH, Blocks
-from matmill.formats.elements import DTYPES, Array, element_of
-from matmill.formats.header import Header, lines_first
+from matmill.formats.elements import DTYPES, Array
+from matmill.formats.header import Header
 from matmill.formats.interchange import Interchange
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32, i32
-from matmill.layout.axes import Shape, compact_strides, round_up
-from matmill.ops.launch import run_job
+from matmill.layout.axes import Shape, round_up
+from matmill.lower.factors import packed_factor, plain_factor
 from matmill.targets import selection
 
 
-def plain_factor(array: Array, side: str, slot: int = SOURCE_SLOT) -> Factor:
-    """One side of a product, with strides for (*batch, lines)."""
-    *lines, depth_stride = lines_first(array.strides, side, 0)
-    if lines_first(array.shape, side)[-1] <= 1:
-        depth_stride = array.itemsize
-    view = View(slot, element_of(array.dtype), tuple(lines), not array.dtype.isnative)
-    return Factor(view, depth_stride)
-
-
-def packed_factor(header: Header, slot: int = SOURCE_SLOT) -> Factor:
-    *batch, lines, depth = header.stored_shape
-    layout = header.layout
-    matrices = compact_strides(tuple(batch), layout.matrix_bytes(lines, depth))
-    strides = (*matrices, layout.line_bytes(depth))
-    view = View(slot, layout.element, strides, offset=header.data_offset)
-    return Factor(view, layout.element.size, layout)
+def run_sweep(sweep: Sweep, source: Array, destination: Array, scales: Array | None = None) -> None:
+    bindings = [word for number in range(3) for word in (FIRST_ARGUMENT + number, 0)]
+    program = Program([Step(encode_sweep(sweep), bindings)])
+    runner()(
+        program.code,
+        this_thread.scratch,
+        source,
+        destination,
+        destination if scales is None else scales,
+    )
 
 
 def scales_of(header: Header, memory: Array) -> Array:
@@ -43,7 +41,7 @@ def scales_of(header: Header, memory: Array) -> Array:
 def measure_scales(array: Array, source: Factor, shape: Shape) -> Array:
     scales = np.ones(shape[:-1], np.float32)
     if all(shape):
-        run_job(_transfer(source, shape).survey(f32, 0), array, scales)
+        run_sweep(_transfer(source, shape).survey(f32, 0), array, scales)
     return scales
 
 
@@ -61,11 +59,11 @@ def write_panels(
     memory, shape = begin(header, memory), header.stored_shape
     if all(shape):
         source = source._replace(surveyed=Surveyed(f32, 0) if quantize else None)
-        for job in _transfer(source, shape).copy(header.layout, header.data_offset):
-            run_job(job, array, memory, memory if scales is None else scales)
+        for sweep in _transfer(source, shape).copy(header.layout, header.data_offset):
+            run_sweep(sweep, array, memory, scales)
         if header.has_sums:
-            job = _transfer(packed_factor(header), shape).survey(i32, header.sums_offset)
-            run_job(job, memory, memory)
+            sweep = _transfer(packed_factor(header), shape).survey(i32, header.sums_offset)
+            run_sweep(sweep, memory, memory)
     if scales is not None:
         scales_of(header, memory)[...] = scales
     return seal(header, memory)
@@ -81,7 +79,7 @@ def write_blocks(kind: Interchange, rows: Array, memory: Array, offset: int) -> 
         ] = 0
         rows = rows if rows.strides[1] == 1 else rows.copy()
         source = plain_factor(rows, "lhs")._replace(depth_stride=kind.block_bytes)
-        run_job(_transfer(source, shape).imported(kind, offset), rows, memory)
+        run_sweep(_transfer(source, shape).imported(kind, offset), rows, memory)
 
 
 def begin(header: Header, memory: Array | None = None) -> Array:
@@ -105,27 +103,16 @@ def read_lines(header: Header, memory: Array) -> Array:
             (*batch, round_up(depth, layout.step_depth), round_up(lines, WIDTH)), "f4"
         )
         if padded.size:
-            run_job(transfer.expand(layout), memory, padded)
+            run_sweep(transfer.expand(layout), memory, padded)
         return padded[..., :depth, :lines].mT
     scaled = header.format == "int8"
     element = f32 if scaled else layout.element
     values = np.empty(shape, DTYPES[element])
-    for job in transfer.copy(Panels(element, 1), 0) if values.size else ():
-        run_job(job, memory, values)
+    for sweep in transfer.copy(Panels(element, 1), 0) if values.size else ():
+        run_sweep(sweep, memory, values)
     if scaled:
         values *= scales_of(header, memory)[..., None]
     return values
-
-
-def take_lines(header: Header, memory: Array, wanted: Array) -> Array:
-    """Some lines of one matrix, by their numbers."""
-    layout, (lines, depth) = header.layout, header.stored_shape
-    taken = layout.take(memory[header.data_offset : header.data_end], lines, depth, wanted)
-    if isinstance(layout, Blocks):
-        header = header._replace(shape=(len(wanted), depth), side="lhs")
-        memory = np.concatenate([memory[: header.data_offset], taken])
-        return read_lines(header, memory)
-    return taken * scales_of(header, memory)[wanted, None] if header.format == "int8" else taken
 
 
 def _transfer(source: Factor, shape: Shape) -> Transfer:

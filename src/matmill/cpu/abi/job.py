@@ -6,21 +6,21 @@ along each axis of the grid. An operand is usually an array, and its position an
 belongs to no array serves to count, say, an item's first row.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from matmill.jit.atomics import Atomic
-from matmill.jit.function import Function, Signature
-from matmill.jit.records import WORD, Field, Nested, Record
+from matmill.jit.function import Signature
+from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import i64, pointer
-from matmill.jit.values import Operand, Value
 
 MAX_OPERANDS = 128
+#: All the working memory that one thread ever has. Only the pages that it touches are backed.
+SCRATCH_BYTES = 12 << 20
+#: Some 50 ms, in cycles: how long Ctrl-C may have to wait.
+BETWEEN_SIGNALS = 150_000_000
 
-# The arrays of a call are known by their slots. These come before the caller's own.
+# The arrays of a job are known by their slots. These come before those that a step binds.
 JOB_SLOT, SCRATCH_SLOT, FIRST_SLOT = 0, 1, 2
 
-#: work(call, task, scratch, fresh). `fresh` says that the scratch holds nothing of this call.
+#: work(invocation, task, scratch, fresh). `fresh` says that the scratch holds nothing of this job.
 WORK = Signature((pointer, i64, pointer, i64))
 
 
@@ -32,11 +32,14 @@ class Integer(Record):
     value = Field()
 
 
-class Call(Record):
+class Invocation(Record):
     """What differs between two runs of one job."""
 
     #: Zero at the start, for a driver's own use.
     counter = Nested(Atomic)
+    #: Set by a job that finds an index out of range, with that index. It stops the program.
+    failed = Field()
+    culprit = Field()
     arrays = Nested(Address, MAX_OPERANDS)
 
 
@@ -51,8 +54,8 @@ class Job(Record):
     work = Field(pointer)
     tasks = Field()
     threads = Field()
-    #: The caller looks for signals after this many tasks. Zero: too brief to release the GIL.
-    tasks_between_signals = Field()
+    #: An estimate, by which the caller knows when to look for signals.
+    task_cycles = Field()
     items = Field()
     items_per_task = Field()
     rank = Field()
@@ -62,49 +65,3 @@ class Job(Record):
     origins = Field()
     axes = Field()
     details = Field()
-
-
-class Item:
-    """The current item of a task, inside a function with the signature `WORK`."""
-
-    def __init__(self, fn: Function) -> None:
-        call, self._task, self.scratch, self.fresh = fn.arguments
-        self.fn = fn
-        self.call = Call(call)
-        self.job = Job(self.call.arrays[JOB_SLOT].value)
-        self.details = self.job.address + self.job.details
-        self._offsets = Integer(fn.stack(MAX_OPERANDS * WORD))
-        self.addresses = Address(fn.stack(MAX_OPERANDS * WORD))
-
-    def address(self, operand: Operand) -> Value:
-        return self.addresses[operand].value
-
-    def number(self, operand: Operand) -> Value:
-        """The position of an operand that only counts."""
-        return self._offsets[operand].value
-
-    @contextmanager
-    def each(self) -> Iterator[None]:
-        """Loop over the items of the task."""
-        job = self.job
-        first = self._task * job.items_per_task
-        with self.fn.loop((first + job.items_per_task).at_most(job.items), start=first) as item:
-            self._locate(item)
-            yield
-
-    def _locate(self, item: Value) -> None:
-        fn, job, offsets = self.fn, self.job, self._offsets
-        operands, origins = job.operands, Origin(job.address + job.origins)
-        with fn.loop(operands) as operand:
-            offsets[operand].value = origins[operand].offset
-        rest = fn.variable(item)
-        with fn.loop(job.rank) as number:
-            axis = Integer(job.address + job.axes)[number * (operands + 1)]
-            index = rest.value % axis.value
-            rest.value //= axis.value
-            with fn.loop(operands) as operand:
-                offsets[operand].value += index * axis[operand + 1].value
-        with fn.loop(operands) as operand:
-            slot = origins[operand].slot
-            base = (slot == SCRATCH_SLOT).select(self.scratch, self.call.arrays[slot].value)
-            self.addresses[operand].value = base + offsets[operand].value

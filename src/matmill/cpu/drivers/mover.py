@@ -6,7 +6,8 @@ transposition it is a run of the source. Tables say where each lies, so either m
 
 from typing import Literal, NamedTuple
 
-from matmill.cpu.abi.job import WORK, Integer, Item
+from matmill.cpu.abi.job import WORK, Integer
+from matmill.cpu.drivers.item import Item
 from matmill.jit.atomics import finish_streaming
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa

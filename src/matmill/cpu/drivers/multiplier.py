@@ -3,11 +3,11 @@
 The driver knows no types. It calls the stage, dot and finish kernels that the job names.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from matmill.cpu.abi.job import WORK, Address, Integer, Item
+from matmill.cpu.abi.job import WORK, Address, Integer
 from matmill.cpu.abi.multiplication import (
     FINISH_OPERANDS,
     FIRST_COLUMN,
@@ -17,16 +17,21 @@ from matmill.cpu.abi.multiplication import (
     Held,
     Multiplication,
     Product,
+    Side,
     Source,
 )
 from matmill.cpu.abi.window import STAGE
+from matmill.cpu.drivers.item import Item
 from matmill.cpu.drivers.walk import Walk
 from matmill.cpu.kernels.finish import FINISH, BlockStrides
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import WORD
-from matmill.jit.types import f32, i64, pointer
+from matmill.jit.types import f32, i64
 from matmill.jit.values import Operand, Value
+
+#: A kernel's last argument, from a piece's first line and k in the window, and its destination.
+_ForPiece = Callable[[Value, Value, Value], Value]
 
 
 class Multiplier(NamedTuple):
@@ -53,7 +58,7 @@ class Multiplier(NamedTuple):
 
             complete = fn.variable(job.finish != 0)
             with fn.when(job.split != 0):
-                complete.value = item.call.counter.add(1) == job.split - 1
+                complete.value = item.invocation.counter.add(1) == job.split - 1
             with fn.when(complete.value):
                 with fn.loop(job.products) as index:
                     _Block(item, products[index], rows, columns).gather_sums()
@@ -80,8 +85,7 @@ class _Block:
         )
         for side, _, counter, lines in sides:
             with fn.when(self._is_stale(side.survey, counter)):
-                window = (item.number(counter), lines, 0, product.depth)
-                self._call(side.survey, window, item.address(side.surveyed), 0)
+                self._survey(side, (item.number(counter), lines, 0, product.depth))
         stale = [self._is_stale(side.stage, counter) for side, _, counter, _ in sides]
         # An empty sum is one chunk too.
         with fn.loop(end.at_least(1), start=first, step=product.chunk) as k:
@@ -91,7 +95,7 @@ class _Block:
                 with fn.when(needed):
                     part = (item.number(counter), lines, k, depth)
                     destination = item.address(place.operand) + chunk * place.chunk
-                    self._call(side.stage, part, destination, item.address(side.surveyed))
+                    self._stage(side, part, destination)
             walk = Walk(item, product, (self.rows, self.columns), k, depth)
             walk.sideways() if sideways else walk.downwards()
 
@@ -126,34 +130,43 @@ class _Block:
             held.matrix, held.first_line = matrix, first_line
         return stale.value
 
+    def _survey(self, side: Side, window: Sequence[Operand]) -> None:
+        def results_so_far(line: Value, k: Value, destination: Value) -> Value:
+            return (k > 0).select(destination, 0)
+
+        self._call(side.survey, window, self.item.address(side.surveyed), results_so_far)
+
+    def _stage(self, side: Side, window: Sequence[Operand], start: Value) -> None:
+        def scales(line: Value, k: Value, destination: Value) -> Value:
+            return self.item.address(side.surveyed) + line * f32.size
+
+        self._call(side.stage, window, start, scales)
+
     def _call(
-        self, source: Source, window: Sequence[Operand], destination: Value, scales: Operand
+        self, source: Source, window: Sequence[Operand], start: Value, last_argument: _ForPiece
     ) -> None:
         fn, staging, matrix = self.fn, source.staging, self.item.address(source.operand)
         with fn.branch(source.run == 0) as (whole, gathered):
             with whole:
-                fn.call(
-                    staging.kernel, STAGE, staging.address, matrix, *window, destination, scales
-                )
+                last = last_argument(fn.constant(i64, 0), fn.constant(i64, 0), start)
+                fn.call(staging.kernel, STAGE, staging.address, matrix, *window, start, last)
             with gathered:
-                self._gather(source, matrix, window, destination, fn.coerce(scales, pointer))
+                self._gather(source, window, start, last_argument)
 
     def _gather(
-        self, source: Source, matrix: Value, window: Sequence[Operand], start: Value, scales: Value
+        self, source: Source, window: Sequence[Operand], start: Value, last_argument: _ForPiece
     ) -> None:
         """Call the kernel on each rectangle that strides describe, in the order of k."""
-        fn, staging = self.fn, source.staging
+        fn, staging, matrix = self.fn, source.staging, self.item.address(source.operand)
         first_line, lines, first_k, depth = (fn.coerce(number, i64) for number in window)
         offsets = Integer(self.item.job.address + source.runs)
         with _pieces(fn, first_line, lines, source.line_run) as (line, outer, within, height):
             corner = matrix + outer * source.line_jump
             with _pieces(fn, first_k, depth, source.run) as (k, run, inside, width):
                 destination = start + (line * source.line_bytes + k * source.k_bytes)
-                # A survey is given its own results so far, and a stage those of the survey.
-                so_far = (k > 0).select(destination, 0)
-                given = (source.k_bytes == 0).select(so_far, scales + line * f32.size)
                 piece = (corner + offsets[run].value, within, height, inside, width)
-                fn.call(staging.kernel, STAGE, staging.address, *piece, destination, given)
+                last = last_argument(line, k, destination)
+                fn.call(staging.kernel, STAGE, staging.address, *piece, destination, last)
 
 
 @contextmanager

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from matmill.cpu.abi.job import WORK, Item
+from matmill.cpu.abi.job import WORK
 from matmill.cpu.abi.window import STAGE, Staging
+from matmill.cpu.drivers.item import Item
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Nested, Record

@@ -1,7 +1,7 @@
 """The driver's innermost loops: the dot kernel on every tile of a block, for one chunk of k."""
 
-from matmill.cpu.abi.job import Item
 from matmill.cpu.abi.multiplication import LEFTOVER, NARROW, NO_OPERAND, WIDE, Place, Product
+from matmill.cpu.drivers.item import Item
 from matmill.cpu.kernels.tile import DOT, DotCall
 from matmill.jit.values import Operand, Value
 

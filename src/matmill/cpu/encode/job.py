@@ -7,27 +7,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from matmill.cpu.abi.job import JOB_SLOT, MAX_OPERANDS, Job
+from matmill.cpu.abi.job import BETWEEN_SIGNALS, JOB_SLOT, MAX_OPERANDS, Job
+from matmill.cpu.schedule.tasks import TASKS_PER_THREAD
 from matmill.formats.elements import Array
 from matmill.jit.compiler import Kernel, address_of
 from matmill.layout.axes import Strides, ceil_div
 
-# All in cycles of one core.
-_WORTH_A_THREAD = 12_000  # Waking and joining a spinning worker takes about a quarter of this.
-_WORTH_THE_GIL = 12_000
+#: In cycles. Claiming a task takes about a fiftieth of this.
 _SHORTEST_TASK = 4_000
-_BETWEEN_SIGNALS = 150_000_000
-
-#: Enough for a thread that falls behind to be relieved of most of its share.
-TASKS_PER_THREAD = 16
 
 
-def threads_for(cycles: float, limit: int) -> int:
-    """How many threads that much work keeps busy."""
-    return max(1, min(limit, int(cycles / _WORTH_A_THREAD)))
+class EncodedJob(NamedTuple):
+    memory: Array
+    address: int
+    #: On one core, for all its tasks.
+    cycles: int
+    threads: int
+    #: The size of one more array, after its own, for sums that its threads share.
+    shared_bytes: int = 0
 
 
-class _Operand(NamedTuple):
+class _Cursor(NamedTuple):
+    """How an operand of the job moves through the grid."""
+
     slot: int
     offset: int
     strides: Strides
@@ -38,25 +40,26 @@ class Grid:
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self._lengths = lengths
-        self._operands: list[_Operand] = []
+        self._operands: list[_Cursor] = []
 
     def operand(self, slot: int, offset: int, strides: Strides | None = None) -> int:
         """Add an operand, and give its number. Without strides it is the same for every item."""
-        self._operands.append(_Operand(slot, offset, strides or (0,) * len(self._lengths)))
+        self._operands.append(_Cursor(slot, offset, strides or (0,) * len(self._lengths)))
         return len(self._operands) - 1
 
     def counter(self, strides: Strides, start: int = 0) -> int:
         return self.operand(JOB_SLOT, start, strides)
 
-    def job(self, driver: Kernel, details: bytes, cycles: float, threads: int) -> Array:
+    def job(self, driver: Kernel, details: bytes, cycles: float, threads: int) -> EncodedJob:
         """The job that runs `driver` on every item, in about `cycles` all told."""
         assert len(self._operands) <= MAX_OPERANDS
         items = math.prod(self._lengths)
         per_item = max(cycles, 1) / max(items, 1)
-        task_cycles = min(cycles / (TASKS_PER_THREAD * threads), _BETWEEN_SIGNALS / 8)
-        items_per_task = max(1, int(max(task_cycles, _SHORTEST_TASK) / per_item), items >> 30)
+        longest = min(cycles / (TASKS_PER_THREAD * threads), BETWEEN_SIGNALS / 8)
+        items_per_task = max(1, int(max(longest, _SHORTEST_TASK) / per_item), items >> 30)
         tasks = ceil_div(items, items_per_task)
-        between_signals = math.ceil(_BETWEEN_SIGNALS / (per_item * items_per_task))
+        threads = max(1, min(threads, tasks))
+        task_cycles = int(min(cycles / max(tasks, 1), BETWEEN_SIGNALS + 1))
 
         words = [word for operand in self._operands for word in operand[:2]]
         origins_size = 8 * len(words)
@@ -66,8 +69,8 @@ class Grid:
         header = Job.pack(
             work=address_of(driver),
             tasks=tasks,
-            threads=max(1, min(threads, tasks)),
-            tasks_between_signals=between_signals if cycles > _WORTH_THE_GIL else 0,
+            threads=threads,
+            task_cycles=task_cycles,
             items=items,
             items_per_task=items_per_task,
             rank=len(axes),
@@ -76,4 +79,5 @@ class Grid:
             origins=Job.size + len(details),
             axes=Job.size + len(details) + origins_size,
         )
-        return np.frombuffer(header + details + struct.pack(f"={len(words)}q", *words), np.uint8)
+        memory = np.frombuffer(header + details + struct.pack(f"={len(words)}q", *words), np.uint8)
+        return EncodedJob(memory, memory.ctypes.data, int(cycles), threads)

@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from matmill.cpu.abi import multiplication
-from matmill.cpu.abi.job import JOB_SLOT, SCRATCH_SLOT, Address, Job
+from matmill.cpu.abi.job import JOB_SLOT, SCRATCH_BYTES, SCRATCH_SLOT, Address, Job
 from matmill.cpu.abi.multiplication import (
     HELD_PER_PRODUCT,
     NO_OPERAND,
@@ -16,37 +16,38 @@ from matmill.cpu.abi.multiplication import (
 )
 from matmill.cpu.abi.window import Staging
 from matmill.cpu.drivers.multiplier import Multiplier
-from matmill.cpu.encode.job import Grid
+from matmill.cpu.encode.job import EncodedJob, Grid
 from matmill.cpu.kernels.finish import BlockStrides, Finish
 from matmill.cpu.kernels.stage import Stage
-from matmill.cpu.runtime.memory import SCRATCH_BYTES
-from matmill.cpu.runtime.pool import BASELINE
 from matmill.cpu.schedule.dots import dot_kernels, lookahead
 from matmill.cpu.schedule.method import Method
-from matmill.cpu.schedule.problem import DEPTH_SLOT, Factor, Gather, Product, View
+from matmill.cpu.schedule.problem import DEPTH_SLOT, Factor, Product, Surveyed, View
 from matmill.cpu.schedule.product import Plan
+from matmill.cpu.schedule.sharing import SharedRows, shared_rows
 from matmill.cpu.schedule.staging import Stager, plan_survey
 from matmill.expr.expression import ExpressionBuilder
-from matmill.formats.elements import Array
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.jit.compiler import Kernel, address_of
-from matmill.layout.axes import CACHE_LINE, Strides, ceil_div, offset_table, padded_pitch, round_up
+from matmill.jit.compiler import BASELINE, Kernel, address_of
+from matmill.layout.axes import (
+    CACHE_LINE,
+    Gather,
+    Strides,
+    ceil_div,
+    offset_table,
+    padded_pitch,
+    round_up,
+)
 
 _NOWHERE = Place.pack(operand=NO_OPERAND)
 _NO_SOURCE = Source.pack(held=-1)
+_NO_SIDE = Side.pack(survey=_NO_SOURCE, stage=_NO_SOURCE)
 
 
-class Encoded(NamedTuple):
-    job: Array
-    #: The size of one more array that each call must bring, for sums that threads share.
-    shared_bytes: int
-
-
-def encode(plan: Plan, free_slot: int) -> Encoded:
-    """`free_slot` is the first slot after the problem's own arrays."""
+def encode_product(plan: Plan, free_slot: int) -> EncodedJob:
+    """`free_slot` is the first slot after those that the plan names."""
     encoder = _Encoder(plan, free_slot)
-    return Encoded(encoder.job(), encoder.shared_bytes)
+    return encoder.job()._replace(shared_bytes=encoder.shared_bytes)
 
 
 class _Sums(NamedTuple):
@@ -67,6 +68,11 @@ class _Encoder:
     def __init__(self, plan: Plan, free_slot: int) -> None:
         self.plan, self.problem, self.blocks = plan, plan.problem, plan.blocks
         self.free_slot = free_slot
+        self.shared = {
+            number: (rows, slot)
+            for number, slot in plan.staged_before
+            if (rows := shared_rows(plan, number))
+        }
         self.shared_bytes = self.tables_offset = 0
         self.tables = b""
         self.scratch_used = round_up(HELD_PER_PRODUCT * len(plan.methods) * Held.size, CACHE_LINE)
@@ -80,7 +86,7 @@ class _Encoder:
         counts = ceil_div(self.rows, self.blocks.rows), ceil_div(self.columns, self.blocks.columns)
         self.grid = Grid((*self.batch, *self._in_order(*counts), self.segments))
 
-    def job(self) -> Array:
+    def job(self) -> EncodedJob:
         plan, problem, blocks = self.plan, self.problem, self.blocks
         still = (0,) * len(self.batch)
         self.grid.counter((*still, *self._in_order(blocks.rows, 0), 0))
@@ -96,8 +102,7 @@ class _Encoder:
                 finish_strides.append(BlockStrides.pack(row=each.final_stride))
             for surveyed, of_rows in problem.surveys:
                 size = surveyed.result.size
-                lines = blocks.rows if of_rows else blocks.columns
-                self.grid.operand(SCRATCH_SLOT, self._allocate(lines * size + CACHE_LINE))
+                self._place_survey(surveyed, blocks.rows if of_rows else blocks.columns)
                 finish_strides.append(BlockStrides.pack(row=0 if of_rows == plan.turned else size))
             for view in (*problem.operands, *problem.outputs):
                 self._moving(view)
@@ -124,10 +129,18 @@ class _Encoder:
 
     def _product(self, number: int, product: Product, method: Method, sums: _Sums) -> bytes:
         plan, problem, size = self.plan, self.problem, product.accumulator.size
-        lhs_side, lhs = self._lhs(product, method)
+        if number in self.shared:
+            lhs_side, lhs = _NO_SIDE, self._shared_lhs(*self.shared[number], method)
+        else:
+            lhs_side, lhs = self._lhs(product, method)
         rhs_side, rhs, next_block = self._rhs(product, method)
-        direct = [] if plan.finish else [*problem.outputs, *problem.operands]
-        out, addend = ([self._in_place(view, method) for view in direct] + [_NOWHERE] * 2)[:2]
+        out = addend = _NOWHERE
+        if (
+            not plan.finish
+        ):  # The dot kernel stores the result, and adds an operand if there is one.
+            out = self._in_place(problem.outputs[0], method)
+            if problem.operands:
+                addend = self._in_place(problem.operands[0], method)
 
         add = turn = None
         if method.segment < product.depth:
@@ -196,6 +209,23 @@ class _Encoder:
         final = offset + (segments * length if turns else 0)
         return _Sums(
             slot, offset, stride, step, length, final, down if self.plan.turned else across
+        )
+
+    def _place_survey(self, surveyed: Surveyed, lines: int) -> None:
+        result = surveyed.result
+        for number, (rows, slot) in self.shared.items():
+            if self.problem.products[number].lhs.surveyed == surveyed:
+                self._moving(rows.view(slot, result, result.size, rows.survey_offset))
+                return
+        self.grid.operand(SCRATCH_SLOT, self._allocate(lines * result.size + CACHE_LINE))
+
+    def _shared_lhs(self, rows: SharedRows, slot: int, method: Method) -> bytes:
+        line_bytes = rows.stage.destination.line_bytes
+        return Place.pack(
+            operand=self._moving(rows.view(slot, method.dot.lhs, rows.pitch)),
+            stride=rows.pitch,
+            next=rows.pitch * method.tile_rows,
+            chunk=line_bytes(method.chunk) - line_bytes(0),  # Less the slack at a row's end.
         )
 
     def _lhs(self, product: Product, method: Method) -> tuple[bytes, bytes]:
@@ -272,7 +302,7 @@ class _Encoder:
         factor = product.lhs if axis == -2 else product.rhs
         view, surveyed = factor.view, factor.surveyed
         if not (stage or surveyed):
-            return Side.pack(survey=_NO_SOURCE, stage=_NO_SOURCE)
+            return _NO_SIDE
         matrix = self.grid.operand(view.slot, view.offset, (*view.strides[:-2], 0, 0, 0))
 
         gather = self._gather(factor.gather, self.problem.shape[axis]) if factor.gather else {}

@@ -7,8 +7,12 @@ from typing import Any
 from matmill.cpu.runtime.memory import immortal
 from matmill.formats.elements import Array
 from matmill.jit.compiler import Kernel, address_of
+from matmill.jit.function import Signature
+from matmill.jit.types import i64, pointer
 
 _METH_FASTCALL = 0x80
+#: builtin(self, arguments, their count)
+FASTCALL = Signature((pointer, pointer, i64), pointer)
 
 
 def function_address(name: str, library: ctypes.CDLL = ctypes.pythonapi) -> int:

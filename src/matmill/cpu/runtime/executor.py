@@ -1,17 +1,38 @@
-"""The generated CPython builtin `run(job, scratch, *arrays)`, whose arguments are all ndarrays."""
+"""The generated CPython builtin `run(program, scratch, *arguments)`: job after job, to the end."""
 
 from typing import NamedTuple
 
-from matmill.cpu.abi.job import JOB_SLOT, SCRATCH_SLOT, WORK, Address, Call, Integer, Job
-from matmill.cpu.runtime.team import SPINS, Seat, Team, count_of, participate
+from matmill.cpu.abi.job import (
+    BETWEEN_SIGNALS,
+    FIRST_SLOT,
+    JOB_SLOT,
+    WORK,
+    Address,
+    Integer,
+    Invocation,
+    Job,
+)
+from matmill.cpu.abi.objects import Objects
+from matmill.cpu.abi.program import (
+    PROGRAM_ARGUMENT,
+    SCRATCH_ARGUMENT,
+    Binding,
+    ProgramHead,
+    StepRecord,
+)
+from matmill.cpu.runtime.cpython import FASTCALL
+from matmill.cpu.runtime.team import SPINS, Team, count_of, participate
 from matmill.jit.atomics import Atomic, float_mode, pause
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.records import WORD, Field, Nested, Record
+from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import boolean, i32, i64, pointer
 from matmill.jit.values import Value
+from matmill.layout.axes import CACHE_LINE
 
 _TAKES_POINTER = Signature((pointer,))
+_GIVES_POINTER = Signature((), pointer)
+_CALL_ONE = Signature((pointer, pointer), pointer)
 
 
 class Pool(Record):
@@ -24,7 +45,10 @@ class Pool(Record):
     #: A lock that is never released: waiting for it is a portable way to nap.
     bed = Field(pointer)
     none = Field(pointer)
+    ndarray = Field(pointer)
     Py_IncRef = Field(pointer)
+    Py_DecRef = Field(pointer)
+    PyLong_FromLongLong = Field(pointer)
     PyObject_CallOneArg = Field(pointer)
     PyErr_CheckSignals = Field(pointer)
     PyEval_SaveThread = Field(pointer)
@@ -39,85 +63,110 @@ class Pool(Record):
     team = Nested(Team)
 
 
-class Entry(NamedTuple):
+class Executor(NamedTuple):
     isa: Isa
-    #: The size of an object's header, after which an ndarray keeps the address of its data.
-    header: int
+    objects: Objects
 
     @property
     def signature(self) -> Signature:
-        return Signature((pointer, pointer, i64), pointer)  # METH_FASTCALL
+        return FASTCALL
 
     def generate(self, fn: Function) -> Value:
-        objects = Address(fn.arguments[1])
-        pool, job = Pool(self._data(fn.arguments[0])), Job(self._data(objects[JOB_SLOT].value))
-        alone = Team(fn.stack(Team.size + Seat.size))
-        result = fn.variable(pool.none)
+        run = _Run(fn, self.objects)
+        run.hire()
+        with fn.when(~run.raised.value):
+            run.steps()
+        with fn.when(~run.raised.value):
+            fn.call(run.pool.Py_IncRef, _TAKES_POINTER, run.pool.none)
+        return run.raised.value.select(0, run.pool.none)
 
-        with fn.branch(job.tasks_between_signals == 0) as (brief, long):
-            with brief:
-                scratch = self._begin(fn, alone.call)
-                with fn.loop(job.tasks) as task:
-                    fn.call(
-                        job.work, WORK, alone.call.address, task, scratch, (task == 0).cast(i64)
-                    )
-                fn.call(pool.Py_IncRef, _TAKES_POINTER, pool.none)
-            with long:
-                with fn.branch(job.threads > pool.threads) as (short_handed, staffed):
-                    with short_handed:  # Gives a reference to None, or null with an exception.
-                        call_one = Signature((pointer, pointer), pointer)
-                        result.value = fn.call(
-                            pool.PyObject_CallOneArg, call_one, pool.hire, objects.value
-                        )
-                    with staffed:
-                        fn.call(pool.Py_IncRef, _TAKES_POINTER, pool.none)
-                with fn.when(result.value != 0):
-                    result.value = self._lead(fn, pool, job, alone).select(0, pool.none)
-        return result.value
 
-    def _data(self, array: Value) -> Value:
-        return (array + self.header).load(pointer)
+class _Run:
+    """One call of the builtin, on the caller's thread."""
 
-    def _begin(self, fn: Function, call: Call) -> Value:
-        """Describe this call in `call`, and give the caller's scratch."""
-        _, objects, count = fn.arguments
-        Integer(call.counter.address).value = 0
-        with fn.loop(count) as slot:
-            call.arrays[slot].value = self._data((objects + slot * WORD).load(pointer))
-        return call.arrays[SCRATCH_SLOT].value
+    def __init__(self, fn: Function, objects: Objects) -> None:
+        self.fn, self.objects, self.arguments = fn, objects, Address(fn.arguments[1])
+        self.pool = Pool(objects.array(fn.arguments[0]).data)
+        self.program = ProgramHead(objects.array(self.arguments[PROGRAM_ARGUMENT].value).data)
+        self.scratch = objects.array(self.arguments[SCRATCH_ARGUMENT].value).data
+        #: Whether a Python exception is set.
+        self.raised = fn.variable(fn.constant(boolean, 0))
+        self.thread_state = fn.variable(fn.constant(pointer, 0))
+        self.since_signals = fn.variable(0)
 
-    def _lead(self, fn: Function, pool: Pool, job: Job, alone: Team) -> Value:
-        """Run the job without the GIL, with the workers if they are free. True if interrupted."""
-        pooled = fn.variable(job.threads > 1)
-        with fn.when(pooled.value):
-            pooled.value = pool.busy.replace(0, 1)
-        team = Team(pooled.value.select(pool.team.address, alone.address))
-        threads = pooled.value.select(job.threads.at_most(pool.threads), 1)
-        scratch = self._begin(fn, team.call)
+    def hire(self) -> None:
+        fn, pool = self.fn, self.pool
+        with fn.when(self.program.threads > pool.threads):
+            program = self.arguments[PROGRAM_ARGUMENT].value
+            self._check(fn.call(pool.PyObject_CallOneArg, _CALL_ONE, pool.hire, program))
+
+    def steps(self) -> None:
+        fn, pool, program = self.fn, self.pool, self.program
+        steps = StepRecord(program.address + program.first_step)
+        own, number = Invocation(fn.stack(Invocation.size)), fn.variable(0)
+        own.failed = 0
+        with fn.when(program.releases_gil != 0):
+            self.thread_state.value = fn.call(pool.PyEval_SaveThread, _GIVES_POINTER)
+
+        with fn.repeat(
+            lambda: (number.value < program.steps) & (own.failed == 0) & ~self.raised.value
+        ):
+            step = steps[number.value]
+            pooled = fn.variable(Job(step.job).threads > 1)
+            with fn.when(pooled.value):
+                pooled.value = pool.busy.replace(0, 1)
+            self._bind(
+                step, Invocation(pooled.value.select(pool.team.invocation.address, own.address))
+            )
+            with fn.branch(pooled.value) as (together, alone):
+                with together:
+                    self._lead(Job(step.job))
+                with alone:
+                    self._work_alone(Job(step.job), own)
+            number.value += 1
+
+        with fn.when(program.releases_gil != 0):
+            fn.call(pool.PyEval_RestoreThread, _TAKES_POINTER, self.thread_state.value)
+        with fn.when((own.failed != 0) & ~self.raised.value):
+            self._complain(steps[number.value - 1], own.culprit)
+
+    def _bind(self, step: StepRecord, invocation: Invocation) -> None:
+        bindings = Binding(self.program.address + step.first_binding)
+        Integer(invocation.counter.address).value = 0
+        invocation.arrays[JOB_SLOT].value = step.job
+        with self.fn.loop(step.bindings) as number:
+            binding = bindings[number]
+            argument = self.arguments[binding.argument].value
+            start = self.objects.memory(argument, self.pool.ndarray).data
+            is_arena = binding.argument == self.program.arena
+            skipped = is_arena.select(-start.as_integer() & CACHE_LINE - 1, 0)
+            invocation.arrays[number + FIRST_SLOT].value = start + (skipped + binding.offset)
+
+    def _work_alone(self, job: Job, invocation: Invocation) -> None:
+        fn = self.fn
+        with fn.loop(job.tasks) as task:
+            fresh = self._look_for_signals(job) | (task == 0)
+            with fn.when(~self.raised.value):
+                fn.call(job.work, WORK, invocation.address, task, self.scratch, fresh.cast(i64))
+
+    def _lead(self, job: Job) -> None:
+        """Do the job with the workers, and then let go of them."""
+        fn, pool, team = self.fn, self.pool, self.pool.team
+        threads = job.threads.at_most(pool.threads)
         team.threads, team.float_mode = threads, float_mode(fn)
         team.done.exchange(0)
-
-        release_gil = Signature((), pointer)
-        state = fn.call(pool.PyEval_SaveThread, release_gil)
         with fn.loop(threads) as number:
             first, end = job.tasks * number // threads, job.tasks * (number + 1) // threads
             team.seat(number).tasks.exchange(first | end << 32)
-        borrowed = self._call_helpers(fn, pool, team, threads)
+        borrowed = self._call_helpers(threads)
 
-        interrupted = fn.variable(fn.constant(boolean, 0))
+        def before_task(done: Value) -> Value:
+            looked = self._look_for_signals(job)
+            with fn.when(self.raised.value), fn.loop(threads) as number:
+                team.done.add(count_of(team.seat(number).tasks.exchange(0)))
+            return looked | (done == 0)
 
-        def look_for_signals(done: Value) -> Value:
-            # A handler may multiply too, so afterwards nothing in the scratch can be trusted.
-            due = done % job.tasks_between_signals == 0
-            with fn.when(due & (done > 0) & ~interrupted.value):
-                fn.call(pool.PyEval_RestoreThread, _TAKES_POINTER, state)
-                interrupted.value = fn.call(pool.PyErr_CheckSignals, Signature((), i32)) != 0
-                fn.call(pool.PyEval_SaveThread, release_gil)
-                with fn.when(interrupted.value), fn.loop(threads) as number:
-                    team.done.add(count_of(team.seat(number).tasks.exchange(0)))
-            return due
-
-        participate(fn, team, fn.constant(i64, 0), scratch, look_for_signals)
+        participate(fn, team, fn.constant(i64, 0), self.scratch, before_task)
         with fn.when(borrowed):
             fn.call(pool.GOMP_parallel_end, Signature(()))
         spins = fn.variable(0)
@@ -127,13 +176,11 @@ class Entry(NamedTuple):
             with fn.when(spins.value > SPINS // 8):  # The worker may be waiting for this very core.
                 nap = Signature((pointer, i64, i32), i32)
                 fn.call(pool.PyThread_acquire_lock_timed, nap, pool.bed, 20, 0)
-        with fn.when(pooled.value):
-            pool.busy.exchange(0)
-        fn.call(pool.PyEval_RestoreThread, _TAKES_POINTER, state)
-        return interrupted.value
+        pool.busy.exchange(0)
 
-    def _call_helpers(self, fn: Function, pool: Pool, team: Team, threads: Value) -> Value:
+    def _call_helpers(self, threads: Value) -> Value:
         """Start OpenMP's team if it is to be used and large enough, and tell. Else wake workers."""
+        fn, pool, team = self.fn, self.pool, self.pool.team
         borrowed = fn.variable((threads > 1) & (pool.guest != 0))
         with fn.when(borrowed.value):
             available = fn.call(pool.omp_get_max_threads, Signature((), i32))
@@ -149,3 +196,28 @@ class Entry(NamedTuple):
                 with fn.when(seat.asleep.exchange(0) != 0):
                     fn.call(pool.PyThread_release_lock, _TAKES_POINTER, seat.lock)
         return borrowed.value
+
+    def _look_for_signals(self, job: Job) -> Value:
+        """Run Python's handlers if it is time, and tell. One may multiply, and so use the scratch."""
+        fn, pool = self.fn, self.pool
+        due = (self.since_signals.value > BETWEEN_SIGNALS) & ~self.raised.value
+        with fn.when(due):  # A program that keeps the GIL never runs for so long.
+            fn.call(pool.PyEval_RestoreThread, _TAKES_POINTER, self.thread_state.value)
+            self.raised.value = fn.call(pool.PyErr_CheckSignals, Signature((), i32)) != 0
+            fn.call(pool.PyEval_SaveThread, _GIVES_POINTER)
+            self.since_signals.value = 0
+        self.since_signals.value += job.task_cycles
+        return due
+
+    def _complain(self, step: StepRecord, culprit: Value) -> None:
+        fn, pool = self.fn, self.pool
+        index = fn.call(pool.PyLong_FromLongLong, Signature((i64,), pointer), culprit)
+        with fn.when(index != 0):
+            fn.call(pool.PyObject_CallOneArg, _CALL_ONE, step.complaint, index)
+        self._check(index)
+        self.raised.value = fn.constant(boolean, 1)
+
+    def _check(self, reference: Value) -> None:
+        """Give up a new reference, which is null after an exception."""
+        self.raised.value = reference == 0
+        self.fn.call(self.pool.Py_DecRef, _TAKES_POINTER, reference)

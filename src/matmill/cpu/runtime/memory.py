@@ -6,10 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from matmill.cpu.abi.job import SCRATCH_BYTES
 from matmill.formats.elements import Array
-
-#: All the working memory that one thread ever has. Only the pages that it touches are backed.
-SCRATCH_BYTES = 12 << 20
 
 _ALIGNMENT = 128
 _HUGE_PAGE = 2 << 20

@@ -1,4 +1,4 @@
-"""The process's one pool of workers, and the builtin that runs jobs on it."""
+"""The process's one pool of workers, and the builtin that runs programs on it."""
 
 import ctypes
 import os
@@ -8,17 +8,14 @@ from functools import cache
 
 import numpy as np
 
-from matmill.cpu.abi.job import Job
+from matmill.cpu.abi.objects import Objects
+from matmill.cpu.abi.program import ProgramHead
 from matmill.cpu.runtime.cpython import builtin, function_address, held_lock
-from matmill.cpu.runtime.executor import Entry, Pool
+from matmill.cpu.runtime.executor import Executor, Pool
 from matmill.cpu.runtime.memory import aligned_bytes, immortal, new_scratch
 from matmill.cpu.runtime.team import MAX_THREADS, Guest, Seat, Worker
 from matmill.formats.elements import Array
-from matmill.jit.compiler import HOST_ARCH, address_of
-from matmill.jit.isa import Isa
-
-#: Code that only keeps books needs no extensions, and so serves every target.
-BASELINE = Isa(HOST_ARCH)
+from matmill.jit.compiler import BASELINE, address_of
 
 _OPENMP = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_max_threads")
 _first_process = os.getpid()
@@ -41,13 +38,18 @@ class _Workers:
         self.memory[:] = 0
         functions = {name: function_address(name) for name in vars(Pool) if name.startswith("Py")}
         pool = Pool.pack(
-            threads=1, hire=id(self._hire), bed=held_lock(), none=id(None), **functions
+            threads=1,
+            hire=id(self._hire),
+            bed=held_lock(),
+            none=id(None),
+            ndarray=id(np.ndarray),
+            **functions,
         )
         self._write(0, pool)
 
-    def hire(self, job: Array) -> None:
-        """Start the workers that `job` wants, or as many as the system allows."""
-        wanted = int(job[Job.offset_of("threads") :][:8].view(np.int64)[0])
+    def hire(self, program: Array) -> None:
+        """Start the workers that `program` wants, or as many as the system allows."""
+        wanted = int(program[ProgramHead.offset_of("threads") :][:8].view(np.int64)[0])
         serve = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(address_of(Worker(BASELINE)))
         team = self.memory.ctypes.data + Pool.offset_of("team")
         with self._hiring:
@@ -88,8 +90,8 @@ def _workers() -> _Workers:
 
 @cache
 def runner() -> Callable[..., None]:
-    """The builtin `run(job, scratch, *arrays)`."""
-    return builtin("run", Entry(BASELINE, object.__basicsize__), _workers().memory)
+    """The builtin `run(program, scratch, *arguments)`."""
+    return builtin("run", Executor(BASELINE, Objects()), _workers().memory)
 
 
 @cache

@@ -1,15 +1,15 @@
 """How threads share a job, in generated code.
 
 Each participant has a seat with a range of tasks. It takes tasks from the front of its own range,
-and then from the back of the others'. It reads the call only after it has claimed a task, and
-reports its tasks only when it leaves, so the call cannot change under it. A worker that comes late
+and then from the back of the others'. It reads the invocation only after it has claimed a task, and
+reports its tasks only when it leaves, so that cannot change under it. A worker that comes late
 finds empty ranges, or tasks of a newer job that it may just as well do.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matmill.cpu.abi.job import JOB_SLOT, WORK, Call, Integer, Job
+from matmill.cpu.abi.job import JOB_SLOT, WORK, Integer, Invocation, Job
 from matmill.jit.atomics import Atomic, float_mode, pause, set_float_mode
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
@@ -40,7 +40,7 @@ class Seat(Record):
 
 
 class Team(Record):
-    """The threads on one call. Their seats follow this record."""
+    """The threads on one job. Their seats follow this record."""
 
     done = Nested(Atomic)
     #: How many of OpenMP's threads have come.
@@ -48,8 +48,8 @@ class Team(Record):
     padding = Nested(Integer, 14)
     threads = Field()
     float_mode = Field()
-    call = Nested(Call)
-    more_padding = Nested(Integer, 13)
+    invocation = Nested(Invocation)
+    more_padding = Nested(Integer, 11)
 
     def seat(self, number: Value | int) -> Seat:
         return Seat(self.address + Team.size)[number]
@@ -68,8 +68,8 @@ def participate(
             with fn.when(tasks.replace(seen.value, seen.value + own.select(1, -1 << 32))):
                 task = own.select(seen.value & 0xFFFFFFFF, (seen.value >> 32) - 1)
                 fresh = before(done.value).cast(i64)
-                job = Job(team.call.arrays[JOB_SLOT].value)
-                fn.call(job.work, WORK, team.call.address, task, scratch, fresh)
+                job = Job(team.invocation.arrays[JOB_SLOT].value)
+                fn.call(job.work, WORK, team.invocation.address, task, scratch, fresh)
                 done.value += 1
             seen.value = tasks.read()
     with fn.when(done.value > 0):

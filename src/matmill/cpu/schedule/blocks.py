@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matmill.cpu.encode.job import TASKS_PER_THREAD
-from matmill.cpu.runtime.memory import SCRATCH_BYTES
+from matmill.cpu.abi.job import SCRATCH_BYTES
 from matmill.cpu.schedule.method import SMALL_SIDE, Method
 from matmill.cpu.schedule.problem import Problem
+from matmill.cpu.schedule.tasks import TASKS_PER_THREAD
 from matmill.layout.axes import ceil_div, round_up
 from matmill.targets.host import Caches
 

@@ -8,11 +8,11 @@ from matmill.expr.expression import Expression
 from matmill.formats.elements import flipped
 from matmill.formats.header import Layout
 from matmill.jit.types import Type, i8
-from matmill.layout.axes import Axis, Shape, Strides, merge_axes
+from matmill.layout.axes import Axis, Gather, Shape, Strides, merge_axes
 
 
 class View(NamedTuple):
-    """An array of the call, with a stride for each axis of the result: (*batch, rows, columns)."""
+    """An array of the job, with a stride for each axis of the result: (*batch, rows, columns)."""
 
     slot: int
     element: Type
@@ -31,17 +31,6 @@ class Surveyed(NamedTuple):
     result: Type
     #: Its place among the problem's surveys.
     number: int
-
-
-class Gather(NamedTuple):
-    """How a factor's k, and perhaps its lines, span more axes than its own strides describe."""
-
-    #: The length of the innermost axis of k, and the others as (length, stride), outermost first.
-    run: int
-    outer: tuple[tuple[int, int], ...]
-    #: The same for the lines, of which there may be one more axis. Only lhs may have it.
-    line_run: int = 0
-    line_jump: int = 0
 
 
 class Factor(NamedTuple):

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from matmill.cpu.encode.job import threads_for
 from matmill.cpu.kernels.finish import Finish
 from matmill.cpu.schedule.blocks import Blocking, choose_blocks
 from matmill.cpu.schedule.method import Method, choose_method
 from matmill.cpu.schedule.problem import Problem, View
+from matmill.cpu.schedule.tasks import threads_for
 from matmill.formats.strided import Strided
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
@@ -30,8 +30,11 @@ class Plan:
     turned: bool
     #: Whether the dot kernel's tiles are the matrices of the last batch axis.
     stacked: bool
+    thread_limit: int
     threads: int
     cycles: float
+    #: For each product whose lhs was staged beforehand, by its number, the slot that brings it.
+    staged_before: tuple[tuple[int, int], ...] = ()
 
 
 class _Candidate(NamedTuple):
@@ -62,7 +65,17 @@ def plan_product(problem: Problem, target: Target, caches: Caches, thread_limit:
         blocks = choose_blocks(problem, methods, direct, threads, cycles, caches)
     finish = None if direct else _finish(problem, turned, target)
     return Plan(
-        target, problem, transposed, methods, blocks, finish, turned, stacked, threads, cycles
+        target,
+        problem,
+        transposed,
+        methods,
+        blocks,
+        finish,
+        turned,
+        stacked,
+        thread_limit,
+        threads,
+        cycles,
     )
 
 

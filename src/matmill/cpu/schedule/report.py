@@ -1,17 +1,29 @@
 """A plan in words."""
 
+import math
+from typing import TypeAlias
+
+from matmill.cpu.drivers.picker import Checker, Picker
+from matmill.cpu.kernels.block_stage import QuantizeGroups
+from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.schedule.dots import dot_kernels
+from matmill.cpu.schedule.lookup import Lookup
 from matmill.cpu.schedule.problem import Factor
 from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.staging import Stager
 from matmill.cpu.schedule.tiling import Tiling
+from matmill.cpu.schedule.transfer import Sweep
 from matmill.formats.blocks import Blocks
 from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
 from matmill.layout.axes import ceil_div
 
+AnyPlan: TypeAlias = Plan | Tiling | Sweep | Lookup
 
-def facts(plan: Plan | Tiling) -> list[tuple[str, str]]:
+
+def facts(plan: AnyPlan) -> list[tuple[str, str]]:
+    if isinstance(plan, Sweep | Lookup):
+        return [_gist(plan), ("threads", str(plan.threads))]
     if isinstance(plan, Tiling):
         mover = plan.mover
         stores = "streamed" if mover.streams else "stored"
@@ -29,14 +41,18 @@ def facts(plan: Plan | Tiling) -> list[tuple[str, str]]:
         ("result", f"{stack}{problem.rows} x {problem.columns}{how}"),
     ]
     sides = ("b", "a") if plan.transposed else ("a", "b")
-    for product, method in zip(problem.products, plan.methods, strict=True):
+    for number, (product, method) in enumerate(zip(problem.products, plan.methods, strict=True)):
+        shared = number in dict(plan.staged_before)
         segments = ceil_div(max(product.depth, 1), method.segment)
         cuts = f"chunks of {method.chunk}" + (f" in {segments} segments" if segments > 1 else "")
         lanes = "along k" if method.inner else "across columns"
         rows += [
             ("product", f"k = {product.depth} in {cuts}, by {method.dot}"),
             ("  tile", f"{method.tile_rows} x {method.tile_columns * method.span}, lanes {lanes}"),
-            (f"  {sides[0]}", _source(product.lhs, method.stage_lhs)),
+            (
+                f"  {sides[0]}",
+                "staged by an earlier step" if shared else _source(product.lhs, method.stage_lhs),
+            ),
             (f"  {sides[1]}", _source(product.rhs, method.stage_rhs)),
         ]
     size = f"{min(blocks.rows, problem.rows)} x {min(blocks.columns, problem.columns)}"
@@ -49,8 +65,38 @@ def facts(plan: Plan | Tiling) -> list[tuple[str, str]]:
     ]
 
 
-def kernels(plan: Plan | Tiling) -> list[Kernel]:
+def summary(plan: AnyPlan) -> str:
+    """One line."""
+    if isinstance(plan, Sweep | Lookup):
+        return " ".join(_gist(plan))
+    if isinstance(plan, Tiling):
+        return str(plan.permutation)
+    problem = plan.problem
+    size = " x ".join(map(str, problem.shape))
+    depths = ", ".join(str(product.depth) for product in problem.products)
+    return f"product {size}, k = {depths}" if depths else f"element-wise {size}"
+
+
+def _gist(plan: Sweep | Lookup) -> tuple[str, str]:
+    if isinstance(plan, Sweep):
+        lines = f"{math.prod(plan.transfer.shape[:-2]) * len(plan.lines)} lines"
+        size = f"{lines} of {plan.transfer.shape[-1]}"
+        if isinstance(plan.kernel, Stage | QuantizeGroups):
+            return "stage", f"{size}, {_source(plan.transfer.source, plan.kernel)}"
+        return "survey", size
+    indices = f"{plan.indices.length} indices into {plan.entries}"
+    if isinstance(plan.driver, Checker):
+        return "check", indices
+    stores = isinstance(plan.driver, Picker) and plan.driver.into_table
+    return "store" if stores else "look up", f"{indices}, in runs of {plan.run.length}"
+
+
+def kernels(plan: AnyPlan) -> list[Kernel]:
     """The dot kernels, then those that stage and finish."""
+    if isinstance(plan, Sweep):
+        return [plan.kernel]
+    if isinstance(plan, Lookup):
+        return [plan.driver, plan.packed.stage] if plan.packed else [plan.driver]
     if isinstance(plan, Tiling):
         return [plan.mover]
     dots = [kernel for number in range(len(plan.methods)) for kernel in dot_kernels(plan, number)]

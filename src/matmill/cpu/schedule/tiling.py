@@ -7,21 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from matmill.cpu.abi.job import FIRST_SLOT
-from matmill.cpu.drivers.mover import Fill, Move, Mover
-from matmill.cpu.encode.job import Grid, threads_for
-from matmill.formats.elements import Array
-from matmill.jit.records import WORD
+from matmill.cpu.drivers.mover import Fill, Mover
+from matmill.cpu.schedule.tasks import threads_for
 from matmill.jit.types import Type
-from matmill.layout.axes import CACHE_LINE, Axis, ceil_div, offset_table, padded_pitch, round_up
+from matmill.layout.axes import CACHE_LINE, Axis, ceil_div, offset_table, round_up
 from matmill.layout.permutation import DESTINATION, SOURCE, Permutation
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
 #: A shorter run that both arrays share is moved as one item: in cache, and beyond it.
-_LARGEST_ITEM = {False: 96, True: 512}
+LARGEST_ITEM = {False: 96, True: 512}
 #: Larger squares would only spill.
-_LONGEST_SIDE = 32
+LONGEST_SIDE = 32
 _MOST_INTERLEAVED = 7
 _TILE_BYTES = 16 << 10
 #: A transposed tile's runs in the source and the destination: in cache, and beyond it.
@@ -65,7 +62,7 @@ class Span(NamedTuple):
         """Of each item, after a margin with those that come before the tile."""
         axes = (self.axes[-1]._replace(length=self.block), *reversed(self.axes[:-1]))
         own = np.frombuffer(offset_table((n, strides[array]) for n, strides in axes), np.int64)
-        before = np.resize(own[::-1], _LONGEST_SIDE)[::-1] - self.blocks.strides[array]
+        before = np.resize(own[::-1], LONGEST_SIDE)[::-1] - self.blocks.strides[array]
         return before.tobytes() + own.tobytes()
 
 
@@ -91,7 +88,7 @@ def plan_tiling(
     length, strides = permutation.axes[-1]
     if (
         strides == permutation.sizes
-        and length * strides[0] <= _LARGEST_ITEM[streams]
+        and length * strides[0] <= LARGEST_ITEM[streams]
         and not conversion
     ):
         permutation = permutation.widened(length)
@@ -101,43 +98,6 @@ def plan_tiling(
     mover = Mover(target, fill, size, side, conversion, dense, streams)
     cycles = moved / _BYTES_PER_CYCLE + (permutation.items if fill == "gathered" else 0)
     return Tiling(permutation, mover, rows, columns, cycles, threads_for(cycles, thread_limit))
-
-
-def encode_tiling(tiling: Tiling) -> Array:
-    """The job, which takes the source and then the destination."""
-    permutation, mover, rows, columns = (
-        tiling.permutation,
-        tiling.mover,
-        tiling.rows,
-        tiling.columns,
-    )
-    others = [axis for axis in permutation.axes if axis not in (*rows.axes, *columns.axes)]
-    steps = (rows.blocks, columns.blocks)
-    grid, still = Grid([axis.length for axis in (*others, *steps)]), (0,) * len(others)
-    grid.counter((*still, rows.tile, 0))
-    grid.counter((*still, 0, columns.tile))
-    for array in (SOURCE, DESTINATION):
-        strides = tuple(axis.strides[array] for axis in (*others, *steps))
-        grid.operand(FIRST_SLOT + array, permutation.offsets[array], strides)
-
-    by_column = b"" if mover.fill in ("direct", "deinterleaved") else columns.offsets(SOURCE)
-    tables = (by_column, rows.offsets(SOURCE), rows.offsets(DESTINATION))
-    pitch = padded_pitch(round_up(columns.tile, max(mover.side, 4)) * mover.size)
-    start = Move.size + _LONGEST_SIDE * WORD
-    move = Move.pack(
-        rows=rows.length,
-        columns=columns.length,
-        tile_rows=rows.tile,
-        tile_columns=columns.tile,
-        buffer=_LONGEST_SIDE * pitch + 4 * _LARGEST_ITEM[True],
-        pitch=pitch,
-        step=permutation.axes[-1].strides[DESTINATION],
-        following=next((a.strides[SOURCE] for a in reversed((*others, *steps)) if a.length > 1), 0),
-        source_columns=start,
-        source_rows=start + len(tables[0]),
-        destination_rows=start + len(tables[0]) + len(tables[1]),
-    )
-    return grid.job(mover, b"".join([move, *tables]), tiling.cycles, tiling.threads)
 
 
 def _choose(
@@ -163,7 +123,7 @@ def _choose(
             columns = Span.of([inner], in_tile // across.length, CACHE_LINE)
             return "deinterleaved", across.length, Span((across,), across.length), columns
 
-        most = {3: 4, 6: 2}.get(size) or min(lanes, _LONGEST_SIDE)
+        most = {3: 4, 6: 2}.get(size) or min(lanes, LONGEST_SIDE)
         wanted = [max(run // size, most, 8) for run in _RUNS[streams]]
         read, apart = _share(read, written, wanted)
         side = min(most, 1 << min(_items(read), _items(apart)).bit_length() - 1)

@@ -1,157 +1,128 @@
 """The decorator."""
 
-import copy
 import functools
-import itertools
+import inspect
 import sys
+import threading
 import types
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, overload
 
-import numpy as np
+from matmill.api.explain import Description, Explainable
+from matmill.api.prepared import Report
+from matmill.frontends.numpy import outs
+from matmill.frontends.numpy.reach import Reach, Wrapping
+from matmill.frontends.numpy.recorder import NotFused
+from matmill.frontends.numpy.stand_ins import Tracing, apply, is_stand_in
+from matmill.frontends.numpy.tape import Stale, Trace
+from matmill.frontends.numpy.tracing import Obstacle, TracedCall
+from matmill.frontends.numpy.trees import leaves
 
-from matmill.arguments import as_array, as_output
-from matmill.cpu.schedule.problem import Problem
-from matmill.formats.elements import Array
-from matmill.frontends.numpy.trees import flatten, unflatten
-from matmill.graph.products import check_kind
-from matmill.ops.fusion.recorder import Recorder, TooLong
-from matmill.ops.fusion.region import Outs
-from matmill.ops.fusion.script import Script, Stale, kind_of
-from matmill.ops.fusion.traced import BranchError, Traced, Untraceable, is_traced, is_value, node_of
-from matmill.ops.launch import Memo
-from matmill.weights.packed import Packed
-
-T = TypeVar("T")
-
-#: Traces for one kind of arguments, which differ in the sizes or numbers that they were tied to.
-_MOST_VARIANTS = 32
-_USUAL = frozenset({np.ndarray, Packed, float, int})
+#: A call that suits none of a function's traces has tried them all.
+_MOST_TRACES = 32
+#: With more, an integer among the attributes may be what changes, so those get stand-ins too.
+_FEW_TRACES = 2
 
 
-class _Trace(NamedTuple):
-    script: Script
-    #: Of the result.
-    structure: Hashable
+class Fused(Explainable, Wrapping):
+    """A function that runs as a program. See `fuse`."""
 
+    def __init__(self, function: Callable[..., Any], strict: bool = False) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._strict, self._has_own_out = strict, _has_out(function)
+        #: The latest first. Other threads may be going through them, so they are only replaced.
+        self._traces: tuple[Trace, ...] = ()
+        self._obstacles: tuple[Obstacle, ...] = ()
 
-class _Arguments(NamedTuple):
-    """A call's leaves: those that a trace stands for, and the rest, to which it is tied."""
-
-    values: Sequence[Any]
-    fixed: dict[int, Any]
-    structure: Hashable
-
-    def filled(self, values: Sequence[Any]) -> Any:
-        leaves = list(values)
-        for place, value in self.fixed.items():
-            leaves.insert(place, value)
-        return unflatten(leaves, self.structure)
-
-
-class Fused:
-    """A function whose element-wise work is done on each block of its products. See `fuse`."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function)
-        self._function = function
-        #: By the arguments' kinds: a list of traces, or why there can be none.
-        self._traces = Memo()
-
-    def __call__(self, *arguments: Any, out: Any = None, **options: Any) -> Any:
-        if out is None and not options:
-            # The usual call, for which every tenth of a microsecond counts.
-            traces = self._traces.get((*map(kind_of, arguments),))
-            if type(traces) is list:
-                script, structure = traces[0]
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        if Tracing.thread and Tracing.thread == threading.get_ident():
+            return self._body(*arguments, **options)  # It is part of another function's trace.
+        if (
+            options
+            and type(options.get("out")) is not _Outs
+            and (given := self._take_outs(options))
+        ):
+            return outs.substituted(self(*arguments, **options), given)
+        for trace in self._traces:
+            if (values := trace.pattern.match(arguments, options)) is not None:
                 try:
-                    results = script.run(arguments)
-                    if structure is None and type(results[0]) is np.ndarray and results[0].ndim:
-                        return results[0]
-                    return _returned(results, structure, ())
+                    result = trace.play(values)
                 except Stale:
-                    pass
-        if any(map(is_traced, flatten((arguments, options, out))[0])):
-            if out is not None:
-                raise Untraceable("it writes into an array")
-            return self._function(*arguments, **options)
+                    continue
+                if trace is not self._traces[0]:
+                    self._remember(trace)
+                return result
+        if not any(obstacle.holds_for(arguments, options) for obstacle in self._obstacles):
+            with Tracing.lock:
+                reach = self._reach(arguments, options)
+                if not reach.obstacle:
+                    return self._trace(
+                        TracedCall(reach, len(arguments), self._strict, may_write=True)
+                    )
+                if self._strict:
+                    raise NotFused(reach.obstacle)
+                self._remember(Obstacle.of(reach, reach.obstacle))
+        return self._body(*arguments, **options)
 
-        given = () if out is None else out if type(out) is tuple else (out,)
-        outs = _checked_outs(given)
-
-        def run(trace: _Trace, values: Sequence[Any]) -> tuple[list[Any], Hashable]:
-            _check_count(outs, len(trace.script.results))
-            return trace.script.run(values, outs), trace.structure
-
-        def run_unfused(reason: str) -> tuple[list[Any], Hashable]:
-            return flatten(self._function(*arguments, **options))
-
-        results, structure = self._dispatch(arguments, options, run, run_unfused)
-        _store(results, outs)
-        return _returned(results, structure, given)
-
-    def steps(self, *arguments: Any, out: Any = None, **options: Any) -> list[Problem | str]:
-        """What a call does, for `explain`."""
-        outs = _checked_outs(() if out is None else out if type(out) is tuple else (out,))
-
-        def run_unfused(reason: str) -> list[Problem | str]:
-            self._function(*arguments, **options)  # It may be the arguments that are at fault.
-            return [f"the whole function, unfused: {reason}"]
-
-        def describe(trace: _Trace, values: Sequence[Any]) -> list[Problem | str]:
-            return trace.script.describe(values, outs)
-
-        return self._dispatch(arguments, options, describe, run_unfused)
-
-    def _dispatch(
-        self,
-        arguments: tuple[Any, ...],
-        options: dict[str, Any],
-        run: Callable[[_Trace, Sequence[Any]], T],
-        run_unfused: Callable[[str], T],
-    ) -> T:
-        call = _split(arguments, options)
-        key: Hashable = tuple(map(kind_of, call.values))
-        if options or not _USUAL.issuperset(map(type, arguments)):
-            key = (key, call.structure, *((i, type(x), x) for i, x in call.fixed.items()))
+    def describe(self, /, *arguments: Any, **options: Any) -> Description:
+        self._take_outs(options)
+        for trace in self._traces:
+            if (values := trace.pattern.match(arguments, options)) is not None:
+                try:
+                    return repr(self), trace.reports(values)
+                except Stale:
+                    continue
         try:
-            traces = self._traces.get(key, [])
-        except TypeError:
-            return run_unfused("an argument is neither an array nor hashable")
-        if isinstance(traces, str):
-            return run_unfused(traces)
-        for trace in traces:
-            try:
-                return run(trace, call.values)
-            except Stale:
-                continue
-        try:
-            trace = self._trace(call)
-        except (BranchError, TooLong):
-            raise
-        except Exception as error:
-            reason = str(error)
+            with Tracing.lock:
+                reach = self._reach(arguments, options)
+                if reach.obstacle:
+                    raise NotFused(reach.obstacle)
+                self._trace(
+                    call := TracedCall(reach, len(arguments), self._strict, may_write=False)
+                )
+        except NotFused as error:
+            if self._strict:
+                raise
+            return repr(self), [Report([f"the whole function, unfused: {error.reason}"])]
+        return repr(self), call.recorder.reports
+
+    def _take_outs(self, options: dict[str, Any]) -> tuple[Any, ...]:
+        """Check an `out` that is ours, and leave it among the options. Give it as it was."""
+        if self._has_own_out or (out := options.pop("out", None)) is None:
+            return ()
+        given = out if type(out) is tuple else (out,)
+        options["out"] = _Outs(outs.checked(given))
+        return given
+
+    def _body(self, /, *arguments: Any, **options: Any) -> Any:
+        out = None if self._has_own_out else options.pop("out", None)
+        result = self.__wrapped__(*arguments, **options)
+        if out is None:
+            return result
+        given = tuple(out) if isinstance(out, tuple) else (out,)
+        outs.check_count(result, given)
+        results = leaves(result)
+        if all(is_stand_in(x) or target is None for x, target in zip(results, given, strict=True)):
+            apply(outs.deliver, results, given)
         else:
-            self._traces.remember(key, [trace, *traces[: _MOST_VARIANTS - 1]])
-            return run(trace, call.values)
-        result = run_unfused(reason)  # If the arguments were at fault, this raises.
-        self._traces.remember(key, reason)
-        return result
+            outs.deliver(results, given)
+        return outs.substituted(result, given)
 
-    def _trace(self, call: _Arguments) -> _Trace:
-        recorder = Recorder()
-        nodes = [recorder.leaf("argument", value) for value in call.values]
-        arguments, options = call.filled([Traced(recorder, node) for node in nodes])
-        leaves, structure = flatten(self._function(*arguments, **options))
-        results = []
-        for leaf in leaves:
-            if is_traced(leaf):
-                results.append(node_of(recorder, leaf))
-            elif is_value(leaf) or leaf is None or type(leaf) is str:
-                results.append(recorder.call(copy.copy, [recorder.leaf("constant", leaf)]))
-            else:
-                raise Untraceable(f"it returns a {type(leaf).__name__}")
-        return _Trace(Script(nodes, results, recorder.guards), structure)
+    def _reach(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Reach:
+        return Reach(self.__wrapped__, arguments, options, len(self._traces) > _FEW_TRACES)
+
+    def _trace(self, call: TracedCall) -> Any:
+        try:
+            return call.run(self._body)
+        finally:
+            if call.outcome:
+                self._remember(call.outcome)
+
+    def _remember(self, outcome: Trace | Obstacle) -> None:
+        if isinstance(outcome, Trace):
+            self._traces = (outcome, *[x for x in self._traces if x is not outcome])[:_MOST_TRACES]
+        else:
+            self._obstacles = (outcome, *self._obstacles)[:_MOST_TRACES]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -161,72 +132,39 @@ class Fused:
         found: Any = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (Fused, (self._function,))
+        return name if found is self else (Fused, (self.__wrapped__, self._strict))
 
     def __repr__(self) -> str:
-        return f"fuse({getattr(self._function, '__qualname__', self._function)})"
+        return f"fuse({getattr(self.__wrapped__, '__qualname__', self.__wrapped__)})"
 
 
-def fuse(function: Callable[..., Any]) -> Fused:
-    """Compile the element-wise NumPy around `function`'s products into their kernels.
+class _Outs(tuple[Any, ...]):
+    """They have been checked."""
 
-    The result takes the same arguments, and also `out=`, an array or a tuple of them. The function
-    is traced once for each combination of types, ranks and formats, and its globals and closures
-    are looked up only then. What cannot be fused runs unfused: see `explain`.
+    __slots__ = ()
+
+
+def _has_out(function: Callable[..., Any]) -> bool:
+    is_own = isinstance(function, types.FunctionType | types.MethodType)
+    return is_own and "out" in inspect.signature(function).parameters
+
+
+@overload
+def fuse(function: Callable[..., Any], *, strict: bool = False) -> Fused: ...
+@overload
+def fuse(*, strict: bool = False) -> Callable[[Callable[..., Any]], Fused]: ...
+def fuse(function: Any = ..., *, strict: bool = False) -> Any:
+    """Compile a NumPy function into one program, with its element-wise work in its products.
+
+    A fused call gives what the undecorated call gives, up to float rounding, and has the same
+    effects on its arguments. Names in globals and closures are looked up when it is traced. It
+    also takes `out=`, an array or a tuple of them.
+
+    What cannot be fused runs in Python, and `explain` says what. With `strict`, that raises
+    TypeError instead, and a call is one native call.
     """
+    if function is ...:
+        return functools.partial(fuse, strict=strict)
     if not callable(function):
         raise TypeError(f"fuse: {function!r} is not a function")
-    return Fused(function)
-
-
-def _split(arguments: tuple[Any, ...], options: dict[str, Any]) -> _Arguments:
-    leaves, structure = flatten((arguments, options))
-    values, fixed = [], {}
-    for place, leaf in enumerate(leaves):
-        if is_value(leaf):
-            is_array = type(leaf) is not bool
-        else:
-            # Other subclasses of ndarray have their own arithmetic, and are left to it.
-            foreign = hasattr(type(leaf), "__dlpack__") and not isinstance(leaf, np.ndarray)
-            is_array = foreign or type(leaf) is np.memmap
-            leaf = as_array(leaf) if is_array else leaf
-        if is_array:
-            values.append(leaf)
-        else:
-            fixed[place] = leaf
-    return _Arguments(values, fixed, structure)
-
-
-def _checked_outs(given: Sequence[Any]) -> Outs:
-    outs = [None if out is None else as_output("fuse", out) for out in given]
-    present = [out for out in outs if out is not None]
-    if any(np.shares_memory(a, b) for a, b in itertools.combinations(present, 2)):
-        raise ValueError("fuse: two arrays in out overlap")
-    return outs
-
-
-def _check_count(outs: Outs, results: int) -> None:
-    if outs and len(outs) != results:
-        raise ValueError(f"fuse: out has {len(outs)} arrays, but there are {results} results")
-
-
-def _store(results: list[Any], outs: Outs) -> None:
-    """Copy the results that kernels did not store in their `outs`."""
-    _check_count(outs, len(results))
-    copies: list[tuple[Array, Array]] = []
-    for result, out in zip(results, outs, strict=False):
-        if out is not None and result is not out:
-            array = np.array(result) if len(outs) > 1 else np.asarray(result)
-            if array.shape != out.shape:
-                raise ValueError(f"fuse: out has shape {out.shape}, but the result {array.shape}")
-            check_kind("fuse", "the result", array.dtype, "out", out.dtype)
-            copies.append((out, array))
-    for out, array in copies:
-        out[...] = array
-
-
-def _returned(results: list[Any], structure: Hashable, outs: Sequence[Any]) -> Any:
-    leaves = [x[()] if type(x) is np.ndarray and not x.ndim else x for x in results]
-    for index, out in enumerate(outs):
-        leaves[index] = leaves[index] if out is None else out
-    return unflatten(leaves, structure)
+    return Fused(function, strict)

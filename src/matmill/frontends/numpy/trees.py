@@ -1,36 +1,64 @@
-"""Taking nested tuples, lists, dicts and slices apart, and putting them together again."""
+"""Going through nested tuples, lists, dicts, slices and dataclasses."""
 
-from collections.abc import Hashable, Iterable, Iterator
+import dataclasses
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
+from matmill.frontends.numpy.trust import hides_state
 
-def flatten(tree: Any) -> tuple[list[Any], Hashable]:
-    """The leaves, and the structure around them."""
-    leaves: list[Any] = []
-
-    def visit(value: Any) -> Any:
-        kind = type(value)
-        if kind is dict:
-            return kind, tuple(value), tuple(map(visit, value.values()))
-        if kind is slice:
-            return kind, (), tuple(map(visit, (value.start, value.stop, value.step)))
-        if kind in (tuple, list) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
-            return kind, (), tuple(map(visit, value))
-        leaves.append(value)
-        return None
-
-    return leaves, visit(tree)
+_MOST_REMEMBERED = 512
 
 
-def unflatten(leaves: Iterable[Any], structure: Hashable) -> Any:
-    return _build(iter(leaves), structure)
+def is_branch(tree: Any) -> bool:
+    return _is_branch_type(type(tree))
 
 
-def _build(leaves: Iterator[Any], structure: Any) -> Any:
-    if structure is None:
-        return next(leaves)
-    kind, keys, children = structure
-    items = [_build(leaves, child) for child in children]
+def with_children(branch: Any, change: Callable[[Any], Any]) -> Any:
+    """A new branch, with `change` applied to each child."""
+    kind = type(branch)
+    if kind is tuple or kind is list:
+        return kind(map(change, branch))
     if kind is dict:
-        return dict(zip(keys, items, strict=True))
-    return kind(items) if kind in (tuple, list) else kind(*items)
+        return {key: change(child) for key, child in branch.items()}
+    if kind is slice:
+        return slice(change(branch.start), change(branch.stop), change(branch.step))
+    if issubclass(kind, tuple):
+        return kind._make(map(change, branch))
+    record = object.__new__(kind)
+    vars(record).update(with_children(vars(branch), change))
+    return record
+
+
+def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """A new tree, with `change` applied to each leaf."""
+    kind = type(tree)
+    if kind is tuple:  # Nearly all trees are a call's arguments.
+        return tuple([mapped(x, change) if _is_branch_type(type(x)) else change(x) for x in tree])
+    return (
+        with_children(tree, lambda child: mapped(child, change))
+        if _is_branch_type(kind)
+        else change(tree)
+    )
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(tree, found.append)
+    return found
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _is_branch_type(kind: type) -> bool:
+    """The graph's own named tuples stand for arrays and numbers."""
+    if kind.__module__.startswith("matmill."):
+        return False
+    is_record = dataclasses.is_dataclass(kind) and not any(
+        "__slots__" in vars(base) for base in kind.__mro__
+    )
+    is_named = issubclass(kind, tuple) and hasattr(kind, "_make")
+    return (
+        kind in (tuple, list, dict, slice)
+        or is_named
+        or (is_record and not hides_state(kind) and not issubclass(kind, dict | list | tuple))
+    )

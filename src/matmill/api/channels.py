@@ -1,0 +1,30 @@
+"""`Packed.channels`."""
+
+from typing import Any
+
+import numpy as np
+
+from matmill.api.prepared import run
+from matmill.arguments import as_array, deferrable
+from matmill.formats.elements import Array, DType, has_element
+from matmill.graph import lookups
+from matmill.graph.nodes import Graph, Tensor
+from matmill.weights.packed import Packed, as_operand
+
+
+@deferrable
+def channels(packed: Packed, indices: Any, dtype: Any = None) -> Array:
+    if as_operand(packed).ndim != 2:
+        raise ValueError(f"channels: the operand has shape {packed.shape}, but must be one matrix")
+    wanted, dtype = as_array(indices), packed.dtype if dtype is None else np.dtype(dtype)
+    if wanted.dtype.kind not in "iu":
+        if wanted.size:
+            raise TypeError(f"channels: indices must be integers, not {wanted.dtype}")
+        wanted = wanted.astype(np.int64)
+    (rows,) = run(_build, (dtype if has_element(dtype) else packed.dtype,), (packed, wanted))
+    result: Array = rows.astype(dtype, order="C", copy=False)
+    return result
+
+
+def _build(graph: Graph, tensors: list[Tensor], dtype: DType) -> list[Tensor]:
+    return [lookups.channels(graph, tensors[0], tensors[1], dtype)]

@@ -1,0 +1,195 @@
+"""The one way through: a call is drafted as a graph, prepared as a program, and run."""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from matmill.api import cache, results
+from matmill.cpu.runtime.fingerprint import Fingerprint, Overlaps, describer
+from matmill.cpu.runtime.memory import this_thread
+from matmill.cpu.runtime.pool import runner
+from matmill.cpu.runtime.threads import get_num_threads
+from matmill.cpu.schedule.report import AnyPlan
+from matmill.cpu.schedule.tiling import Tiling
+from matmill.graph.nodes import Graph, Tensor, Unsupported, current
+from matmill.layout.overlap import twin
+from matmill.lower.actions import this_machine
+from matmill.lower.program import Lowered
+from matmill.weights.packed import Packed
+
+#: build(graph, tensors, *options) gives the call's results: tensors, and values that it has fixed.
+Build: TypeAlias = Callable[..., Sequence[Any]]
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Report(NamedTuple):
+    """Some steps of a call, for `explain`."""
+
+    #: A plan for each job, and a sentence for anything else.
+    steps: Sequence[AnyPlan | str]
+    #: Runs them once, on copies of what they write, and gives the seconds that each took.
+    measure: Callable[[], Sequence[float]] | None = None
+
+
+class Request(NamedTuple):
+    """A call of `build`'s graph. The arguments are ndarrays, `Packed` operands or None."""
+
+    build: Build
+    options: tuple[Hashable, ...]
+    arguments: Sequence[Any]
+    #: The values of the graph's `Number`s, by their names.
+    numbers: Sequence[Any] = ()
+
+    def report(self) -> Report:
+        """It compiles nothing, and raises `Unsupported` if there is no graph."""
+        draft = _Draft(self, b"")
+        if written := draft.lowered.written_inputs():
+            overlaps = _overlaps(np.array(written, np.int64), self.arguments)
+            draft = _Draft(self, overlaps) if overlaps else draft
+        plans = [action.planned.plan for action in draft.lowered.actions]
+        return Report(plans, lambda: Prepared(draft).measure(self.arguments, self.numbers))
+
+
+class _Draft:
+    def __init__(self, request: Request, overlaps: bytes) -> None:
+        self.request = request
+        self.graph = graph = Graph(len(request.arguments), overlaps)
+        self.inputs = [as_input(graph, *pair) for pair in enumerate(request.arguments)]
+        self.outputs = request.build(graph, self.inputs, *request.options)
+        nodes = [current(x).node for x in self.outputs if type(x) is Tensor]
+        computed = [node for node in dict.fromkeys(nodes) if not node.is_given]
+        self.lowered = Lowered(graph, computed, this_machine())
+
+
+def as_input(graph: Graph, number: int, value: Any) -> Tensor | None:
+    if type(value) is Packed:
+        return graph.packed_input(number, value._header)
+    return None if value is None else graph.input(number, value)
+
+
+class Prepared(cache.Entry):
+    """Runs on any arguments of the layouts for which it was drafted."""
+
+    __slots__ = ("allocations", "code", "execute", "numbers", "program", "readers", "written")
+
+    def __init__(self, draft: _Draft) -> None:
+        graph, lowered = draft.graph, draft.lowered
+        super().__init__(keys_of(draft.request.arguments), len(lowered.actions))
+        self.program, arena_bytes = lowered.program()
+        self.execute, self.code = runner(), self.program.code
+        self.numbers = list(graph.numbers)
+        written = lowered.written_inputs()
+        self.written = np.array(written, np.int64) if written else None
+
+        permuted = {x.locations[1][0] for x in lowered.actions if type(x.planned.plan) is Tiling}
+        self.allocations = [results.allocation(node, node in permuted) for node in lowered.results]
+        if arena_bytes:
+            self.allocations.append(results.Allocation(np.empty, (arena_bytes,), _BYTE))
+        first = graph.arity + len(self.numbers)
+        places = {node: number for number, node in enumerate(lowered.results, first)}
+
+        def reader(x: Any) -> Callable[[Sequence[Any]], Any]:
+            if type(x) is not Tensor:
+                return lambda arguments: x
+            if x.node.is_given:
+                number = x.node.detail
+                return (
+                    itemgetter(number) if x is draft.inputs[number] else results.reader(x, number)
+                )
+            x = current(x)
+            return (
+                itemgetter(places[x.node])
+                if results.is_as_allocated(x)
+                else results.reader(x, places[x.node])
+            )
+
+        self.readers = list(map(reader, draft.outputs))
+
+    def bind(self, arguments: Sequence[Any], numbers: Sequence[Any] = ()) -> list[Any]:
+        """All that the program takes. A number that does not fit its type raises here."""
+        bound = [*arguments]
+        for name, dtype in self.numbers:
+            bound.append(np.asarray(numbers[name], dtype))
+        for make, shape, dtype in self.allocations:
+            bound.append(make(shape, dtype))
+        return bound
+
+    def run(self, bound: Sequence[Any]) -> list[Any]:
+        self.execute(self.code, this_thread.scratch, *bound)
+        readers = self.readers
+        return [readers[0](bound)] if len(readers) == 1 else [read(bound) for read in readers]
+
+    def measure(self, arguments: Sequence[Any], numbers: Sequence[Any]) -> list[float]:
+        bound = self.bind(arguments, numbers)
+        for number in () if self.written is None else self.written:
+            bound[number] = twin(bound[number])
+        parts = [self.program.part(i, i + 1) for i in range(len(self.program.steps))]
+        seconds = []
+        for part in parts:
+            given = (part.code, this_thread.scratch, *bound)
+            start = time.perf_counter()
+            self.execute(*given)
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+
+def prepared(
+    build: Build,
+    options: tuple[Hashable, ...],
+    arguments: Sequence[Any],
+    numbers: Sequence[Any] = (),
+) -> Prepared | None:
+    """The program for a `Request`, or None if `build` finds the call `Unsupported`."""
+    key: Hashable = (build, options, fingerprint(*arguments), get_num_threads())
+    entry = cache.entries.get(key) or _prepare(
+        key, Request(build, options, arguments, numbers), b""
+    )
+    entry.stamp = cache.tick()
+    if type(entry) is not Prepared:
+        return None
+    if entry.written is not None and (overlaps := _overlaps(entry.written, arguments)):
+        key = (key, overlaps)
+        entry = cache.entries.get(key) or _prepare(
+            key, Request(build, options, arguments, numbers), overlaps
+        )
+        entry.stamp = cache.tick()
+    return entry if type(entry) is Prepared else None
+
+
+def run(
+    build: Build,
+    options: tuple[Hashable, ...],
+    arguments: Sequence[Any],
+    numbers: Sequence[Any] = (),
+) -> Any:
+    """The results of a `Request`, or None if it is `Unsupported`."""
+    call = prepared(build, options, arguments, numbers)
+    return call and call.run(call.bind(arguments, numbers))
+
+
+def _prepare(key: Hashable, request: Request, overlaps: bytes) -> cache.Entry:
+    try:
+        draft = _Draft(request, overlaps)
+    except Unsupported:
+        return cache.remember(key, cache.Entry(keys_of(request.arguments)))
+    return cache.remember(key, Prepared(draft))
+
+
+def keys_of(arguments: Sequence[Any]) -> list[str]:
+    """Those that a fingerprint of the arguments knows by their addresses."""
+    return [x._key for x in arguments if type(x) is Packed]
+
+
+def fingerprint(*objects: Any) -> bytes:
+    """Compiles the builtin, which then takes this function's place."""
+    globals()["fingerprint"] = describer(Fingerprint, Packed)
+    return fingerprint(*objects)
+
+
+def _overlaps(written: Any, arguments: Sequence[Any]) -> bytes:
+    marks: bytes = describer(Overlaps, Packed)(this_thread.scratch, written, *arguments)
+    return marks

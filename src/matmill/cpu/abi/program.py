@@ -1,0 +1,37 @@
+"""A program, as the executor reads it.
+
+The executor is called as `run(program, scratch, *arguments)`. A step runs one job, whose slots it
+binds to places in those arguments. So layers that are alike share one job.
+"""
+
+from matmill.jit.records import Field, Record
+from matmill.jit.types import pointer
+
+PROGRAM_ARGUMENT, SCRATCH_ARGUMENT, FIRST_ARGUMENT = 0, 1, 2
+
+
+class ProgramHead(Record):
+    """The program's literal numbers follow it."""
+
+    #: The offset of the first `StepRecord`, and how many there are.
+    first_step = Field()
+    steps = Field()
+    #: The most threads that a step wants.
+    threads = Field()
+    releases_gil = Field()
+    #: The argument that counts from its first whole cache line.
+    arena = Field()
+
+
+class StepRecord(Record):
+    job = Field(pointer)
+    #: From the start of the program to a `Binding` for each slot, and how many there are.
+    first_binding = Field()
+    bindings = Field()
+    #: A Python function that raises, given the index at which the job has failed.
+    complaint = Field(pointer)
+
+
+class Binding(Record):
+    argument = Field()
+    offset = Field()

@@ -1,0 +1,42 @@
+"""A tiling as a job for the mover."""
+
+from matmill.cpu.abi.job import FIRST_SLOT
+from matmill.cpu.drivers.mover import Move
+from matmill.cpu.encode.job import EncodedJob, Grid
+from matmill.cpu.schedule.tiling import LARGEST_ITEM, LONGEST_SIDE, Tiling
+from matmill.jit.records import WORD
+from matmill.layout.axes import padded_pitch, round_up
+from matmill.layout.permutation import DESTINATION, SOURCE
+
+
+def encode_tiling(tiling: Tiling) -> EncodedJob:
+    """The job, which takes the source and then the destination."""
+    permutation, mover = tiling.permutation, tiling.mover
+    rows, columns = tiling.rows, tiling.columns
+    others = [axis for axis in permutation.axes if axis not in (*rows.axes, *columns.axes)]
+    steps = (rows.blocks, columns.blocks)
+    grid, still = Grid([axis.length for axis in (*others, *steps)]), (0,) * len(others)
+    grid.counter((*still, rows.tile, 0))
+    grid.counter((*still, 0, columns.tile))
+    for array in (SOURCE, DESTINATION):
+        strides = tuple(axis.strides[array] for axis in (*others, *steps))
+        grid.operand(FIRST_SLOT + array, permutation.offsets[array], strides)
+
+    by_column = b"" if mover.fill in ("direct", "deinterleaved") else columns.offsets(SOURCE)
+    tables = (by_column, rows.offsets(SOURCE), rows.offsets(DESTINATION))
+    pitch = padded_pitch(round_up(columns.tile, max(mover.side, 4)) * mover.size)
+    start = Move.size + LONGEST_SIDE * WORD
+    move = Move.pack(
+        rows=rows.length,
+        columns=columns.length,
+        tile_rows=rows.tile,
+        tile_columns=columns.tile,
+        buffer=LONGEST_SIDE * pitch + 4 * LARGEST_ITEM[True],
+        pitch=pitch,
+        step=permutation.axes[-1].strides[DESTINATION],
+        following=next((a.strides[SOURCE] for a in reversed((*others, *steps)) if a.length > 1), 0),
+        source_columns=start,
+        source_rows=start + len(tables[0]),
+        destination_rows=start + len(tables[0]) + len(tables[1]),
+    )
+    return grid.job(mover, b"".join([move, *tables]), tiling.cycles, tiling.threads)

@@ -1,0 +1,132 @@
+"""Rules for products, contractions and convolutions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from matmill.api.conv import conv_options
+from matmill.formats.elements import BFLOAT16, DType
+from matmill.frontends.numpy.trees import leaves
+from matmill.graph import elementwise, products, stores
+from matmill.graph.nodes import Graph, Tensor, Unsupported
+from matmill.graph.operands import result_type
+from matmill.graph.views import check_plain, indexed
+from matmill.lower.contraction import contract
+from matmill.lower.convolution import convolve
+from matmill.lower.subscripts import Equation, equation_of, split_operands, summed_axes
+
+matmul = products.matmul
+
+
+def numpy_matmul(graph: Graph, a: Any, b: Any, /, out: Any = None, *, dtype: Any = None) -> Tensor:
+    """With a `Packed` it is matmill's, and otherwise it has NumPy's types."""
+    if type(a) is not Tensor or type(b) is not Tensor:
+        raise Unsupported
+    out = out[0] if type(out) is tuple else out
+    if a.header or b.header:
+        return matmul(graph, a, b, out, dtype=dtype)
+    natural = result_type(np.matmul, a.dtype, b.dtype)
+    if dtype is not None and not np.can_cast(natural, dtype, "safe"):
+        raise Unsupported  # NumPy would narrow the operands first.
+    dtype = natural if dtype is None else np.dtype(dtype)
+    if out is not None and not np.can_cast(dtype, check_plain(out).dtype, "same_kind"):
+        raise Unsupported
+    return matmul(graph, a, b, out, dtype=dtype)
+
+
+def dot(graph: Graph, a: Any, b: Any, /) -> Tensor:
+    if type(a) is not Tensor or type(b) is not Tensor or not (a.ndim and 1 <= b.ndim <= 2):
+        raise Unsupported
+    return matmul(
+        graph, a, b, dtype=None if a.header or b.header else result_type(np.dot, a.dtype, b.dtype)
+    )
+
+
+def outer(graph: Graph, a: Any, b: Any, /) -> Tensor:
+    column, row = (stores.reshape(graph, x, [-1]) for x in (a, b))
+    return elementwise.ufunc(graph, np.multiply, indexed(column, (slice(None), None)), row)
+
+
+def einsum(
+    graph: Graph, /, *given: Any, out: Any = None, dtype: Any = None, optimize: Any = True
+) -> Tensor:
+    subscripts, operands = split_operands(given)
+    equation = equation_of(subscripts, list(map(check_plain, operands)))
+    if isinstance(optimize, list):
+        optimize = tuple(tuple(x) if isinstance(x, list) else x for x in optimize)
+    return _contract(graph, "einsum", equation, operands, dtype, optimize, out)
+
+
+def numpy_einsum(graph: Graph, /, *given: Any, optimize: Any = False) -> Tensor:
+    """The order of the sums is ours to choose. As in NumPy, it is a view if it sums nothing."""
+    subscripts, operands = split_operands(given)
+    equation = equation_of(subscripts, list(map(check_plain, operands)))
+    if len(operands) > 1 or set(equation.inputs[0]) != set(equation.output):
+        return _contract(graph, "einsum", equation, operands, _numpy_type(operands), True, None)
+    (x,), (labels,), lengths = operands, equation.inputs, equation.lengths([operands[0].shape])
+    if not equation.output:
+        raise Unsupported
+    strides = [
+        sum(s for own, s in zip(labels, x.strides, strict=True) if own == label)
+        for label in equation.output
+    ]
+    result: Tensor = x.view(tuple(lengths[label] for label in equation.output), tuple(strides))
+    return result
+
+
+def tensordot(
+    graph: Graph, a: Any, b: Any, axes: Any = 2, *, out: Any = None, dtype: Any = None
+) -> Tensor:
+    if Tensor in map(type, leaves([axes])):
+        raise Unsupported
+    equation = equation_of(summed_axes(axes, check_plain(a).ndim, check_plain(b).ndim), (a, b))
+    return _contract(graph, "tensordot", equation, (a, b), dtype, False, out)
+
+
+def numpy_tensordot(graph: Graph, a: Any, b: Any, axes: Any = 2) -> Tensor:
+    dtype = result_type(np.dot, check_plain(a).dtype, check_plain(b).dtype)
+    try:
+        return tensordot(graph, a, b, axes, dtype=dtype)._replace(scalar=False)
+    except np.exceptions.AxisError:
+        raise Unsupported from None
+
+
+def conv(
+    graph: Graph,
+    x: Any,
+    w: Any,
+    bias: Any,
+    packed_shape: Any,
+    **options: Any,
+) -> Tensor:
+    if (
+        type(w) is not Tensor
+        or bool(w.header) != (packed_shape is not None)
+        or Tensor in map(type, leaves(options))
+    ):
+        raise Unsupported
+    bias = None if bias is None else check_plain(bias)
+    return convolve(graph, check_plain(x), w, bias, packed_shape, *conv_options(**options))
+
+
+def _contract(
+    graph: Graph,
+    function: str,
+    equation: Equation,
+    operands: Sequence[Tensor],
+    dtype: Any,
+    optimize: Any,
+    out: Any,
+) -> Tensor:
+    asked, out = (
+        None if dtype is None else np.dtype(dtype),
+        None if out is None else check_plain(out),
+    )
+    return contract(graph, function, equation, operands, asked, optimize, out)
+
+
+def _numpy_type(operands: Sequence[Tensor]) -> DType:
+    if any(x.dtype == BFLOAT16 for x in operands):
+        raise Unsupported
+    return np.result_type(*(x.dtype for x in operands))

@@ -1,0 +1,71 @@
+"""What a trace expects of a call's objects, and the quick way to find them again."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from matmill.arguments import as_array
+
+Getter = Callable[[Any], Sequence[Any]]
+
+
+def getter(places: Sequence[int]) -> Getter:
+    """Gives a sequence, even of one item or none."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+class Opening(NamedTuple):
+    """Reads the holder at one place. Its items take the next places."""
+
+    place: int
+    kind: type
+    read: Getter
+    items: int
+
+
+class Pattern:
+    """A call's objects are numbered: its keywords' dict, its arguments, and then what they hold."""
+
+    def __init__(
+        self,
+        objects: Sequence[Any],
+        arity: int,
+        openings: Sequence[Opening],
+        fixed: Sequence[int],
+        repeats: dict[int, int],
+        distinct: Sequence[int],
+        foreign: Sequence[int],
+    ) -> None:
+        self._arity, self._keywords, self._openings = arity, len(objects[0]), openings
+        self._types = [*map(type, objects)]
+        self._fixed = getter(fixed) if fixed else None
+        self._fixed_values = getter(fixed)(objects)
+        self._repeats, self._distinct, self._foreign = repeats, distinct, foreign
+        self._is_usual = not (repeats or distinct or foreign)
+
+    def match(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Any] | None:
+        """The call's objects, if they are as expected."""
+        if len(arguments) != self._arity or len(options) != self._keywords:
+            return None
+        objects = [options, *arguments]
+        for place, kind, read, count in self._openings:
+            holder = objects[place]
+            if type(holder) is not kind or len(items := read(holder)) != count:
+                return None
+            objects += items
+        if [*map(type, objects)] != self._types:
+            return None
+        if self._fixed and self._fixed(objects) != self._fixed_values:
+            return None
+        return objects if self._is_usual or self._adapt(objects) else None
+
+    def _adapt(self, objects: list[Any]) -> bool:
+        if any(objects[place] is not objects[first] for place, first in self._repeats.items()):
+            return False
+        if len({id(objects[place]) for place in self._distinct}) != len(self._distinct):
+            return False
+        for place in self._foreign:
+            objects[place] = as_array(objects[place])
+        return True

@@ -1,0 +1,130 @@
+"""One traced call from start to end: stand-ins in, the body, stand-ins out."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from matmill.frontends.numpy import trust
+from matmill.frontends.numpy.patching import Patch
+from matmill.frontends.numpy.pattern import Pattern, getter
+from matmill.frontends.numpy.reach import Reach
+from matmill.frontends.numpy.recorder import NotFused, Recorder
+from matmill.frontends.numpy.stand_ins import Tracing, cell_of, is_stand_in
+from matmill.frontends.numpy.tape import Segment, Slot, Trace
+from matmill.frontends.numpy.trees import is_branch, leaves, with_children
+
+
+class Obstacle(NamedTuple):
+    """Calls like this one run undecorated."""
+
+    pattern: Pattern
+    reason: str
+    #: What picks the arrays among its objects, and their types and ranks.
+    arrays: Callable[[list[Any]], Any]
+    kinds: list[Any]
+
+    @classmethod
+    def of(cls, reach: Reach, reason: str) -> "Obstacle":
+        arrays = getter(
+            [place for place in reach.leaves if type(reach.objects[place]) is np.ndarray]
+        )
+        return cls(reach.pattern(), reason, arrays, _kinds(arrays(reach.objects)))
+
+    def holds_for(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+        objects = self.pattern.match(arguments, options)
+        return objects is not None and _kinds(self.arrays(objects)) == self.kinds
+
+
+def _kinds(arrays: Any) -> list[Any]:
+    return [(x.dtype, x.ndim) for x in arrays]
+
+
+class TracedCall:
+    """The caller holds `Tracing.lock`. Afterwards `outcome` says what later calls can reuse."""
+
+    def __init__(self, reach: Reach, arity: int, strict: bool, may_write: bool) -> None:
+        self._reach, self._arity, self._may_write = reach, arity, may_write
+        self._pattern = reach.pattern()
+        self.recorder = Recorder(len(reach.objects), strict, may_write, reach.catches)
+        self.outcome: Trace | Obstacle | None = None
+
+    def run(self, body: Callable[..., Any]) -> Any:
+        """The body's result. It is None if the call may not write."""
+        recorder, patch = self.recorder, Patch(self._reach, self.recorder.stand_in)
+        result, is_complete = None, False
+        try:
+            Tracing.thread, Tracing.tracer = threading.get_ident(), recorder
+            patch.apply()
+            try:
+                result = body(*map(patch.at, range(1, self._arity + 1)), **patch.at(0))
+            except Exception:
+                if recorder.refusal is None and self._may_write:
+                    recorder.flush()  # What it did before it raised still counts.
+                    is_complete = True
+                if recorder.refusal is None:
+                    raise
+            if recorder.refusal:
+                raise recorder.refusal
+            self._finish(result, patch)
+            is_complete = self._may_write
+        finally:
+            Tracing.thread, Tracing.tracer = 0, None
+            if not is_complete:
+                patch.roll_back()
+            result = patch.lift(result if is_complete else None)
+        return result
+
+    def _finish(self, result: Any, patch: Patch) -> None:
+        recorder, closing = self.recorder, self.recorder.open
+        if not recorder.obstacle:
+            try:
+                template = self._template(result, patch)
+            except NotFused as error:
+                recorder.give_up(error.reason)
+        if recorder.obstacle:
+            self.outcome = Obstacle.of(self._reach, recorder.obstacle)
+            return
+        stages = [*recorder.stages, *[closing.segment()] * bool(closing.entries)]
+        trace = Trace(self._pattern, len(self._reach.objects), recorder.constants, stages, template)
+        self.outcome = None if recorder.has_raised else trace
+        if closing.entries:
+            last = trace.stages[-1]
+            assert isinstance(last, Segment)
+            if self._may_write:
+                closing.run(last)
+            else:
+                recorder.reports.append(last.report(*closing.arguments(last)))
+
+    def _template(self, result: Any, patch: Patch) -> Any:
+        """What a later call returns."""
+        if change := patch.change():
+            raise NotFused(change)
+
+        def template(x: Any) -> Any:
+            if is_stand_in(x) and cell_of(x).tracer is self.recorder:
+                return self.recorder.template(x)
+            if id(x) in patch.places and not trust.is_frozen(x):
+                return Slot(patch.places[id(x)])
+            if type(x) is dict and any(map(is_stand_in, leaves(list(x)))):
+                raise NotFused("it returns a dict whose keys it has computed")
+            if type(x) is np.ndarray:
+                return x.copy("K")
+            if trust.is_frozen(x) or isinstance(x, type):
+                return x
+            if not is_branch(x):
+                raise NotFused(f"it returns a {type(x).__name__}")
+            return with_children(x, template)
+
+        return template(result)
+
+
+def _after_fork() -> None:
+    if Tracing.thread != threading.get_ident():
+        Tracing.lock, Tracing.thread, Tracing.tracer = threading.RLock(), 0, None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,90 @@
+"""Placing intermediates, so that those whose lives do not meet share memory."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from matmill.graph.nodes import Node
+from matmill.layout.axes import CACHE_LINE, round_up
+
+#: Results lend their memory until they are written. More lenders would only slow the search.
+_MOST_LENDERS = 8
+#: Buffers are filed by the stretches of so many steps in which they live.
+_STRETCH = 16
+FOR_EVER = 1 << 62
+
+
+class Buffer:
+    """Memory that holds something from one step to another, both included."""
+
+    __slots__ = ("first", "last", "offset", "result", "size")
+
+    def __init__(self, size: int, first: int = 0, last: int = 0) -> None:
+        self.size, self.first, self.last = size, first, last
+        #: The number of the result in whose memory it lies, or None for the arena.
+        self.result: int | None = None
+        self.offset = 0
+
+
+def place(temporaries: Sequence[Buffer], results: Sequence[Buffer]) -> int:
+    """Give each temporary its place, the largest first, and tell the size of the arena."""
+    if not temporaries:
+        return 0
+    lenders = sorted(results, key=lambda result: -result.size)[:_MOST_LENDERS]
+    regions = [
+        *(_Region(x.result, x.size, x.first) for x in lenders),
+        _Region(None, FOR_EVER, FOR_EVER),
+    ]
+    # Among equals the last goes first: a chain then alternates backwards from its result.
+    for buffer in sorted(temporaries, key=lambda x: (-x.size, -x.last)):
+        for region in regions:
+            if (
+                buffer.size <= region.size
+                and buffer.last < region.free_until
+                and region.take(buffer)
+            ):
+                break
+    end = max((x.offset + x.size for x in temporaries if x.result is None), default=0)
+    return round_up(end, CACHE_LINE)
+
+
+def unfused_peak(nodes: Sequence[Node], results: Sequence[Node]) -> int:
+    """The least memory that NumPy would need, if it freed each array after its last use."""
+    last_users = {x.node: node for node in nodes for x in node.inputs if not x.node.is_given}
+    for result in results:
+        last_users.pop(result, None)
+    held = peak = 0
+    for node in nodes:
+        dying = {x.node for x in node.inputs if last_users.get(x.node) is node}
+        freed = sum(x.nbytes for x in dying)
+        in_place = node.working and node.operation != "product"
+        peak = max(peak, held + node.nbytes - (freed if in_place else 0))
+        held += node.nbytes - freed
+    return peak
+
+
+class _Region:
+    def __init__(self, result: int | None, size: int, free_until: int) -> None:
+        self.result, self.size, self.free_until = result, size, free_until
+        self._residents: defaultdict[int, list[Buffer]] = defaultdict(list)
+
+    def take(self, buffer: Buffer) -> bool:
+        """Put it in the lowest gap that is free for all its life, if there is one."""
+        first, last = buffer.first, buffer.last
+        stretches = [self._residents[i] for i in range(first // _STRETCH, last // _STRETCH + 1)]
+        occupied = {
+            (other.offset, other.size)
+            for residents in stretches
+            for other in residents
+            if other.first <= last and first <= other.last
+        }
+        offset = 0
+        for start, size in sorted(occupied):
+            if offset + buffer.size <= start:
+                break
+            offset = max(offset, round_up(start + size, CACHE_LINE))
+        if offset + buffer.size > self.size:
+            return False
+        buffer.result, buffer.offset = self.result, offset
+        for residents in stretches:
+            residents.append(buffer)
+        return True

@@ -1,0 +1,163 @@
+"""Indexing with values that are read at run time."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from matmill.formats.blocks import Blocks
+from matmill.formats.elements import DType, has_element
+from matmill.graph import elementwise
+from matmill.graph.nodes import Graph, Tensor, Unsupported, current
+from matmill.graph.operands import kind_of
+from matmill.graph.orders import note_order
+from matmill.graph.stores import assigned, check_writeable, copy, store
+from matmill.graph.views import check_plain, has_ellipsis, indexed, transposed
+from matmill.layout.axes import dense_strides, round_up
+
+_INDEX = np.dtype(np.int64)
+_FLOAT32 = np.dtype(np.float32)
+
+
+class _Index(NamedTuple):
+    """`x[index]` as a look-up along one axis of a view."""
+
+    table: Tensor
+    axis: int
+    indices: Tensor
+    #: The same axis in `x`, for the error.
+    original_axis: int
+
+
+def get_item(graph: Graph, x: Any, index: Any) -> Tensor:
+    entries = _entries(graph, index)
+    if _is_basic(entries):
+        result = indexed(check_plain(x), entries)
+        if result.shape or has_ellipsis(entries):
+            return result
+        kind_of(x)
+        result = copy(graph, result)
+    else:
+        result = take(graph, *_parse(check_plain(x), entries))
+    return result._replace(scalar=not result.shape and not has_ellipsis(entries))
+
+
+def set_item(graph: Graph, x: Any, index: Any, value: Any) -> None:
+    entries = _entries(graph, index)
+    check_writeable(graph, check_plain(x))
+    if _is_basic(entries):
+        destination = indexed(x, entries)
+        if not destination.shape and type(value) is Tensor and value.shape:
+            raise Unsupported  # Releases of NumPy differ on it.
+        store(graph, destination, assigned(graph, value, destination.shape, x.dtype))
+        return
+    table, axis, indices, original_axis = _parse(x, entries)
+    shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
+    source = current(assigned(graph, value, shape, x.dtype))
+    if source.dtype != x.dtype or graph.may_overlap(source, current(table)):
+        source = copy(graph, source, dtype=x.dtype)
+    checked = _checked_for(graph, indices, original_axis, table.shape[axis])
+    graph.add("put", (table, checked, source), (), x.dtype, detail=axis)
+
+
+def take(graph: Graph, table: Tensor, axis: int, indices: Any, original_axis: int) -> Tensor:
+    kind_of(table)
+    checked = _checked_for(graph, indices, original_axis, table.shape[axis])
+    shape = (*table.shape[:axis], *checked.shape, *table.shape[axis + 1 :])
+    result = graph.add("take", (table, checked), shape, table.dtype, detail=axis)
+    if axis:  # NumPy's indexing lays the indices' axes outermost.
+        graph.doubtful.add(result.node)
+    return note_order(graph, result, [table, indices])
+
+
+def channels(graph: Graph, packed: Tensor, indices: Any, dtype: DType) -> Tensor:
+    """`Packed.channels`"""
+    header, indices = packed.header, as_indices(graph, indices)
+    if header is None or packed.ndim != 2 or not has_element(dtype):
+        raise Unsupported
+    if indices.dtype == np.uint64:  # A cast would make the largest ones count from the end.
+        indices = elementwise.primitive(graph, "saturate", _INDEX, indices)
+    (lines, depth), layout = header.stored_shape, header.layout
+    checked = _checked(
+        graph, indices, lines, f"channels: index {{}} is out of range for {lines} channels"
+    )
+    room = round_up(depth, layout.group_size) if isinstance(layout, Blocks) else depth
+    rows = graph.add("channels", (packed, checked), (*indices.shape, room), packed.dtype)
+    rows = rows.view((*indices.shape, depth), rows.strides)
+    if header.format == "int8":
+        scales = Tensor(
+            packed.node, (lines, 1), (4 * (lines > 1), 0), _FLOAT32, header.scales_offset
+        )
+        picked = graph.add("take", (scales, checked), (*indices.shape, 1), _FLOAT32, detail=0)
+        rows = elementwise.ufunc(graph, np.multiply, rows, picked)
+    if dtype != rows.dtype:
+        return elementwise.cast(graph, rows, dtype)
+    return rows if room == depth else copy(graph, rows)
+
+
+def as_indices(graph: Graph, indices: Any) -> Tensor:
+    """A tensor of integers, or a list or an integer that is known now."""
+    if type(indices) is not Tensor:
+        items = indices if type(indices) is list else [indices]
+        if not items or not all(map(_is_integer, items)):
+            raise Unsupported
+        indices = graph.literal(np.asarray(indices))
+    if check_plain(indices).dtype.kind not in "iu":
+        raise Unsupported
+    result: Tensor = indices
+    return result
+
+
+def _checked_for(graph: Graph, indices: Tensor, axis: int, length: int) -> Tensor:
+    return _checked(
+        graph, indices, length, f"index {{}} is out of bounds for axis {axis} with size {length}"
+    )
+
+
+def _checked(graph: Graph, indices: Tensor, length: int, message: str) -> Tensor:
+    if indices.dtype != _INDEX or indices.strides != dense_strides(indices.shape, _INDEX.itemsize):
+        indices = copy(graph, indices, dtype=_INDEX)
+    return graph.add("check", (indices,), indices.shape, _INDEX, detail=(length, message))
+
+
+def _is_integer(entry: Any) -> bool:
+    return type(entry) is int or isinstance(entry, np.integer)
+
+
+def _entries(graph: Graph, index: Any) -> tuple[Any, ...]:
+    entries = []
+    for entry in index if type(index) is tuple else (index,):
+        if type(entry) is slice:
+            if Tensor in (type(entry.start), type(entry.stop), type(entry.step)):
+                raise Unsupported
+        elif _is_integer(entry):
+            entry = int(entry)
+        elif entry is not None and entry is not ...:
+            entry = as_indices(graph, entry)
+        entries.append(entry)
+    return tuple(entries)
+
+
+def _is_basic(entries: tuple[Any, ...]) -> bool:
+    return Tensor not in map(type, entries)
+
+
+def _parse(x: Tensor, entries: tuple[Any, ...]) -> _Index:
+    places = [place for place, entry in enumerate(entries) if type(entry) is Tensor]
+    if len(places) > 1:
+        raise Unsupported
+    (place,) = places
+    before = entries[:place]
+    table = indexed(x, (*before, slice(None), *entries[place + 1 :]))
+
+    def count(kind: type) -> int:
+        return sum(type(entry) is kind for entry in before)
+
+    named = sum(entry is not None and entry is not ... for entry in entries)
+    kept = count(slice) + count(type(...)) * (x.ndim - named)
+    axis, original_axis = kept + count(type(None)), kept + count(int)
+    # To NumPy, integers are then index arrays too. If those are not neighbours, they come first.
+    advanced = [i for i, entry in enumerate(entries) if type(entry) in (int, Tensor)]
+    if advanced[-1] - advanced[0] >= len(advanced):
+        table = transposed(table, (axis, *range(axis), *range(axis + 1, table.ndim)))
+        axis = 0
+    return _Index(table, axis, entries[place], original_axis)

@@ -1,0 +1,232 @@
+"""The graph: nodes in the order of the call, and tensors, which are views onto them."""
+
+import math
+from typing import Any, NamedTuple
+
+from matmill.formats.elements import Array, DType
+from matmill.formats.header import Header
+from matmill.jit.types import Type
+from matmill.layout.axes import Shape, Strides, dense_strides
+from matmill.layout.overlap import SAME_START, bounds
+
+#: Literals lie at multiples of the largest item.
+_LITERAL_ALIGNMENT = 8
+
+
+class Unsupported(Exception):
+    """The call is valid, or not known to be wrong, but no graph expresses it."""
+
+
+class Node:
+    """One piece of memory and what fills it, or else one effect on memory.
+
+    | operation | inputs | detail |
+    | "input" | | its number among the call's arguments |
+    | "literal" | | its offset among the graph's literals |
+    | "empty" | | |
+    | a function of an `Expression` | its operands | that term's detail |
+    | "product" | a, b, and any bias and zero points | `ProductOptions` |
+    | "store" | destination, source | |
+    | "check" | indices | the length of their axis, and the error's text |
+    | "take" | table, checked indices | the axis |
+    | "put" | table, checked indices, source | the axis |
+    | "channels" | packed matrix, checked indices | |
+    | "pack" | matrices | `Header` |
+
+    A node reads memory as it is at the node's place in the graph.
+    """
+
+    __slots__ = (
+        "detail", "dtype", "inputs", "number", "operation", "shape", "strides", "successor", "working",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        number: int,
+        operation: str,
+        inputs: tuple["Tensor", ...],
+        shape: Shape,
+        strides: Strides,
+        dtype: DType,
+        detail: Any,
+        working: Type | None,
+    ) -> None:
+        self.number, self.operation, self.inputs, self.detail = number, operation, inputs, detail
+        self.shape, self.strides, self.dtype = shape, strides, dtype
+        #: The type in which it is computed, if it is element-wise or a product and so can be fused.
+        self.working = working
+        #: The node that takes its place, once all of it has been overwritten.
+        self.successor: Node | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_given(self) -> bool:
+        """Whether its memory is there before the program runs."""
+        return self.operation in ("input", "literal")
+
+
+class Tensor(NamedTuple):
+    """An array in a node's memory. An axis of length 1 has stride 0."""
+
+    node: Node
+    shape: Shape
+    strides: Strides
+    dtype: DType
+    offset: int = 0
+    writeable: bool = True
+    #: If it is packed. Then it has no strides.
+    header: Header | None = None
+    #: Whether NumPy would have a scalar here, and not an array of no axes.
+    scalar: bool = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is its node, element for element."""
+        node = self.node
+        return self.shape == node.shape and self.strides == node.strides and not self.offset
+
+    def view(self, shape: Shape, strides: Strides, offset: int = 0) -> "Tensor":
+        """Other elements of the same memory. `offset` counts from this tensor's first."""
+        return Tensor(
+            self.node,
+            shape,
+            squeezed(shape, strides),
+            self.dtype,
+            self.offset + offset,
+            self.writeable,
+        )
+
+
+class Number(NamedTuple):
+    """A scalar that may differ from call to call. Its value here serves only to check it."""
+
+    name: int
+    value: Any
+
+
+def squeezed(shape: Shape, strides: Strides) -> Strides:
+    """With stride 0 where the length is 1."""
+    if 1 not in shape:
+        return strides
+    return tuple([0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)])
+
+
+class Graph:
+    """Collects the nodes of one call. Its arguments are `arity` arrays, and then its `numbers`."""
+
+    def __init__(self, arity: int, overlaps: bytes = b"") -> None:
+        """`overlaps` has a byte of `layout.overlap` for each array, or none if all lie apart."""
+        self.nodes: list[Node] = []
+        self.arity, self.overlaps = arity, overlaps
+        #: The bytes of the "literal" nodes, for the program. Nothing is decided by them.
+        self.literals = bytearray()
+        #: The name of each `Number` that is read, and the type in which it must be brought.
+        self.numbers: dict[tuple[int, DType], Tensor] = {}
+        #: Nodes that NumPy might lay out otherwise. Of those that were reshaped, it might make a
+        #: copy where we make a view, or the reverse, which only a later store could tell.
+        self.doubtful: set[Node] = set()
+        self.unsafe_to_write: set[Node] = set()
+        self._known_literals: dict[tuple[bytes, DType, Shape], Tensor] = {}
+
+    def input(self, number: int, array: Array) -> Tensor:
+        shape, strides = array.shape, squeezed(array.shape, array.strides)
+        node = self._append("input", (), shape, strides, array.dtype, number)
+        return Tensor(node, shape, strides, array.dtype, 0, array.flags.writeable)
+
+    def packed_input(self, number: int, header: Header) -> Tensor:
+        dtype = header.dtype
+        node = self._append("input", (), header.shape, (), dtype, number)
+        return Tensor(node, header.shape, (), dtype, 0, False, header)
+
+    def literal(self, array: Array) -> Tensor:
+        """A few numbers that are the same in every call."""
+        key = content, dtype, shape = array.tobytes(), array.dtype, array.shape
+        if key not in self._known_literals:
+            strides = dense_strides(shape, dtype.itemsize)
+            node = self._append("literal", (), shape, strides, dtype, len(self.literals))
+            self.literals += content + bytes(-len(content) % _LITERAL_ALIGNMENT)
+            self._known_literals[key] = Tensor(node, shape, strides, dtype, 0, False)
+        return self._known_literals[key]
+
+    def number(self, name: int, dtype: DType) -> Tensor:
+        if (name, dtype) not in self.numbers:
+            node = self._append("input", (), (), (), dtype, self.arity + len(self.numbers))
+            self.numbers[name, dtype] = Tensor(node, (), (), dtype, 0, False)
+        return self.numbers[name, dtype]
+
+    def add(
+        self,
+        operation: str,
+        inputs: tuple[Tensor, ...],
+        shape: Shape,
+        dtype: DType,
+        strides: Strides | None = None,
+        detail: Any = "",
+        working: Type | None = None,
+    ) -> Tensor:
+        """A node with memory of its own, without gaps, in C order unless `strides` say otherwise."""
+        strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
+        for x in inputs:
+            if x.node.successor:
+                inputs = tuple(map(current, inputs))
+                break
+        node = self._append(operation, inputs, shape, strides, dtype, detail, working)
+        return Tensor(node, shape, strides, dtype)
+
+    def memory_of(self, node: Node) -> Node | None:
+        """The same for any two nodes that may share memory: None for inputs that overlap."""
+        shared = self.overlaps and node.operation == "input" and self._overlap_of(node)
+        return None if shared else node
+
+    def may_overlap(self, a: Tensor, b: Tensor) -> bool:
+        if a.node is not b.node:
+            return self.memory_of(a.node) is self.memory_of(b.node)
+        (a_low, a_high), (b_low, b_high) = (
+            bounds(x.shape, x.strides, x.dtype.itemsize, x.offset) for x in (a, b)
+        )
+        return a_low < b_high and b_low < a_high
+
+    def in_step(self, a: Tensor, b: Tensor) -> bool:
+        """Whether an element of `a` can meet no other element of `b` than its counterpart."""
+        if (a.shape, a.strides, a.offset, a.dtype.itemsize) != (
+            b.shape, b.strides, b.offset, b.dtype.itemsize
+        ):  # fmt: skip
+            return False
+        return (
+            a.node is b.node or self._overlap_of(a.node) == self._overlap_of(b.node) == SAME_START
+        )
+
+    def _overlap_of(self, node: Node) -> int:
+        number: int = node.detail
+        return self.overlaps[number] if number < self.arity else 0
+
+    def _append(
+        self,
+        operation: str,
+        inputs: tuple[Tensor, ...],
+        shape: Shape,
+        strides: Strides,
+        dtype: DType,
+        detail: Any,
+        working: Type | None = None,
+    ) -> Node:
+        node = Node(len(self.nodes), operation, inputs, shape, strides, dtype, detail, working)
+        self.nodes.append(node)
+        return node
+
+
+def current(tensor: Tensor) -> Tensor:
+    """The same view, onto whichever node holds its values now."""
+    successor = tensor.node.successor
+    return tensor if successor is None else Tensor(successor, *tensor[1:])

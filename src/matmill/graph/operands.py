@@ -1,0 +1,73 @@
+"""What may stand beside a tensor in an operation, and how NumPy promotes it."""
+
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from matmill.formats.elements import DType, has_element
+from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
+from matmill.layout.axes import Shape, broadcast_shapes
+
+PYTHON_NUMBERS = (bool, int, float)
+_MOST_REMEMBERED = 4096
+
+
+def value_of(x: Any) -> Any:
+    return x.value if type(x) is Number else x
+
+
+def kind_of(x: Any) -> Hashable:
+    """An operand's dtype, or its class if it is a Python number, which adapts to the others."""
+    if type(x) is not Tensor:
+        x = value_of(x)
+        if type(x) in PYTHON_NUMBERS:
+            return type(x)
+        if not isinstance(x, np.generic):
+            raise Unsupported
+    elif x.header:
+        raise Unsupported
+    if not has_element(x.dtype):
+        raise Unsupported
+    dtype: DType = x.dtype
+    return dtype
+
+
+def sample(kind: Any) -> Any:
+    """Something that NumPy promotes as it does operands of this kind. None stays None."""
+    return np.ones(1, kind) if isinstance(kind, np.dtype) else kind and kind(1)
+
+
+def result_type(function: Callable[..., Any], *kinds: Hashable) -> DType:
+    """What `function` gives for such operands. It raises what NumPy would."""
+    dtype = _result_type(function, *kinds)
+    if not has_element(dtype):
+        raise Unsupported
+    return dtype
+
+
+@lru_cache(_MOST_REMEMBERED, typed=True)  # float64 compares equal to `float`.
+def _result_type(function: Callable[..., Any], *kinds: Hashable) -> DType:
+    with np.errstate(all="ignore"):
+        return np.asarray(function(*map(sample, kinds))).dtype
+
+
+def as_tensor(graph: Graph, x: Any, dtype: DType) -> Tensor:
+    """An operand of a checked kind. A Python number takes `dtype`, or raises OverflowError."""
+    if type(x) is Tensor:
+        return x
+    value = value_of(x)
+    array = np.asarray(value, dtype if type(value) in PYTHON_NUMBERS else None)
+    return graph.number(x.name, array.dtype) if type(x) is Number else graph.literal(array)
+
+
+def common_shape(operation: str, operands: tuple[Tensor, ...]) -> Shape:
+    shape = operands[0].shape
+    for x in operands:
+        if x.shape and x.shape != shape:
+            if (both := broadcast_shapes(shape, x.shape)) is None:
+                listed = " and ".join(str(x.shape) for x in operands)
+                raise ValueError(f"{operation}: operands of shapes {listed} do not broadcast")
+            shape = both
+    return shape

@@ -1,0 +1,265 @@
+"""Cutting a graph into parts, each of which is one job.
+
+Nodes are taken in order. A part stays *open*, and takes in the element-wise work that follows,
+until something needs one of its values in memory, or touches memory that it uses. It runs at the
+place of its last node. An open part reads only what closed ones have stored, so there is no cycle.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from matmill.expr.functions import FUNCTIONS
+from matmill.graph.nodes import Graph, Node, Tensor
+from matmill.graph.orders import innermost
+from matmill.graph.products import Frame
+
+# What one job has room for, and one finish kernel compiles quickly.
+_MOST_PRODUCTS = 4
+_MOST_ARRAYS = 40
+_MOST_NODES = 120
+#: Work on a smaller shape is repeated for each element it is broadcast to, if it costs so little.
+_CHEAP = 4
+#: Fewer items than this are not worth a transposition in tiles.
+FEW_ITEMS = 1024
+
+_WRITES = ("store", "put")
+
+
+class Part:
+    """Nodes that are computed together, in one shape, or else one node that cannot be fused."""
+
+    __slots__ = ("factors", "frame", "last", "live", "nodes", "open", "products", "reads", "stores")
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        #: Those of its nodes that others have yet to use.
+        self.live: set[Node] = set()
+        self.stores: list[Node] = []
+        #: What it reads element by element, and what it multiplies.
+        self.reads: dict[Tensor, None] = {}
+        self.factors: list[Tensor] = []
+        self.products = 0
+        #: Of its products, with whether they must be computed as their transposes.
+        self.frame: tuple[Frame, bool] | None = None
+        self.last, self.open = 0, True
+
+    @property
+    def arrays(self) -> int:
+        return len(self.reads) + len(self.factors) + len(self.live) + len(self.stores)
+
+
+def needed_nodes(graph: Graph, results: Iterable[Node]) -> list[Node]:
+    """Those that a result depends on, or that have an effect: a store or an error."""
+    wanted, needed = set(results), []
+    for node in reversed(graph.nodes):
+        if node.operation in _WRITES:
+            written = node.inputs[0].node
+            if written.operation != "input" and written not in wanted:
+                continue
+        elif node.is_given or (node not in wanted and node.operation != "check"):
+            continue
+        needed.append(node)
+        for x in node.inputs:
+            wanted.add(x.node)
+    return needed[::-1]
+
+
+def partition(
+    graph: Graph, nodes: Sequence[Node], results: Sequence[Node]
+) -> tuple[list[Part], set[Node]]:
+    """The parts in the order in which they run, and the nodes that need memory."""
+    cutter = _Cutter(graph, nodes, results)
+    for node in nodes:
+        if node.working:
+            cutter.compute(node)
+        elif node.operation == "store":
+            cutter.store(node)
+        elif node.operation != "empty":
+            cutter.stand_alone(node)
+    parts = [part for part in cutter.parts if part.nodes]
+    return sorted(parts, key=lambda part: part.last), cutter.stored
+
+
+class _Cutter:
+    def __init__(self, graph: Graph, nodes: Sequence[Node], results: Sequence[Node]) -> None:
+        self.graph = graph
+        self.parts: list[Part] = []
+        self.stored = set(results)
+        #: How many uses each node has left. That of a result never comes.
+        self._uses = [0] * len(graph.nodes)
+        for used in (*results, *(x.node for node in nodes for x in node.inputs)):
+            self._uses[used.number] += 1
+        self._part_of: dict[Node, Part] = {}
+        #: By memory, the parts that use it and may still be open.
+        self._readers: defaultdict[Node | None, list[Part]] = defaultdict(list)
+        self._writers: dict[Node | None, Part] = {}
+        self._latest_closed = -1
+
+    def compute(self, node: Node) -> None:
+        self._before_reading(node.inputs)
+        is_product = node.operation == "product"
+        for x in node.inputs:
+            if (source := self._open_part(x.node)) and (
+                is_product or not self._may_join(source, x, node)
+            ):
+                self._close(source)
+
+        part = None
+        for x in node.inputs:
+            source = self._open_part(x.node)
+            if source is None or source is part:
+                continue
+            if not _have_room(part, source, len(node.inputs)):
+                self._close(source)
+            else:
+                part = source if part is None else self._merge(part, source)
+        part = part or self._new_part()
+
+        for number, x in enumerate(node.inputs):
+            if self._part_of.get(x.node) is not part:
+                self._read(part, x, is_factor=is_product and number < 2)
+            self._use(x.node)
+        if is_product:
+            a, b, *_ = node.inputs
+            part.products, part.frame = 1, (node.detail.frame, bool(a.header and not b.header))
+        part.nodes.append(node)
+        part.live.add(node)
+        part.last, self._part_of[node] = node.number, part
+
+    def store(self, node: Node) -> None:
+        destination, source = node.inputs
+        self._before_reading(node.inputs)
+        part = self._open_part(source.node)
+        if part is None or not self._can_store(part, source, destination):
+            self.stand_alone(node)
+            return
+        self._before_writing(destination, part)
+        self._use(source.node)
+        part.stores.append(node)
+        part.last = node.number
+        self._writers[self.graph.memory_of(destination.node)] = part
+
+    def stand_alone(self, node: Node) -> None:
+        self._before_reading(node.inputs)
+        for x in node.inputs:
+            self._close(self._part_of.get(x.node))
+            self.stored.add(x.node)
+            self._use(x.node)
+        if node.operation in _WRITES:
+            self._before_writing(node.inputs[0], None)
+        elif node.operation == "check":  # If it raises, the stores before it have been made.
+            while self._writers:
+                self._close(self._writers.popitem()[1])
+        part = self._new_part()
+        part.nodes, part.last = [node], node.number
+        self._close(part)
+
+    def _before_reading(self, tensors: Iterable[Tensor]) -> None:
+        if self._writers:
+            for x in tensors:
+                self._close(self._writers.pop(self.graph.memory_of(x.node), None))
+
+    def _before_writing(self, destination: Tensor, writer: Part | None) -> None:
+        self._close(self._part_of.get(destination.node))
+        self.stored.add(destination.node)
+        memory = self.graph.memory_of(destination.node)
+        for reader in self._readers.pop(memory, ()):
+            if reader is not writer:
+                self._close(reader)
+
+    def _may_join(self, part: Part, x: Tensor, user: Node) -> bool:
+        if not x.is_whole:
+            return False
+        if x.shape != user.shape:
+            uses = sum(y.node is x.node for y in user.inputs)
+            only_user = part.live == {x.node} and self._uses[x.node.number] == uses
+            return only_user and not (part.products or part.stores) and _cost(part) <= _CHEAP
+        return not self._holds_too_much(part, x.node)
+
+    def _holds_too_much(self, part: Part, value: Node) -> bool:
+        """Whether putting it off past other jobs would keep more memory alive than it frees."""
+        if part.last > self._latest_closed:
+            return False
+        inputs = {x.node for x in (*part.reads, *part.factors)}
+        held = sum(x.nbytes for x in inputs if not (x.is_given or self._uses[x.number]))
+        return held > value.nbytes
+
+    def _can_store(self, part: Part, source: Tensor, destination: Tensor) -> bool:
+        graph = self.graph
+        if (
+            not source.is_whole
+            or part.arrays >= _MOST_ARRAYS
+            or self._holds_too_much(part, source.node)
+        ):
+            return False
+        if (
+            not part.products
+            and source.size > FEW_ITEMS
+            and innermost(source) != innermost(destination)
+        ):
+            return False
+        memory = graph.memory_of(destination.node)
+        if self._part_of.get(destination.node) is part or any(
+            graph.memory_of(x.node) is memory for x in part.factors
+        ):
+            return False
+        return all(
+            graph.in_step(x, destination) for x in part.reads if graph.may_overlap(x, destination)
+        )
+
+    def _read(self, part: Part, x: Tensor, is_factor: bool) -> None:
+        if is_factor:
+            part.factors.append(x)
+        else:
+            part.reads[x] = None
+        self.stored.add(x.node)
+        self._readers[self.graph.memory_of(x.node)].append(part)
+
+    def _use(self, node: Node) -> None:
+        self._uses[node.number] -= 1
+        if not self._uses[node.number] and node in self._part_of:
+            self._part_of[node].live.discard(node)
+
+    def _new_part(self) -> Part:
+        self.parts.append(Part())
+        return self.parts[-1]
+
+    def _open_part(self, node: Node) -> Part | None:
+        part = self._part_of.get(node)
+        return part if part and part.open else None
+
+    def _close(self, part: Part | None) -> None:
+        if part and part.open:
+            part.open = False
+            self._latest_closed = max(self._latest_closed, part.last)
+
+    def _merge(self, part: Part, other: Part) -> Part:
+        for node in other.nodes:
+            self._part_of[node] = part
+        for x in (*other.reads, *other.factors):
+            self._readers[self.graph.memory_of(x.node)].append(part)
+        for node in other.stores:
+            self._writers[self.graph.memory_of(node.inputs[0].node)] = part
+        part.nodes += other.nodes
+        part.stores += other.stores
+        part.factors += other.factors
+        part.live |= other.live
+        part.reads |= other.reads
+        part.products += other.products
+        part.frame = part.frame or other.frame
+        other.nodes, other.open = [], False
+        return part
+
+
+def _have_room(part: Part | None, other: Part, more_arrays: int) -> bool:
+    both = [other] if part is None else [part, other]
+    return (
+        (part is None or not (part.frame and other.frame) or part.frame == other.frame)
+        and sum([x.products for x in both]) <= _MOST_PRODUCTS
+        and sum([len(x.nodes) for x in both]) < _MOST_NODES
+        and sum([x.arrays for x in both]) + more_arrays <= _MOST_ARRAYS
+    )
+
+
+def _cost(part: Part) -> int:
+    return sum(FUNCTIONS[x.operation].cost if x.operation in FUNCTIONS else 1 for x in part.nodes)

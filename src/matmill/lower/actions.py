@@ -1,0 +1,88 @@
+"""What lowering yields: plans for one machine, and the memory on which each is to run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, NoReturn, TypeAlias
+
+from matmill.cpu.abi.job import FIRST_SLOT
+from matmill.cpu.encode.job import EncodedJob
+from matmill.cpu.encode.lookup import encode_lookup
+from matmill.cpu.encode.product import encode_product
+from matmill.cpu.encode.tiling import encode_tiling
+from matmill.cpu.encode.transfer import encode_sweep
+from matmill.cpu.runtime.threads import get_num_threads
+from matmill.cpu.schedule.lookup import Lookup
+from matmill.cpu.schedule.problem import Problem
+from matmill.cpu.schedule.product import Plan, plan_product
+from matmill.cpu.schedule.report import AnyPlan
+from matmill.cpu.schedule.tiling import Tiling
+from matmill.graph.lifetimes import Buffer
+from matmill.graph.nodes import Node
+from matmill.targets import host, selection
+from matmill.targets.host import Caches
+from matmill.targets.target import Target
+
+#: How many plans each planner remembers, so that layers that are alike are planned once.
+MOST_PLANS = 1024
+
+
+@dataclass(frozen=True, eq=False)  # There is one of each, so it is hashed by its address.
+class Machine:
+    target: Target
+    caches: Caches
+    threads: int
+
+    def plan(self, problem: Problem) -> Plan:
+        return plan_product(problem, self.target, self.caches, self.threads)
+
+
+_machine = cache(Machine)
+
+
+def this_machine() -> Machine:
+    """With the current limit on threads."""
+    return _machine(selection.current(), host.caches(), get_num_threads())
+
+
+class Planned:
+    """A plan for so many arrays. Nothing is compiled until its job is asked for."""
+
+    __slots__ = ("_job", "arrays", "plan")
+
+    def __init__(self, plan: AnyPlan, arrays: int) -> None:
+        self.plan, self.arrays = plan, arrays
+        self._job: EncodedJob | None = None
+
+    def job(self) -> EncodedJob:
+        if self._job is None:
+            self._job = self._encode()
+        return self._job
+
+    def _encode(self) -> EncodedJob:
+        match self.plan:
+            case Plan() as plan:
+                return encode_product(plan, FIRST_SLOT + self.arrays)
+            case Tiling() as tiling:
+                return encode_tiling(tiling)
+            case Lookup() as lookup:
+                return encode_lookup(lookup)
+            case sweep:
+                return encode_sweep(sweep)
+
+
+#: A node's memory or a buffer that no node stands for, and an offset into it.
+Location: TypeAlias = tuple[Node | Buffer, int]
+
+
+class Action(NamedTuple):
+    """A step whose memory is not placed yet."""
+
+    planned: Planned
+    #: For each of the plan's slots.
+    locations: list[Location]
+    #: The nodes whose memory it overwrites.
+    stores_into: tuple[Node, ...] = ()
+    #: Pairs of a node that it computes and one that it reads in step, whose memory could serve.
+    donations: tuple[tuple[Node, Node], ...] = ()
+    complaint: Callable[[int], NoReturn] | None = None

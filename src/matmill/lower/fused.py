@@ -1,0 +1,96 @@
+"""A part of products and element-wise nodes as one job."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from matmill.cpu.abi.job import FIRST_SLOT
+from matmill.formats.elements import DType
+from matmill.graph.nodes import Node, Tensor
+from matmill.graph.partition import Part
+from matmill.graph.products import Frame
+from matmill.jit.types import Type
+from matmill.lower.actions import MOST_PLANS, Action, Machine, Planned
+from matmill.lower.factors import Spec
+from matmill.lower.precision import Storage
+from matmill.lower.product import Argument, Lowering
+
+
+class Recipe(NamedTuple):
+    """A part without its identity. Its values are numbered: first the arrays, then the terms."""
+
+    frame: Frame
+    arrays: tuple[Spec, ...]
+    #: Of each node: its operation, its inputs' numbers, its detail and its types.
+    terms: tuple[tuple[str, tuple[int, ...], Any, DType, Type | None], ...]
+    #: Each a value's number, and where it is stored. Their slots follow those of the arrays.
+    outputs: tuple[tuple[int, Spec], ...]
+
+
+def lower_part(part: Part, stored: set[Node], storage: Storage, machine: Machine) -> list[Action]:
+    nodes = sorted(part.nodes, key=lambda node: node.number)
+    shape = nodes[-1].shape
+    if 0 in shape:
+        return []
+    arrays = list(dict.fromkeys([*part.factors, *part.reads]))
+    of_array = {x: number for number, x in enumerate(arrays)}
+    of_node = {node: number for number, node in enumerate(nodes, len(arrays))}
+    terms = []
+    for node in nodes:
+        inputs = tuple([of_node[x.node] if x.node in of_node else of_array[x] for x in node.inputs])
+        terms.append((node.operation, inputs, node.detail, node.dtype, node.working))
+
+    kept = [Tensor(x, x.shape, x.strides, x.dtype) for x in nodes if x in stored]
+    outputs = [(of_node[x.node], x) for x in kept]
+    outputs += [(of_node[store.inputs[1].node], store.inputs[0]) for store in part.stores]
+    recipe = Recipe(
+        part.frame[0] if part.frame else Frame.of(shape),
+        tuple(map(storage.spec, arrays)),
+        tuple(terms),
+        tuple([(value, storage.spec(x)) for value, x in outputs]),
+    )
+    locations = [storage.location(x) for x in (*arrays, *[x for _, x in outputs])]
+    stores_into = tuple([store.inputs[0].node for store in part.stores])
+    donations = _donations(kept, part, storage)
+    return [Action(plan_recipe(recipe, machine), locations, stores_into, donations)]
+
+
+def _donations(kept: list[Tensor], part: Part, storage: Storage) -> tuple[tuple[Node, Node], ...]:
+    others = [x.node for x in (*part.factors, *part.reads, *[y.inputs[0] for y in part.stores])]
+    return tuple(
+        [
+            (new.node, old.node)
+            for old in part.reads
+            if not old.node.is_given and old.is_whole and others.count(old.node) == 1
+            for new in kept
+            if storage.spec(new) == storage.spec(old)
+        ]
+    )
+
+
+@lru_cache(MOST_PLANS)
+def plan_recipe(recipe: Recipe, machine: Machine) -> Planned:
+    lowering = Lowering(recipe.frame, machine.target)
+    arguments = [Argument(spec, slot) for slot, spec in enumerate(recipe.arrays, FIRST_SLOT)]
+    positions: dict[int, int] = {}
+
+    def position(number: int) -> int:
+        if number not in positions:
+            positions[number] = lowering.array(arguments[number])
+        return positions[number]
+
+    for number, (operation, inputs, detail, dtype, working) in enumerate(
+        recipe.terms, len(arguments)
+    ):
+        if operation == "product":
+            positions[number] = lowering.matmul([arguments[i] for i in inputs], dtype, detail)
+        else:
+            assert working
+            operands = map(position, inputs)
+            positions[number] = lowering.expression.apply(
+                operation, working, *operands, detail=detail
+            )
+
+    slots = enumerate(recipe.outputs, FIRST_SLOT + len(arguments))
+    views = [lowering.view(Argument(spec, slot)) for slot, (_, spec) in slots]
+    problem = lowering.problem([position(value) for value, _ in recipe.outputs], views)
+    return Planned(machine.plan(problem), len(arguments) + len(views))

@@ -1,0 +1,96 @@
+"""A whole graph as a program: its parts planned, and its intermediates placed."""
+
+from collections.abc import Sequence
+
+from matmill.cpu.abi.program import FIRST_ARGUMENT, PROGRAM_ARGUMENT
+from matmill.cpu.encode.program import LITERALS_OFFSET, Program, Step
+from matmill.graph.lifetimes import FOR_EVER, Buffer, place, unfused_peak
+from matmill.graph.nodes import Graph, Node
+from matmill.graph.partition import needed_nodes, partition
+from matmill.layout.axes import CACHE_LINE
+from matmill.lower.actions import Action, Machine
+from matmill.lower.fused import lower_part
+from matmill.lower.moves import lower_move
+from matmill.lower.precision import Storage
+from matmill.lower.sharing import SMALL_BYTES, share_inputs
+
+
+class Lowered:
+    """The program takes the graph's arguments, an array for each result, and perhaps an arena."""
+
+    def __init__(self, graph: Graph, results: Sequence[Node], machine: Machine) -> None:
+        """`results` are distinct nodes that the graph computes."""
+        self.graph, self.results = graph, results
+        nodes = needed_nodes(graph, results)
+        parts, stored = partition(graph, nodes, results)
+        self._storage = storage = Storage(nodes, results)
+        actions: list[Action] = []
+        for part in parts:
+            if part.nodes[0].working:
+                actions += lower_part(part, stored, storage, machine)
+            else:
+                actions += lower_move(part.nodes[0], storage, machine)
+
+        shares = sum(part.products for part in parts) > 1
+        self.actions = share_inputs(graph, actions, only_small=False) if shares else actions
+        self._place()
+        if any(type(x) is Buffer and x.size > SMALL_BYTES for x in self._buffers):
+            allocated = self.arena_bytes + sum(x.nbytes for x in results)
+            if allocated > unfused_peak(nodes, results):
+                self.actions = share_inputs(graph, actions, only_small=True)
+                self._place()
+
+    def written_inputs(self) -> list[int]:
+        """The numbers of the arguments into which it stores."""
+        written = {node for action in self.actions for node in action.stores_into}
+        return sorted(node.detail for node in written if node.operation == "input")
+
+    def program(self) -> tuple[Program, int]:
+        """With its kernels compiled, and the size of the array that it wants as its arena, or 0."""
+        first_result = FIRST_ARGUMENT + self.graph.arity + len(self.graph.numbers)
+        arena, steps, sums_bytes = first_result + len(self.results), [], 0
+        for action in self.actions:
+            job, bindings = action.planned.job(), []
+            for owner, offset in action.locations:
+                if buffer := self._buffers.get(owner):
+                    argument = arena if buffer.result is None else first_result + buffer.result
+                    bindings += argument, buffer.offset + offset
+                elif isinstance(owner, Node) and owner.operation == "input":
+                    bindings += FIRST_ARGUMENT + owner.detail, offset
+                else:
+                    assert isinstance(owner, Node)
+                    bindings += PROGRAM_ARGUMENT, LITERALS_OFFSET + owner.detail + offset
+            if job.shared_bytes:
+                bindings += arena, self.arena_bytes
+                sums_bytes = max(sums_bytes, job.shared_bytes)
+            steps.append(Step(job, bindings, action.complaint))
+        program = Program(steps, bytes(self.graph.literals), arena)
+        uses_arena = sums_bytes or any(x.result is None for x in self._buffers.values())
+        return program, self.arena_bytes + sums_bytes + CACHE_LINE if uses_arena else 0
+
+    def _place(self) -> None:
+        last_uses: dict[Node | Buffer, int] = {}
+        for number, action in enumerate(self.actions):
+            for owner, _ in action.locations:
+                last_uses[owner] = number
+        last_uses.update(dict.fromkeys(self.results, FOR_EVER))
+
+        buffers: dict[Node | Buffer, Buffer] = {}
+        for number, action in enumerate(self.actions):
+            for new, old in action.donations:
+                dies = old in buffers and buffers[old].last == number
+                if dies and new not in buffers and last_uses[new] > number:
+                    buffers[new] = buffers[old]
+                    buffers[new].last = last_uses[new]
+            for owner, _ in action.locations:
+                if owner not in buffers and (isinstance(owner, Buffer) or not owner.is_given):
+                    size = owner.size if isinstance(owner, Buffer) else self._storage.nbytes(owner)
+                    buffers[owner] = Buffer(size, number, last_uses[owner])
+
+        for number, node in enumerate(self.results):
+            if node in buffers:
+                buffers[node].result = number
+        distinct = dict.fromkeys(buffers.values())
+        temporaries = [x for x in distinct if x.result is None]
+        self.arena_bytes = place(temporaries, [x for x in distinct if x.result is not None])
+        self._buffers = buffers

@@ -1,1 +1,0 @@
-"""What users call: check the arguments, find or make a plan, and run it."""

@@ -1,1 +1,0 @@
-"""`conv`: a product whose rows are patches of the input, gathered block by block."""

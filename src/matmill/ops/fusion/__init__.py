@@ -1,1 +1,0 @@
-"""`fuse`: tracing a NumPy function, cutting it into kernels, and running those."""

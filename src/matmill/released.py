@@ -1,0 +1,40 @@
+"""The modules in which version 1 kept its names. Its pickles still look for them there."""
+
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from matmill.frontends.numpy.fuse import Fused
+from matmill.weights.packed import _restore
+
+_MODULES = {
+    "files": (),
+    "files.load": ("load",),
+    "files.native": ("save",),
+    "ops": (),
+    "ops.activations": ("gelu", "leaky_relu", "relu", "sigmoid", "silu"),
+    "ops.contraction": (),
+    "ops.contraction.einsum": ("einsum", "tensordot"),
+    "ops.convolution": (),
+    "ops.convolution.conv": ("conv",),
+    "ops.convolution.weights": ("PackedConv", "pack_conv"),
+    "ops.explain": ("explain",),
+    "ops.fusion": (),
+    "ops.fusion.fuse": ("Fused", "fuse"),
+    "ops.importers": ("from_blocks", "from_quantized"),
+    "ops.matmul": ("matmul",),
+    "ops.pack": ("pack", "packed_nbytes"),
+    "ops.packed": ("Packed", "_restore", "from_buffer"),
+    "ops.permute": ("copyto", "permute"),
+    "ops.quantized": ("fixed_point", "qmatmul", "rescale", "saturate"),
+    "runtime": (),
+    "runtime.threads": ("get_num_threads", "num_threads", "set_num_threads"),
+}
+
+
+def restore_paths(public: Mapping[str, Any]) -> None:
+    known = {**public, "Fused": Fused, "_restore": _restore}
+    for path, names in _MODULES.items():
+        module = sys.modules[f"matmill.{path}"] = ModuleType(f"matmill.{path}")
+        vars(module).update({name: known[name] for name in names})
