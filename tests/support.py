@@ -21,6 +21,10 @@ each_packing = pytest.mark.parametrize("packing", PACKINGS)
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or mprotect")
 
 
+#: Without it, a test of fusion would pass by testing NumPy.
+strictly = mm.fuse(strict=True)
+
+
 def random(rng, shape, dtype):
     dtype = np.dtype(dtype)
     if dtype.kind in "iu":
@@ -76,6 +80,30 @@ def assert_product(result, a, b, bias=0.0, slack=1):
 def assert_same_bits(a, b):
     assert (a.shape, a.dtype) == (b.shape, b.dtype)
     assert a.tobytes() == b.tobytes()
+
+
+def assert_alike(result, expected, tolerance=1e-5):
+    """The same structure, types and shapes, and the same values but for rounding."""
+    assert type(result) is type(expected)
+    if isinstance(expected, dict):
+        assert_alike(list(result.items()), list(expected.items()), tolerance)
+    elif isinstance(expected, tuple | list):
+        assert len(result) == len(expected)
+        for pair in zip(result, expected, strict=True):
+            assert_alike(*pair, tolerance)
+    elif isinstance(expected, np.ndarray | np.generic):
+        assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+        if expected.dtype.newbyteorder("=") in FLOATS:
+            tolerance = max(tolerance, 4 * float(ml_dtypes.finfo(expected.dtype.type).eps))
+            np.testing.assert_allclose(
+                result.astype(float), expected.astype(float), rtol=tolerance, atol=tolerance
+            )
+        else:
+            np.testing.assert_array_equal(result, expected)
+    elif isinstance(expected, mm.Packed):
+        assert result.tobytes() == expected.tobytes()
+    else:
+        assert result == expected or (result != result and expected != expected)
 
 
 def downloaded(model, name):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support import each_float
+from support import each_float, strictly
 
 import matmill as mm
 from matmill.expr.functions import ACTIVATION_NAMES, FUNCTIONS
@@ -52,7 +52,7 @@ def errors(name, dtype, count):
     ours, definition = REFERENCES[name]
     with np.errstate(all="ignore"):
         exact = definition(x.astype(np.float64 if dtype == "f4" else np.longdouble))
-        result, rounded = mm.fuse(lambda x: ours(x))(x), exact.astype(dtype)
+        result, rounded = strictly(lambda x: ours(x))(x), exact.astype(dtype)
         error = np.where(result == rounded, 0, np.abs(result - exact))
         return x, np.where(error == 0, 0, error / np.spacing(np.abs(rounded))), error
 
@@ -80,7 +80,7 @@ def test_the_error_is_within_4_ulp(name, dtype, absolute, count):
 )
 def test_special_arguments(name, expected, dtype):
     x = np.array([np.inf, -np.inf, 0.0, -0.0, 2**15, -(2**15), np.nan], dtype)
-    result = mm.fuse(lambda x: REFERENCES[name][0](x))(x)
+    result = strictly(lambda x: REFERENCES[name][0](x))(x)
     assert result.dtype == dtype
     np.testing.assert_array_equal(
         result.astype(float), np.array([*expected, np.nan], dtype).astype(float)
@@ -121,5 +121,6 @@ def test_every_exact_ufunc_gives_numpys_values(dtype):
                 expected = ufunc(*operands)
             except TypeError:
                 continue
-            result = mm.fuse(lambda *xs, ufunc=ufunc: ufunc(*xs))(*operands)
+            has_kernel = x.dtype.kind.replace("u", "i") in FUNCTIONS[name].kinds
+            result = mm.fuse(ufunc, strict=has_kernel)(*operands)
             np.testing.assert_array_equal(result, expected, err_msg=name, strict=True)

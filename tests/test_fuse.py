@@ -8,10 +8,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FLOATS, LAYOUTS, PACKINGS, laid_out, only_elements_were_written, packed, random
+from support import (
+    FLOATS,
+    LAYOUTS,
+    PACKINGS,
+    laid_out,
+    only_elements_were_written,
+    packed,
+    random,
+    strictly,
+)
 
 import matmill as mm
-from matmill.cpu.schedule.product import Plan
 
 
 def in_float64(function, *arguments):
@@ -22,9 +30,9 @@ def in_float64(function, *arguments):
 
 
 def shape_of(function, *arguments, **options):
-    """ "K" for each kernel, and "p" for each step in Python."""
+    """ "K" for each job, and "p" for each step in Python."""
     steps = mm.explain(function, *arguments, **options).steps
-    return "".join("K" if isinstance(step, Plan) else "p" for step in steps)
+    return "".join("p" if isinstance(step, str) else "K" for step in steps)
 
 
 UNARY = [
@@ -75,13 +83,13 @@ def test_random_expressions(vector_target, first, second, data):
     ]
     arguments = (*factors, draw(n), draw(m, 1), draw(2, 1, 1), draw(2, m, n), 0.75)
     outs = draw(2, m, n), draw(2, m, n)
-    mm.fuse(function)(*arguments, out=outs)
+    strictly(function)(*arguments, out=outs)
     for out, expected in zip(outs, in_float64(function, *arguments), strict=True):
         np.testing.assert_allclose(out, expected, atol=1e-4 if dtype == "f4" else 1e-12, rtol=1e-5)
         assert only_elements_were_written(out)
 
 
-@mm.fuse
+@strictly
 def block(x, w1, b1, w2, b2):
     return mm.gelu(x @ w1 + b1) @ w2 + b2 + x
 
@@ -131,33 +139,34 @@ def aliases(x, w):
 @pytest.mark.parametrize(
     ("function", "steps"),
     [
-        (lambda x, w: mm.silu(x @ w) * (x @ w[::-1]), "pK"),
-        (lambda x, w: x @ w + np.outer(x[:, 0], w[0]), "ppK"),
-        (lambda x, w: (w.T @ x.T).T + 1, "ppKpK"),
-        (lambda x, w: (x @ w).reshape(x.shape[0], 2, -1) * 2, "KpK"),
-        (lambda x, w: x[0] @ w + x @ w, "pKK"),
-        (lambda x, w: np.dot(x, w[:, 0]) ** -2 + np.sin(x[:, 0]), "pppK"),
-        (lambda x, w: x[0] @ x[1] * 2, "ppK"),
-        (lambda x, w: ((y := x @ w) * 2) @ w.T @ w + y, "pKKK"),
+        (lambda x, w: mm.silu(x @ w) * (x @ w[::-1]), "K"),
+        (lambda x, w: x @ w + np.outer(x[:, 0], w[0]), "K"),
+        (lambda x, w: (w.T @ x.T).T + 1, "K"),
+        (lambda x, w: (x @ w).reshape(x.shape[0], 2, -1) * 2, "K"),
+        (lambda x, w: x[0] @ w + x @ w, "KK"),
+        (lambda x, w: np.dot(x, w[:, 0]) ** -2 + np.arctan(x[:, 0]), "KpK"),
+        (lambda x, w: x @ w + np.arctan(w)[0], "pK"),
+        (lambda x, w: x[0] @ x[1] * 2, "K"),
+        (lambda x, w: ((y := x @ w) * 2) @ w.T @ w + y, "KKK"),
         (lambda x, w: sum(x @ w * i for i in range(6)), "KK"),
         (lambda x, w: (x * 1j) @ w + [1] * 10, "ppp"),
-        (lambda x, w: (x @ w)[x @ w > 0] + 1, "KpK"),
+        (lambda x, w: (x @ w)[x @ w > 0] + 1, "KKpK"),
         (lambda x, w: np.asarray(x) @ w, "p"),
-        (lambda x, w: mm.matmul(x, w, bias=w[0], activation="relu").clip(max=1), "pK"),
+        (lambda x, w: mm.matmul(x, w, bias=w[0], activation="relu").clip(max=1), "K"),
+        (lambda x, w: np.concatenate([x @ w + 1, mm.relu(x @ w)]), "KK"),
         (softmax, "KpKpK"),
-        (halves, "KpppK"),
+        (halves, "KK"),
         (accumulates, "K"),
-        (writes, "p"),
-        (aliases, "p"),
+        (writes, "KK"),
+        (aliases, "K"),
     ],
 )
 def test_where_the_cuts_are(rng, function, steps):
-    fused = mm.fuse(function)
+    fused = mm.fuse(function, strict="p" not in steps)
     for m, k in [(5, 8), (31, 8), (2, 3)]:
         x, w = random(rng, (m, k), "f8"), random(rng, (k, 10), "f8")
         np.testing.assert_allclose(fused(x, w), function(x, w), rtol=1e-9, strict=True)
-    assert shape_of(fused, x, w).replace("p", "") == steps.replace("p", "")
-    assert ("p" in shape_of(fused, x, w)) == ("p" in steps)
+    assert shape_of(fused, x, w) == steps
 
 
 @pytest.mark.parametrize("dtype", ["f2", "bfloat16", "f4", "i1", "u2", "i8"])
@@ -168,7 +177,7 @@ def test_types_and_integer_results_are_numpys(dtype):
 
     x, w = (np.arange(12).reshape(3, 4) % 5).astype(dtype), np.full((4, 19), 11, dtype)
     arguments = (x, w, 2, np.arange(3, dtype="i2")[:, None])
-    for result, expected in zip(mm.fuse(function)(*arguments), function(*arguments), strict=True):
+    for result, expected in zip(strictly(function)(*arguments), function(*arguments), strict=True):
         assert result.dtype == expected.dtype
         tolerance = 2**-7 if result.dtype == "bfloat16" else 0
         np.testing.assert_allclose(result.astype(float), expected.astype(float), rtol=tolerance)
@@ -176,15 +185,15 @@ def test_types_and_integer_results_are_numpys(dtype):
 
 def test_astype_rounds_a_half_intermediate():
     x = np.array([[2048, 1]], "f2")
-    kept = mm.fuse(lambda x: x @ np.ones((2, 1), "f2") - 2048)
-    rounded = mm.fuse(lambda x: (x @ np.ones((2, 1), "f2")).astype("f2") - 2048)
+    kept = strictly(lambda x: x @ np.ones((2, 1), "f2") - 2048)
+    rounded = strictly(lambda x: (x @ np.ones((2, 1), "f2")).astype("f2") - 2048)
     assert (kept(x), rounded(x)) == (1, 0)
 
 
 def test_it_is_traced_once_for_all_sizes_and_scalars():
     traces = []
 
-    @mm.fuse
+    @strictly
     def gemm(alpha, x, w, beta, y):
         traces.append(x.dtype)
         return alpha * (x @ w) / x.shape[1] + (1 - beta) * y
@@ -197,16 +206,20 @@ def test_it_is_traced_once_for_all_sizes_and_scalars():
 
 
 def test_branching():
-    on_scalar = mm.fuse(lambda x, n, mode="": x * n if n > 0 or mode else -x)
+    on_scalar = strictly(lambda x, n, mode="": x * n if n > 0 or mode else -x)
     assert [on_scalar(np.ones(1), n)[0] for n in (2, -1, 3)] == [2, -1, 3]
     assert on_scalar(np.ones(1), -4, mode="always")[0] == -4
-    for function in (lambda x: x if x > 0 else -x, lambda x: x if (x @ x).item() else -x):
-        with pytest.raises(TypeError, match="branches on an array"):
-            mm.fuse(function)(np.ones(1))
+
+    def on_value(x):
+        return x if x > 0 else -x
+
+    assert [mm.fuse(on_value)(np.full(1, n))[0] for n in (2, -3)] == [2, 3]
+    with pytest.raises(TypeError, match="branches on an array"):
+        strictly(on_value)(np.ones(1))
 
 
 def test_in_place_needs_no_temporary(vector_target, rng):
-    gemm = mm.fuse(lambda alpha, x, w, beta, y: alpha * (x @ w) + beta * y + x[:, :1] * w[0])
+    gemm = strictly(lambda alpha, x, w, beta, y: alpha * (x @ w) + beta * y + x[:, :1] * w[0])
     x, w, y = (random(rng, shape, "f4") for shape in ((700, 30), (30, 900), (700, 900)))
     gemm(1.0, x, w, 1.0, y, out=y)
     expected = in_float64(gemm.__wrapped__, 2, x, w, 0.5, y)
@@ -232,7 +245,7 @@ def test_out_may_overlap_any_input(rng, function):
     expected = function(x.copy(), w)
     expected = expected if isinstance(expected, tuple) else (expected,)
     outs = (x, *map(np.empty_like, expected[1:]))
-    mm.fuse(function)(x, w, out=outs)
+    strictly(function)(x, w, out=outs)
     for out, values in zip(outs, expected, strict=True):
         np.testing.assert_allclose(out, values, atol=1e-11)
 
@@ -241,7 +254,7 @@ def test_methods_containers_nesting_and_pickles(rng):
     class Layer:
         gain = 3
 
-        @mm.fuse
+        @strictly
         def __call__(self, x, weights):
             return {"y": block(x, *weights["block"]) * self.gain, "empty": x[:0] + 1}
 
@@ -262,13 +275,13 @@ def test_long_expressions_are_cut_and_endless_ones_refused():
         return x
 
     terms = [np.full(3, float(i)) for i in range(200)]
-    np.testing.assert_allclose(mm.fuse(chain)(terms[1], terms), chain(terms[1], terms))
-    with pytest.raises(ValueError, match="more than 10000 operations"):
+    np.testing.assert_allclose(strictly(chain)(terms[1], terms), chain(terms[1], terms))
+    with pytest.raises(ValueError, match="more than 100000 operations"):
         mm.fuse(lambda x: chain(x, range(10**9)))(terms[0])
 
 
 def test_errors_name_their_cause_and_leave_out_alone():
-    function, x = mm.fuse(lambda x, w, b: x @ w + b), np.ones((2, 3))
+    function, x = strictly(lambda x, w, b: x @ w + b), np.ones((2, 3))
     out = np.zeros((2, 2))
     function(x, x.T, out)
     for error, message, arguments, target in [

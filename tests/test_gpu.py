@@ -19,7 +19,7 @@ from matmill.gpu import cuda
 from matmill.gpu.generator import Kernel
 from matmill.gpu.launch import plan_launch
 from matmill.gpu.ptx import LlvmDevice, PtxKernel, ptx
-from matmill.gpu.tile_shapes import tiles_for
+from matmill.gpu.tile_shapes import chosen_tiles, tiles_for
 from matmill.jit.compiler import HOST_ARCH, address_of
 from matmill.jit.function import Signature
 from matmill.jit.isa import Isa
@@ -207,4 +207,5 @@ def test_errors_name_the_tiles_and_the_extras(monkeypatch):
         gpu.upload(np.ones(3))
     monkeypatch.setenv("MATMILL_TRANSPOSE_TILE", "33x8-p1-v1")
     with pytest.raises(ValueError, match=r"generic or .* 32x8-p1-v4"):
-        mm.explain(mm.permute, np.ones((99, 99)))
+        chosen_tiles()
+    assert mm.permute(np.ones((99, 99))).all()  # The CPU does not mind.

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from memory import beside_protected_page
-from support import (
+from support import strictly, (
     LAYOUTS,
     PACKINGS,
     each_packing,
@@ -175,7 +175,7 @@ def test_saturate(source):
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2"])
 def test_requantizing_is_one_kernel(rng, dtype):
-    @mm.fuse
+    @strictly
     def layer(x, w, bias, multiplier, shift, zero):
         sums = mm.matmul(x, w, a_zero_point=7) + bias
         return mm.saturate(mm.rescale(sums, multiplier, shift) + zero, dtype)

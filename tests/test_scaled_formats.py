@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 from memory import beside_protected_page, ggml_blocks
-from support import assert_product, assert_same_bits, laid_out, needs_posix, random
+from support import assert_product, assert_same_bits, laid_out, needs_posix, random, strictly
 
 import matmill as mm
 from matmill.formats.catalog import FORMATS, GROUP_FORMATS, has_scales
@@ -96,7 +96,7 @@ def test_fused_around_scaled_formats(rng, format):
         return mm.silu(x @ gate) * (x @ up)
 
     arguments = random(rng, (9, 256), "f4"), *(weights(rng, format, 256, 70)[0] for _ in range(2))
-    assert_same_bits(mm.fuse(gated)(*arguments), gated(*arguments))
+    assert_same_bits(strictly(gated)(*arguments), gated(*arguments))
 
 
 @pytest.mark.parametrize("format", GGML)

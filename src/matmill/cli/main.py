@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 
 import matmill
-from matmill.cli import bench, convert, info, weights
+from matmill.cli import bench, compare, convert, info
 from matmill.cli.display import printable
 from matmill.formats.catalog import ACTIVATIONS, FORMATS
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             )
             convert.convert(console, given.source, given.destination, choice)
         elif given.weights:
-            weights.compare_formats(console, given.weights, given.rows)
+            compare.compare_formats(console, given.weights, given.rows)
         else:
             bench.compare_with_numpy(console)
     except (OSError, ValueError, MemoryError) as error:

@@ -16,6 +16,7 @@ from matmill.jit.types import Type
 _LARGEST_POWER = 8
 _MOST_REMEMBERED = 4096
 _BOOL = np.dtype(np.bool_)
+_OF_BOOLEANS: dict[np.ufunc, np.ufunc] = {np.add: np.logical_or, np.multiply: np.logical_and}
 
 
 class Typing(NamedTuple):
@@ -75,7 +76,10 @@ def _rearranges(x: Tensor) -> bool:
 
 
 def ufunc(graph: Graph, function: np.ufunc, *operands: Any, in_place: bool = False) -> Tensor:
-    types = _ufunc_typing(function, *map(kind_of, operands))
+    kinds = tuple(map(kind_of, operands))
+    if function in _OF_BOOLEANS and result_type(function, *kinds) == _BOOL:
+        function = _OF_BOOLEANS[function]
+    types = _ufunc_typing(function, *kinds)
     try:
         return (apply if in_place else apply_before_view)(graph, function.__name__, types, operands)
     except OverflowError:

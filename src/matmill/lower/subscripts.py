@@ -151,7 +151,8 @@ def choose_path(
     arrays = [np.broadcast_to(0.0, [lengths[label] for label in x]) for x in equation.inputs]
     name = optimize[0] if isinstance(optimize, list | tuple) and optimize else optimize
     if name in ("greedy", "optimal", "einsum_path"):
-        path = np.einsum_path(text, *arrays, optimize=optimize)[0][1:]
+        given = list(optimize) if name == "einsum_path" else optimize
+        path = np.einsum_path(text, *arrays, optimize=given)[0][1:]
     else:
         try:
             path = importlib.import_module("opt_einsum").contract_path(

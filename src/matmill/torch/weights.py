@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from matmill.api.conv import pack_conv
 from matmill.api.permute import permute
 from matmill.arguments import as_array
 from matmill.formats.elements import BFLOAT16, Array
 from matmill.weights.pack import pack
 from matmill.weights.packed import Packed
-from matmill.weights.packed_conv import PackedConv, pack_conv
+from matmill.weights.packed_conv import PackedConv
 
 #: What a stand-in answers without its values.
 _ABOUT = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from matmill.expr.rounding import ROUNDINGS
-from matmill.formats.elements import has_element
+from matmill.formats.elements import DType, has_element
 from matmill.graph import elementwise, stores
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.operands import kind_of, result_type
@@ -25,9 +25,7 @@ def delivered(graph: Graph, result: Tensor, out: Any) -> Tensor:
     """What a ufunc does with its result."""
     if out is None:
         return as_returned(result)
-    target = check_plain(out[0] if type(out) is tuple else out)
-    if not has_element(target.dtype) or not np.can_cast(result.dtype, target.dtype, "same_kind"):
-        raise Unsupported
+    target = _target(out, result.dtype)
     if not target.writeable:
         raise ValueError("output array is read-only")
     stores.check_writeable(graph, target)
@@ -42,6 +40,8 @@ def delivered(graph: Graph, result: Tensor, out: Any) -> Tensor:
 
 def ufunc(function: np.ufunc, graph: Graph, /, *operands: Any, out: Any = None) -> Tensor:
     _check_some_tensor(*operands)
+    if out is not None:  # NumPy minds the type before the shapes.
+        _target(out, result_type(function, *map(kind_of, operands)))
     return delivered(
         graph, elementwise.ufunc(graph, function, *operands, in_place=out is not None), out
     )
@@ -105,6 +105,13 @@ def rescale(graph: Graph, x: Any, multiplier: Any, shift: Any, rounding: Any = "
         return primitive(graph, "rescale", _INT32, x, multiplier, shift, detail=rounding)
     except OverflowError:
         raise Unsupported from None
+
+
+def _target(out: Any, dtype: DType) -> Tensor:
+    target = check_plain(out[0] if type(out) is tuple else out)
+    if not has_element(target.dtype) or not np.can_cast(dtype, target.dtype, "same_kind"):
+        raise Unsupported
+    return target
 
 
 def _check_some_tensor(*operands: Any) -> None:

@@ -11,8 +11,9 @@ from typing import Any, overload
 from matmill.api.explain import Description, Explainable
 from matmill.api.prepared import Report
 from matmill.frontends.numpy import outs
-from matmill.frontends.numpy.reach import Reach, Wrapping
-from matmill.frontends.numpy.recorder import NotFused
+from matmill.frontends.numpy.naming import Wrapping
+from matmill.frontends.numpy.reach import Reach
+from matmill.frontends.numpy.recording import NotFused
 from matmill.frontends.numpy.stand_ins import Tracing, apply, is_stand_in
 from matmill.frontends.numpy.tape import Stale, Trace
 from matmill.frontends.numpy.tracing import Obstacle, TracedCall
@@ -84,7 +85,7 @@ class Fused(Explainable, Wrapping):
             if self._strict:
                 raise
             return repr(self), [Report([f"the whole function, unfused: {error.reason}"])]
-        return repr(self), call.recorder.reports
+        return repr(self), call.recording.reports
 
     def _take_outs(self, options: dict[str, Any]) -> tuple[Any, ...]:
         """Check an `out` that is ours, and leave it among the options. Give it as it was."""
@@ -109,7 +110,7 @@ class Fused(Explainable, Wrapping):
         return outs.substituted(result, given)
 
     def _reach(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Reach:
-        return Reach(self.__wrapped__, arguments, options, len(self._traces) > _FEW_TRACES)
+        return Reach(self, arguments, options, len(self._traces) > _FEW_TRACES)
 
     def _trace(self, call: TracedCall) -> Any:
         try:

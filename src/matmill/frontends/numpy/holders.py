@@ -14,7 +14,7 @@ class Access(NamedTuple):
     read: Callable[[Any], Sequence[Any]]
     #: Gives the holder those items. If it is immutable, this returns another that has them.
     write: Callable[[Any, Sequence[Any]], Any]
-    #: What the items are: "items"; "attributes" or "entries", as all keys and then all values;
+    #: What the items are: "items" or "variables"; "attributes" or "entries", as all keys and then all values;
     #: or only "keys".
     holds: str = "items"
     mutable: bool = True
@@ -82,7 +82,7 @@ def variables(
             if item is not MISSING and get(holder, name) is not item:
                 put(holder, name, item)
 
-    return Access(lambda holder: [get(holder, name) for name in names], write)
+    return Access(lambda holder: [get(holder, name) for name in names], write, "variables")
 
 
 def in_mapping(names: Sequence[str]) -> Access:

@@ -1,10 +1,14 @@
 """What a function's code names, which is all that it can reach without reflection."""
 
 import dis
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+#: A tally is only ever appended to or raised by a constant, like a log or a counter.
+Use = Literal["read", "assigned", "tallied"]
 
 _MOST_REMEMBERED = 1024
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
@@ -17,11 +21,8 @@ _LONGEST_TALLY = 6
 
 
 class Mentions(NamedTuple):
-    #: The variables outside the function that it reads, those that it assigns, and those to which
-    #: it only ever appends or adds a constant, as to a log or a counter.
-    read: frozenset[str]
-    assigned: frozenset[str]
-    tallied: frozenset[str]
+    #: Each with whether it is a global, and so not in a cell, and how it is used.
+    variables: tuple[tuple[str, bool, Use], ...]
     #: Also the names of keyword arguments.
     attributes: frozenset[str]
     imports: frozenset[str]
@@ -32,7 +33,8 @@ class Mentions(NamedTuple):
 
 @lru_cache(_MOST_REMEMBERED)
 def mentions(code: CodeType) -> Mentions:
-    read, assigned, tallied, attributes, imports = (set[str]() for _ in range(5))
+    uses: defaultdict[tuple[str, bool], set[Use]] = defaultdict(set)
+    attributes, imports = set(_keywords(code)), set[str]()
     catches = compares_identity = False
     for instructions in _bodies(code):
         for place, (operation, argument) in enumerate(instructions):
@@ -41,9 +43,11 @@ def mentions(code: CodeType) -> Mentions:
                 instructions[place + 1 : place + _LONGEST_TALLY + 1],
             )
             if operation in _VARIABLES:
-                (tallied if _is_tally(after) else read).add(argument)
+                uses[argument, "DEREF" not in operation].add(
+                    "tallied" if _is_tally(after) else "read"
+                )
             elif operation in _ASSIGNMENTS:
-                assigned.add(argument)
+                uses[argument, "DEREF" not in operation].add("assigned")
             elif operation in _ATTRIBUTES:
                 # An unbound method of ndarray takes nothing but an ndarray.
                 attributes.add("ndarray.*" if before[1] == "ndarray" else argument)
@@ -53,9 +57,14 @@ def mentions(code: CodeType) -> Mentions:
                 imports.add(argument)
             catches |= operation == "PUSH_EXC_INFO" and after[0][0] != "WITH_EXCEPT_START"
             compares_identity |= operation == "IS_OP" and before[0] != "LOAD_CONST"
-    attributes.update(_keywords(code))
-    sets = (read, assigned - (tallied - read), tallied - read, attributes, imports)
-    return Mentions(*map(frozenset, sets), catches, compares_identity)  # type: ignore[call-arg, arg-type]
+    variables = tuple((*variable, use) for variable, own in uses.items() for use in _decisive(own))
+    return Mentions(
+        variables, frozenset(attributes), frozenset(imports), catches, compares_identity
+    )
+
+
+def _decisive(uses: set[Use]) -> list[Use]:
+    return ["tallied"] if "tallied" in uses and "read" not in uses else sorted(uses - {"tallied"})
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -67,11 +76,22 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 def _bodies(code: CodeType) -> Iterator[list[tuple[str, str]]]:
     for each in _codes(code):
+        instructions = [x for x in dis.get_instructions(each) if x.opname != "EXTENDED_ARG"]
+        raises = [x for x in instructions if x.opname == "RAISE_VARARGS"]
         yield [
             (x.opname, x.argrepr if x.opname == "BINARY_OP" else str(x.argval))
-            for x in dis.get_instructions(each)
-            if x.opname != "EXTENDED_ARG"
+            for x in instructions
+            if not (x.argval == "type" and any(_lies_in(x, y) for y in raises))
         ]
+
+
+def _lies_in(instruction: dis.Instruction, statement: dis.Instruction) -> bool:
+    """An error's text may name a type: a stand-in's class has the name of its value's."""
+    inner, outer = instruction.positions, statement.positions
+    if not (inner and outer) or None in (*inner, *outer):
+        return False
+    start, end = (outer.lineno, outer.col_offset), (outer.end_lineno, outer.end_col_offset)
+    return start <= (inner.lineno, inner.col_offset) <= end
 
 
 def _keywords(code: CodeType) -> Iterator[str]:

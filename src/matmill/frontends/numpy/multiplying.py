@@ -35,8 +35,16 @@ def numpy_matmul(graph: Graph, a: Any, b: Any, /, out: Any = None, *, dtype: Any
     return matmul(graph, a, b, out, dtype=dtype)
 
 
+def in_place(graph: Graph, a: Any, b: Any, /) -> Tensor:
+    if type(b) is not Tensor or b.ndim != 2:
+        raise Unsupported
+    return numpy_matmul(graph, a, b, a)
+
+
 def dot(graph: Graph, a: Any, b: Any, /) -> Tensor:
     if type(a) is not Tensor or type(b) is not Tensor or not (a.ndim and 1 <= b.ndim <= 2):
+        raise Unsupported
+    if a.header and b.header:
         raise Unsupported
     return matmul(
         graph, a, b, dtype=None if a.header or b.header else result_type(np.dot, a.dtype, b.dtype)

@@ -1,20 +1,28 @@
 """Putting stand-ins wherever a call can reach an array or a number, and taking them out again."""
 
-from collections.abc import Callable
 from typing import Any
 
 from matmill.frontends.numpy import holders, trust
-from matmill.frontends.numpy.holders import are_identical
+from matmill.frontends.numpy.holders import are_identical, slot_names
 from matmill.frontends.numpy.reach import Reach
-from matmill.frontends.numpy.stand_ins import StandIn, cell_of, is_stand_in
+from matmill.frontends.numpy.recorder import Recorder
+from matmill.frontends.numpy.stand_ins import Cell, StandIn, cell_of, is_stand_in
+from matmill.frontends.numpy.tripwires import tripwire
 
 
 class Patch:
     """Mutable holders keep their identity, so the body's effects on them are real."""
 
-    def __init__(self, reach: Reach, stand_in: Callable[[int, Any], StandIn]) -> None:
+    def __init__(self, reach: Reach, recorder: Recorder) -> None:
         self._reach = reach
-        self._new = {place: stand_in(place, reach.objects[place]) for place in reach.leaves}
+        self._new: dict[int, Any] = {
+            x: recorder.stand_in(x, reach.objects[x]) for x in reach.leaves
+        }
+        wires: dict[int, Any] = {}
+        for place, reason in reach.tripwires.items():
+            value = reach.objects[place]
+            wire = tripwire(Cell(recorder, place, type(value), value, False), reason)
+            self._new[place] = wires.setdefault(id(value), wire)
         self._immutable = {id(x.holder): x for x in reach.holdings if not x.access.mutable}
         self._items = [
             x.items if x.first is None else [self.at(x.first + i) for i in range(len(x.items))]
@@ -49,10 +57,11 @@ class Patch:
                 if any(not cell_of(x).is_static for x in _stand_ins_in(access.read(holder), set())):
                     return "it keeps an array outside"
             elif access.mutable and not are_identical(access.read(holder), items):
+                is_variable = access.holds == "variables" and not slot_names(type(holder))
                 return (
-                    f"it changes a {type(holder).__name__}"
-                    if access.holds != "items" or type(holder) is list
-                    else "it assigns a variable outside"
+                    "it assigns a variable outside"
+                    if is_variable
+                    else f"it changes a {type(holder).__name__}"
                 )
         return None
 

@@ -16,7 +16,6 @@ from matmill.frontends.numpy import arithmetic, arranging, multiplying, outs
 from matmill.frontends.numpy.stand_ins import MATRICES_TRANSPOSED, TRANSPOSED
 from matmill.frontends.numpy.trees import leaves
 from matmill.graph import elementwise, lookups
-from matmill.graph.nodes import Tensor, Unsupported
 from matmill.weights.packed import Packed
 
 _UFUNCS = {
@@ -29,7 +28,7 @@ _UFUNCS = {
 _VIEWS = "transpose swapaxes moveaxis squeeze expand_dims broadcast_to matrix_transpose unstack"
 _SPLITS = "split array_split hsplit vsplit"
 #: They change an array, or write a file, without minding that it is read-only.
-_EFFECTS = frozenset(["at", "setflags", "resize", "tofile", "dump"])
+_EFFECTS = ("at", "setflags", "resize", "tofile", "dump")
 _SYMBOLS = {"getitem": "indexing", "setitem": "a store by index"}
 
 
@@ -81,7 +80,7 @@ def _rules() -> dict[Any, Rule]:
         Packed.channels: Rule(arranging.channels),
         channels.channels: Rule(arranging.channels),
         operator.matmul: Rule(multiplying.numpy_matmul),
-        operator.imatmul: Rule(partial(arithmetic.in_place, multiplying.numpy_matmul)),
+        operator.imatmul: Rule(multiplying.in_place),
         np.matmul: Rule(multiplying.numpy_matmul),
         np.outer: Rule(multiplying.outer),
         np.einsum: Rule(multiplying.numpy_einsum),
@@ -127,19 +126,6 @@ def _accepts(build: Callable[..., Any], count: int, *keywords: str) -> bool:
     except TypeError:
         return False
     return True
-
-
-def fact(name: str, x: Any) -> Any:
-    """An attribute that does not depend on the elements, of a tensor or of what one stands for."""
-    if type(x) is not Tensor:
-        return getattr(x, name)
-    if x.header and name not in ("ndim", "size"):
-        return getattr(x.header, name)
-    if name == "itemsize":
-        return x.dtype.itemsize
-    if not hasattr(x, name) and name != "nbytes":
-        raise Unsupported
-    return math.prod(x.shape) * x.dtype.itemsize if name == "nbytes" else getattr(x, name)
 
 
 def is_arithmetic(function: Callable[..., Any]) -> bool:

@@ -70,7 +70,7 @@ class Cell:
         self, tracer: "Tracer", slot: int, kind: type, value: Any, is_static: bool
     ) -> None:
         self.tracer, self.slot, self.kind, self.value = tracer, slot, kind, value
-        #: Whether it is a number that depends on no array's elements, and if the trace is tied to it.
+        #: Whether it is a number that no array's elements decide, and if the trace is tied to it.
         self.is_static, self.is_pinned = is_static, False
         #: Whether its memory is the call's own, which nobody else sees until the call returns.
         self.is_fresh = False
@@ -83,6 +83,8 @@ class Tracer(Protocol):
     ) -> Any: ...
 
     def convert(self, function: Callable[..., Any], x: "StandIn", name: str) -> Any: ...
+
+    def give_up(self, reason: str) -> None: ...
 
     def describe(self, x: "StandIn", name: str, is_size: bool) -> Any: ...
 
@@ -200,13 +202,8 @@ class StandIn(Deferred):
 def _of_the_same_type(x: Any) -> Any:
     if not is_stand_in(x):
         return x
-    return (
-        np.zeros(1, x.dtype)
-        if cell_of(x).kind is np.ndarray
-        else _convert(x, lambda value: value, "its type")
-        if not issubclass(cell_of(x).kind, int | float | np.generic)
-        else cell_of(x).kind(0)
-    )
+    kind = cell_of(x).kind
+    return kind(0) if issubclass(kind, int | float | np.generic) else np.zeros(1, x.dtype)
 
 
 def _length(x: Any) -> int:
@@ -262,14 +259,18 @@ def _class_for(kind: type) -> type[StandIn]:
     }
     if kind.__hash__ is None:
         methods["__hash__"] = None
-    if kind is np.ndarray:
+    if issubclass(kind, np.ndarray | np.generic):
         methods["__bytes__"] = lambda self: _convert(self, bytes, "bytes")
-    elif issubclass(kind, np.generic):  # With this method, Python would take it for a sequence.
+    if issubclass(kind, np.generic):  # Its `__getitem__` would make it iterable.
         methods["__iter__"] = None
     return type(kind.__name__, (StandIn,), {"__slots__": (), "__doc__": kind.__doc__, **methods})
 
 
 def stand_in_for(cell: Cell) -> StandIn:
-    x: StandIn = object.__new__(_class_for(cell.kind))
-    StandIn._matmill_cell.__set__(x, cell)  # type: ignore[attr-defined]
+    return attached(_class_for(cell.kind), cell)
+
+
+def attached(kind: type[StandIn], cell: Cell) -> StandIn:
+    x = object.__new__(kind)
+    object.__setattr__(x, "_matmill_cell", cell)
     return x

@@ -11,7 +11,8 @@ from matmill.frontends.numpy import trust
 from matmill.frontends.numpy.patching import Patch
 from matmill.frontends.numpy.pattern import Pattern, getter
 from matmill.frontends.numpy.reach import Reach
-from matmill.frontends.numpy.recorder import NotFused, Recorder
+from matmill.frontends.numpy.recorder import Recorder
+from matmill.frontends.numpy.recording import NotFused, slot_of
 from matmill.frontends.numpy.stand_ins import Tracing, cell_of, is_stand_in
 from matmill.frontends.numpy.tape import Segment, Slot, Trace
 from matmill.frontends.numpy.trees import is_branch, leaves, with_children
@@ -48,26 +49,27 @@ class TracedCall:
     def __init__(self, reach: Reach, arity: int, strict: bool, may_write: bool) -> None:
         self._reach, self._arity, self._may_write = reach, arity, may_write
         self._pattern = reach.pattern()
-        self.recorder = Recorder(len(reach.objects), strict, may_write, reach.catches)
+        self._recorder = Recorder(len(reach.objects), strict, may_write, reach.names.catches)
+        self.recording = self._recorder.recording
         self.outcome: Trace | Obstacle | None = None
 
     def run(self, body: Callable[..., Any]) -> Any:
         """The body's result. It is None if the call may not write."""
-        recorder, patch = self.recorder, Patch(self._reach, self.recorder.stand_in)
+        recording, patch = self.recording, Patch(self._reach, self._recorder)
         result, is_complete = None, False
         try:
-            Tracing.thread, Tracing.tracer = threading.get_ident(), recorder
+            Tracing.thread, Tracing.tracer = threading.get_ident(), self._recorder
             patch.apply()
             try:
                 result = body(*map(patch.at, range(1, self._arity + 1)), **patch.at(0))
             except Exception:
-                if recorder.refusal is None and self._may_write:
-                    recorder.flush()  # What it did before it raised still counts.
+                if recording.refusal is None and self._may_write:
+                    recording.flush()  # What it did before it raised still counts.
                     is_complete = True
-                if recorder.refusal is None:
+                if recording.refusal is None:
                     raise
-            if recorder.refusal:
-                raise recorder.refusal
+            if recording.refusal:
+                raise recording.refusal
             self._finish(result, patch)
             is_complete = self._may_write
         finally:
@@ -78,25 +80,27 @@ class TracedCall:
         return result
 
     def _finish(self, result: Any, patch: Patch) -> None:
-        recorder, closing = self.recorder, self.recorder.open
-        if not recorder.obstacle:
+        recording, closing = self.recording, self.recording.open
+        if not recording.obstacle:
             try:
                 template = self._template(result, patch)
             except NotFused as error:
-                recorder.give_up(error.reason)
-        if recorder.obstacle:
-            self.outcome = Obstacle.of(self._reach, recorder.obstacle)
+                recording.give_up(error.reason)
+        if recording.obstacle:
+            self.outcome = Obstacle.of(self._reach, recording.obstacle)
             return
-        stages = [*recorder.stages, *[closing.segment()] * bool(closing.entries)]
-        trace = Trace(self._pattern, len(self._reach.objects), recorder.constants, stages, template)
-        self.outcome = None if recorder.has_raised else trace
+        stages = [*recording.stages, *[closing.closed()] * bool(closing.entries)]
+        trace = Trace(
+            self._pattern, len(self._reach.objects), recording.constants, stages, template
+        )
+        self.outcome = None if recording.has_raised else trace
         if closing.entries:
             last = trace.stages[-1]
             assert isinstance(last, Segment)
             if self._may_write:
                 closing.run(last)
             else:
-                recorder.reports.append(last.report(*closing.arguments(last)))
+                recording.reports.append(last.report(*closing.arguments(last)))
 
     def _template(self, result: Any, patch: Patch) -> Any:
         """What a later call returns."""
@@ -104,8 +108,8 @@ class TracedCall:
             raise NotFused(change)
 
         def template(x: Any) -> Any:
-            if is_stand_in(x) and cell_of(x).tracer is self.recorder:
-                return self.recorder.template(x)
+            if is_stand_in(x) and cell_of(x).tracer is self._recorder:
+                return slot_of(x)
             if id(x) in patch.places and not trust.is_frozen(x):
                 return Slot(patch.places[id(x)])
             if type(x) is dict and any(map(is_stand_in, leaves(list(x)))):

@@ -12,85 +12,26 @@ import ml_dtypes
 import numpy as np
 
 from matmill.arguments import Deferred
-from matmill.formats.elements import has_element
 
 #: Their functions' results depend on their arguments alone, but for those named in `IMPURE`.
 _LIBRARIES = frozenset(
-    [
-        "numpy",
-        "ml_dtypes",
-        "matmill",
-        "builtins",
-        "math",
-        "cmath",
-        "operator",
-        "_operator",
-        "functools",
-        "_functools",
-        "itertools",
-        "collections",
-        "dataclasses",
-        "typing",
-        "abc",
-        "enum",
-        "numbers",
-        "contextlib",
-        "warnings",
-        "_warnings",
-    ]
+    "numpy ml_dtypes matmill builtins math cmath operator _operator functools _functools itertools "
+    "collections dataclasses typing abc enum numbers contextlib warnings _warnings".split()
 )
 #: They have state, or reach the world outside, or would tell a stand-in from its value.
 IMPURE = frozenset(
-    [
-        "type",
-        "id",
-        "memoryview",
-        "open",
-        "input",
-        "eval",
-        "exec",
-        "globals",
-        "locals",
-        "__import__",
-        "random",
-        "load",
-        "loadtxt",
-        "fromfile",
-        "genfromtxt",
-        "memmap",
-        "save",
-        "savez",
-        "savez_compressed",
-        "savetxt",
-        "frombuffer",
-        "seterr",
-        "explain",
-        "get_num_threads",
-        "set_num_threads",
-        "lru_cache",
-        "cache",
-    ]
+    "type id memoryview open input eval exec globals locals __import__ random load loadtxt "
+    "fromfile genfromtxt memmap save savez savez_compressed savetxt frombuffer seterr explain "
+    "get_num_threads set_num_threads lru_cache cache".split()
 )
 #: The same for attributes of any object.
 REVEALING = frozenset(
-    ["ndarray.*", "__array_interface__", "__array_struct__", "__globals__", "__closure__"]
+    "ndarray.* __array_interface__ __array_struct__ __globals__ __closure__".split()
 )
 #: With these, code can read attributes that it does not name.
 REFLECTING = frozenset(
-    [
-        "getattr",
-        "hasattr",
-        "vars",
-        "__dict__",
-        "__getattribute__",
-        "attrgetter",
-        "methodcaller",
-        "asdict",
-        "astuple",
-        "replace",
-        "format",
-        "format_map",
-    ]
+    "getattr hasattr vars __dict__ __getattribute__ attrgetter methodcaller asdict astuple "
+    "replace".split()
 )
 
 _CONSTANTS = (
@@ -123,6 +64,10 @@ _CONSTANTS = (
         types.UnionType,
     ),
 )
+_SCALARS = frozenset(
+    {int, float, ml_dtypes.bfloat16, *(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")}
+)
+_HEAP_TYPE = 1 << 9
 #: Bases that are written in C, and whose state we can read.
 _PLAIN_BASES = (
     object,
@@ -145,12 +90,11 @@ def is_constant(value: Any) -> bool:
 
 def is_scalar(value: Any) -> bool:
     """Whether it is a number for which there are stand-ins."""
-    kind = type(value)
-    return (
-        kind is float
-        or kind is int
-        or (issubclass(kind, np.generic) and (has_element(value.dtype) or value.dtype.kind in "fc"))
-    )
+    return is_scalar_type(type(value))
+
+
+def is_scalar_type(kind: type) -> bool:
+    return kind in _SCALARS
 
 
 def is_frozen(value: Any) -> bool:
@@ -168,13 +112,56 @@ def is_foreign_array(value: Any) -> bool:
     )
 
 
+def module_of(value: Any) -> str | None:
+    """Of a function or a class, whose own `__module__` may be copied, or made up by `exec`."""
+    if type(value) is types.FunctionType:
+        return value.__globals__.get("__name__")
+    module: str | None = value.__module__ or type(value.__self__).__module__
+    is_made = isinstance(value, type) and value.__flags__ & _HEAP_TYPE
+    return None if is_made and module == "builtins" else module
+
+
 def is_library(module: str | None) -> bool:
     package, _, rest = (module or "").partition(".")
     return package in _LIBRARIES and not rest.startswith(("random", "torch", "gpu"))
 
 
-def is_standard(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in sys.stdlib_module_names
+def is_peculiar_to(kind: type, attribute: str) -> bool:
+    """Whether code that names it may need that library's array, and not an ndarray like it."""
+    is_numpys = hasattr(np.ndarray, attribute) or attribute in vars(np)
+    return attribute in ("dim=", "keepdim=") or (hasattr(kind, attribute) and not is_numpys)
+
+
+def is_installed(module: str | None) -> bool:
+    """Whether it comes with Python or with a package, and so is too large to be followed."""
+    package = (module or "").partition(".")[0]
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    is_standard = package in sys.stdlib_module_names and package != "types"  # It makes classes.
+    return is_standard or "-packages" in path
+
+
+def is_bookkeeping(member: Any) -> bool:
+    """Whether `abc` or `namedtuple` has put it into a class."""
+    return type(member).__module__ in ("_abc", "collections", "_collections") and not isinstance(
+        member, dict | deque
+    )
+
+
+def has_unread_methods(kind: type) -> bool:
+    """Those of a library may use any attribute."""
+    bases = (base for base in kind.__mro__ if base.__module__ not in ("abc", "typing"))
+    return any(is_library(module_of(base)) and base.__dictoffset__ for base in bases)
+
+
+def can_be_wired(value: Any) -> bool:
+    """Whether a tripwire can pass for it. C code reads arrays and buffers without asking."""
+    if hasattr(type(value), "__array__") or isinstance(value, type | int | float):
+        return False
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return True
+    return False
 
 
 def hides_state(kind: type) -> bool:

@@ -1,0 +1,86 @@
+"""The segment that is being recorded. Its graph serves only to find shapes, types and errors."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from matmill.api.prepared import as_input
+from matmill.formats.elements import has_element
+from matmill.frontends.numpy.stand_ins import Cell
+from matmill.frontends.numpy.tape import Entry, Segment
+from matmill.graph.nodes import Graph, Node, Number, Tensor, Unsupported
+from matmill.weights.packed import Packed
+
+ARRAYS = (np.ndarray, Packed)
+
+
+class OpenSegment:
+    def __init__(self) -> None:
+        self.graph = Graph(0)
+        self.entries: list[Entry] = []
+        #: Whether it stores into memory that was there before it, and into the caller's.
+        self.stores = self.stores_outside = False
+        self._inputs: dict[int, Any] = {}
+        self._pinned: set[int] = set()
+        self._tensors: dict[int, Tensor] = {}
+        self._outside: set[Node] = set()
+        #: What it computes, as long as the body still has it.
+        self._cells: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+
+    def computes(self, cell: Cell) -> bool:
+        return cell.slot in self._cells
+
+    def tensor_of(self, cell: Cell) -> Tensor | None:
+        return cell.tensor or self._tensors.get(cell.slot)
+
+    def operand(self, cell: Cell, is_free: bool) -> Any:
+        """What a rule is given for it."""
+        if cell.kind not in ARRAYS and not cell.tensor:
+            return (
+                Number(cell.slot, cell.value) if is_free and not self.computes(cell) else cell.value
+            )
+        if not self.tensor_of(cell):
+            tensor = as_input(self.graph, cell.slot, cell.value)
+            if tensor is None or not has_element(tensor.dtype):
+                raise Unsupported
+            self._tensors[cell.slot] = tensor
+            if not cell.is_fresh:
+                self._outside.add(tensor.node)
+        return self.tensor_of(cell)
+
+    def add(
+        self,
+        entry: Entry,
+        uses: Iterable[tuple[Cell, bool]],
+        results: Iterable[Cell],
+        nodes: Iterable[Node] = (),
+    ) -> None:
+        """Each use comes with whether it is free. `nodes` are those that the entry has made."""
+        self.entries.append(entry)
+        for cell, is_free in uses:
+            if not self.computes(cell):
+                self._inputs[cell.slot] = cell.value
+                if not is_free:
+                    self._pinned.add(cell.slot)
+        self._cells.update({cell.slot: cell for cell in results})
+        for node in nodes:
+            if node.operation in ("store", "put") and node.inputs[0].node.operation == "input":
+                self.stores = True
+                self.stores_outside |= node.inputs[0].node in self._outside
+
+    def closed(self) -> Segment:
+        kinds = {slot: type(value) for slot, value in self._inputs.items()}
+        return Segment(self.entries, kinds, self._pinned, list(self._cells))
+
+    def arguments(self, segment: Segment) -> tuple[list[Any], list[Any]]:
+        return [self._inputs[x] for x in segment.arrays], [self._inputs[x] for x in segment.scalars]
+
+    def run(self, segment: Segment) -> None:
+        """Give the cells among its outputs their values."""
+        cells = dict(self._cells)
+        for slot, value in zip(segment.outputs, segment.run(*self.arguments(segment)), strict=True):
+            if (cell := cells.get(slot)) and cell.tensor:
+                cell.is_fresh = cell.tensor.node not in self._outside
+                cell.value, cell.tensor = value, None
