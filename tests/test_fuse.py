@@ -148,7 +148,7 @@ def aliases(x, w):
         (lambda x, w: x @ w + np.arctan(w)[0], "pK"),
         (lambda x, w: x[0] @ x[1] * 2, "K"),
         (lambda x, w: ((y := x @ w) * 2) @ w.T @ w + y, "KKK"),
-        (lambda x, w: sum(x @ w * i for i in range(6)), "KK"),
+        (lambda x, w: sum(x @ w * i for i in range(6)), "KKK"),
         (lambda x, w: (x * 1j) @ w + [1] * 10, "ppp"),
         (lambda x, w: (x @ w)[x @ w > 0] + 1, "KKpK"),
         (lambda x, w: np.asarray(x) @ w, "p"),

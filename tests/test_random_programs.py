@@ -26,7 +26,7 @@ EXPRESSIONS = """
     a[i]; a[:, i]; a[k, i]; np.take(a, i, -1); mm.permute(a); np.zeros_like(a); np.einsum('ii->i', a)
 """
 STORES = """
-    a += b; a -= s; a *= -1; a += a.T; a[...] = b; a[k] = b[0]; a[1:] = a[:-1]; a[:, k] = s
+    a += b; a -= s; a *= -1; a += a.T; a[...] = b; a[k] = b[0] + 0; a[1:] = a[:-1]; a[:, k] = s
     a[::-1] = b + 1; a[i] = b[i]; a[:, i] = s; a[i] += 1; a[:s] = 0; np.add(a, b, out=b)
     np.negative(a[::-1], out=a); mm.copyto(a, b); a[...] = np.clip(a @ b, -9, 9); a += b[0]
 """
@@ -77,7 +77,7 @@ def random_program(seed, pure):
             )(*arguments_for(seed, 4))[0]
         except (ValueError, TypeError, IndexError, AttributeError):
             continue
-        if isinstance(new, np.ndarray) and new.size < 500:
+        if isinstance(new, np.ndarray) and new.ndim and new.size < 500:
             lines.append(line)
             names += [words["new"]] * line.startswith(words["new"])
     return lines, list(rng.choice(names[-4:], 2))
@@ -90,13 +90,19 @@ def outcome(function, arguments):
         return isinstance(error, IndexError), arguments
 
 
+def layouts(results):
+    arrays = results if isinstance(results, tuple) else ()
+    return [np.compress(np.greater(x.shape, 1), x.strides).tolist() for x in arrays if x.size]
+
+
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_a_random_program(seed):
     pure = seed % 4 > 0
     lines, results = random_program(seed, pure)
     program = compiled(lines, results)
-    fused = mm.fuse(program)
+    fused = mm.fuse(program, strict=pure)
     print("\n".join(lines), results)
     for call, n in enumerate((4, 4, 2, 6, 40, 4)):
         result, expected = (outcome(f, arguments_for(seed + 3 * call, n)) for f in (fused, program))
         assert_alike(result, expected, tolerance=0)
+        assert layouts(result[0]) == layouts(expected[0])

@@ -47,7 +47,7 @@ class Request(NamedTuple):
     def report(self) -> Report:
         """It compiles nothing, and raises `Unsupported` if there is no graph."""
         draft = _Draft(self, b"")
-        if written := draft.lowered.written_inputs():
+        if written := draft.written:
             overlaps = _overlaps(np.array(written, np.int64), self.arguments)
             draft = _Draft(self, overlaps) if overlaps else draft
         plans = [action.planned.plan for action in draft.lowered.actions]
@@ -62,6 +62,7 @@ class _Draft:
         self.outputs = request.build(graph, self.inputs, *request.options)
         nodes = [current(x).node for x in self.outputs if type(x) is Tensor]
         computed = [node for node in dict.fromkeys(nodes) if not node.is_given]
+        self.written = sorted(node.detail for node in graph.written_inputs())
         self.lowered = Lowered(graph, computed, this_machine())
 
 
@@ -82,8 +83,7 @@ class Prepared(cache.Entry):
         self.program, arena_bytes = lowered.program()
         self.execute, self.code = runner(), self.program.code
         self.numbers = list(graph.numbers)
-        written = lowered.written_inputs()
-        self.written = np.array(written, np.int64) if written else None
+        self.written = np.array(draft.written, np.int64) if draft.written else None
 
         permuted = {x.locations[1][0] for x in lowered.actions if type(x.planned.plan) is Tiling}
         self.allocations = [results.allocation(node, node in permuted) for node in lowered.results]

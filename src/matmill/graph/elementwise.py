@@ -10,7 +10,7 @@ from matmill.expr.functions import FUNCTIONS
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, has_element
 from matmill.graph.nodes import Graph, Tensor, Unsupported, current
 from matmill.graph.operands import as_tensor, common_shape, kind_of, result_type, sample, value_of
-from matmill.graph.orders import note_order, result_strides
+from matmill.graph.orders import following_strides, ufunc_result
 from matmill.jit.types import Type
 
 _LARGEST_POWER = 8
@@ -44,9 +44,8 @@ def apply(
 ) -> Tensor:
     inputs = tuple([as_tensor(graph, x, types.numbers) for x in operands])
     shape = common_shape(operation, inputs)
-    strides = result_strides(inputs, shape, types.dtype.itemsize)
-    result = graph.add(operation, inputs, shape, types.dtype, strides, detail, types.working)
-    return note_order(graph, result, inputs)
+    strides = following_strides(shape, types.dtype.itemsize, inputs, ufunc_result)
+    return graph.add(operation, inputs, shape, types.dtype, strides, detail, types.working)
 
 
 def apply_before_view(
@@ -65,7 +64,7 @@ def apply_before_view(
 
     strides = scaled(node.strides)
     result = graph.add(operation, inputs, node.shape, types.dtype, strides, detail, types.working)
-    return note_order(graph, result.view(x.shape, scaled(x.strides)), [x])
+    return result.view(x.shape, scaled(x.strides))
 
 
 def _rearranges(x: Tensor) -> bool:
@@ -115,6 +114,7 @@ def clip(graph: Graph, x: Any, low: Any, high: Any) -> Tensor:
     if low is None and high is None:
         raise Unsupported
     dtype = result_type(np.clip, *(None if y is None else kind_of(y) for y in (x, low, high)))
+    arrays = [y for y in (x, low, high) if type(y) is Tensor]
     for operation, bound in (("maximum", low), ("minimum", high)):
         if bound is None:
             continue
@@ -126,7 +126,11 @@ def clip(graph: Graph, x: Any, low: Any, high: Any) -> Tensor:
         except OverflowError:
             raise Unsupported from None
     result: Tensor = x
-    return result
+    if len(arrays) < 3:
+        return result
+    # NumPy takes one step, in which all three have their say on the order.
+    strides = following_strides(result.shape, dtype.itemsize, arrays, ufunc_result)
+    return graph.add("cast", (result,), result.shape, dtype, strides, working=result.node.working)
 
 
 def cast(graph: Graph, x: Any, dtype: DType) -> Tensor:

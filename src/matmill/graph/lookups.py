@@ -9,7 +9,7 @@ from matmill.formats.elements import DType, has_element
 from matmill.graph import elementwise
 from matmill.graph.nodes import Graph, Tensor, Unsupported, current
 from matmill.graph.operands import kind_of
-from matmill.graph.orders import note_order
+from matmill.graph.orders import numpys_strides
 from matmill.graph.stores import assigned, check_writeable, copy, store
 from matmill.graph.views import check_plain, has_ellipsis, indexed, transposed
 from matmill.layout.axes import dense_strides, round_up
@@ -37,13 +37,13 @@ def get_item(graph: Graph, x: Any, index: Any) -> Tensor:
         kind_of(x)
         result = copy(graph, result)
     else:
-        result = take(graph, *_parse(check_plain(x), entries))
+        result = take(graph, *_parse(check_plain(x), entries), as_indexing=True)
     return result._replace(scalar=not result.shape and not has_ellipsis(entries))
 
 
 def set_item(graph: Graph, x: Any, index: Any, value: Any) -> None:
     entries = _entries(graph, index)
-    check_writeable(graph, check_plain(x))
+    check_writeable(check_plain(x))
     if _is_basic(entries):
         destination = indexed(x, entries)
         if not destination.shape and type(value) is Tensor and value.shape:
@@ -59,14 +59,26 @@ def set_item(graph: Graph, x: Any, index: Any, value: Any) -> None:
     graph.add("put", (table, checked, source), (), x.dtype, detail=axis)
 
 
-def take(graph: Graph, table: Tensor, axis: int, indices: Any, original_axis: int) -> Tensor:
+def take(
+    graph: Graph,
+    table: Tensor,
+    axis: int,
+    indices: Tensor,
+    original_axis: int,
+    as_indexing: bool = False,
+) -> Tensor:
+    """In C order, unless it is laid out `as_indexing` does it."""
     kind_of(table)
     checked = _checked_for(graph, indices, original_axis, table.shape[axis])
     shape = (*table.shape[:axis], *checked.shape, *table.shape[axis + 1 :])
-    result = graph.add("take", (table, checked), shape, table.dtype, detail=axis)
-    if axis:  # NumPy's indexing lays the indices' axes outermost.
-        graph.doubtful.add(result.node)
-    return note_order(graph, result, [table, indices])
+    strides = None
+    if as_indexing and table.size:
+        strides = numpys_strides(shape, table.dtype.itemsize, (table, indices), _indexed, axis)
+    return graph.add("take", (table, checked), shape, table.dtype, strides, axis)
+
+
+def _indexed(arrays: list[Any], axis: int) -> Any:
+    return arrays[0][(*[slice(None)] * axis, arrays[1])]
 
 
 def channels(graph: Graph, packed: Tensor, indices: Any, dtype: DType) -> Tensor:

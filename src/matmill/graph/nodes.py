@@ -133,10 +133,6 @@ class Graph:
         self.literals = bytearray()
         #: The name of each `Number` that is read, and the type in which it must be brought.
         self.numbers: dict[tuple[int, DType], Tensor] = {}
-        #: Nodes that NumPy might lay out otherwise. Of those that were reshaped, it might make a
-        #: copy where we make a view, or the reverse, which only a later store could tell.
-        self.doubtful: set[Node] = set()
-        self.unsafe_to_write: set[Node] = set()
         self._known_literals: dict[tuple[bytes, DType, Shape], Tensor] = {}
 
     def input(self, number: int, array: Array) -> Tensor:
@@ -183,6 +179,11 @@ class Graph:
                 break
         node = self._append(operation, inputs, shape, strides, dtype, detail, working)
         return Tensor(node, shape, strides, dtype)
+
+    def written_inputs(self, first: int = 0) -> set[Node]:
+        """Those that the nodes from the `first` on store into."""
+        written = [x.inputs[0].node for x in self.nodes[first:] if x.operation in ("store", "put")]
+        return {node for node in written if node.operation == "input"}
 
     def memory_of(self, node: Node) -> Node | None:
         """The same for any two nodes that may share memory: None for inputs that overlap."""

@@ -1,9 +1,17 @@
-"""The order in which a new array's axes lie in memory. As in NumPy, it follows the operands'."""
+"""The order in which a new array's axes lie in memory.
 
-from collections.abc import Sequence
+It must be NumPy's, since it decides whether a later `reshape` is a view. So NumPy is asked, with
+miniatures of the operands.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from typing import Any
 
-from matmill.graph.nodes import Graph, Tensor
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from matmill.graph.nodes import Tensor
 from matmill.layout.axes import Shape, Strides, dense_strides
 
 _MOST_REMEMBERED = 1024
@@ -23,23 +31,37 @@ def strides_like(shape: Shape, model: Strides, itemsize: int) -> Strides:
     return tuple(strides[order.index(axis)] for axis in range(len(shape)))
 
 
-def result_strides(operands: Sequence[Tensor], shape: Shape, itemsize: int) -> Strides | None:
-    """Those of an element-wise result, or None for C order."""
-    if all(is_c_ordered(x.strides) for x in operands):
+def numpys_strides(
+    shape: Shape,
+    itemsize: int,
+    operands: Sequence[Tensor],
+    function: Callable[..., Any],
+    *options: Hashable,
+) -> Strides | None:
+    """Those of `function(operands, *options)`, which has `shape`, or None for C order."""
+    if len(shape) < 2 or 0 in shape:
         return None
-    models = [x for x in operands if _fills(x, shape)]
-    if not models or any(is_c_ordered(x.strides) for x in models):
-        return None
-    return strides_like(shape, models[0].strides, itemsize)
+    layouts = tuple([_in_miniature(x.shape, x.strides) for x in operands])
+    return strides_like(shape, _miniature_strides(layouts, function, options), itemsize)
 
 
-def note_order(graph: Graph, result: Tensor, operands: Sequence[Tensor]) -> Tensor:
-    """Mark `result` as doubtful, unless all that could sway NumPy's order for it is in C order."""
-    if result.ndim > 1:
-        for x in operands:
-            if x.node in graph.doubtful or not is_c_ordered(x.strides):
-                graph.doubtful.add(result.node)
-    return result
+def following_strides(
+    shape: Shape,
+    itemsize: int,
+    operands: Sequence[Tensor],
+    function: Callable[..., Any],
+    *options: Hashable,
+) -> Strides | None:
+    """The same, for a function that keeps to C order if its operands do."""
+    for x in operands:
+        if not is_c_ordered(x.strides):
+            return numpys_strides(shape, itemsize, operands, function, *options)
+    return None
+
+
+def ufunc_result(arrays: Sequence[Any]) -> Any:
+    flags: Any = [["readonly"]] * len(arrays) + [["writeonly", "allocate"]]
+    return np.nditer([*arrays, None], ["zerosize_ok"], flags).operands[-1]
 
 
 def innermost(x: Tensor) -> int:
@@ -48,5 +70,22 @@ def innermost(x: Tensor) -> int:
     return min(moving, key=lambda axis: abs(x.strides[axis]), default=x.ndim - 1)
 
 
-def _fills(x: Tensor, shape: Shape) -> bool:
-    return x.shape == shape and all(s or n == 1 for s, n in zip(x.strides, shape, strict=True))
+@lru_cache(_MOST_REMEMBERED)
+def _in_miniature(shape: Shape, strides: Strides) -> tuple[Shape, Strides]:
+    small = tuple(min(length, 2) for length in shape)
+    dense = strides_like(small, strides, 1)
+    return small, tuple(new * bool(old) for new, old in zip(dense, strides, strict=True))
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _miniature_strides(
+    layouts: tuple[tuple[Shape, Strides], ...],
+    function: Callable[..., Any],
+    options: tuple[Hashable, ...],
+) -> Strides:
+    arrays = [
+        as_strided(np.zeros(sum(strides) + 1, np.uint8), shape, strides)
+        for shape, strides in layouts
+    ]
+    strides: Strides = function(arrays, *options).strides
+    return strides

@@ -15,7 +15,7 @@ from matmill.formats.header import Header, lines_first
 from matmill.graph.elementwise import cast
 from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
 from matmill.graph.operands import as_tensor, kind_of, value_of
-from matmill.graph.orders import note_order
+from matmill.graph.orders import following_strides
 from matmill.graph.product_types import as_zero_point, check_kind, has_kernels, result_dtype
 from matmill.graph.stores import check_writeable, store
 from matmill.graph.views import check_plain
@@ -77,8 +77,9 @@ def matmul(
     activation: str | None = None,
     a_zero_point: Any = None,
     b_zero_point: Any = None,
+    is_numpys: bool = False,
 ) -> Tensor:
-    """`matmill.matmul`"""
+    """`matmill.matmul`. If it `is_numpys`, its batch follows the order of the operands'."""
     if type(a) is not Tensor or type(b) is not Tensor or must_unpack_one(a.header, b.header):
         raise Unsupported
     extras = {}
@@ -96,17 +97,20 @@ def matmul(
     ):
         raise Unsupported
     options = ProductOptions(frame, activation, tuple(extras))
-    result = product(graph, (a, b, *extras.values()), result_type, options)
+    strides = None
+    if is_numpys and out is None and max(a.ndim, b.ndim) > 2:
+        strides = following_strides(frame.shape, result_type.itemsize, (a, b), _multiplied)
+    result = product(graph, (a, b, *extras.values()), result_type, options, strides)
     if out is None:
-        return (
-            note_order(graph, result, (a, b))
-            if result.ndim > 2
-            else result._replace(scalar=not result.shape)
-        )
-    check_writeable(graph, out)
+        return result._replace(scalar=not result.shape)
+    check_writeable(out)
     store(graph, out, result if result_type == out.dtype else cast(graph, result, result_type))
     stored: Tensor = out
     return stored
+
+
+def _multiplied(arrays: list[Any]) -> Any:
+    return np.matmul(*arrays)
 
 
 def checked_product(

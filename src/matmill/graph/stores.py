@@ -10,18 +10,16 @@ from numpy.lib.array_utils import normalize_axis_index
 from matmill.formats.elements import DType, element_of, has_element
 from matmill.graph.nodes import Graph, Tensor, Unsupported, current
 from matmill.graph.operands import PYTHON_NUMBERS, as_tensor, kind_of, result_type, value_of
-from matmill.graph.orders import note_order, strides_like
+from matmill.graph.orders import following_strides, strides_like
 from matmill.graph.views import broadcast, check_plain, reshaping
 from matmill.layout.axes import Shape, Strides, broadcast_shapes, dense_strides
 from matmill.layout.overlap import strides_overlap
 
 
-def check_writeable(graph: Graph, destination: Tensor) -> None:
+def check_writeable(destination: Tensor) -> None:
     if not destination.writeable:
         raise ValueError("assignment destination is read-only")
     node = destination.node
-    if node in graph.unsafe_to_write:
-        raise Unsupported
     if node.operation == "input" and strides_overlap(node.shape, node.strides, node.dtype.itemsize):
         raise Unsupported
 
@@ -118,8 +116,7 @@ def ordered_copy(graph: Graph, x: Tensor, order: Any, dtype: DType | None = None
     if order == "C":
         return copy(graph, x, None, dtype)
     model = x.strides if order == "K" else tuple(range(x.ndim))
-    result = copy(graph, x, strides_like(x.shape, model, dtype.itemsize), dtype)
-    return note_order(graph, result, [x]) if order == "K" else result
+    return copy(graph, x, strides_like(x.shape, model, dtype.itemsize), dtype)
 
 
 def reshape(graph: Graph, x: Tensor, lengths: Sequence[int]) -> Tensor:
@@ -130,9 +127,6 @@ def reshape(graph: Graph, x: Tensor, lengths: Sequence[int]) -> Tensor:
         kind_of(x)
         result = graph.add("empty", (), shape, x.dtype)
         store(graph, result.view(x.shape, dense_strides(x.shape, x.dtype.itemsize)), x)
-    if x.node in graph.doubtful:
-        graph.doubtful.add(result.node)
-        graph.unsafe_to_write |= {x.node, result.node}
     return result
 
 
@@ -140,10 +134,7 @@ def ravel(graph: Graph, x: Tensor) -> Tensor:
     """Unlike `reshape`, it copies whatever has gaps."""
     if check_plain(x).strides == dense_strides(x.shape, x.dtype.itemsize) or not x.size:
         return reshape(graph, x, [x.size])
-    result = ordered_copy(graph, x, "C")
-    if x.node in graph.doubtful:
-        graph.unsafe_to_write |= {x.node, result.node}
-    return reshape(graph, result, [x.size])
+    return reshape(graph, ordered_copy(graph, x, "C"), [x.size])
 
 
 def concatenate(graph: Graph, arrays: Sequence[Any], axis: int) -> Tensor:
@@ -158,12 +149,14 @@ def concatenate(graph: Graph, arrays: Sequence[Any], axis: int) -> Tensor:
     for x in arrays:
         if x.ndim != len(first) or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
             raise ValueError(f"concatenate: shapes {first} and {x.shape} differ off axis {axis}")
-    result = graph.add("empty", (), (*before, sum(x.shape[axis] for x in arrays), *after), dtype)
+    shape = (*before, sum(x.shape[axis] for x in arrays), *after)
+    strides = following_strides(shape, dtype.itemsize, arrays, np.concatenate, axis)
+    result = graph.add("empty", (), shape, dtype, strides)
     start = 0
     for x in arrays:
         store(graph, result.view(x.shape, result.strides, start * result.strides[axis]), x)
         start += x.shape[axis]
-    return note_order(graph, result, arrays)
+    return result
 
 
 def _joined(*arrays: Any) -> Any:
@@ -185,14 +178,20 @@ def pad(graph: Graph, x: Tensor, widths: Sequence[Sequence[int]], value: Any) ->
     """With (before, after) for each axis."""
     kind_of(check_plain(x))
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, widths, strict=True))
-    result = inner = graph.add("empty", (), shape, x.dtype)
+    size, axes = x.dtype.itemsize, tuple(range(x.ndim))
+    in_f_order = (
+        x.strides == strides_like(x.shape, axes, size) != dense_strides(x.shape, size) and x.size
+    )
+    result = inner = graph.add(
+        "empty", (), shape, x.dtype, strides_like(shape, axes, size) if in_f_order else None
+    )
     for axis, (before, after) in enumerate(widths):
         for start, length in ((0, before), (before + x.shape[axis], after)):
             border = stretch(inner, axis, start, length)
             store(graph, border, assigned(graph, value, border.shape, x.dtype))
         inner = stretch(inner, axis, before, x.shape[axis])
     store(graph, inner, x)
-    return note_order(graph, result, [x])
+    return result
 
 
 def stretch(x: Tensor, axis: int, start: int, length: int) -> Tensor:

@@ -1,6 +1,6 @@
 """A contraction as nodes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, reduce
 
 import numpy as np
@@ -10,7 +10,7 @@ from matmill.graph import elementwise, stores
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.product_types import check_kind
 from matmill.graph.products import Frame, ProductOptions, product
-from matmill.layout.axes import Shape
+from matmill.layout.axes import Shape, Strides, dense_strides
 from matmill.lower.actions import MOST_PLANS, Machine, this_machine
 from matmill.lower.arrangement import Arrangement, Pairing
 from matmill.lower.factors import Spec
@@ -45,20 +45,25 @@ def contract(
     asked: DType | None,
     optimize: Hashable,
     out: Tensor | None,
+    layout: Callable[[Shape, int], Strides | None] | None = None,
 ) -> Tensor:
+    """`layout` gives a new result's strides, by its shape and item size. Else we choose them."""
     shape, dtype = contraction_result(function, equation, operands, asked, out)
     if not all(is_number(x) for x in (dtype, *(x.dtype for x in operands))):
         raise Unsupported
     if out is not None:
         if not has_element(out.dtype):
             raise Unsupported
-        stores.check_writeable(graph, out)
+        stores.check_writeable(out)
     direct = out if out is not None and out.dtype == dtype else None
     if all(x.size for x in operands):
+        wanted = direct and Spec(*direct[1:4])
+        if layout:
+            wanted = Spec(
+                shape, layout(shape, dtype.itemsize) or dense_strides(shape, dtype.itemsize), dtype
+            )
         specs = tuple(Spec(*x[1:4]) for x in operands)
-        plan = _arrange(
-            equation, specs, dtype, optimize, direct and Spec(*direct[1:4]), this_machine()
-        )
+        plan = _arrange(equation, specs, dtype, optimize, wanted, this_machine())
         memory: dict[int, Tensor] = dict(enumerate([*operands, graph.literal(np.ones((), dtype))]))
         if direct:
             memory[plan.result] = direct
@@ -69,7 +74,6 @@ def contract(
         result = graph.add("empty", (), shape, dtype)
         stores.store(graph, result, stores.assigned(graph, 0, shape, dtype))
     if out is None:
-        graph.doubtful.add(result.node)
         return result._replace(scalar=not shape)
     if result is not out:
         stores.store(graph, out, elementwise.cast(graph, result, dtype))
@@ -92,7 +96,7 @@ def _arrange(
 
 
 def _emit(graph: Graph, step: Pairing, memory: dict[int, Tensor]) -> None:
-    """`memory` has the arrays by their numbers. The one that the step writes is there if it is `out`."""
+    """`memory` has the arrays by their numbers. One that is written is there only as `out`."""
     *read, written = step.arrays
     *specs, (shape, strides, dtype, _) = step.specs
     inputs = tuple(

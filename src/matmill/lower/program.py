@@ -40,11 +40,6 @@ class Lowered:
                 self.actions = share_inputs(graph, actions, only_small=True)
                 self._place()
 
-    def written_inputs(self) -> list[int]:
-        """The numbers of the arguments into which it stores."""
-        written = {node for action in self.actions for node in action.stores_into}
-        return sorted(node.detail for node in written if node.operation == "input")
-
     def program(self) -> tuple[Program, int]:
         """With its kernels compiled, and the size of the array that it wants as its arena, or 0."""
         first_result = FIRST_ARGUMENT + self.graph.arity + len(self.graph.numbers)

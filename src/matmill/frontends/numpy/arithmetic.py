@@ -10,6 +10,7 @@ from matmill.formats.elements import DType, has_element
 from matmill.graph import elementwise, stores
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.operands import kind_of, result_type
+from matmill.graph.orders import strides_like
 from matmill.graph.views import broadcast, check_plain
 from matmill.layout.axes import broadcast_shapes
 
@@ -28,7 +29,7 @@ def delivered(graph: Graph, result: Tensor, out: Any) -> Tensor:
     target = _target(out, result.dtype)
     if not target.writeable:
         raise ValueError("output array is read-only")
-    stores.check_writeable(graph, target)
+    stores.check_writeable(target)
     if broadcast_shapes(result.shape, target.shape) != target.shape:
         raise ValueError(
             f"non-broadcastable output operand with shape {target.shape} doesn't match the "
@@ -77,7 +78,17 @@ def astype(graph: Graph, x: Any, /, dtype: Any, *, copy: Any = True) -> Tensor:
     array, dtype = check_plain(x), np.dtype(dtype)
     if type(copy) is not bool:
         raise Unsupported
-    return array if not copy and dtype == array.dtype else elementwise.cast(graph, array, dtype)
+    if not copy and dtype == array.dtype:
+        return array
+    is_broadcast = any(
+        n > 1 and not stride for n, stride in zip(array.shape, array.strides, strict=True)
+    )
+    result = elementwise.cast(graph, array, dtype)
+    return (
+        stores.copy(graph, result, strides_like(array.shape, array.strides, dtype.itemsize))
+        if is_broadcast
+        else result
+    )
 
 
 def round(graph: Graph, a: Any, decimals: Any = 0) -> Tensor:

@@ -12,7 +12,7 @@ from matmill.frontends.numpy.trees import leaves
 from matmill.graph import lookups, stores, views
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.operands import kind_of, result_type
-from matmill.graph.orders import note_order, strides_like
+from matmill.graph.orders import strides_like
 from matmill.graph.views import check_plain
 from matmill.layout.permutation import checked_axes
 
@@ -95,7 +95,7 @@ def filled_with(value: Any, graph: Graph, a: Any, /, dtype: Any = None) -> Tenso
     )
     if value is not None:
         lookups.set_item(graph, result, ..., value)
-    return note_order(graph, result, [a])
+    return result
 
 
 def full_like(graph: Graph, a: Any, fill_value: Any, /, dtype: Any = None) -> Tensor:

@@ -11,7 +11,9 @@ from matmill.frontends.numpy.trees import leaves
 from matmill.graph import elementwise, products, stores
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.operands import result_type
+from matmill.graph.orders import numpys_strides
 from matmill.graph.views import check_plain, indexed
+from matmill.layout.axes import Shape, Strides, dense_strides
 from matmill.lower.contraction import contract
 from matmill.lower.convolution import convolve
 from matmill.lower.subscripts import Equation, equation_of, split_operands, summed_axes
@@ -32,7 +34,7 @@ def numpy_matmul(graph: Graph, a: Any, b: Any, /, out: Any = None, *, dtype: Any
     dtype = natural if dtype is None else np.dtype(dtype)
     if out is not None and not np.can_cast(dtype, check_plain(out).dtype, "same_kind"):
         raise Unsupported
-    return matmul(graph, a, b, out, dtype=dtype)
+    return matmul(graph, a, b, out, dtype=dtype, is_numpys=True)
 
 
 def in_place(graph: Graph, a: Any, b: Any, /) -> Tensor:
@@ -71,7 +73,13 @@ def numpy_einsum(graph: Graph, /, *given: Any, optimize: Any = False) -> Tensor:
     subscripts, operands = split_operands(given)
     equation = equation_of(subscripts, list(map(check_plain, operands)))
     if len(operands) > 1 or set(equation.inputs[0]) != set(equation.output):
-        return _contract(graph, "einsum", equation, operands, _numpy_type(operands), True, None)
+
+        def layout(shape: Shape, itemsize: int) -> Strides | None:
+            return numpys_strides(shape, itemsize, operands, _einsum_of, subscripts, bool(optimize))
+
+        return contract(
+            graph, "einsum", equation, operands, _numpy_type(operands), True, None, layout
+        )
     (x,), (labels,), lengths = operands, equation.inputs, equation.lengths([operands[0].shape])
     if not equation.output:
         raise Unsupported
@@ -86,18 +94,17 @@ def numpy_einsum(graph: Graph, /, *given: Any, optimize: Any = False) -> Tensor:
 def tensordot(
     graph: Graph, a: Any, b: Any, axes: Any = 2, *, out: Any = None, dtype: Any = None
 ) -> Tensor:
-    if Tensor in map(type, leaves([axes])):
-        raise Unsupported
-    equation = equation_of(summed_axes(axes, check_plain(a).ndim, check_plain(b).ndim), (a, b))
-    return _contract(graph, "tensordot", equation, (a, b), dtype, False, out)
+    return _contract(graph, "tensordot", _pairing(a, b, axes), (a, b), dtype, False, out)
 
 
 def numpy_tensordot(graph: Graph, a: Any, b: Any, axes: Any = 2) -> Tensor:
     dtype = result_type(np.dot, check_plain(a).dtype, check_plain(b).dtype)
     try:
-        return tensordot(graph, a, b, axes, dtype=dtype)._replace(scalar=False)
+        equation = _pairing(a, b, axes)
     except np.exceptions.AxisError:
         raise Unsupported from None
+    result = contract(graph, "tensordot", equation, (a, b), dtype, False, None, dense_strides)
+    return result._replace(scalar=False)
 
 
 def conv(
@@ -132,6 +139,16 @@ def _contract(
         None if out is None else check_plain(out),
     )
     return contract(graph, function, equation, operands, asked, optimize, out)
+
+
+def _pairing(a: Any, b: Any, axes: Any) -> Equation:
+    if Tensor in map(type, leaves([axes])):
+        raise Unsupported
+    return equation_of(summed_axes(axes, check_plain(a).ndim, check_plain(b).ndim), (a, b))
+
+
+def _einsum_of(arrays: list[Any], subscripts: str, optimize: bool) -> Any:
+    return np.einsum(subscripts, *arrays, optimize=optimize)
 
 
 def _numpy_type(operands: Sequence[Tensor]) -> DType:

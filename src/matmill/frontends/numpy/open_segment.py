@@ -9,7 +9,7 @@ import numpy as np
 from matmill.api.prepared import as_input
 from matmill.formats.elements import has_element
 from matmill.frontends.numpy.stand_ins import Cell
-from matmill.frontends.numpy.tape import Entry, Segment
+from matmill.frontends.numpy.tape import Entry, Recorded, Segment, is_view_of_input
 from matmill.graph.nodes import Graph, Node, Number, Tensor, Unsupported
 from matmill.weights.packed import Packed
 
@@ -20,8 +20,10 @@ class OpenSegment:
     def __init__(self) -> None:
         self.graph = Graph(0)
         self.entries: list[Entry] = []
-        #: Whether it stores into memory that was there before it, and into the caller's.
-        self.stores = self.stores_outside = False
+        #: The inputs that it stores into, and whether the caller's memory is among them.
+        self.written: set[int] = set()
+        self.stores_outside = False
+        self._nodes = 0
         self._inputs: dict[int, Any] = {}
         self._pinned: set[int] = set()
         self._tensors: dict[int, Tensor] = {}
@@ -55,9 +57,8 @@ class OpenSegment:
         entry: Entry,
         uses: Iterable[tuple[Cell, bool]],
         results: Iterable[Cell],
-        nodes: Iterable[Node] = (),
     ) -> None:
-        """Each use comes with whether it is free. `nodes` are those that the entry has made."""
+        """Each use comes with whether it is free."""
         self.entries.append(entry)
         for cell, is_free in uses:
             if not self.computes(cell):
@@ -65,14 +66,18 @@ class OpenSegment:
                 if not is_free:
                     self._pinned.add(cell.slot)
         self._cells.update({cell.slot: cell for cell in results})
-        for node in nodes:
-            if node.operation in ("store", "put") and node.inputs[0].node.operation == "input":
-                self.stores = True
-                self.stores_outside |= node.inputs[0].node in self._outside
+        for node in self.graph.written_inputs(self._nodes):
+            self.written.add(node.detail)
+            self.stores_outside |= node in self._outside
+        self._nodes = len(self.graph.nodes)
 
     def closed(self) -> Segment:
         kinds = {slot: type(value) for slot, value in self._inputs.items()}
-        return Segment(self.entries, kinds, self._pinned, list(self._cells))
+        cells = dict(self._cells)
+        viewing = {slot for slot, cell in cells.items() if is_view_of_input(cell.tensor)}
+        return Segment(
+            Recorded(self.entries, kinds, self._pinned, self.written, viewing), list(cells)
+        )
 
     def arguments(self, segment: Segment) -> tuple[list[Any], list[Any]]:
         return [self._inputs[x] for x in segment.arrays], [self._inputs[x] for x in segment.scalars]

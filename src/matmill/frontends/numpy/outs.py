@@ -38,7 +38,7 @@ def deliver_in_graph(graph: Graph, results: Sequence[Any], outs: Sequence[Any]) 
         if type(result) is not Tensor or result.header or not has_element(out.dtype):
             raise Unsupported
         _check(result, out)
-        stores.check_writeable(graph, out)
+        stores.check_writeable(out)
     sources = []
     for result, out in pairs:
         if result.dtype != out.dtype:

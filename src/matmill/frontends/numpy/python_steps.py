@@ -33,7 +33,7 @@ def run(
         raise Unrecordable(f"{name} changes an array")
     given, named = mapped((given, named), recording.snapshot)
     cells = [cell_of(x) for x in leaves((given, named)) if is_stand_in(x)]
-    if recording.open.stores or any(map(recording.open.computes, cells)):
+    if recording.open.written or any(map(recording.open.computes, cells)):
         recording.flush()
 
     arguments, options = mapped((given, named), real)

@@ -157,7 +157,7 @@ class Recorder:
                 expected = slot_of(result)
         template = mapped(arguments, slot_of), mapped(options, slot_of)
         entry = Entry(rule.build, *template, [x.slot for x in cells], expected, tape.types_of)
-        segment.add(entry, uses, cells, nodes)
+        segment.add(entry, uses, cells)
         return result
 
     def _promised(self, tensor: Tensor) -> StandIn:

@@ -78,29 +78,32 @@ def value_of(result: Any) -> Any:
     ) else result
 
 
+class Recorded(NamedTuple):
+    """All is by slots."""
+
+    entries: Sequence[Entry]
+    inputs: dict[int, type]
+    #: The scalars that shape the graph. The others are only operands.
+    pinned: set[int]
+    #: The inputs that it may store into, and the outputs that may be views of an input. Other
+    #: layouts could change these, since a `reshape` is a view or a copy.
+    written: set[int]
+    viewing: set[int]
+
+
 class Segment:
     """Entries that make one graph. It takes arrays and scalars, and gives its `outputs`."""
 
-    def __init__(
-        self,
-        entries: Sequence[Entry],
-        inputs: dict[int, type],
-        pinned: set[int],
-        outputs: Sequence[int],
-    ) -> None:
-        """A scalar that is `pinned` shapes the graph. The others are only operands."""
-        self.entries, self.inputs, self.pinned, self.outputs = entries, inputs, pinned, outputs
+    def __init__(self, recorded: Recorded, outputs: Sequence[int]) -> None:
+        self.recorded, self.inputs, self.outputs = recorded, recorded.inputs, outputs
+        inputs, pinned = recorded.inputs, recorded.pinned
         self.arrays = [slot for slot, kind in inputs.items() if kind in (np.ndarray, Packed)]
         self.scalars = [slot for slot, kind in inputs.items() if kind not in (np.ndarray, Packed)]
         self._pins = [number for number, slot in enumerate(self.scalars) if slot in pinned]
         self._build = self._graph
 
     def giving(self, outputs: Sequence[int]) -> "Segment":
-        return (
-            self
-            if outputs == self.outputs
-            else Segment(self.entries, self.inputs, self.pinned, outputs)
-        )
+        return self if outputs == self.outputs else Segment(self.recorded, outputs)
 
     def run(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
         call = prepared(self._build, self._options(scalars) if self._pins else (), arrays)
@@ -134,7 +137,7 @@ class Segment:
         def fill(x: Any) -> Any:
             return values[x.number] if type(x) is Slot else x
 
-        for function, arguments, options, slots, expected, judge, _ in self.entries:
+        for function, arguments, options, slots, expected, judge, _ in self.recorded.entries:
             try:
                 result = function(
                     graph, *mapped(arguments, fill), **(options and mapped(options, fill))
@@ -150,7 +153,15 @@ class Segment:
                 values[slots[0]] = result
             elif slots:
                 values.update(zip(slots, leaves(result), strict=True))
+        written = {self.arrays[node.detail] for node in graph.written_inputs()}
+        viewing = {slot for slot in self.outputs if is_view_of_input(values[slot])}
+        if not (written <= self.recorded.written and viewing <= self.recorded.viewing):
+            raise Unsupported
         return [values[slot] for slot in self.outputs]
+
+
+def is_view_of_input(x: Any) -> bool:
+    return type(x) is Tensor and x.node.is_given
 
 
 Stage = Entry | Segment
