@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +59,7 @@ def starting() -> Iterator[Row]:
 def overheads() -> Iterator[Row]:
     x, square = random((8, 8)), random((16, 16))
     ours, numpy = pair(lambda: mm.matmul(x, x), lambda: np.matmul(x, x))
-    yield "8 x 8 product, over NumPy's time", f"{ours / numpy:.2f}", "1.5"
+    yield "8 x 8 product, over NumPy's time", f"{ours / numpy:.2f}", "1"
     fused = mm.fuse(lambda x, w, b: x @ w + b)
     ours, plain = pair(lambda: fused(x, x, x), lambda: mm.matmul(x, x, bias=x))
     yield "a fused call, more than `matmul`", f"{(ours - plain) * 1e6:.1f} us", "3 us"
@@ -125,9 +125,13 @@ def growth() -> Iterator[Row]:
         yield f"time per operation with {name} = 20480, over 2048", f"{times[1] / times[0]:.2f}", ""
 
 
-if __name__ == "__main__":
-    print(f"### costs, {mm.get_num_threads()} thread(s), {selection.current()}, {host.name()}\n")
+def print_table(title: str, *parts: Callable[[], Iterator[Row]]) -> None:
+    print(f"### {title}, {mm.get_num_threads()} thread(s), {selection.current()}, {host.name()}\n")
     print("| what | measured | bar |\n| --- | ---: | ---: |")
-    for rows in (starting, overheads, peaks, large_weights, growth):
+    for rows in parts:
         for row in rows():
             print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    print_table("costs", starting, overheads, peaks, large_weights, growth)

@@ -60,6 +60,11 @@ def address_of(kernel: Kernel) -> int:
         return _addresses[identity]
 
 
+def linked_kernels() -> int:
+    """How many this process has loaded or compiled so far."""
+    return len(_addresses)
+
+
 def object_code(kernel: Kernel) -> bytes:
     """The kernel as an object file. Its architecture need not be the host's."""
     with _lock:
