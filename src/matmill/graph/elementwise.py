@@ -10,8 +10,9 @@ from matmill.expr.functions import FUNCTIONS
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, has_element
 from matmill.graph.nodes import Graph, Tensor, Unsupported, current
 from matmill.graph.operands import as_tensor, common_shape, kind_of, result_type, sample, value_of
-from matmill.graph.orders import following_strides, ufunc_result
+from matmill.graph.orders import Layout, following_strides, ufunc_result
 from matmill.jit.types import Type
+from matmill.layout.axes import Shape, Strides, dense_strides
 
 _LARGEST_POWER = 8
 _MOST_REMEMBERED = 4096
@@ -42,10 +43,22 @@ def typing(operation: str, dtype: DType, common: DType) -> Typing:
 def apply(
     graph: Graph, operation: str, types: Typing, operands: Sequence[Any], detail: str = ""
 ) -> Tensor:
-    inputs = tuple([as_tensor(graph, x, types.numbers) for x in operands])
-    shape = common_shape(operation, inputs)
-    strides = following_strides(shape, types.dtype.itemsize, inputs, ufunc_result)
+    inputs = tuple(
+        [x if type(x) is Tensor else as_tensor(graph, x, types.numbers) for x in operands]
+    )
+    shape, strides = _result_layout(operation, types.dtype.itemsize, *[x[1:3] for x in inputs])
     return graph.add(operation, inputs, shape, types.dtype, strides, detail, types.working)
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _result_layout(
+    operation: str, itemsize: int, *layouts: tuple[Shape, Strides]
+) -> tuple[Shape, Strides]:
+    operands = [Layout(*layout) for layout in layouts]
+    shape = common_shape(operation, operands)
+    return shape, following_strides(shape, itemsize, operands, ufunc_result) or dense_strides(
+        shape, itemsize
+    )
 
 
 def apply_before_view(

@@ -1,13 +1,14 @@
 """What may stand beside a tensor in an operation, and how NumPy promotes it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from matmill.formats.elements import DType, has_element
 from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
+from matmill.graph.orders import Layout
 from matmill.layout.axes import Shape, broadcast_shapes
 
 PYTHON_NUMBERS = (bool, int, float)
@@ -23,7 +24,7 @@ def kind_of(x: Any) -> Hashable:
     if type(x) is not Tensor:
         x = value_of(x)
         if type(x) in PYTHON_NUMBERS:
-            return type(x)
+            return cast(Hashable, type(x))
         if not isinstance(x, np.generic):
             raise Unsupported
     elif x.header:
@@ -62,7 +63,7 @@ def as_tensor(graph: Graph, x: Any, dtype: DType) -> Tensor:
     return graph.number(x.name, array.dtype) if type(x) is Number else graph.literal(array)
 
 
-def common_shape(operation: str, operands: tuple[Tensor, ...]) -> Shape:
+def common_shape(operation: str, operands: Sequence[Layout]) -> Shape:
     shape = operands[0].shape
     for x in operands:
         if x.shape and x.shape != shape:

@@ -6,7 +6,7 @@ miniatures of the operands.
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -15,6 +15,11 @@ from matmill.graph.nodes import Tensor
 from matmill.layout.axes import Shape, Strides, dense_strides
 
 _MOST_REMEMBERED = 1024
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Strides
 
 
 @lru_cache(_MOST_REMEMBERED)
@@ -34,7 +39,7 @@ def strides_like(shape: Shape, model: Strides, itemsize: int) -> Strides:
 def numpys_strides(
     shape: Shape,
     itemsize: int,
-    operands: Sequence[Tensor],
+    operands: Sequence[Tensor | Layout],
     function: Callable[..., Any],
     *options: Hashable,
 ) -> Strides | None:
@@ -48,7 +53,7 @@ def numpys_strides(
 def following_strides(
     shape: Shape,
     itemsize: int,
-    operands: Sequence[Tensor],
+    operands: Sequence[Tensor | Layout],
     function: Callable[..., Any],
     *options: Hashable,
 ) -> Strides | None:

@@ -1,5 +1,6 @@
 """Product nodes: their shapes and types, and the errors of `np.matmul`."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,14 @@ from matmill.formats.elements import (
 from matmill.formats.header import Header, lines_first
 from matmill.graph.elementwise import cast
 from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
-from matmill.graph.operands import as_tensor, kind_of, value_of
+from matmill.graph.operands import as_tensor, kind_of, result_type, value_of
 from matmill.graph.orders import following_strides
 from matmill.graph.product_types import as_zero_point, check_kind, has_kernels, result_dtype
 from matmill.graph.stores import check_writeable, store
 from matmill.graph.views import check_plain
 from matmill.layout.axes import Gather, Shape, Strides, broadcast_shapes
+
+_MOST_REMEMBERED = 1024
 
 
 class Frame(NamedTuple):
@@ -77,9 +80,8 @@ def matmul(
     activation: str | None = None,
     a_zero_point: Any = None,
     b_zero_point: Any = None,
-    is_numpys: bool = False,
 ) -> Tensor:
-    """`matmill.matmul`. If it `is_numpys`, its batch follows the order of the operands'."""
+    """`matmill.matmul`"""
     if type(a) is not Tensor or type(b) is not Tensor or must_unpack_one(a.header, b.header):
         raise Unsupported
     extras = {}
@@ -91,22 +93,44 @@ def matmul(
     ):
         if points is not None:
             extras[name] = _zero_points(graph, name, points, operand.dtype)
-    frame, result_type = checked_product(a, b, out, dtype, activation, extras)
-    if not has_kernels(a, b, result_type, extras.get("bias")) or not (
+    frame, stored_type = checked_product(a, b, out, dtype, activation, extras)
+    if not has_kernels(a, b, stored_type, extras.get("bias")) or not (
         out is None or has_element(out.dtype)
     ):
         raise Unsupported
     options = ProductOptions(frame, activation, tuple(extras))
-    strides = None
-    if is_numpys and out is None and max(a.ndim, b.ndim) > 2:
-        strides = following_strides(frame.shape, result_type.itemsize, (a, b), _multiplied)
-    result = product(graph, (a, b, *extras.values()), result_type, options, strides)
+    result = product(graph, (a, b, *extras.values()), stored_type, options)
     if out is None:
         return result._replace(scalar=not result.shape)
     check_writeable(out)
-    store(graph, out, result if result_type == out.dtype else cast(graph, result, result_type))
+    store(graph, out, result if stored_type == out.dtype else cast(graph, result, stored_type))
     stored: Tensor = out
     return stored
+
+
+def operator_product(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`: matmill's if one is packed, and otherwise with NumPy's type and layout."""
+    dtype, options, strides = _operator_result(_without_memory(a), _without_memory(b))
+    result = product(graph, (a, b), dtype, options, strides)
+    return result if result.shape else result._replace(scalar=True)
+
+
+def _without_memory(x: Tensor) -> tuple[Any, ...]:
+    return None, x.shape, x.strides, x.dtype, 0, False, x.header, False
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _operator_result(*operands: tuple[Any, ...]) -> tuple[DType, ProductOptions, Strides | None]:
+    a, b = map(Tensor._make, operands)
+    is_numpys = not (a.header or b.header)
+    asked = result_type(np.matmul, kind_of(a), kind_of(b)) if is_numpys else None
+    frame, dtype = checked_product(a, b, None, asked, None, {})
+    if must_unpack_one(a.header, b.header) or not has_kernels(a, b, dtype, None):
+        raise Unsupported
+    strides = (
+        following_strides(frame.shape, dtype.itemsize, (a, b), _multiplied) if is_numpys else None
+    )
+    return dtype, ProductOptions(frame), strides
 
 
 def _multiplied(arrays: list[Any]) -> Any:

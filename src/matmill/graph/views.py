@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,22 +22,45 @@ def check_plain(x: Any) -> Tensor:
 
 def viewed(function: Callable[..., Any], x: Any, /, *arguments: Any, **options: Any) -> Any:
     """A NumPy function that gives a view of `x`, or a list of them, and reads no element."""
-    return _as_tensors(check_plain(x), function(phantom(x.shape, x.strides), *arguments, **options))
+    shape, strides = check_plain(x)[1:3]
+    if options or not set(map(type, arguments)) <= {int}:
+        return _as_tensors(x, _layouts(function(phantom(shape, strides), *arguments, **options)))
+    return _as_tensors(x, _remembered_layouts(function, shape, strides, *arguments))
 
 
-def _as_tensors(x: Tensor, result: Any) -> Any:
-    if type(result) is not np.ndarray:
-        return type(result)([_as_tensors(x, item) for item in result])
-    shape, offset = result.shape, x.offset + phantom_offset(result)
-    writeable = x.writeable and result.flags.writeable
-    return Tensor(x.node, shape, squeezed(shape, result.strides), x.dtype, offset, writeable)
+class _Layout(NamedTuple):
+    shape: Shape
+    strides: Strides
+    offset: int
+    writeable: bool
+
+
+def _layouts(view: Any) -> Any:
+    if type(view) is not np.ndarray:
+        return type(view)(map(_layouts, view))
+    return _Layout(
+        view.shape, squeezed(view.shape, view.strides), phantom_offset(view), view.flags.writeable
+    )
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _remembered_layouts(
+    function: Callable[..., Any], shape: Shape, strides: Strides, *numbers: int
+) -> Any:
+    return _layouts(function(phantom(shape, strides), *numbers))
+
+
+def _as_tensors(x: Tensor, layouts: Any) -> Any:
+    if type(layouts) is not _Layout:
+        return type(layouts)([_as_tensors(x, item) for item in layouts])
+    shape, strides, offset, writeable = layouts
+    return Tensor(x.node, shape, strides, x.dtype, x.offset + offset, x.writeable and writeable)
 
 
 def indexed(x: Tensor, index: tuple[Any, ...]) -> Tensor:
     """`x[index]` for integers, slices, None and an ellipsis, as an array even if it has no axes."""
-    result: Tensor = _as_tensors(
-        x, phantom(x.shape, x.strides)[index if has_ellipsis(index) else (*index, ...)]
-    )
+    view = phantom(x.shape, x.strides)[index if has_ellipsis(index) else (*index, ...)]
+    result: Tensor = _as_tensors(x, _layouts(view))
     return result
 
 

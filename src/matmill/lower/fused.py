@@ -55,16 +55,14 @@ def lower_part(part: Part, stored: set[Node], storage: Storage, machine: Machine
 
 
 def _donations(kept: list[Tensor], part: Part, storage: Storage) -> tuple[tuple[Node, Node], ...]:
-    others = [x.node for x in (*part.factors, *part.reads, *[y.inputs[0] for y in part.stores])]
-    return tuple(
-        [
-            (new.node, old.node)
-            for old in part.reads
-            if not old.node.is_given and old.is_whole and others.count(old.node) == 1
-            for new in kept
-            if storage.spec(new) == storage.spec(old)
-        ]
-    )
+    pairs = []
+    for old in part.reads:
+        if not old.node.is_given and old.is_whole:
+            users = (*part.factors, *part.reads, *[store.inputs[0] for store in part.stores])
+            if [x.node for x in users].count(old.node) == 1:
+                spec = storage.spec(old)
+                pairs += [(new.node, old.node) for new in kept if storage.spec(new) == spec]
+    return tuple(pairs)
 
 
 @lru_cache(MOST_PLANS)

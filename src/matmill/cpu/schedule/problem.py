@@ -1,7 +1,6 @@
 """What is to be computed, in terms of strides, with nothing yet decided."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from matmill.expr.expression import Expression
@@ -140,16 +139,18 @@ class Problem(NamedTuple):
 
     def _over(self, axes: list[Axis]) -> "Problem":
         """The inverse of `_axes`."""
-        strides = zip(*(axis.strides for axis in axes), strict=True)
-        shape = tuple(axis.length for axis in axes)
-        return self._map(lambda view: view._replace(strides=next(strides)))._replace(shape=shape)
+        strides = zip(*[axis.strides for axis in axes], strict=True)
 
-    def _map(self, change: Callable[[View], View]) -> "Problem":
+        def view(old: View) -> View:
+            return View(old.slot, old.element, next(strides), old.swapped, old.offset)
+
         def factor(old: Factor) -> Factor:
-            return old._replace(view=change(old.view))
+            return Factor(view(old.view), *old[1:])
 
-        return self._replace(
-            products=tuple(p._replace(lhs=factor(p.lhs), rhs=factor(p.rhs)) for p in self.products),
-            operands=tuple(map(change, self.operands)),
-            outputs=tuple(map(change, self.outputs)),
+        return Problem(
+            tuple([axis.length for axis in axes]),
+            tuple([Product(factor(p.lhs), factor(p.rhs), *p[2:]) for p in self.products]),
+            tuple(map(view, self.operands)),
+            tuple(map(view, self.outputs)),
+            self.expression,
         )

@@ -20,7 +20,8 @@ from matmill.layout.permutation import checked_axes
 def view(
     function: Callable[..., Any], graph: Graph, x: Any, /, *arguments: Any, **options: Any
 ) -> Any:
-    _check_no_tensor(arguments, options)
+    if options or not set(map(type, arguments)) <= {int}:
+        _check_no_tensor(arguments, options)
     return views.viewed(function, x, *arguments, **options)
 
 

@@ -11,11 +11,12 @@ from typing import Any, overload
 from matmill.api.explain import Description, Explainable
 from matmill.api.prepared import Report
 from matmill.frontends.numpy import outs
+from matmill.frontends.numpy.entries import Stale
 from matmill.frontends.numpy.naming import Wrapping
 from matmill.frontends.numpy.reach import Reach
 from matmill.frontends.numpy.recording import NotFused
 from matmill.frontends.numpy.stand_ins import Tracing, apply, is_stand_in
-from matmill.frontends.numpy.tape import Stale, Trace
+from matmill.frontends.numpy.trace import Trace
 from matmill.frontends.numpy.tracing import Obstacle, TracedCall
 from matmill.frontends.numpy.trees import leaves
 

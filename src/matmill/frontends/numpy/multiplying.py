@@ -25,6 +25,8 @@ def numpy_matmul(graph: Graph, a: Any, b: Any, /, out: Any = None, *, dtype: Any
     """With a `Packed` it is matmill's, and otherwise it has NumPy's types."""
     if type(a) is not Tensor or type(b) is not Tensor:
         raise Unsupported
+    if out is None and dtype is None:
+        return products.operator_product(graph, a, b)
     out = out[0] if type(out) is tuple else out
     if a.header or b.header:
         return matmul(graph, a, b, out, dtype=dtype)
@@ -34,7 +36,7 @@ def numpy_matmul(graph: Graph, a: Any, b: Any, /, out: Any = None, *, dtype: Any
     dtype = natural if dtype is None else np.dtype(dtype)
     if out is not None and not np.can_cast(dtype, check_plain(out).dtype, "same_kind"):
         raise Unsupported
-    return matmul(graph, a, b, out, dtype=dtype, is_numpys=True)
+    return matmul(graph, a, b, out, dtype=dtype)
 
 
 def in_place(graph: Graph, a: Any, b: Any, /) -> Tensor:

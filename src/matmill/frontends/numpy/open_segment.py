@@ -4,16 +4,12 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from matmill.api.prepared import as_input
 from matmill.formats.elements import has_element
+from matmill.frontends.numpy.entries import Entry
+from matmill.frontends.numpy.segments import ARRAYS, Recorded, Segment, is_view_of_input
 from matmill.frontends.numpy.stand_ins import Cell
-from matmill.frontends.numpy.tape import Entry, Recorded, Segment, is_view_of_input
 from matmill.graph.nodes import Graph, Node, Number, Tensor, Unsupported
-from matmill.weights.packed import Packed
-
-ARRAYS = (np.ndarray, Packed)
 
 
 class OpenSegment:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from matmill.frontends.numpy import rules, tape, trust
-from matmill.frontends.numpy.open_segment import ARRAYS
+from matmill.frontends.numpy import entries, rules, trace, trust
+from matmill.frontends.numpy.entries import Entry
 from matmill.frontends.numpy.recording import NotFused, Recording, read_only, slot_of
+from matmill.frontends.numpy.segments import ARRAYS
 from matmill.frontends.numpy.stand_ins import cell_of, is_stand_in, real
-from matmill.frontends.numpy.tape import Entry
 from matmill.frontends.numpy.trees import leaves, mapped
 
 
@@ -55,10 +55,10 @@ def run(
         for cell in results:
             cell.is_fresh = all(x.is_fresh for x in viewed)
         slots = [cell.slot for cell in results]
-        entry = Entry(function, *template, slots, tape.dtypes_of(value), tape.dtypes_of, name)
+        entry = Entry(function, *template, slots, entries.dtypes_of(value), entries.dtypes_of, name)
     recording.stages.append(entry)
     if not recording.may_write:
-        recording.reports.append(tape.python_report(entry, arguments, options))
+        recording.reports.append(trace.python_report(entry, arguments, options))
     return result
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from matmill.arguments import as_array
-from matmill.frontends.numpy import python_steps, rules, scalars, tape, trust
-from matmill.frontends.numpy.open_segment import ARRAYS
+from matmill.frontends.numpy import entries, python_steps, rules, scalars, trust
+from matmill.frontends.numpy.entries import Entry
 from matmill.frontends.numpy.python_steps import Unrecordable
 from matmill.frontends.numpy.recording import Recording, slot_of
+from matmill.frontends.numpy.segments import ARRAYS
 from matmill.frontends.numpy.stand_ins import (
     UNKNOWN,
     Cell,
@@ -22,7 +23,6 @@ from matmill.frontends.numpy.stand_ins import (
     real,
     stand_in_for,
 )
-from matmill.frontends.numpy.tape import Entry
 from matmill.frontends.numpy.trees import leaves, mapped
 from matmill.graph.nodes import Tensor, Unsupported
 
@@ -146,7 +146,7 @@ class Recorder:
         if self._catches and any(node.operation == "check" for node in nodes):
             raise Unrecordable("it may catch the IndexError of a look-up")
 
-        result, expected, cells = None, tape.types_of(value), []
+        result, expected, cells = None, entries.types_of(value), []
         if value is not None:
             stand_ins = filter(is_stand_in, leaves((arguments, options)))
             result = next((x for x in stand_ins if segment.tensor_of(cell_of(x)) is value), None)
@@ -156,12 +156,12 @@ class Recorder:
             else:
                 expected = slot_of(result)
         template = mapped(arguments, slot_of), mapped(options, slot_of)
-        entry = Entry(rule.build, *template, [x.slot for x in cells], expected, tape.types_of)
+        entry = Entry(rule.build, *template, [x.slot for x in cells], expected, entries.types_of)
         segment.add(entry, uses, cells)
         return result
 
     def _promised(self, tensor: Tensor) -> StandIn:
-        x = self.recording.new(tape.type_of(tensor), UNKNOWN)
+        x = self.recording.new(entries.type_of(tensor), UNKNOWN)
         cell_of(x).tensor = tensor
         return x
 

@@ -12,8 +12,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from matmill.api.prepared import Report
-from matmill.frontends.numpy import tape
-from matmill.frontends.numpy.open_segment import ARRAYS, OpenSegment
+from matmill.frontends.numpy import entries
+from matmill.frontends.numpy.entries import Slot
+from matmill.frontends.numpy.open_segment import OpenSegment
+from matmill.frontends.numpy.segments import ARRAYS
 from matmill.frontends.numpy.stand_ins import (
     Cell,
     StandIn,
@@ -23,7 +25,7 @@ from matmill.frontends.numpy.stand_ins import (
     is_stand_in,
     stand_in_for,
 )
-from matmill.frontends.numpy.tape import Slot, Stage
+from matmill.frontends.numpy.trace import Stage
 
 
 class NotFused(TypeError):
@@ -73,7 +75,7 @@ class Recording:
     def attempt(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         try:
             return function(*arguments, **options)
-        except tape.ERRORS:
+        except entries.ERRORS:
             self.has_raised = True
             raise
 
@@ -101,7 +103,7 @@ class Recording:
 
 
 def slot_of(x: Any) -> Any:
-    """What stands for `x` on the tape."""
+    """What stands for `x` in an entry."""
     return Slot(cell_of(x).slot) if is_stand_in(x) else x
 
 

@@ -5,16 +5,16 @@ A guard is such work whose result the body has seen: the trace holds only where 
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from matmill.formats.elements import has_element
-from matmill.frontends.numpy import tape, trust
+from matmill.frontends.numpy import entries, trust
+from matmill.frontends.numpy.entries import Entry
 from matmill.frontends.numpy.recording import Recording, slot_of
 from matmill.frontends.numpy.stand_ins import StandIn, cell_of, is_stand_in, real
-from matmill.frontends.numpy.tape import Entry
 from matmill.frontends.numpy.trees import leaves, mapped
-from matmill.graph.nodes import Graph, Tensor, Unsupported
+from matmill.graph.nodes import Tensor, Unsupported
 
 
 def compute(recording: Recording, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -38,7 +38,7 @@ def pinned(recording: Recording, x: Any) -> Any:
 
 def describe(recording: Recording, x: StandIn, name: str, is_size: bool) -> Any:
     """An attribute that does not depend on an array's elements."""
-    function, cell = partial(_attribute, name), cell_of(x)
+    function, cell = _reader_of(name), cell_of(x)
     return _note(recording, function, (x,), function(cell.tensor or cell.value), not is_size)
 
 
@@ -51,13 +51,13 @@ def _note(
 ) -> Any:
     result = value if is_guard else mapped(value, lambda x: recording.new(type(x), x, True))
     results = [] if is_guard else [cell_of(x) for x in leaves(result)]
-    judge = tape.value_of if is_guard else tape.types_of
+    judge = entries.value_of if is_guard else entries.types_of
     entry = Entry(
         function, mapped(arguments, slot_of), {}, [x.slot for x in results], judge(value), judge
     )
     cells, segment = [cell_of(x) for x in arguments if is_stand_in(x)], recording.open
     if any(segment.computes(x) or (not x.is_static and has_element(x.value.dtype)) for x in cells):
-        entry = entry._replace(function=partial(_without_graph, function))
+        entry = entry._replace(function=_without_graph(function))
         segment.add(entry, [(cell, False) for cell in cells], results)
     else:
         recording.stages.append(entry)
@@ -76,8 +76,14 @@ def _attribute(name: str, x: Any) -> Any:
     return getattr(x, name)
 
 
-def _without_graph(function: Callable[..., Any], graph: Graph, *arguments: Any) -> Any:
-    return function(*arguments)
+@cache  # Entries that are alike must have the very same function.
+def _reader_of(name: str) -> Callable[[Any], Any]:
+    return partial(_attribute, name)
+
+
+@cache
+def _without_graph(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda graph, *arguments: function(*arguments)
 
 
 def _itself(value: Any) -> Any:

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matmill.frontends.numpy import trust
+from matmill.frontends.numpy.entries import Slot
 from matmill.frontends.numpy.patching import Patch
 from matmill.frontends.numpy.pattern import Pattern, getter
 from matmill.frontends.numpy.reach import Reach
 from matmill.frontends.numpy.recorder import Recorder
 from matmill.frontends.numpy.recording import NotFused, slot_of
+from matmill.frontends.numpy.segments import Segment
 from matmill.frontends.numpy.stand_ins import Tracing, cell_of, is_stand_in
-from matmill.frontends.numpy.tape import Segment, Slot, Trace
+from matmill.frontends.numpy.trace import Trace
 from matmill.frontends.numpy.trees import is_branch, leaves, with_children
 
 

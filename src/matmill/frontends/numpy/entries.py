@@ -1,0 +1,74 @@
+"""What is written down of each call that the body makes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from matmill.frontends.numpy.trees import leaves, mapped
+from matmill.graph.nodes import Tensor
+from matmill.weights.packed import Packed
+
+#: What an operation raises for arguments that do not suit it.
+ERRORS = (ValueError, TypeError, IndexError, ArithmeticError)
+
+
+class Stale(Exception):
+    """The trace does not hold for this call. Nothing that the caller can see has changed yet."""
+
+
+class Slot:
+    """Where a traced value goes among a call's arguments."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __repr__(self) -> str:
+        return f"<slot {self.number}>"
+
+
+def filled(template: Any, values: Any) -> Any:
+    return mapped(template, lambda x: values[x.number] if type(x) is Slot else x)
+
+
+def slots_in(template: Any) -> list[int]:
+    return [x.number for x in leaves(template) if type(x) is Slot]
+
+
+class Entry(NamedTuple):
+    """A call that the body made. In a segment, `function` takes the graph first."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    #: For the leaves of its result.
+    slots: Sequence[int]
+    #: What the rest of the trace assumes of its result, and how to tell that.
+    expected: Any
+    judge: Callable[[Any], Any]
+    #: For `explain`. Empty if it only works on numbers and sizes.
+    name: str = ""
+
+
+def type_of(x: Any) -> type:
+    """That of the value which a tensor stands for."""
+    if type(x) is not Tensor:
+        return type(x)
+    return Packed if x.header else x.dtype.type if x.scalar else np.ndarray
+
+
+def types_of(result: Any) -> Any:
+    return type_of(result) if type(result) is Tensor else mapped(result, type_of)
+
+
+def dtypes_of(result: Any) -> Any:
+    return mapped(result, lambda x: (type(x), getattr(x, "dtype", None)))
+
+
+def value_of(result: Any) -> Any:
+    """A float as text, which tells -0.0 from 0.0 and equals itself if it is NaN."""
+    return type(result), repr(result) if isinstance(
+        result, float | complex | np.generic
+    ) else result
