@@ -167,6 +167,22 @@ class Case:
         ):
             assert np.allclose(out, expected, rtol=1e-6, atol=1e-6)
 
+    def program(self):
+        shape, dtype = [1 + self._length(90) for _ in range(2)], self._pick("i1", "f2", "f4", "i8")
+        table, out, axis = self._small(shape, dtype), self._out(shape, dtype), self._pick(0, 1)
+        indices = self._any([self._length(600)], self._pick("i1", "u2", "i8"))
+        if self.rng.random() < 0.8:
+            indices = indices % min(shape[axis], 127)
+        expected = np.empty(shape, dtype)
+        try:
+            joined = _moves.__wrapped__(table, indices, expected, axis)
+        except IndexError:
+            with np.testing.assert_raises(IndexError):
+                _moves(table, indices, out, axis)
+            return
+        check(_moves(table, indices, out, axis), joined)
+        check(out, expected)
+
     def permutation(self):
         rank = self._pick(1, 2, 2, 3, 3, 4, 6, 11)
         shape = [self._length(60000 ** (1 / rank)) + self._pick(0, 1, 1) for _ in range(rank)]
@@ -275,9 +291,21 @@ class Case:
         return memory
 
 
+strictly = mm.fuse(strict=True)
+
+
+@strictly
+def _moves(table, indices, out, axis):
+    picked = np.take(table, indices, axis)
+    where = (slice(None),) * axis + (indices,)
+    out[...] = table
+    out[where] = table[where] + 1
+    return np.concatenate([picked, np.pad(picked, 1)[1:-1, 1:-1]], axis)
+
+
 _FUSED = [
-    mm.fuse(lambda a, b, other, s: (mm.relu((y := a @ b) + other), np.where(y > other, y, s))),
-    mm.fuse(lambda a, b, other, s: (mm.sigmoid(y := a @ b) * other, y * s - a @ b)),
+    strictly(lambda a, b, other, s: (mm.relu((y := a @ b) + other), np.where(y > other, y, s))),
+    strictly(lambda a, b, other, s: (mm.sigmoid(y := a @ b) * other, y * s - a @ b)),
     mm.fuse(
         lambda a, b, other, s: (np.clip(y := a @ b, -s, s), mm.gelu(y - y.sum() / 1e30) + other)
     ),

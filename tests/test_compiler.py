@@ -74,7 +74,7 @@ def undefined_symbols(code):
 def test_no_object_has_undefined_symbols(any_target):
     """There is no run-time library, so a call into one would jump to address 0."""
 
-    @mm.fuse
+    @mm.fuse(strict=True)
     def everything(x, whole):
         real = mm.gelu(np.log(np.floor(x))) + np.tanh(np.exp(np.sqrt(x))) + whole
         return (
@@ -82,6 +82,7 @@ def test_no_object_has_undefined_symbols(any_target):
             real.astype("bfloat16"),
             mm.saturate(real, "u8"),
             mm.rescale(whole, 1, whole.dtype.itemsize),
+            (x[whole[0]], x.T[whole[0]]),
         )
 
     ones = np.ones((70, 64))

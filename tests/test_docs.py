@@ -13,16 +13,21 @@ ROOT = Path(__file__).parent.parent
 PAGES = {page: page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 
 
-def program_of(page):
-    return "".join(re.findall(r"^```python\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL))
+def program_in(text):
+    return "".join(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
 
 
-@pytest.mark.parametrize("page", sorted(filter(program_of, PAGES)), ids=lambda page: page.name)
-def test_code_blocks_run(page, tmp_path):
-    program = program_of(page)
+def run_program(program, folder):
     if "import wgpu" in program and not pytest.importorskip("wgpu").gpu.enumerate_adapters_sync():
         pytest.skip("no WebGPU adapter")
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", program], cwd=folder, check=True)
+
+
+@pytest.mark.parametrize(
+    "page", sorted(x for x in PAGES if program_in(PAGES[x])), ids=lambda page: page.name
+)
+def test_code_blocks_run(page, tmp_path):
+    run_program(program_in(PAGES[page]), tmp_path)
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)

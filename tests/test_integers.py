@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from memory import beside_protected_page
-from support import strictly, (
+from support import (
     LAYOUTS,
     PACKINGS,
     each_packing,
@@ -18,6 +18,7 @@ from support import strictly, (
     only_elements_were_written,
     packed,
     random,
+    strictly,
 )
 
 import matmill as mm

@@ -23,7 +23,8 @@ EXPRESSIONS = """
     a.reshape(-1); a.reshape(2, -1); a.reshape(b.shape); a.ravel(); a.swapaxes(0, -1); a.squeeze()
     np.broadcast_to(a, b.shape); np.split(a, 2, axis=-1)[1]; np.expand_dims(a, k); np.flip(a)
     np.concatenate([a, b]); np.concatenate((a, b * 2), -1); np.stack([a, b], k); np.pad(a, (1, 0))
-    a[i]; a[:, i]; a[k, i]; np.take(a, i, -1); mm.permute(a); np.zeros_like(a); np.einsum('ii->i', a)
+    a[i]; a[:, i]; a[k, i]; np.take(a, i, -1); mm.permute(a); np.zeros_like(a)
+    np.einsum('ii->i', a); np.clip(a, b, b.T); a.ravel()[::2]; np.where(a.T > 0, b, s)
 """
 STORES = """
     a += b; a -= s; a *= -1; a += a.T; a[...] = b; a[k] = b[0] + 0; a[1:] = a[:-1]; a[:, k] = s

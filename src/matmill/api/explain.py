@@ -57,7 +57,7 @@ class Explanation:
         return "\n".join(f"# {kernel}\n{assembly(kernel)}" for kernel in kernels)
 
     def profile(self) -> None:
-        """Run the steps, on copies of the arguments that they write, and print each one's time."""
+        """Run the steps, on copies of any arguments that they write, and print their times."""
         medians = self._median_seconds()
         total = sum(medians)
         print(self.title)
@@ -101,7 +101,8 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     fused function has steps in Python: what follows those depends on their results.
     """
     if isinstance(function, types.MethodType):
-        function, arguments = function.__func__, (function.__self__, *arguments)
+        arguments = (function.__self__, *arguments)
+        function = function.__func__
     elif isinstance(type(function).__call__, Explainable):
         function, arguments = type(function).__call__, (function, *arguments)
     if isinstance(function, Explainable):

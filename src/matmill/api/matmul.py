@@ -26,7 +26,7 @@ _empty, _entries, _tick = np.empty, cache.entries, cache.tick
 
 
 class _Shortcut(cache.Entry):
-    """For a call that needs no check and no arena. Its key is the fingerprint of all it was given."""
+    """For a call that needs no check and no arena. Its key is the fingerprint of all it got."""
 
     __slots__ = ("parts",)
 
@@ -135,13 +135,14 @@ def checked_result(request: Request) -> tuple[Shape, DType]:
     extras = {name: x for name, x in zip(_EXTRAS, given, strict=True) if x is not None}
     if "a_zero_point" in extras:
         extras["a_zero_point"] = products.as_column(extras["a_zero_point"])
-    frame, result = products.checked_product(a, b, out, *dtype or (None,), activation, extras)
+    asked = dtype[0] if dtype else None
+    frame, result = products.checked_product(a, b, out, asked, activation, extras)
     return frame.shape, result
 
 
 def describe_matmul(*arguments: Any, **options: Any) -> tuple[str, list[Report]]:
     request = matmul_request(*arguments, **options)
-    (shape, dtype), (a, b, out, *_) = checked_result(request), request.arguments
+    (shape, dtype), (a, b, *_) = checked_result(request), request.arguments
     title = f"matmul: {a.dtype} {a.shape} @ {b.dtype} {b.shape} -> {dtype} {shape}"
     try:
         report = request.report()

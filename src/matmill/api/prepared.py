@@ -39,7 +39,7 @@ class Request(NamedTuple):
     """A call of `build`'s graph. The arguments are ndarrays, `Packed` operands or None."""
 
     build: Build
-    options: tuple[Hashable, ...]
+    options: tuple[Any, ...]
     arguments: Sequence[Any]
     #: The values of the graph's `Number`s, by their names.
     numbers: Sequence[Any] = ()

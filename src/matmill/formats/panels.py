@@ -3,8 +3,8 @@
 A *line* is one of the operand's vectors along k: a column on the right, a row on the left. A
 *panel* holds `width` neighbouring lines as an array (steps, width, depth), so that a kernel reads
 it front to back and finds `step_depth` consecutive k of one line in each lane. The last panel is
-only as wide as the lines that remain. A vector read from it runs on into other data, in lanes that are
-never stored, so the buffer ends with some slack.
+only as wide as the lines that remain. A vector read from it runs on into other data, in lanes
+that are never stored, so the buffer ends with some slack.
 """
 
 from typing import NamedTuple

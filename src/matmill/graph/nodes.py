@@ -37,7 +37,8 @@ class Node:
     """
 
     __slots__ = (
-        "detail", "dtype", "inputs", "number", "operation", "shape", "strides", "successor", "working",
+        "detail", "dtype", "inputs", "number", "operation", "shape", "strides", "successor",
+        "working",
     )  # fmt: skip
 
     def __init__(
@@ -171,7 +172,7 @@ class Graph:
         detail: Any = "",
         working: Type | None = None,
     ) -> Tensor:
-        """A node with memory of its own, without gaps, in C order unless `strides` say otherwise."""
+        """A node with memory of its own, without gaps, in C order unless it has `strides`."""
         strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
         for x in inputs:
             if x.node.successor:

@@ -203,8 +203,8 @@ def product_frame(function: str, a: Tensor, b: Tensor) -> Frame:
             raise ValueError(f"{function}: {name} is a scalar, but must have at least one axis")
         if operand.header and operand.header.side != side:
             raise ValueError(
-                f"{function}: {name} was packed with side={operand.header.side!r}, but stands on the "
-                f"other side. Pack it with side={side!r}, or use its .T"
+                f"{function}: {name} was packed with side={operand.header.side!r}, but stands on "
+                f"the other side. Pack it with side={side!r}, or use its .T"
             )
     *a_batch, m, a_depth = lines_first(a.shape, "lhs")
     *b_batch, n, b_depth = lines_first(b.shape, "rhs")

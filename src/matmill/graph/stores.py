@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from matmill.formats.elements import DType, element_of, has_element
 from matmill.graph.nodes import Graph, Tensor, Unsupported, current
-from matmill.graph.operands import PYTHON_NUMBERS, as_tensor, kind_of, result_type, value_of
+from matmill.graph.operands import as_tensor, kind_of, result_type
 from matmill.graph.orders import following_strides, strides_like
 from matmill.graph.views import broadcast, check_plain, reshaping
 from matmill.layout.axes import Shape, Strides, broadcast_shapes, dense_strides
@@ -31,11 +31,7 @@ def assigned(graph: Graph, value: Any, shape: Shape, dtype: DType) -> Tensor:
         raise Unsupported
     if type(value) is not Tensor:
         # NumPy checks that a scalar of its own fits, where a cast would let it wrap.
-        if (
-            type(value_of(value)) not in PYTHON_NUMBERS
-            and dtype.kind in "iu"
-            and not np.can_cast(kind, dtype)
-        ):  # type: ignore[arg-type]
+        if isinstance(kind, np.dtype) and dtype.kind in "iu" and not np.can_cast(kind, dtype):
             raise Unsupported
         value = as_tensor(graph, value, dtype)
     source: Tensor = value

@@ -206,10 +206,9 @@ class Value:
         source, target = self.type, scalar.vector(self.type.lanes)
         if source == target:
             return self
-        if source.is_half:
-            return halves.widen(self).cast(scalar)
-        if target.is_half:
-            return halves.narrow(self, scalar)
+        if source.is_half or target.is_half:
+            converted: Value = halves.widen(self) if source.is_half else halves.narrow(self, scalar)
+            return converted.cast(scalar)
         if target.kind == "bool":
             return self != 0
         if source.is_float and target.is_float:

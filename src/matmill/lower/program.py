@@ -45,7 +45,7 @@ class Lowered:
         first_result = FIRST_ARGUMENT + self.graph.arity + len(self.graph.numbers)
         arena, steps, sums_bytes = first_result + len(self.results), [], 0
         for action in self.actions:
-            job, bindings = action.planned.job(), []
+            job, bindings = action.planned.job(), list[int]()
             for owner, offset in action.locations:
                 if buffer := self._buffers.get(owner):
                     argument = arena if buffer.result is None else first_result + buffer.result

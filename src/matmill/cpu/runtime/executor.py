@@ -198,7 +198,7 @@ class _Run:
         return borrowed.value
 
     def _look_for_signals(self, job: Job) -> Value:
-        """Run Python's handlers if it is time, and tell. One may multiply, and so use the scratch."""
+        """Run Python's handlers if it is time, and tell. One may multiply in the scratch."""
         fn, pool = self.fn, self.pool
         due = (self.since_signals.value > BETWEEN_SIGNALS) & ~self.raised.value
         with fn.when(due):  # A program that keeps the GIL never runs for so long.

@@ -14,8 +14,8 @@ class Access(NamedTuple):
     read: Callable[[Any], Sequence[Any]]
     #: Gives the holder those items. If it is immutable, this returns another that has them.
     write: Callable[[Any, Sequence[Any]], Any]
-    #: What the items are: "items" or "variables"; "attributes" or "entries", as all keys and then all values;
-    #: or only "keys".
+    #: What the items are: "items" or "variables"; "attributes" or "entries", as all keys and then
+    #: all values; or only "keys".
     holds: str = "items"
     mutable: bool = True
 

@@ -157,7 +157,7 @@ class Reach:
             raise _Again from None
 
     def _visit_holder(self, place: int, free_integers: bool) -> None:
-        value = self.objects[place]
+        value: Any = self.objects[place]
         kind = type(value)
         if kind not in holders.CONTAINERS:
             self._take(self.names.follow_methods(kind))

@@ -11,19 +11,20 @@ _MOST_REMEMBERED = 512
 
 
 def is_branch(tree: Any) -> bool:
-    return _is_branch_type(type(tree))
+    kind: Any = type(tree)
+    return _is_branch_type(kind)
 
 
 def with_children(branch: Any, change: Callable[[Any], Any]) -> Any:
     """A new branch, with `change` applied to each child."""
-    kind = type(branch)
+    kind: Any = type(branch)
     if kind is tuple or kind is list:
         return kind(map(change, branch))
     if kind is dict:
         return {key: change(child) for key, child in branch.items()}
     if kind is slice:
         return slice(change(branch.start), change(branch.stop), change(branch.step))
-    if issubclass(kind, tuple):
+    if isinstance(branch, tuple):
         return kind._make(map(change, branch))
     record = object.__new__(kind)
     vars(record).update(with_children(vars(branch), change))
@@ -32,12 +33,11 @@ def with_children(branch: Any, change: Callable[[Any], Any]) -> Any:
 
 def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
     """A new tree, with `change` applied to each leaf."""
-    kind = type(tree)
-    if kind is tuple:  # Nearly all trees are a call's arguments.
-        return tuple([mapped(x, change) if _is_branch_type(type(x)) else change(x) for x in tree])
+    if type(tree) is tuple:  # Nearly all trees are a call's arguments.
+        return tuple([mapped(x, change) if is_branch(x) else change(x) for x in tree])
     return (
         with_children(tree, lambda child: mapped(child, change))
-        if _is_branch_type(kind)
+        if is_branch(tree)
         else change(tree)
     )
 

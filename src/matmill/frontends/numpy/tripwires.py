@@ -8,7 +8,8 @@ from typing import Any
 from matmill.frontends.numpy.stand_ins import Cell, StandIn, attached, call_directly, current_tracer
 
 _OWN = frozenset(
-    "__class__ __new__ __init__ __del__ __getattribute__ __getattr__ __init_subclass__ __subclasshook__ __class_getitem__ __get__ __set__ __delete__ __set_name__".split()
+    "__class__ __new__ __init__ __del__ __getattribute__ __getattr__ __init_subclass__ "
+    "__subclasshook__ __class_getitem__ __get__ __set__ __delete__ __set_name__".split()
 )
 
 
