@@ -1,6 +1,9 @@
 """Programs of many jobs: what they cover, their memory, and the promises that one product keeps."""
 
+import gc
+import itertools
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -290,3 +293,29 @@ def test_explain_runs_nothing_and_profile_changes_nothing(capsys, monkeypatch):
     assert any("product 30 x 20, k = 20" in line for line in lines)
     assert any("sort, unfused" in line for line in lines)
     assert not x.any()
+
+
+@pytest.mark.parametrize("count", [2, 7, 300])
+def test_stores_into_many_arguments_that_may_overlap(rng, count):
+    def function(pieces):
+        for before, piece in itertools.pairwise(pieces):
+            piece += before[::-1] * 0 + 1
+        return pieces[0] + 0
+
+    fused = strictly(function)
+    for room in (3, 10, 100):
+        starts, memories = rng.integers(0, room * count, count), np.zeros((2, room * count + 4))
+        mine, theirs = ([memory[start : start + 4] for start in starts] for memory in memories)
+        assert_alike(fused(mine), function(theirs), 0)
+        assert_alike(*memories, 0)
+
+
+def test_a_traced_call_keeps_no_array_alive():
+    gc.disable()
+    try:
+        w = np.eye(2)
+        references = weakref.ref(w), weakref.ref(strictly(lambda p: p["w"] @ p["w"])({"w": w}))
+        del w
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()

@@ -57,8 +57,8 @@ def test_functions_and_classes():
 
 
 def test_a_pickle_opens_before_matmill_is_imported():
-    code = f"import pickle; print(pickle.load(open({str(DATA / 'packed.pickle')!r}, 'rb'))[None].shape)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "(32, 5)"
+    code = "import pickle; print(pickle.load(open('packed.pickle', 'rb'))[None].shape)"
+    assert "(32, 5)" in subprocess.check_output([sys.executable, "-c", code], cwd=DATA, text=True)
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in MANUAL.split())])
@@ -69,6 +69,7 @@ def test_the_programs_of_the_released_manual(page, tmp_path):
         )
     except (OSError, subprocess.CalledProcessError):
         pytest.skip(f"needs git, and the history back to {RELEASE}")
-    assert (program := program_in(text))
+    program = program_in(text)
+    assert program
     if program != program_in(PAGES[ROOT / page]):  # Else the test of today's manual runs it.
         run_program(program, tmp_path)

@@ -63,9 +63,8 @@ class Explanation:
         print(self.title)
         for number, (step, seconds) in enumerate(zip(self.steps, medians, strict=False), start=1):
             share = f"{seconds * 1e6:10.1f} us {seconds / total:4.0%}" if seconds else "not timed"
-            print(
-                f"{number:4}. {share:>18}  {step if isinstance(step, str) else report.summary(step)}"
-            )
+            what = step if isinstance(step, str) else report.summary(step)
+            print(f"{number:4}. {share:>18}  {what}")
         print(f"total {total * 1e6:10.1f} us")
 
     def _median_seconds(self) -> list[float]:

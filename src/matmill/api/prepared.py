@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from matmill.api import cache, results
-from matmill.cpu.runtime.fingerprint import Fingerprint, Overlaps, describer
+from matmill.cpu.runtime.fingerprint import Fingerprint, describer
 from matmill.cpu.runtime.memory import this_thread
+from matmill.cpu.runtime.overlaps import MOST_ARGUMENTS, Overlaps
 from matmill.cpu.runtime.pool import runner
 from matmill.cpu.runtime.threads import get_num_threads
 from matmill.cpu.schedule.report import AnyPlan
@@ -56,6 +57,8 @@ class Request(NamedTuple):
 
 class _Draft:
     def __init__(self, request: Request, overlaps: bytes) -> None:
+        if len(request.arguments) > MOST_ARGUMENTS:
+            raise ValueError(f"a program has more than {MOST_ARGUMENTS} arrays")
         self.request = request
         self.graph = graph = Graph(len(request.arguments), overlaps)
         self.inputs = [as_input(graph, *pair) for pair in enumerate(request.arguments)]

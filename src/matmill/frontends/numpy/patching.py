@@ -74,27 +74,31 @@ class Patch:
     def lift(self, result: Any) -> Any:
         """Replace each stand-in by its value, in all holders and in `result`."""
         objects = self._reach.objects
-        done = {address: objects[place] for address, place in self.places.items()}
-        visited = []  # So that no address is used twice.
-
-        def real(value: Any) -> Any:
-            if id(value) not in done:
-                visited.append(value)
-                done[id(value)] = cell_of(value).value if is_stand_in(value) else value
-                for access in _inside(value):
-                    done[id(value)] = refill(value, access)
-            return done[id(value)]
-
-        def refill(holder: Any, access: holders.Access) -> Any:
-            old = access.read(holder)
-            new = [real(item) for item in old]
-            rebuilt = None if are_identical(old, new) else access.write(holder, new)
-            return holder if rebuilt is None else rebuilt
-
+        lifter = _Lifter({address: objects[place] for address, place in self.places.items()})
         for holder, access, *_ in self._reach.holdings:
             if access.mutable:
-                refill(holder, access)
-        return real(result)
+                lifter.refill(holder, access)
+        return lifter.real(result)
+
+
+class _Lifter:
+    def __init__(self, known: dict[int, Any]) -> None:
+        self._done = known
+        self._visited: list[Any] = []  # Kept alive, so that no address is used twice.
+
+    def real(self, value: Any) -> Any:
+        if id(value) not in self._done:
+            self._visited.append(value)
+            self._done[id(value)] = cell_of(value).value if is_stand_in(value) else value
+            for access in _inside(value):
+                self._done[id(value)] = self.refill(value, access)
+        return self._done[id(value)]
+
+    def refill(self, holder: Any, access: holders.Access) -> Any:
+        old = access.read(holder)
+        new = [self.real(item) for item in old]
+        rebuilt = None if are_identical(old, new) else access.write(holder, new)
+        return holder if rebuilt is None else rebuilt
 
 
 def _inside(value: Any) -> list[holders.Access]:

@@ -97,6 +97,10 @@ class Recording:
         self.obstacle, Tracing.tracer = reason, None
         self.flush()
 
+    def let_go(self) -> None:
+        """Of the call's arrays, which would else live until the next garbage collection."""
+        self.open = OpenSegment()
+
     def refuse(self, error: Exception) -> NoReturn:
         self.refusal = self.refusal or error
         raise self.refusal

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,7 @@ class TracedCall:
             is_complete = self._may_write
         finally:
             Tracing.thread, Tracing.tracer = 0, None
+            recording.let_go()
             if not is_complete:
                 patch.roll_back()
             result = patch.lift(result if is_complete else None)
@@ -85,7 +87,9 @@ class TracedCall:
         recording, closing = self.recording, self.recording.open
         if not recording.obstacle:
             try:
-                template = self._template(result, patch)
+                if change := patch.change():
+                    raise NotFused(change)
+                template = self._template(patch, result)
             except NotFused as error:
                 recording.give_up(error.reason)
         if recording.obstacle:
@@ -104,27 +108,21 @@ class TracedCall:
             else:
                 recording.reports.append(last.report(*closing.arguments(last)))
 
-    def _template(self, result: Any, patch: Patch) -> Any:
+    def _template(self, patch: Patch, result: Any) -> Any:
         """What a later call returns."""
-        if change := patch.change():
-            raise NotFused(change)
-
-        def template(x: Any) -> Any:
-            if is_stand_in(x) and cell_of(x).tracer is self._recorder:
-                return slot_of(x)
-            if id(x) in patch.places and not trust.is_frozen(x):
-                return Slot(patch.places[id(x)])
-            if type(x) is dict and any(map(is_stand_in, leaves(list(x)))):
-                raise NotFused("it returns a dict whose keys it has computed")
-            if type(x) is np.ndarray:
-                return x.copy("K")
-            if trust.is_frozen(x) or isinstance(x, type):
-                return x
-            if not is_branch(x):
-                raise NotFused(f"it returns a {type(x).__name__}")
-            return with_children(x, template)
-
-        return template(result)
+        if is_stand_in(result) and cell_of(result).tracer is self._recorder:
+            return slot_of(result)
+        if id(result) in patch.places and not trust.is_frozen(result):
+            return Slot(patch.places[id(result)])
+        if type(result) is np.ndarray:
+            return result.copy("K")
+        if trust.is_frozen(result) or isinstance(result, type):
+            return result
+        if type(result) is dict and any(map(is_stand_in, leaves(list(result)))):
+            raise NotFused("it returns a dict whose keys it has computed")
+        if not is_branch(result):
+            raise NotFused(f"it returns a {type(result).__name__}")
+        return with_children(result, partial(self._template, patch))
 
 
 def _after_fork() -> None:
