@@ -27,7 +27,7 @@ def switch_target(monkeypatch):
 
     def forget():
         selection.current.cache_clear()
-        cache.entries.clear()
+        cache.calls.clear()
 
     def switch(name):
         monkeypatch.setenv("MATMILL_TARGET", name)

@@ -44,7 +44,7 @@ def test_thousands_of_arrays_are_one_native_call(rng, monkeypatch):
     for count in (1, 2):
         assert_alike(fused(x, layers), chain(x, layers), 1e-4)
         assert len(calls) == count
-    cache.entries.clear()
+    cache.calls.clear()
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "i1", ">i4"])
@@ -190,15 +190,15 @@ def test_a_new_size_traces_and_compiles_nothing(rng):
 
 def test_the_cache_drops_what_was_used_least_recently(monkeypatch):
     monkeypatch.setattr(cache, "_CAPACITY", 1000)
-    cache.entries.clear()
+    cache.calls.clear()
     x = np.ones((200, 1))
     mm.relu(x)
-    (first,) = cache.entries
+    (first,) = cache.calls
     for rows in range(1, 200):
         mm.relu(x[:rows])
         mm.relu(x)
-        assert first in cache.entries
-    assert len(cache.entries) < 70
+        assert first in cache.calls
+    assert len(cache.calls) < 70
 
 
 @pytest.mark.parametrize("format", [None, "q8_0"])

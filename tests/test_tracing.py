@@ -9,6 +9,7 @@ import threading
 import time
 import types
 from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -402,3 +403,51 @@ def test_other_threads_see_real_values_during_a_trace():
         done.set()
         watcher.join()
     assert seen == {2.0}
+
+
+def test_a_body_may_wait_for_threads_that_call_fused_functions():
+    double, triple = mm.fuse(lambda x: x * 2), strictly(lambda model: model.w * 3)
+
+    @mm.fuse
+    def function(x, model, pool):
+        y = x + model.w
+        jobs = pool.submit(double, y), pool.submit(triple, model)
+        return sum(job.result(timeout=60) for job in jobs)
+
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(2):
+            assert function(X, types.SimpleNamespace(w=X), pool).tolist() == [7, 7]
+
+
+def test_a_body_that_gave_up_passes_its_stand_ins_on():
+    scale = mm.fuse(lambda xs, draw: xs[0] * draw())
+
+    @mm.fuse
+    def function(x, draw):
+        assert x[0] > 0
+        return [scale([X], draw)[0], scale([X], draw)[0], scale([x + 1], float)[0]]
+
+    first, second, zero = function(X, lambda: random.random())
+    assert first != second
+    assert zero == 0
+
+
+def test_giving_up_inside_a_loop_over_an_argument():
+    @mm.fuse
+    def function(x, queue, table):
+        for a, b in zip(queue, table.values(), strict=True):
+            x = x + a + b if x[0] > 0 else x
+        return x
+
+    assert function(X, deque([X, X * 2]), {"a": X, "b": X}).tolist() == [6, 6]
+
+
+def test_attributes_of_a_fused_function():
+    def plain(x):
+        return x * function.gain
+
+    plain.gain = np.ones(2)
+    function = strictly(plain)
+    for gain in (2, 3, 4):
+        function.gain[:] = gain
+        assert function(X).tolist() == [gain, gain]

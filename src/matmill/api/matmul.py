@@ -22,10 +22,10 @@ from matmill.weights.packed import Operand, Packed, as_operand
 #: Options of these types cannot change, and so may be known by their addresses.
 _UNCHANGING = (type(None), int, np.integer, str, type, np.dtype)
 _EXTRAS = ("bias", "a_zero_point", "b_zero_point")
-_empty, _entries, _tick = np.empty, cache.entries, cache.tick
+_empty, _calls, _tick = np.empty, cache.calls, cache.tick
 
 
-class _Shortcut(cache.Entry):
+class _Shortcut(cache.Cached):
     """For a call that needs no check and no arena. Its key is the fingerprint of all it got."""
 
     __slots__ = ("parts",)
@@ -67,7 +67,7 @@ def matmul(
     key = prepared.fingerprint(
         a, b, out, dtype, bias, activation, a_zero_point, b_zero_point, threads
     )
-    if shortcut := _entries.get(key):
+    if shortcut := _calls.get(key):
         shortcut.stamp = _tick()
         shape, result_type, execute, code, a_points, b_points = shortcut.parts
         result = _empty(shape, result_type)

@@ -75,7 +75,7 @@ def as_input(graph: Graph, number: int, value: Any) -> Tensor | None:
     return None if value is None else graph.input(number, value)
 
 
-class Prepared(cache.Entry):
+class Prepared(cache.Cached):
     """Runs on any arguments of the layouts for which it was drafted."""
 
     __slots__ = ("allocations", "code", "execute", "numbers", "program", "readers", "written")
@@ -148,19 +148,17 @@ def prepared(
 ) -> Prepared | None:
     """The program for a `Request`, or None if `build` finds the call `Unsupported`."""
     key: Hashable = (build, options, fingerprint(*arguments), get_num_threads())
-    entry = cache.entries.get(key) or _prepare(
-        key, Request(build, options, arguments, numbers), b""
-    )
-    entry.stamp = cache.tick()
-    if type(entry) is not Prepared:
+    call = cache.calls.get(key) or _prepare(key, Request(build, options, arguments, numbers), b"")
+    call.stamp = cache.tick()
+    if type(call) is not Prepared:
         return None
-    if entry.written is not None and (overlaps := _overlaps(entry.written, arguments)):
+    if call.written is not None and (overlaps := _overlaps(call.written, arguments)):
         key = (key, overlaps)
-        entry = cache.entries.get(key) or _prepare(
+        call = cache.calls.get(key) or _prepare(
             key, Request(build, options, arguments, numbers), overlaps
         )
-        entry.stamp = cache.tick()
-    return entry if type(entry) is Prepared else None
+        call.stamp = cache.tick()
+    return call if type(call) is Prepared else None
 
 
 def run(
@@ -174,11 +172,11 @@ def run(
     return call and call.run(call.bind(arguments, numbers))
 
 
-def _prepare(key: Hashable, request: Request, overlaps: bytes) -> cache.Entry:
+def _prepare(key: Hashable, request: Request, overlaps: bytes) -> cache.Cached:
     try:
         draft = _Draft(request, overlaps)
     except Unsupported:
-        return cache.remember(key, cache.Entry(keys_of(request.arguments)))
+        return cache.remember(key, cache.Cached(keys_of(request.arguments)))
     return cache.remember(key, Prepared(draft))
 
 

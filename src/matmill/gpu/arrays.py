@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from matmill.gpu.cuda import CupyArray, Tensor
+from matmill.gpu.cuda import CupyArray, TorchArray
 from matmill.gpu.launch import Launch
 from matmill.gpu.resident import Resident
 from matmill.layout.axes import Strides, ordered_strides
@@ -17,7 +17,7 @@ def resident(value: Any) -> Resident | None:
     """`value` in our terms, if it lies on a GPU."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and isinstance(value, torch.Tensor):
-        return Tensor(value) if value.is_cuda else None
+        return TorchArray(value) if value.is_cuda else None
     if cupy and isinstance(value, cupy.ndarray):
         return CupyArray(value)
     return value if isinstance(value, Resident) else None

@@ -53,7 +53,7 @@ class _CudaArray(Resident):
             _call("cuCtxPopCurrent")
 
 
-class Tensor(_CudaArray):
+class TorchArray(_CudaArray):
     def __init__(self, array: Any) -> None:
         super().__init__(array)
         self.shape, self.itemsize = tuple(array.shape), array.element_size()

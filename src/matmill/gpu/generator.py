@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from matmill.gpu.tile_shapes import Tile
+from matmill.gpu.tile_shapes import TileShape
 
 #: In a block of the general kernel.
 THREADS = 256
@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
     size: int
     rank: int
     #: None for the general kernel.
-    tile: Tile | None
+    tile: TileShape | None
     #: Whether indices need 64 bits.
     wide: bool
 
@@ -60,7 +60,7 @@ class Kernel(NamedTuple):
 
 
 def _tiled(
-    device: Device, tile: Tile, count: Any, starts: tuple[Any, Any], axes: list[Any]
+    device: Device, tile: TileShape, count: Any, starts: tuple[Any, Any], axes: list[Any]
 ) -> None:
     """Read a square along the source's rows, and write it along the destination's."""
     (rows, row_stride, _), (columns, _, column_stride), *batch = axes

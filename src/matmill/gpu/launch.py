@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from matmill.gpu.generator import THREADS, Kernel
-from matmill.gpu.tile_shapes import Tile, tiles_for
+from matmill.gpu.tile_shapes import TileShape, tiles_for
 from matmill.layout.axes import ceil_div
 from matmill.layout.permutation import Permutation
 
@@ -72,7 +72,7 @@ def plan_launch(
     )
 
 
-def _fits(tile: Tile, size: int, limits: Limits) -> bool:
+def _fits(tile: TileShape, size: int, limits: Limits) -> bool:
     shared_bytes = tile.shared_items * max(size, limits.shared_item)
     return math.prod(tile.threads) <= limits.threads and shared_bytes <= limits.shared_bytes
 

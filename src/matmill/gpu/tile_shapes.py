@@ -7,7 +7,7 @@ from typing import NamedTuple
 _VARIABLE = "MATMILL_TRANSPOSE_TILE"
 
 
-class Tile(NamedTuple):
+class TileShape(NamedTuple):
     side: int
     #: Rows of threads. Each thread moves `side // rows` accesses.
     rows: int
@@ -30,21 +30,21 @@ class Tile(NamedTuple):
 
 #: By item size, the best first: a warp's access covers whole 128-byte lines.
 _DEFAULTS = {
-    1: (Tile(128, 8, 4, 4), Tile(32, 8, 1, 4)),
-    2: (Tile(64, 8, 2, 2), Tile(32, 8, 1, 2)),
-    4: (Tile(64, 8, 1, 2), Tile(32, 8, 1, 1)),
-    8: (Tile(32, 8, 1, 1),),
-    16: (Tile(32, 8, 1, 1), Tile(16, 8, 1, 1)),
+    1: (TileShape(128, 8, 4, 4), TileShape(32, 8, 1, 4)),
+    2: (TileShape(64, 8, 2, 2), TileShape(32, 8, 1, 2)),
+    4: (TileShape(64, 8, 1, 2), TileShape(32, 8, 1, 1)),
+    8: (TileShape(32, 8, 1, 1),),
+    16: (TileShape(32, 8, 1, 1), TileShape(16, 8, 1, 1)),
 }
 
 
-def chosen_tiles() -> tuple[Tile, ...] | None:
+def chosen_tiles() -> tuple[TileShape, ...] | None:
     """What the environment asks for: one tile, none for the general kernel, or None for no wish."""
     name = os.environ.get(_VARIABLE, "").strip()
     if name in ("", "generic"):
         return () if name else None
     if match := re.fullmatch(r"(8|16|32|64|128)x(1|2|4|8|16|32)-p([0-8])-v([124])", name):
-        tile = Tile(*map(int, match.groups()))
+        tile = TileShape(*map(int, match.groups()))
         if tile.rows <= tile.side and tile.side // tile.width * tile.rows <= 1024:
             return (tile,)
     raise ValueError(
@@ -54,10 +54,10 @@ def chosen_tiles() -> tuple[Tile, ...] | None:
     )
 
 
-def tiles_for(size: int, shorter_side: int) -> tuple[Tile, ...]:
+def tiles_for(size: int, shorter_side: int) -> tuple[TileShape, ...]:
     """The tiles to try in turn, for items of `size` bytes."""
     chosen = chosen_tiles()
     if chosen is not None:
         return chosen
-    small = (Tile(16, 8, 1, 1), Tile(8, 8, 1, 1))
+    small = (TileShape(16, 8, 1, 1), TileShape(8, 8, 1, 1))
     return tuple(tile for tile in (*_DEFAULTS[size], *small) if tile.side <= 2 * shorter_side)

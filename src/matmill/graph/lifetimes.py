@@ -8,8 +8,8 @@ from matmill.layout.axes import CACHE_LINE, round_up
 
 #: Results lend their memory until they are written. More lenders would only slow the search.
 _MOST_LENDERS = 8
-#: Buffers are filed by the stretches of so many steps in which they live.
-_STRETCH = 16
+#: Buffers are filed by the periods of so many steps in which they live.
+_PERIOD = 16
 FOR_EVER = 1 << 62
 
 
@@ -70,10 +70,10 @@ class _Region:
     def take(self, buffer: Buffer) -> bool:
         """Put it in the lowest gap that is free for all its life, if there is one."""
         first, last = buffer.first, buffer.last
-        stretches = [self._residents[i] for i in range(first // _STRETCH, last // _STRETCH + 1)]
+        periods = [self._residents[i] for i in range(first // _PERIOD, last // _PERIOD + 1)]
         occupied = {
             (other.offset, other.size)
-            for residents in stretches
+            for residents in periods
             for other in residents
             if other.first <= last and first <= other.last
         }
@@ -85,6 +85,6 @@ class _Region:
         if offset + buffer.size > self.size:
             return False
         buffer.result, buffer.offset = self.result, offset
-        for residents in stretches:
+        for residents in periods:
             residents.append(buffer)
         return True

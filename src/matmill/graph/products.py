@@ -142,7 +142,7 @@ def checked_product(
 ) -> tuple[Frame, DType]:
     frame, bias = product_frame("matmul", a, b), extras.get("bias")
     if out is not None:
-        frame = _stretched(frame, check_plain(out).shape)
+        frame = _broadcast_to(frame, check_plain(out).shape)
     if extras:
         check_extras(frame, {name: x.shape for name, x in extras.items()})
     asked = np.dtype(dtype) if dtype is not None else None if out is None else out.dtype
@@ -152,8 +152,8 @@ def checked_product(
     return frame, result
 
 
-def _stretched(frame: Frame, out: Shape) -> Frame:
-    """As in NumPy, the batch may stretch to fit `out`."""
+def _broadcast_to(frame: Frame, out: Shape) -> Frame:
+    """As in NumPy, the batch may broadcast to fit `out`."""
     core = len(frame.shape) - len(frame.full_shape[:-2])
     fits = out[len(out) - core :] == frame.shape[len(frame.shape) - core :]
     if not fits or broadcast_shapes(frame.shape, out) != out:

@@ -183,14 +183,14 @@ def pad(graph: Graph, x: Tensor, widths: Sequence[Sequence[int]], value: Any) ->
     )
     for axis, (before, after) in enumerate(widths):
         for start, length in ((0, before), (before + x.shape[axis], after)):
-            border = stretch(inner, axis, start, length)
+            border = narrowed(inner, axis, start, length)
             store(graph, border, assigned(graph, value, border.shape, x.dtype))
-        inner = stretch(inner, axis, before, x.shape[axis])
+        inner = narrowed(inner, axis, before, x.shape[axis])
     store(graph, inner, x)
     return result
 
 
-def stretch(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+def narrowed(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     """A checked slice along one axis."""
     return x.view(
         (*x.shape[:axis], length, *x.shape[axis + 1 :]), x.strides, start * x.strides[axis]

@@ -119,7 +119,7 @@ def broadcast_strides(shape: Shape, strides: Strides, rank: int) -> Strides:
 
 
 def broadcast_shapes(a: Shape, b: Shape) -> Shape | None:
-    """The shape to which both stretch, if there is one. NumPy's own stops at 32 axes."""
+    """The shape to which both broadcast, if there is one. NumPy's own stops at 32 axes."""
     shape = []
     for x, y in zip_longest(reversed(a), reversed(b), fillvalue=1):
         if x != y and x != 1 and y != 1:

@@ -240,7 +240,7 @@ class _Convolution:
     def _clear_around(self, band: Tensor, axis: int, kept: slice) -> None:
         zero = self.graph.literal(np.zeros((), band.dtype))
         for start, stop in ((0, kept.start), (kept.stop, band.shape[axis])):
-            border = stores.stretch(band, axis, start, stop - start)
+            border = stores.narrowed(band, axis, start, stop - start)
             stores.store(self.graph, border, broadcast(zero, border.shape))
 
 

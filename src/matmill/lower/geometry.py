@@ -44,7 +44,7 @@ class Extent(NamedTuple):
         return (outputs - 1) * self.stride + self.reach
 
     def overlap(self, first: int, count: int) -> tuple[slice, slice]:
-        """What a stretch of the padded axis has of the input: as a part of it, and of the input."""
+        """What a range of the padded axis has of the input: as a part of it, and of the input."""
         start = min(max(self.before - first, 0), count)
         stop = max(min(self.before + self.length - first, count), start)
         begin = max(first - self.before, 0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from matmill.cpu.abi.job import FIRST_SLOT
 from matmill.cpu.schedule.product import Plan
-from matmill.cpu.schedule.sharing import SharedRows, shared_rows
+from matmill.cpu.schedule.shared_rows import SharedRows, shared_rows
 from matmill.graph.lifetimes import Buffer
 from matmill.graph.nodes import Graph, Node
 from matmill.lower.actions import MOST_PLANS, Action, Location, Planned

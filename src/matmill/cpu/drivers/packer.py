@@ -1,4 +1,4 @@
-"""The loop nest of `pack`: one item is a few panels, for a stretch of k."""
+"""The loop nest of `pack`: one item is a few panels, for a range of k."""
 
 from typing import NamedTuple
 

@@ -23,7 +23,7 @@ from matmill.cpu.schedule.dots import dot_kernels, lookahead
 from matmill.cpu.schedule.method import Method
 from matmill.cpu.schedule.problem import DEPTH_SLOT, Factor, Product, Surveyed, View
 from matmill.cpu.schedule.product import Plan
-from matmill.cpu.schedule.sharing import SharedRows, shared_rows
+from matmill.cpu.schedule.shared_rows import SharedRows, shared_rows
 from matmill.cpu.schedule.staging import Stager, plan_survey
 from matmill.expr.expression import ExpressionBuilder
 from matmill.formats.panels import Panels

@@ -32,7 +32,7 @@ class InnerDot(NamedTuple):
     def generate(self, fn: Function) -> None:
         call, dot = DotCall(fn.arguments[0]), self.dot
         lanes = self.target.lanes(dot.accumulator)
-        stretch = lanes * dot.depth
+        step_depth = lanes * dot.depth
 
         with each_tile(fn, call) as start_of:
             tile = Tile(fn, dot.accumulator.vector(lanes), self.rows, self.columns)
@@ -41,7 +41,7 @@ class InnerDot(NamedTuple):
 
             def step(k: Value, count: Count) -> None:
                 def load(line: Value, stored: Type) -> Value:
-                    return load_vector(fn, line + k * stored.size, stored.vector(stretch), count)
+                    return load_vector(fn, line + k * stored.size, stored.vector(step_depth), count)
 
                 weights = [load(column, self.rhs).cast(dot.rhs) for column in columns]
                 for row, start in enumerate(rows):
@@ -49,7 +49,7 @@ class InnerDot(NamedTuple):
                     for column, w in enumerate(weights):
                         tile[row, column] = dot.emit(tile[row, column], x, w)
 
-            sweep(fn, call.depth, stretch, step)
+            sweep(fn, call.depth, step_depth, step)
             sums = [fn.variable(s) for s in _add_lanes([tile[cell] for cell in tile.cells])]
 
             def places(operand: Rows) -> list[Value]:

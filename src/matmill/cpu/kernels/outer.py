@@ -103,11 +103,13 @@ class OuterDot(NamedTuple):
                 (ahead.value + line * CACHE_LINE).prefetch(level=2)
             ahead.value += ahead_step
 
-        depth, stretch = call.depth, self.target.unroll * step_depth
-        unrolled = depth - depth % stretch if stretch > step_depth else fn.coerce(0, depth.type)
-        if stretch > step_depth:
-            with fn.loop(unrolled, step=stretch) as k:
-                for offset in range(0, stretch, step_depth):
+        depth, loop_depth = call.depth, self.target.unroll * step_depth
+        unrolled = (
+            depth - depth % loop_depth if loop_depth > step_depth else fn.coerce(0, depth.type)
+        )
+        if loop_depth > step_depth:
+            with fn.loop(unrolled, step=loop_depth) as k:
+                for offset in range(0, loop_depth, step_depth):
                     step(k + offset)
         with fn.loop(depth, start=unrolled, step=step_depth) as k:
             step(k)

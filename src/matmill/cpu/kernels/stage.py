@@ -118,29 +118,29 @@ class _Copy(Window):
 
     def panels_from_rows(self) -> None:
         element, _, step_depth = self.spec.destination
-        word, stretch = Type("uint", element.bits * step_depth), self.lanes * step_depth
+        word, tile_depth = Type("uint", element.bits * step_depth), self.lanes * step_depth
         with (
             self.fn.loop(self.lines, step=self.lanes) as line,
-            self.fn.loop(self.depth, step=stretch) as k,
+            self.fn.loop(self.depth, step=tile_depth) as k,
         ):
             lines, depth = self.lines - line, self.depth - k
 
             def move(real_lines: Count, real_depth: Count) -> None:
-                rows = self._read_several(line, k, self.lanes, real_lines, stretch, real_depth)
+                rows = self._read_several(line, k, self.lanes, real_lines, tile_depth, real_depth)
                 for index, step in enumerate(transpose([row.bitcast(word) for row in rows])):
                     with self.fn.when(self._before(index * step_depth, real_depth)):
                         self._write(line, k + index * step_depth, step, real_lines)
 
-            self._whole_or_edge(lines, depth, stretch, move)
+            self._whole_or_edge(lines, depth, tile_depth, move)
 
     def _whole_or_edge(
-        self, lines: Value, depth: Value, stretch: int, move: Callable[[Count, Count], None]
+        self, lines: Value, depth: Value, tile_depth: int, move: Callable[[Count, Count], None]
     ) -> None:
-        with self.fn.branch((lines >= self.lanes) & (depth >= stretch)) as (whole, edge):
+        with self.fn.branch((lines >= self.lanes) & (depth >= tile_depth)) as (whole, edge):
             with whole:
                 move(None, None)
             with edge:
-                move(lines.at_most(self.lanes), depth.at_most(stretch))
+                move(lines.at_most(self.lanes), depth.at_most(tile_depth))
 
     def _before(self, index: int, count: Count) -> Value:
         return self.fn.constant(boolean, 1) if count is None else count > index

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from matmill.cpu.kernels.finish import Finish
-from matmill.cpu.schedule.blocks import Blocking, choose_blocks
+from matmill.cpu.schedule.blocking import Blocking, choose_blocks
 from matmill.cpu.schedule.method import Method, choose_method
 from matmill.cpu.schedule.problem import Problem, View
 from matmill.cpu.schedule.tasks import threads_for

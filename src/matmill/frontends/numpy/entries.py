@@ -17,7 +17,7 @@ class Stale(Exception):
     """The trace does not hold for this call. Nothing that the caller can see has changed yet."""
 
 
-class Slot:
+class Tag:
     """Where a traced value goes among a call's arguments."""
 
     __slots__ = ("number",)
@@ -26,25 +26,25 @@ class Slot:
         self.number = number
 
     def __repr__(self) -> str:
-        return f"<slot {self.number}>"
+        return f"<tag {self.number}>"
 
 
 def filled(template: Any, values: Any) -> Any:
-    return mapped(template, lambda x: values[x.number] if type(x) is Slot else x)
+    return mapped(template, lambda x: values[x.number] if type(x) is Tag else x)
 
 
-def slots_in(template: Any) -> list[int]:
-    return [x.number for x in leaves(template) if type(x) is Slot]
+def tags_in(template: Any) -> list[int]:
+    return [x.number for x in leaves(template) if type(x) is Tag]
 
 
 class Entry(NamedTuple):
-    """A call that the body made. In a segment, `function` takes the graph first."""
+    """A call that the body made. In a stretch, `function` takes the graph first."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     #: For the leaves of its result.
-    slots: Sequence[int]
+    tags: Sequence[int]
     #: What the rest of the trace assumes of its result, and how to tell that.
     expected: Any
     judge: Callable[[Any], Any]

@@ -12,7 +12,7 @@ from matmill.api.explain import Description, Explainable
 from matmill.api.prepared import Report
 from matmill.frontends.numpy import outs
 from matmill.frontends.numpy.entries import Stale
-from matmill.frontends.numpy.naming import Wrapping
+from matmill.frontends.numpy.naming import Leftover, Wrapping
 from matmill.frontends.numpy.reach import Reach
 from matmill.frontends.numpy.recording import NotFused
 from matmill.frontends.numpy.stand_ins import Tracing, apply, is_stand_in
@@ -30,6 +30,8 @@ class Fused(Explainable, Wrapping):
     """A function that runs as a program. See `fuse`."""
 
     def __init__(self, function: Callable[..., Any], strict: bool = False) -> None:
+        theirs = getattr(function, "__dict__", {})
+        vars(self).update({name: x for name, x in theirs.items() if not hasattr(Fused, name)})
         functools.update_wrapper(self, function, updated=())
         self._strict, self._has_own_out = strict, _has_out(function)
         #: The latest first. Other threads may be going through them, so they are only replaced.
@@ -57,10 +59,10 @@ class Fused(Explainable, Wrapping):
         if not any(obstacle.holds_for(arguments, options) for obstacle in self._obstacles):
             with Tracing.lock:
                 reach = self._reach(arguments, options)
-                if not reach.obstacle:
-                    return self._trace(
-                        TracedCall(reach, len(arguments), self._strict, may_write=True)
-                    )
+                if reach and not reach.obstacle:
+                    call = TracedCall(reach, len(arguments), self._strict, may_write=True)
+                    return self._trace(call)
+            if reach and reach.obstacle:
                 if self._strict:
                     raise NotFused(reach.obstacle)
                 self._remember(Obstacle.of(reach, reach.obstacle))
@@ -77,11 +79,12 @@ class Fused(Explainable, Wrapping):
         try:
             with Tracing.lock:
                 reach = self._reach(arguments, options)
+                if reach is None:
+                    raise NotFused("it is part of a fused function's first call")
                 if reach.obstacle:
                     raise NotFused(reach.obstacle)
-                self._trace(
-                    call := TracedCall(reach, len(arguments), self._strict, may_write=False)
-                )
+                call = TracedCall(reach, len(arguments), self._strict, may_write=False)
+                self._trace(call)
         except NotFused as error:
             if self._strict:
                 raise
@@ -110,8 +113,13 @@ class Fused(Explainable, Wrapping):
             outs.deliver(results, given)
         return outs.substituted(result, given)
 
-    def _reach(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Reach:
-        return Reach(self, arguments, options, len(self._traces) > _FEW_TRACES)
+    def _reach(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Reach | None:
+        """None if the call is part of one that was being traced."""
+        is_restless = len(self._traces) + len(self._obstacles) > _FEW_TRACES
+        try:
+            return Reach(self, arguments, options, free_integers=is_restless)
+        except Leftover:
+            return None
 
     def _trace(self, call: TracedCall) -> Any:
         try:

@@ -37,6 +37,9 @@ def _write_entries(mapping: dict[Any, Any], items: Sequence[Any]) -> None:
 def _refill(holder: Any, items: Sequence[Any]) -> None:
     if isinstance(holder, list):
         list.__setitem__(holder, slice(None), items)
+    elif isinstance(holder, deque) and len(holder) == len(items):
+        for index, item in enumerate(items):  # The body may be going through it.
+            deque.__setitem__(holder, index, item)
     else:
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(items)

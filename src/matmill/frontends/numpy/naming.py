@@ -11,6 +11,7 @@ import numpy as np
 from matmill.frontends.numpy import holders, trust
 from matmill.frontends.numpy.holders import Access
 from matmill.frontends.numpy.mentions import Use, mentions
+from matmill.frontends.numpy.tripwires import is_tripwire
 
 _MAKING = ("__init__", "__new__", "__post_init__")
 #: Special methods that only making, showing or saving an object calls.
@@ -31,13 +32,17 @@ class Opaque(Exception):
     """Nobody can tell what an object would do in another call."""
 
 
+class Leftover(Exception):
+    """A stand-in has been found that a body still holds after it has given up tracing."""
+
+
 class Wrapping:
     """A callable that does what its `__wrapped__` does."""
 
     __wrapped__: Any
 
 
-class Variable(NamedTuple):
+class OuterName(NamedTuple):
     """It is looked up only when the function is traced."""
 
     key: Hashable
@@ -46,7 +51,7 @@ class Variable(NamedTuple):
     use: Use = "read"
 
     @classmethod
-    def of(cls, namespace: dict[str, Any], name: str, use: Use = "read") -> "Variable":
+    def of(cls, namespace: dict[str, Any], name: str, use: Use = "read") -> "OuterName":
         return cls((id(namespace), name), namespace, holders.in_mapping([name]), use)
 
 
@@ -84,17 +89,20 @@ class Names:
     def is_closed(self, module: str | None) -> bool:
         return trust.is_installed(module) and (module or "").partition(".")[0] != self.home
 
-    def follow(self, value: Any) -> Iterator[Variable | ClassAttributes]:
+    def follow(self, value: Any) -> Iterator[OuterName | ClassAttributes]:
         if value is None or id(value) in self.followed:
             return
         self.followed.add(id(value))
+        if is_tripwire(value):
+            raise Leftover
         if not is_code(value):
             raise Opaque(f"it may call a {type(value).__name__}")
         if type(value) in _DESCRIPTORS:
             for name in _DESCRIPTORS[type(value)]:
                 yield from self.follow(getattr(value, name))
         elif isinstance(value, Wrapping):
-            yield Variable.of(vars(value), "__wrapped__")
+            for name in ("__wrapped__", *self.attributes.intersection(vars(value))):
+                yield OuterName.of(vars(value), name)
         elif isinstance(value, types.ModuleType):
             yield from self._follow_module(value)
         elif trust.is_library(module := trust.module_of(value)) and not _wraps_own_code(value):
@@ -110,7 +118,7 @@ class Names:
         else:
             yield from self._follow_function(value)
 
-    def follow_methods(self, kind: type) -> Iterator[Variable | ClassAttributes]:
+    def follow_methods(self, kind: type) -> Iterator[OuterName | ClassAttributes]:
         """All that an instance can use."""
         if trust.hides_state(kind):
             raise Opaque(f"it may use a {kind.__name__}, whose state is hidden")
@@ -131,7 +139,7 @@ class Names:
             if names:
                 yield ClassAttributes(base, names)
 
-    def _follow_module(self, module: types.ModuleType) -> Iterator[Variable]:
+    def _follow_module(self, module: types.ModuleType) -> Iterator[OuterName]:
         name, namespace = module.__name__, vars(module)
         if trust.is_library(name):
             for attribute in sorted(self.attributes):
@@ -144,7 +152,7 @@ class Names:
                 if "__getattr__" in namespace and attribute in dir(module):
                     raise Opaque(f"it may use {name}.{attribute}")
             elif not is_closed or isinstance(namespace[attribute], types.ModuleType):
-                yield Variable.of(namespace, attribute)
+                yield OuterName.of(namespace, attribute)
             elif not trust.is_frozen(namespace[attribute]) and not _is_exception(
                 namespace[attribute]
             ):
@@ -154,7 +162,7 @@ class Names:
 
     def _follow_function(
         self, function: types.FunctionType
-    ) -> Iterator[Variable | ClassAttributes]:
+    ) -> Iterator[OuterName | ClassAttributes]:
         code, namespace = function.__code__, function.__globals__
         if _is_generated(code):
             return
@@ -172,18 +180,18 @@ class Names:
         for name, is_global, use in named.variables:
             if not is_global:
                 yield from (
-                    [Variable(id(cells[name]), cells[name], holders.CELL, use)]
+                    [OuterName(id(cells[name]), cells[name], holders.CELL, use)]
                     if name in cells
                     else []
                 )
             elif name in namespace or use == "assigned":
-                yield Variable.of(namespace, name, use)
+                yield OuterName.of(namespace, name, use)
             elif name in vars(builtins):
                 self._use(name, name)
         for name in ("__defaults__", "__kwdefaults__"):
-            yield Variable((id(function), name), function, holders.in_slots([name]))
+            yield OuterName((id(function), name), function, holders.in_slots([name]))
         for name in self.attributes.intersection(vars(function)):
-            yield Variable.of(vars(function), name)
+            yield OuterName.of(vars(function), name)
 
     def _use(self, name: str, shown: str) -> None:
         if name in trust.IMPURE:

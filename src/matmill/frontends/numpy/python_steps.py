@@ -8,9 +8,9 @@ import numpy as np
 
 from matmill.frontends.numpy import entries, rules, trace, trust
 from matmill.frontends.numpy.entries import Entry
-from matmill.frontends.numpy.recording import NotFused, Recording, read_only, slot_of
-from matmill.frontends.numpy.segments import ARRAYS
+from matmill.frontends.numpy.recording import NotFused, Recording, read_only, tag_of
 from matmill.frontends.numpy.stand_ins import cell_of, is_stand_in, real
+from matmill.frontends.numpy.stretches import ARRAYS
 from matmill.frontends.numpy.trees import leaves, mapped
 
 
@@ -39,13 +39,13 @@ def run(
     arguments, options = mapped((given, named), real)
     value = _without_writing(name, function, arguments, options)
     viewed = [cell for cell in cells if any(_views(x, cell.value) for x in leaves(value))]
-    if any(cell.slot in recording.constants for cell in viewed):
+    if any(cell.tag in recording.constants for cell in viewed):
         raise Unrecordable(f"{name} makes a view of an array that the function made")
     value = function(*arguments, **options) if viewed else value
 
     if (errors := np.geterr()) != recording.errors:
         function = partial(_with_errors, errors, function)
-    template = mapped(given, slot_of), mapped(named, slot_of)
+    template = mapped(given, tag_of), mapped(named, tag_of)
     if viewed and value is arguments[0]:
         result = given[0]
         entry = Entry(partial(_gives_its_argument, function), *template, [], True, bool, name)
@@ -54,9 +54,9 @@ def run(
         results = [cell_of(x) for x in leaves(result)]
         for cell in results:
             cell.is_fresh = all(x.is_fresh for x in viewed)
-        slots = [cell.slot for cell in results]
-        entry = Entry(function, *template, slots, entries.dtypes_of(value), entries.dtypes_of, name)
-    recording.stages.append(entry)
+        tags = [cell.tag for cell in results]
+        entry = Entry(function, *template, tags, entries.dtypes_of(value), entries.dtypes_of, name)
+    recording.pieces.append(entry)
     if not recording.may_write:
         recording.reports.append(trace.python_report(entry, arguments, options))
     return result

@@ -12,13 +12,15 @@ from matmill.frontends.numpy import holders, trust
 from matmill.frontends.numpy.holders import Access
 from matmill.frontends.numpy.naming import (
     ClassAttributes,
+    Leftover,
     Names,
     Opaque,
-    Variable,
+    OuterName,
     Wrapping,
     is_code,
 )
 from matmill.frontends.numpy.pattern import Opening, Pattern
+from matmill.frontends.numpy.stand_ins import is_stand_in
 from matmill.frontends.numpy.trees import leaves
 from matmill.weights.packed import Packed
 
@@ -114,6 +116,8 @@ class Reach:
 
     def _visit(self, place: int, free_integers: bool) -> None:
         value = self.objects[place]
+        if is_stand_in(value):
+            raise Leftover
         kind, is_foreign = type(value), trust.is_foreign_array(value)
         is_array = kind is np.ndarray or kind is Packed or is_foreign
         has_identity = self.names.compares_identity or not is_array
@@ -203,9 +207,9 @@ class Reach:
         for place in range(first, len(self.objects)):
             self._visit(place, self._free_integers)
 
-    def _take(self, found: Iterable[Variable | ClassAttributes]) -> None:
+    def _take(self, found: Iterable[OuterName | ClassAttributes]) -> None:
         for each in found:
-            if isinstance(each, Variable):
+            if isinstance(each, OuterName):
                 self._visit_variable(*each)
             else:
                 access = holders.in_class(each.names)

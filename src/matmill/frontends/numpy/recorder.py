@@ -11,8 +11,7 @@ from matmill.arguments import as_array
 from matmill.frontends.numpy import entries, python_steps, rules, scalars, trust
 from matmill.frontends.numpy.entries import Entry
 from matmill.frontends.numpy.python_steps import Unrecordable
-from matmill.frontends.numpy.recording import Recording, slot_of
-from matmill.frontends.numpy.segments import ARRAYS
+from matmill.frontends.numpy.recording import Recording, tag_of
 from matmill.frontends.numpy.stand_ins import (
     UNKNOWN,
     Cell,
@@ -23,6 +22,7 @@ from matmill.frontends.numpy.stand_ins import (
     real,
     stand_in_for,
 )
+from matmill.frontends.numpy.stretches import ARRAYS
 from matmill.frontends.numpy.trees import leaves, mapped
 from matmill.graph.nodes import Tensor, Unsupported
 
@@ -36,9 +36,9 @@ class Recorder:
         self.recording = Recording(self, objects, strict, may_write)
         self._catches, self._operations = catches, itertools.count(1)
 
-    def stand_in(self, slot: int, value: Any) -> StandIn:
+    def stand_in(self, tag: int, value: Any) -> StandIn:
         value = as_array(value) if trust.is_foreign_array(value) else value
-        return stand_in_for(Cell(self, slot, type(value), value, trust.is_scalar(value)))
+        return stand_in_for(Cell(self, tag, type(value), value, trust.is_scalar(value)))
 
     def apply(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
@@ -122,7 +122,7 @@ class Recorder:
     def _put_off(
         self, rule: rules.Rule, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
-        recording, segment = self.recording, self.recording.open
+        recording, stretch = self.recording, self.recording.open
         arguments, options = mapped(
             (arguments, options), _listed if rule.takes_lists else recording.snapshot
         )
@@ -133,31 +133,31 @@ class Recorder:
                 if not is_stand_in(x):
                     return x
                 uses.append((cell_of(x), x is tree and rule.is_free(key)))
-                return segment.operand(*uses[-1])
+                return stretch.operand(*uses[-1])
 
             return mapped(tree, leaf)
 
-        known = len(segment.graph.nodes)
+        known = len(stretch.graph.nodes)
         named = {key: operand(key, x) for key, x in options.items()}
         value = recording.attempt(
-            rule.build, segment.graph, *itertools.starmap(operand, enumerate(arguments)), **named
+            rule.build, stretch.graph, *itertools.starmap(operand, enumerate(arguments)), **named
         )
-        nodes = segment.graph.nodes[known:]
+        nodes = stretch.graph.nodes[known:]
         if self._catches and any(node.operation == "check" for node in nodes):
             raise Unrecordable("it may catch the IndexError of a look-up")
 
         result, expected, cells = None, entries.types_of(value), []
         if value is not None:
             stand_ins = filter(is_stand_in, leaves((arguments, options)))
-            result = next((x for x in stand_ins if segment.tensor_of(cell_of(x)) is value), None)
+            result = next((x for x in stand_ins if stretch.tensor_of(cell_of(x)) is value), None)
             if result is None:
                 result = mapped(value, self._promised)
                 cells = [cell_of(x) for x in leaves(result)]
             else:
-                expected = slot_of(result)
-        template = mapped(arguments, slot_of), mapped(options, slot_of)
-        entry = Entry(rule.build, *template, [x.slot for x in cells], expected, entries.types_of)
-        segment.add(entry, uses, cells)
+                expected = tag_of(result)
+        template = mapped(arguments, tag_of), mapped(options, tag_of)
+        entry = Entry(rule.build, *template, [x.tag for x in cells], expected, entries.types_of)
+        stretch.add(entry, uses, cells)
         return result
 
     def _promised(self, tensor: Tensor) -> StandIn:

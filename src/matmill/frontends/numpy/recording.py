@@ -1,6 +1,6 @@
 """What has been recorded of one call so far.
 
-The call is a real one. Operations that have a rule are put off, in the open segment, until
+The call is a real one. Operations that have a rule are put off, in the open stretch, until
 something needs their values. If the recording has to be given up, all that is put off is computed,
 and the body goes on with real values.
 """
@@ -13,9 +13,8 @@ import numpy as np
 
 from matmill.api.prepared import Report
 from matmill.frontends.numpy import entries
-from matmill.frontends.numpy.entries import Slot
-from matmill.frontends.numpy.open_segment import OpenSegment
-from matmill.frontends.numpy.segments import ARRAYS
+from matmill.frontends.numpy.entries import Tag
+from matmill.frontends.numpy.open_stretch import OpenStretch
 from matmill.frontends.numpy.stand_ins import (
     Cell,
     StandIn,
@@ -25,7 +24,8 @@ from matmill.frontends.numpy.stand_ins import (
     is_stand_in,
     stand_in_for,
 )
-from matmill.frontends.numpy.trace import Stage
+from matmill.frontends.numpy.stretches import ARRAYS
+from matmill.frontends.numpy.trace import Piece
 
 
 class NotFused(TypeError):
@@ -41,25 +41,26 @@ class NotFused(TypeError):
 
 class Recording:
     def __init__(self, tracer: Tracer, objects: int, strict: bool, may_write: bool) -> None:
-        """The first slots are for the call's `objects`. For `explain`, it may not write to them."""
+        """The first tags are for the call's `objects`. For `explain`, it may not write to them."""
         self.tracer, self.strict, self.may_write = tracer, strict, may_write
-        self.open = OpenSegment()
-        self.stages: list[Stage] = []
+        self.open = OpenStretch()
+        self.pieces: list[Piece] = []
         self.constants: dict[int, Any] = {}
-        #: What `explain` shows of the stages so far.
+        #: What `explain` shows of the pieces so far.
         self.reports: list[Report] = []
         #: Why it was given up, and what it has raised that no `except` in the body may hide.
         self.obstacle: str | None = None
         self.refusal: Exception | None = None
+        self.after_giving_up: Callable[[], None] = lambda: None
         #: Whether an operation has raised, which at other sizes it might not.
         self.has_raised = False
         #: How NumPy treated floating-point errors when the call began.
         self.errors = np.geterr()
-        self._slots = itertools.count(objects)
+        self._tags = itertools.count(objects)
         self._snapshots: dict[int, Cell] = {}
 
     def new(self, kind: type, value: Any, is_static: bool = False) -> StandIn:
-        return stand_in_for(Cell(self.tracer, next(self._slots), kind, value, is_static))
+        return stand_in_for(Cell(self.tracer, next(self._tags), kind, value, is_static))
 
     def snapshot(self, x: Any) -> Any:
         """An array that the body has made counts as it is now, since the body may change it."""
@@ -69,7 +70,7 @@ class Recording:
         if cell is None or not (cell.value is x or _are_equal(cell.value, x)):
             value = read_only(x.copy("K")) if type(x) is np.ndarray else x
             cell = self._snapshots[id(x)] = cell_of(self.new(type(x), value))
-            self.constants[cell.slot] = value
+            self.constants[cell.tag] = value
         return stand_in_for(cell)
 
     def attempt(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -81,13 +82,13 @@ class Recording:
 
     def flush(self) -> None:
         """Compute all that is put off."""
-        closing, self.open = self.open, OpenSegment()
+        closing, self.open = self.open, OpenStretch()
         if closing.entries:
-            self.stages.append(segment := closing.closed())
+            self.pieces.append(stretch := closing.closed())
             if not self.may_write:
-                self.reports.append(segment.report(*closing.arguments(segment)))
+                self.reports.append(stretch.report(*closing.arguments(stretch)))
             try:
-                closing.run(segment)
+                closing.run(stretch)
             except Exception as error:
                 self.refuse(error)
 
@@ -96,19 +97,20 @@ class Recording:
             self.refuse(NotFused(reason))
         self.obstacle, Tracing.tracer = reason, None
         self.flush()
+        self.after_giving_up()
 
     def let_go(self) -> None:
         """Of the call's arrays, which would else live until the next garbage collection."""
-        self.open = OpenSegment()
+        self.open, self.after_giving_up = OpenStretch(), lambda: None
 
     def refuse(self, error: Exception) -> NoReturn:
         self.refusal = self.refusal or error
         raise self.refusal
 
 
-def slot_of(x: Any) -> Any:
+def tag_of(x: Any) -> Any:
     """What stands for `x` in an entry."""
-    return Slot(cell_of(x).slot) if is_stand_in(x) else x
+    return Tag(cell_of(x).tag) if is_stand_in(x) else x
 
 
 def read_only(x: Any) -> Any:

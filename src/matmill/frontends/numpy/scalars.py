@@ -1,6 +1,6 @@
 """Recording work on static numbers: those that come from scalar arguments and from sizes.
 
-Work on sizes is done when a graph is made, and the rest in each call, before the segment runs.
+Work on sizes is done when a graph is made, and the rest in each call, before the stretch runs.
 A guard is such work whose result the body has seen: the trace holds only where it is the same.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 from matmill.formats.elements import has_element
 from matmill.frontends.numpy import entries, trust
 from matmill.frontends.numpy.entries import Entry
-from matmill.frontends.numpy.recording import Recording, slot_of
+from matmill.frontends.numpy.recording import Recording, tag_of
 from matmill.frontends.numpy.stand_ins import StandIn, cell_of, is_stand_in, real
 from matmill.frontends.numpy.trees import leaves, mapped
 from matmill.graph.nodes import Tensor, Unsupported
@@ -53,14 +53,14 @@ def _note(
     results = [] if is_guard else [cell_of(x) for x in leaves(result)]
     judge = entries.value_of if is_guard else entries.types_of
     entry = Entry(
-        function, mapped(arguments, slot_of), {}, [x.slot for x in results], judge(value), judge
+        function, mapped(arguments, tag_of), {}, [x.tag for x in results], judge(value), judge
     )
-    cells, segment = [cell_of(x) for x in arguments if is_stand_in(x)], recording.open
-    if any(segment.computes(x) or (not x.is_static and has_element(x.value.dtype)) for x in cells):
+    cells, stretch = [cell_of(x) for x in arguments if is_stand_in(x)], recording.open
+    if any(stretch.computes(x) or (not x.is_static and has_element(x.value.dtype)) for x in cells):
         entry = entry._replace(function=_without_graph(function))
-        segment.add(entry, [(cell, False) for cell in cells], results)
+        stretch.add(entry, [(cell, False) for cell in cells], results)
     else:
-        recording.stages.append(entry)
+        recording.pieces.append(entry)
     return result
 
 

@@ -14,7 +14,7 @@ from matmill.arguments import Deferred
 from matmill.frontends.numpy.trees import mapped
 from matmill.graph.nodes import Tensor
 
-#: The value of an array that the open segment has yet to compute.
+#: The value of an array that the open stretch has yet to compute.
 UNKNOWN: Any = None
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor"
@@ -60,16 +60,14 @@ class Cell:
         "is_pinned",
         "is_static",
         "kind",
-        "slot",
+        "tag",
         "tensor",
         "tracer",
         "value",
     )
 
-    def __init__(
-        self, tracer: "Tracer", slot: int, kind: type, value: Any, is_static: bool
-    ) -> None:
-        self.tracer, self.slot, self.kind, self.value = tracer, slot, kind, value
+    def __init__(self, tracer: "Tracer", tag: int, kind: type, value: Any, is_static: bool) -> None:
+        self.tracer, self.tag, self.kind, self.value = tracer, tag, kind, value
         #: Whether it is a number that no array's elements decide, and if the trace is tied to it.
         self.is_static, self.is_pinned = is_static, False
         #: Whether its memory is the call's own, which nobody else sees until the call returns.
@@ -94,7 +92,6 @@ class Tracing:
 
     lock = threading.RLock()
     thread = 0
-    #: None also while a body that cannot be traced runs to its end.
     tracer: Tracer | None = None
 
 

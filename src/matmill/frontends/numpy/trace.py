@@ -1,4 +1,4 @@
-"""A trace, and how it is played: segments, and steps in Python between them. It knows no sizes."""
+"""A trace, and how it is played: stretches, and steps in Python between them. It knows no sizes."""
 
 import time
 from collections.abc import Sequence
@@ -7,76 +7,76 @@ from typing import Any
 import numpy as np
 
 from matmill.api.prepared import Report
-from matmill.frontends.numpy.entries import Entry, Slot, Stale, filled, slots_in
+from matmill.frontends.numpy.entries import Entry, Stale, Tag, filled, tags_in
 from matmill.frontends.numpy.pattern import Pattern, getter
-from matmill.frontends.numpy.segments import Segment
+from matmill.frontends.numpy.stretches import Stretch
 from matmill.frontends.numpy.trees import leaves, mapped
 
-Stage = Entry | Segment
+Piece = Entry | Stretch
 
 
 class Trace:
-    """A call's values are its pattern's objects, the constants, and then what each stage gives."""
+    """A call's values are its pattern's objects, the constants, and then what each piece gives."""
 
     def __init__(
         self,
         pattern: Pattern,
         objects: int,
         constants: dict[int, Any],
-        stages: Sequence[Stage],
+        pieces: Sequence[Piece],
         result: Any,
     ) -> None:
-        """The slots of the objects are their places. `result` is a template."""
+        """The tags of the objects are their places. `result` is a template."""
         self.pattern, self._constants = pattern, list(constants.values())
-        wanted, dying = set(slots_in(result)), []
-        self.stages: list[Stage] = []
-        for stage in reversed(stages):
-            if isinstance(stage, Segment):
-                stage = stage.giving([slot for slot in stage.outputs if slot in wanted])
-            inputs = stage.recorded.inputs if isinstance(stage, Segment) else slots_in(stage[1:3])
+        wanted, dying = set(tags_in(result)), []
+        self.pieces: list[Piece] = []
+        for piece in reversed(pieces):
+            if isinstance(piece, Stretch):
+                piece = piece.giving([tag for tag in piece.outputs if tag in wanted])
+            inputs = piece.recorded.inputs if isinstance(piece, Stretch) else tags_in(piece[1:3])
             dying.append(
                 [
-                    slot
-                    for slot in inputs
-                    if slot not in wanted and slot >= objects and slot not in constants
+                    tag
+                    for tag in inputs
+                    if tag not in wanted and tag >= objects and tag not in constants
                 ]
             )
             wanted.update(inputs)
-            self.stages.append(stage)
-        self.stages.reverse()
+            self.pieces.append(piece)
+        self.pieces.reverse()
 
-        places = {slot: place for place, slot in enumerate((*range(objects), *constants))}
+        places = {tag: place for place, tag in enumerate((*range(objects), *constants))}
         self._plays: list[tuple[Any, Any, Any, list[int]]] = []
 
         def placed(template: Any) -> Any:
-            return mapped(template, lambda x: Slot(places[x.number]) if type(x) is Slot else x)
+            return mapped(template, lambda x: Tag(places[x.number]) if type(x) is Tag else x)
 
-        for stage, slots in zip(self.stages, reversed(dying), strict=True):
-            freed = [places[slot] for slot in slots]
-            if isinstance(stage, Segment):
+        for piece, tags in zip(self.pieces, reversed(dying), strict=True):
+            freed = [places[tag] for tag in tags]
+            if isinstance(piece, Stretch):
                 arrays, scalars = (
-                    getter([places[slot] for slot in x]) for x in (stage.arrays, stage.scalars)
+                    getter([places[tag] for tag in x]) for x in (piece.arrays, piece.scalars)
                 )
-                self._plays.append((stage, arrays, scalars, freed))
+                self._plays.append((piece, arrays, scalars, freed))
             else:
-                self._plays.append((stage, placed(stage.arguments), placed(stage.options), freed))
-            for slot in stage.outputs if isinstance(stage, Segment) else stage.slots:
-                places[slot] = len(places)
+                self._plays.append((piece, placed(piece.arguments), placed(piece.options), freed))
+            for tag in piece.outputs if isinstance(piece, Stretch) else piece.tags:
+                places[tag] = len(places)
         self._result = placed(result)
 
     def play(self, values: list[Any]) -> Any:
         values += self._constants
-        for stage, first, second, freed in self._plays:
-            if type(stage) is Segment:
-                values += stage.run(first(values), second(values))
+        for piece, first, second, freed in self._plays:
+            if type(piece) is Stretch:
+                values += piece.run(first(values), second(values))
             else:
-                values += _call(stage, filled(first, values), second and filled(second, values))
+                values += _call(piece, filled(first, values), second and filled(second, values))
             for place in freed:
                 values[place] = None
         result = self._result
         return (
             values[result.number]
-            if type(result) is Slot
+            if type(result) is Tag
             else mapped(result, lambda x: _returned(x, values))
         )
 
@@ -84,15 +84,15 @@ class Trace:
         """Only what steps in Python need is run. No store into an argument comes before those."""
         values += self._constants
         reports = []
-        for number, (stage, first, second, _) in enumerate(self._plays, start=1):
-            if type(stage) is Segment:
-                reports.append(stage.report(first(values), second(values)))
+        for number, (piece, first, second, _) in enumerate(self._plays, start=1):
+            if type(piece) is Stretch:
+                reports.append(piece.report(first(values), second(values)))
                 if number < len(self._plays):
-                    values += stage.run(first(values), second(values))
+                    values += piece.run(first(values), second(values))
             else:
                 arguments, options = filled(first, values), filled(second, values)
-                values += _call(stage, arguments, options)
-                reports += [python_report(stage, arguments, options)] * bool(stage.name)
+                values += _call(piece, arguments, options)
+                reports += [python_report(piece, arguments, options)] * bool(piece.name)
         return reports
 
 
@@ -112,14 +112,14 @@ def _call(entry: Entry, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
         raise Stale from None
     if entry.judge(result) != entry.expected:
         raise Stale
-    return leaves(result) if entry.slots else []
+    return leaves(result) if entry.tags else []
 
 
 def _returned(leaf: Any, values: list[Any]) -> Any:
     """An array that the body made is the caller's to change."""
     return (
         values[leaf.number]
-        if type(leaf) is Slot
+        if type(leaf) is Tag
         else leaf.copy("K")
         if type(leaf) is np.ndarray
         else leaf

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matmill.frontends.numpy import trust
-from matmill.frontends.numpy.entries import Slot
+from matmill.frontends.numpy.entries import Tag
 from matmill.frontends.numpy.patching import Patch
 from matmill.frontends.numpy.pattern import Pattern, getter
 from matmill.frontends.numpy.reach import Reach
 from matmill.frontends.numpy.recorder import Recorder
-from matmill.frontends.numpy.recording import NotFused, slot_of
-from matmill.frontends.numpy.segments import Segment
+from matmill.frontends.numpy.recording import NotFused, tag_of
 from matmill.frontends.numpy.stand_ins import Tracing, cell_of, is_stand_in
+from matmill.frontends.numpy.stretches import Stretch
 from matmill.frontends.numpy.trace import Trace
 from matmill.frontends.numpy.trees import is_branch, leaves, with_children
 
@@ -47,7 +47,7 @@ def _kinds(arrays: Any) -> list[Any]:
 
 
 class TracedCall:
-    """The caller holds `Tracing.lock`. Afterwards `outcome` says what later calls can reuse."""
+    """The caller holds `Tracing.lock`, once. Then `outcome` is what later calls can reuse."""
 
     def __init__(self, reach: Reach, arity: int, strict: bool, may_write: bool) -> None:
         self._reach, self._arity, self._may_write = reach, arity, may_write
@@ -55,11 +55,13 @@ class TracedCall:
         self._recorder = Recorder(len(reach.objects), strict, may_write, reach.names.catches)
         self.recording = self._recorder.recording
         self.outcome: Trace | Obstacle | None = None
+        self._has_made_way = False
 
     def run(self, body: Callable[..., Any]) -> Any:
         """The body's result. It is None if the call may not write."""
         recording, patch = self.recording, Patch(self._reach, self._recorder)
         result, is_complete = None, False
+        recording.after_giving_up = partial(self._make_way, patch)
         try:
             Tracing.thread, Tracing.tracer = threading.get_ident(), self._recorder
             patch.apply()
@@ -76,12 +78,20 @@ class TracedCall:
             self._finish(result, patch)
             is_complete = self._may_write
         finally:
+            if self._has_made_way:
+                Tracing.lock.acquire()
             Tracing.thread, Tracing.tracer = 0, None
             recording.let_go()
-            if not is_complete:
+            if not (is_complete or self._has_made_way):
                 patch.roll_back()
             result = patch.lift(result if is_complete else None)
         return result
+
+    def _make_way(self, patch: Patch) -> None:
+        """The rest of the body may wait for another thread, which may have to trace."""
+        patch.lift(None)
+        Tracing.thread, self._has_made_way = 0, True
+        Tracing.lock.release()
 
     def _finish(self, result: Any, patch: Patch) -> None:
         recording, closing = self.recording, self.recording.open
@@ -95,14 +105,14 @@ class TracedCall:
         if recording.obstacle:
             self.outcome = Obstacle.of(self._reach, recording.obstacle)
             return
-        stages = [*recording.stages, *[closing.closed()] * bool(closing.entries)]
+        pieces = [*recording.pieces, *[closing.closed()] * bool(closing.entries)]
         trace = Trace(
-            self._pattern, len(self._reach.objects), recording.constants, stages, template
+            self._pattern, len(self._reach.objects), recording.constants, pieces, template
         )
         self.outcome = None if recording.has_raised else trace
         if closing.entries:
-            last = trace.stages[-1]
-            assert isinstance(last, Segment)
+            last = trace.pieces[-1]
+            assert isinstance(last, Stretch)
             if self._may_write:
                 closing.run(last)
             else:
@@ -111,9 +121,9 @@ class TracedCall:
     def _template(self, patch: Patch, result: Any) -> Any:
         """What a later call returns."""
         if is_stand_in(result) and cell_of(result).tracer is self._recorder:
-            return slot_of(result)
+            return tag_of(result)
         if id(result) in patch.places and not trust.is_frozen(result):
-            return Slot(patch.places[id(result)])
+            return Tag(patch.places[id(result)])
         if type(result) is np.ndarray:
             return result.copy("K")
         if trust.is_frozen(result) or isinstance(result, type):

@@ -13,6 +13,10 @@ _OWN = frozenset(
 )
 
 
+def is_tripwire(function: Any) -> bool:
+    return type(function) is types.FunctionType and function.__globals__ is globals()
+
+
 def tripwire(cell: Cell, reason: str) -> Any:
     def trip() -> None:
         if (tracer := current_tracer()) is cell.tracer:

@@ -36,13 +36,13 @@ _ROOM_PER_TENSOR = 512
 _WRITTEN_AT_ONCE = 1 << 22
 
 
-class Entry(NamedTuple):
+class Member(NamedTuple):
     type: str
     shape: Shape
     memory: Array
 
 
-def read(path: Path, memory: Array) -> tuple[dict[str, Entry], dict[str, str]]:
+def read(path: Path, memory: Array) -> tuple[dict[str, Member], dict[str, str]]:
     """The tensors and the metadata of the file that `memory` maps."""
     from safetensors import SafetensorError, safe_open
 
@@ -54,7 +54,7 @@ def read(path: Path, memory: Array) -> tuple[dict[str, Entry], dict[str, str]]:
     start = 8 + int(memory[:8].view("<u8")[0])
     header = json.loads(memory[8:start].tobytes())
     entries = {
-        name: Entry(
+        name: Member(
             entry["dtype"], tuple(entry["shape"]), memory[start:][slice(*entry["data_offsets"])]
         )
         for name, entry in header.items()

@@ -1,4 +1,4 @@
-"""The segment that is being recorded. Its graph serves only to find shapes, types and errors."""
+"""The stretch that is being recorded. Its graph serves only to find shapes, types and errors."""
 
 import weakref
 from collections.abc import Iterable
@@ -7,12 +7,12 @@ from typing import Any
 from matmill.api.prepared import as_input
 from matmill.formats.elements import has_element
 from matmill.frontends.numpy.entries import Entry
-from matmill.frontends.numpy.segments import ARRAYS, Recorded, Segment, is_view_of_input
 from matmill.frontends.numpy.stand_ins import Cell
+from matmill.frontends.numpy.stretches import ARRAYS, Recorded, Stretch, is_view_of_input
 from matmill.graph.nodes import Graph, Node, Number, Tensor, Unsupported
 
 
-class OpenSegment:
+class OpenStretch:
     def __init__(self) -> None:
         self.graph = Graph(0)
         self.entries: list[Entry] = []
@@ -28,22 +28,22 @@ class OpenSegment:
         self._cells: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
 
     def computes(self, cell: Cell) -> bool:
-        return cell.slot in self._cells
+        return cell.tag in self._cells
 
     def tensor_of(self, cell: Cell) -> Tensor | None:
-        return cell.tensor or self._tensors.get(cell.slot)
+        return cell.tensor or self._tensors.get(cell.tag)
 
     def operand(self, cell: Cell, is_free: bool) -> Any:
         """What a rule is given for it."""
         if cell.kind not in ARRAYS and not cell.tensor:
             return (
-                Number(cell.slot, cell.value) if is_free and not self.computes(cell) else cell.value
+                Number(cell.tag, cell.value) if is_free and not self.computes(cell) else cell.value
             )
         if not self.tensor_of(cell):
-            tensor = as_input(self.graph, cell.slot, cell.value)
+            tensor = as_input(self.graph, cell.tag, cell.value)
             if tensor is None or not has_element(tensor.dtype):
                 raise Unsupported
-            self._tensors[cell.slot] = tensor
+            self._tensors[cell.tag] = tensor
             if not cell.is_fresh:
                 self._outside.add(tensor.node)
         return self.tensor_of(cell)
@@ -58,30 +58,30 @@ class OpenSegment:
         self.entries.append(entry)
         for cell, is_free in uses:
             if not self.computes(cell):
-                self._inputs[cell.slot] = cell.value
+                self._inputs[cell.tag] = cell.value
                 if not is_free:
-                    self._pinned.add(cell.slot)
-        self._cells.update({cell.slot: cell for cell in results})
+                    self._pinned.add(cell.tag)
+        self._cells.update({cell.tag: cell for cell in results})
         for node in self.graph.written_inputs(self._nodes):
             self.written.add(node.detail)
             self.stores_outside |= node in self._outside
         self._nodes = len(self.graph.nodes)
 
-    def closed(self) -> Segment:
-        kinds = {slot: type(value) for slot, value in self._inputs.items()}
+    def closed(self) -> Stretch:
+        kinds = {tag: type(value) for tag, value in self._inputs.items()}
         cells = dict(self._cells)
-        viewing = {slot for slot, cell in cells.items() if is_view_of_input(cell.tensor)}
-        return Segment(
+        viewing = {tag for tag, cell in cells.items() if is_view_of_input(cell.tensor)}
+        return Stretch(
             Recorded(self.entries, kinds, self._pinned, self.written, viewing), list(cells)
         )
 
-    def arguments(self, segment: Segment) -> tuple[list[Any], list[Any]]:
-        return [self._inputs[x] for x in segment.arrays], [self._inputs[x] for x in segment.scalars]
+    def arguments(self, stretch: Stretch) -> tuple[list[Any], list[Any]]:
+        return [self._inputs[x] for x in stretch.arrays], [self._inputs[x] for x in stretch.scalars]
 
-    def run(self, segment: Segment) -> None:
+    def run(self, stretch: Stretch) -> None:
         """Give the cells among its outputs their values."""
         cells = dict(self._cells)
-        for slot, value in zip(segment.outputs, segment.run(*self.arguments(segment)), strict=True):
-            if (cell := cells.get(slot)) and cell.tensor:
+        for tag, value in zip(stretch.outputs, stretch.run(*self.arguments(stretch)), strict=True):
+            if (cell := cells.get(tag)) and cell.tensor:
                 cell.is_fresh = cell.tensor.node not in self._outside
                 cell.value, cell.tensor = value, None

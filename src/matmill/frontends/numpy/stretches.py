@@ -1,4 +1,4 @@
-"""A stretch of a trace that is one program. Playing its entries at new sizes makes a new graph."""
+"""A run of entries that is one program. Playing its entries at new sizes makes a new graph."""
 
 import weakref
 from collections.abc import Hashable, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from matmill.api.prepared import Report, Request, prepared
 from matmill.formats.elements import has_element
-from matmill.frontends.numpy.entries import ERRORS, Entry, Slot, Stale, filled
+from matmill.frontends.numpy.entries import ERRORS, Entry, Stale, Tag, filled
 from matmill.frontends.numpy.trees import is_branch, leaves, mapped
 from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
 from matmill.weights.packed import Packed
@@ -17,7 +17,7 @@ ARRAYS = (np.ndarray, Packed)
 
 
 class Recorded(NamedTuple):
-    """All is by slots."""
+    """All is by tags."""
 
     entries: Sequence[Entry]
     inputs: dict[int, type]
@@ -29,18 +29,18 @@ class Recorded(NamedTuple):
     viewing: set[int]
 
 
-class Segment:
+class Stretch:
     """It takes arrays and scalars, and gives its `outputs`."""
 
     def __init__(self, recorded: Recorded, outputs: Sequence[int]) -> None:
         self.recorded, self.outputs = recorded, outputs
-        self.arrays = [slot for slot, kind in recorded.inputs.items() if kind in ARRAYS]
-        self.scalars = [slot for slot, kind in recorded.inputs.items() if kind not in ARRAYS]
-        self._pins = [number for number, slot in enumerate(self.scalars) if slot in recorded.pinned]
+        self.arrays = [tag for tag, kind in recorded.inputs.items() if kind in ARRAYS]
+        self.scalars = [tag for tag, kind in recorded.inputs.items() if kind not in ARRAYS]
+        self._pins = [number for number, tag in enumerate(self.scalars) if tag in recorded.pinned]
         self._replay: Replay | None = None
 
-    def giving(self, outputs: Sequence[int]) -> "Segment":
-        return self if outputs == self.outputs else Segment(self.recorded, outputs)
+    def giving(self, outputs: Sequence[int]) -> "Stretch":
+        return self if outputs == self.outputs else Stretch(self.recorded, outputs)
 
     def run(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
         call = prepared(
@@ -73,34 +73,34 @@ class Segment:
 
 
 class Replay:
-    """What builds a segment's graph. Segments that are alike share it, and so their programs."""
+    """What builds a stretch's graph. Stretches that are alike share it, and so their programs."""
 
-    def __init__(self, segment: Segment, pins: list[int]) -> None:
-        recorded = segment.recorded
-        made = (slot for entry in recorded.entries for slot in entry.slots)
+    def __init__(self, stretch: Stretch, pins: list[int]) -> None:
+        recorded = stretch.recorded
+        made = (tag for entry in recorded.entries for tag in entry.tags)
         places = {
-            slot: place for place, slot in enumerate((*segment.arrays, *segment.scalars, *made))
+            tag: place for place, tag in enumerate((*stretch.arrays, *stretch.scalars, *made))
         }
 
         def placed(template: Any) -> Any:
-            return mapped(template, lambda x: Slot(places[x.number]) if type(x) is Slot else x)
+            return mapped(template, lambda x: Tag(places[x.number]) if type(x) is Tag else x)
 
         self._entries = [
             (
                 x.function,
                 placed(x.arguments),
                 placed(x.options),
-                len(x.slots),
+                len(x.tags),
                 placed(x.expected),
                 x.judge,
             )
             for x in recorded.entries
         ]
         self._are_flat = [not any(map(is_branch, x.arguments)) for x in recorded.entries]
-        self._kinds, self._pins = [recorded.inputs[slot] for slot in segment.scalars], pins
-        self._outputs = [places[slot] for slot in segment.outputs]
-        self._written = {places[slot] for slot in recorded.written}
-        self._viewing = {places[slot] for slot in recorded.viewing.intersection(segment.outputs)}
+        self._kinds, self._pins = [recorded.inputs[tag] for tag in stretch.scalars], pins
+        self._outputs = [places[tag] for tag in stretch.outputs]
+        self._written = {places[tag] for tag in recorded.written}
+        self._viewing = {places[tag] for tag in recorded.viewing.intersection(stretch.outputs)}
         # As text, 1 differs from 1.0 and True, and 0.0 from -0.0.
         details = (
             [entry[1:] for entry in self._entries],
@@ -110,7 +110,7 @@ class Replay:
             self._written,
             self._viewing,
         )
-        self.key = len(segment.arrays), repr(details), *[x.function for x in recorded.entries]
+        self.key = len(stretch.arrays), repr(details), *[x.function for x in recorded.entries]
 
     def __call__(self, graph: Graph, tensors: list[Tensor], *pins: Any) -> list[Any]:
         if not all(map(has_element, {x.dtype for x in tensors})):
@@ -136,7 +136,7 @@ class Replay:
             self._entries, self._are_flat, strict=True
         ):
             given = (
-                [values[x.number] if type(x) is Slot else x for x in arguments]
+                [values[x.number] if type(x) is Tag else x for x in arguments]
                 if is_flat
                 else filled(arguments, values)
             )
@@ -145,7 +145,7 @@ class Replay:
                 if options
                 else function(graph, *given)
             )
-            if type(expected) is Slot:
+            if type(expected) is Tag:
                 if result is not values[expected.number]:
                     raise Unsupported
             elif judge(result) != expected:
