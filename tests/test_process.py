@@ -57,6 +57,22 @@ def test_forking_and_exiting_while_another_thread_multiplies_or_compiles(tmp_pat
     assert run_python(MANY_KERNELS + code, **environment) == "0" * 8
 
 
+@needs_posix
+def test_forking_while_another_thread_asks_llvm_about_the_cpu():
+    code = """
+    import os, signal, threading, warnings
+    from matmill.targets import host
+    warnings.simplefilter("ignore")
+    threading.Thread(target=all, args=[iter(host.name, None)], daemon=True).start()
+    for n in range(40):
+        if not os.fork():
+            signal.alarm(20)
+            os._exit(not host.features())
+        print(os.wait()[1], end="")
+    """
+    assert run_python(code) == "0" * 40
+
+
 def test_more_threads_than_cores_beside_a_busy_neighbour():
     code = "\n    print(all(product(0) for _ in range(300)))"
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:

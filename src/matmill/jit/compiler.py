@@ -36,9 +36,10 @@ class Kernel(Protocol):
 _serial = itertools.count()
 _addresses: dict[tuple[type, Kernel], int] = {}
 
+#: Held around every call of LLVM.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    # A child must not inherit LLVM halfway through a compilation.
+    # A child must not inherit LLVM halfway through a call, with llvmlite's lock taken.
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
@@ -58,6 +59,16 @@ def address_of(kernel: Kernel) -> int:
                 disk_cache.write(key, code)
             _addresses[identity] = _link(code)
         return _addresses[identity]
+
+
+def host_cpu_name() -> str:
+    with _lock:
+        return str(llvm.get_host_cpu_name())
+
+
+def host_cpu_features() -> frozenset[str]:
+    with _lock:
+        return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
 
 
 def linked_kernels() -> int:

@@ -11,9 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
-from matmill.jit.compiler import HOST_ARCH
+from matmill.jit.compiler import HOST_ARCH, host_cpu_features, host_cpu_name
 
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -33,9 +31,7 @@ class Caches(NamedTuple):
 
 def name() -> str:
     listed = re.search(r"model name\s*: (.+)", _read(Path("/proc/cpuinfo")))
-    return (
-        f"{listed[1] if listed else platform.processor() or HOST_ARCH} ({llvm.get_host_cpu_name()})"
-    )
+    return f"{listed[1] if listed else platform.processor() or HOST_ARCH} ({host_cpu_name()})"
 
 
 @cache
@@ -44,7 +40,7 @@ def features() -> frozenset[str]:
     if HOST_ARCH == "aarch64":
         return frozenset({"neon", *filter(_arm_has, _ARM_FEATURES)})
     if HOST_ARCH == "x86_64":
-        return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+        return host_cpu_features()
     return frozenset()
 
 
