@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import product, starmap
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ from matmill.layout.axes import Shape, ceil_div
 #: How much of the input is padded and turned channels-last at a time.
 _BAND_BYTES = 2 << 20
 _LARGEST_OPTION = 1 << 31
-_MOST_REMEMBERED = 256
 
 
 class Extent(NamedTuple):
@@ -85,7 +83,6 @@ def extents(
     )
 
 
-@lru_cache(_MOST_REMEMBERED)
 def _extents(
     lengths: Shape, kernel: Shape, strides: Shape, padding: Shape | str, dilations: Shape
 ) -> tuple[Extent, ...]:
@@ -108,7 +105,6 @@ def _extents(
     return (*result, Extent(1))[:2]
 
 
-@lru_cache(_MOST_REMEMBERED)
 def bands(images: int, height: Extent, row_bytes: int) -> tuple[Band, ...]:
     most = max((_BAND_BYTES // row_bytes - height.reach) // height.stride + 1, 1)
     rows = ceil_div(height.outputs, ceil_div(height.outputs, most))
