@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill import gpu
-from matmill.api.prepared import Report, Request, run
+from matmill.api.prepared import Report, Request, prepared
 from matmill.api.results import new_array
 from matmill.arguments import NotYet, as_array, as_output, check_choice, deferrable
+from matmill.cpu.runtime.memory import this_thread
 from matmill.formats.elements import Array, DType, is_number, is_real
 from matmill.gpu.arrays import plan_copyto, plan_permute, resident
-from matmill.graph.nodes import Graph, Tensor
+from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.partition import FEW_ITEMS
 from matmill.graph.stores import store
 from matmill.layout.permutation import checked_axes, plan_permutation, source_strides
@@ -90,11 +91,16 @@ def copied_pair(dst: Any, src: Any) -> tuple[Array, Array]:
 
 
 def copy(destination: Array, source: Array) -> None:
-    """Between checked arrays of one shape."""
-    if _is_numpys(destination, source):
+    """Between checked arrays of one shape. NumPy has copied a few items before we have begun."""
+    call = source.size > FEW_ITEMS and prepared(
+        _build, (source.dtype, destination.dtype), (destination, source)
+    )
+    if not call:
         np.copyto(destination, source, "unsafe")
+    elif call.allocations:
+        call.run(call.bind((destination, source)))
     else:
-        run(_build, (source.dtype, destination.dtype), (destination, source))
+        call.execute(call.code, this_thread.scratch, destination, source)
 
 
 def describe_permute(
@@ -116,23 +122,20 @@ def describe_copyto(dst: Any, src: Any) -> tuple[str, list[Report]]:
 
 def _describe(function: str, destination: Array, source: Array) -> tuple[str, list[Report]]:
     title = f"{function}: {source.dtype} -> {destination.dtype} {destination.shape}"
-    if _is_numpys(destination, source):
+    if source.size <= FEW_ITEMS or not moves_in_tiles(destination.dtype, source.dtype):
         sizes = source.itemsize, destination.itemsize
         merged = plan_permutation(source.shape, source.strides, destination.strides, sizes)
         return title, [Report([f"{merged}, handed to NumPy"])]
-    report = Request(_build, (), (destination, source)).report()
-    return title + ", through a temporary, since the arrays overlap" * (len(report.steps) > 1), [
-        report
-    ]
+    report = Request(_build, (source.dtype, destination.dtype), (destination, source)).report()
+    if len(report.steps) > 1:
+        title += ", through a temporary, since the arrays overlap"
+    return title, [report]
 
 
-def _is_numpys(destination: Array, source: Array) -> bool:
-    """NumPy has copied a few items before we have looked up a program."""
-    return source.size <= FEW_ITEMS or not moves_in_tiles(destination.dtype, source.dtype)
-
-
-def _build(graph: Graph, tensors: list[Tensor], *dtypes: DType) -> list[Tensor]:
+def _build(graph: Graph, tensors: list[Tensor], read: DType, written: DType) -> list[Tensor]:
     """The types are in the key because a fingerprint tells only NumPy's numbers apart."""
+    if not moves_in_tiles(written, read):
+        raise Unsupported(f"a copy from {read} to {written}")
     store(graph, *tensors)
     return []
 

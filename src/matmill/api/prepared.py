@@ -49,7 +49,7 @@ class Request(NamedTuple):
         """It compiles nothing, and raises `Unsupported` if there is no graph."""
         draft = _Draft(self, b"")
         if written := draft.written:
-            overlaps = _overlaps(np.array(written, np.int64), self.arguments)
+            overlaps = _overlaps(this_thread.scratch, np.array(written, np.int64), *self.arguments)
             draft = _Draft(self, overlaps) if overlaps else draft
         plans = [action.planned.plan for action in draft.lowered.actions]
         return Report(plans, lambda: Prepared(draft).measure(self.arguments, self.numbers))
@@ -152,7 +152,9 @@ def prepared(
     call.stamp = cache.tick()
     if type(call) is not Prepared:
         return None
-    if call.written is not None and (overlaps := _overlaps(call.written, arguments)):
+    if call.written is not None and (
+        overlaps := _overlaps(this_thread.scratch, call.written, *arguments)
+    ):
         key = (key, overlaps)
         call = cache.calls.get(key) or _prepare(
             key, Request(build, options, arguments, numbers), overlaps
@@ -191,6 +193,7 @@ def fingerprint(*objects: Any) -> bytes:
     return fingerprint(*objects)
 
 
-def _overlaps(written: Any, arguments: Sequence[Any]) -> bytes:
-    marks: bytes = describer(Overlaps, Packed)(this_thread.scratch, written, *arguments)
-    return marks
+def _overlaps(*objects: Any) -> bytes:
+    """As `fingerprint` does."""
+    globals()["_overlaps"] = describer(Overlaps, Packed)
+    return _overlaps(*objects)
