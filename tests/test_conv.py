@@ -28,7 +28,6 @@ def reference(x, w, bias=None, **options):
 def test_any_geometry(vector_target, monkeypatch, data):
     rng = np.random.default_rng(0)
     monkeypatch.setattr(geometry, "_BAND_BYTES", data.draw(st.sampled_from([1, 9000, 1 << 21])))
-    geometry.bands.cache_clear()
     rank, groups = data.draw(st.integers(1, 2)), data.draw(st.sampled_from([1, 3]))
     channels, outputs = (data.draw(st.sampled_from([1, 3, 21])) for _ in range(2))
 
