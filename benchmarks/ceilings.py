@@ -14,7 +14,7 @@ from matmill.jit.compiler import address_of
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import i64, pointer, u32
-from matmill.targets import selection
+from matmill.targets import selection, x86
 from matmill.targets.target import Dot, Target
 
 _CHAINS = 12
@@ -52,8 +52,10 @@ class Loop(NamedTuple):
             if dot:
                 w = memory.load(type, volatile=True).bitcast(dot.rhs)
                 for total in sums:
-                    # A sequence of instructions must not be shared between the sums.
-                    x = memory.load(type, volatile=True) if dot.accumulator.is_integer else w
+                    # A sequence of instructions must not be shared between the sums. Beside a
+                    # single one, a load of its own would halve the rate on Intel's cores.
+                    is_single = dot.accumulator.is_float or dot in x86.VNNI
+                    x = w if is_single else memory.load(type, volatile=True)
                     total.value = dot.emit(total.value, x.bitcast(dot.lhs), w)
             else:
                 part = size // (_STREAMS * width) * width
