@@ -45,6 +45,30 @@ def tail_ratio(t):
     return mp.ncdf(-a) * mp.exp(a * a / 2) * (a + 4)
 
 
+def sine_rest(z):
+    return (mp.sinc(mp.sqrt(z)) - 1) / z
+
+
+def cosine_rest(z):
+    return (mp.cos(mp.sqrt(z)) - 1) / z
+
+
+def pieces(count):
+    """pi / 2 as a sum of positive numbers, all but the last of 33 bits."""
+    rest, parts = mp.pi / 2, []
+    for _ in range(count - 1):
+        fraction, exponent = mp.frexp(rest)
+        parts.append(mp.ldexp(mp.floor(mp.ldexp(fraction, 33)), exponent - 33))
+        rest -= parts[-1]
+    return tuple(map(float, [*parts, rest]))
+
+
+def digits_of_two_over_pi(words):
+    with mp.workprec(64 * words + 64):
+        number = int(mp.ldexp(2 / mp.pi, 64 * words))
+    return tuple(number >> 64 * word & (1 << 64) - 1 for word in range(words))
+
+
 TABLES = {
     "EXP": (
         "exp(r) = 1 + r + r**2 p(r) for |r| <= log(2) / 2, by the type's bits.",
@@ -68,6 +92,22 @@ TABLES = {
     "TAIL_RATIO": (
         "That tail is exp(-a**2 / 2) p((a - 4) / (a + 4)) / (a + 4) for a <= 39, in float64.",
         fit(tail_ratio, -1, mp.mpf(35) / 43, 23, lambda t: 1 / tail_ratio(t)),
+    ),
+    "SINE": (
+        "sin(r) = r + r**3 p(r**2) for |r| <= pi / 4, by the type's bits.",
+        {bits: fit(sine_rest, 0, 0.617, n, lambda z: z) for bits, n in ((32, 3), (64, 6))},
+    ),
+    "COSINE": (
+        "cos(r) = 1 + r**2 p(r**2) for |r| <= pi / 4, by the type's bits.",
+        {bits: fit(cosine_rest, 0, 0.617, n, lambda z: z) for bits, n in ((32, 4), (64, 7))},
+    ),
+    "HALF_PI": (
+        "Parts of pi / 2, all but the last of 33 bits, as many as a type of so many bits needs.",
+        {32: pieces(2), 64: pieces(4)},
+    ),
+    "TWO_OVER_PI": (
+        "The first bits of 2 / pi in words of 64, the least significant first.",
+        digits_of_two_over_pi(19),
     ),
 }
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matmill.expr import rounding, transcendental
+from matmill.expr import rounding, transcendental, trigonometry
 from matmill.jit.types import boolean
 from matmill.jit.values import Value
 
@@ -66,6 +66,10 @@ FUNCTIONS = {
     "ceil": Elementwise(lambda x: -rounding.floor(-x), "f", 5),
     "exp": Elementwise(transcendental.exp, "f", 22),
     "log": Elementwise(transcendental.log, "f", 30),
+    "log1p": Elementwise(transcendental.log1p, "f", 42),
+    "power": Elementwise(transcendental.power, cost=120),
+    "sin": Elementwise(trigonometry.sin, "f", 34),
+    "cos": Elementwise(trigonometry.cos, "f", 34),
     "tanh": Elementwise(transcendental.tanh, "f", 24),
     "less": Elementwise(operator.lt, "fib", tests=True),
     "less_equal": Elementwise(operator.le, "fib", tests=True),
@@ -87,6 +91,7 @@ FUNCTIONS = {
     # Ours.
     "relu": Elementwise(lambda x: x.at_least(0)),
     "leaky_relu": Elementwise(lambda x, alpha: (x < 0).select(x * alpha, x), cost=2),
+    "decay": Elementwise(transcendental.decay, "f", 13),
     "gelu": Elementwise(transcendental.gelu, "f", 21),
     "gelu_tanh": Elementwise(transcendental.gelu_tanh, "f", 26),
     "silu": Elementwise(transcendental.silu, "f", 23),

@@ -1,11 +1,12 @@
-"""exp, log, tanh and the activations, as vector code for float32 and float64."""
+"""exp, log, powers, tanh and the activations, as vector code for float32 and float64."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from matmill.expr import coefficients
-from matmill.jit.types import i32
+from matmill.expr import coefficients, rounding
+from matmill.jit.function import Function
+from matmill.jit.types import f64, i32
 from matmill.jit.values import Operand, Value
 
 
@@ -23,27 +24,54 @@ _FORMATS = {
 _LN2 = math.log(2)
 #: Where `TAIL_EXPONENT` gives the exponent of zero.
 _END_OF_TAIL = 13.0
+#: `decay` works this many powers of two higher, so that its subnormal results are normal there.
+_LIFT = 64
 
 
 def exp(x: Value) -> Value:
-    fraction_bits, bias, _ = _FORMATS[x.type.bits]
-    bounded = x.at_least(-(bias + fraction_bits + 2) * _LN2).at_most((bias + 2) * _LN2)
-    return _scaled_exp(bounded)
+    return _scaled_exp(_bounded(x))
+
+
+def decay(x: Value, flushes: bool = False) -> Value:
+    """exp(x) where x <= 0, in two thirds of the time. It may flush subnormal results to zero."""
+    (_, bias, (high, low)), lift = _FORMATS[x.type.bits], 0 if flushes else _LIFT
+    x, shifter = x.at_least(-(bias + lift) * _LN2), _shifter(x) + lift
+    shifted = x.multiply_add(1 / _LN2, shifter)
+    n = shifted - shifter
+    r = n.multiply_add(-low, n.multiply_add(-high, x))
+    lowered = [term * 2.0**-lift for term in (1.0, 1.0, *coefficients.EXP[x.type.bits])]
+    return polynomial(r, lowered) * _power_of_two(shifted)
 
 
 def log(x: Value) -> Value:
-    fraction_bits, bias, (ln2_high, ln2_low) = _FORMATS[x.type.bits]
-    subnormal = x < 2.0 ** (1 - bias)
-    bits = _bits(subnormal.select(x * 2.0**fraction_bits, x))
-    # x = 2**n (1 + f), with 1 + f between the roots of a half and of two.
-    n = (bits - _bits(x.like(math.sqrt(0.5)))) >> fraction_bits
-    f = (bits - (n << fraction_bits)).bitcast(x.type.scalar) - 1.0
-    n = subnormal.select(n - fraction_bits, n).cast(i32).cast(x.type.scalar)
+    ln2_high, ln2_low = _FORMATS[x.type.bits].ln2
+    n, f = _split(x)
     s = f / (f + 2.0)
-    rest = s * s * _polynomial(s * s, coefficients.LOG[x.type.bits])
+    rest = s * s * polynomial(s * s, coefficients.LOG[x.type.bits])
     result = n.multiply_add(ln2_high, n.multiply_add(ln2_low, s.multiply_add(rest - f, f)))
     special = (x == 0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def log1p(x: Value) -> Value:
+    total = x + 1.0
+    lost = (x - (total - 1.0)) / total
+    return (log(total) + (abs(lost) < 1.0).select(lost, 0.0)).apply("copysign", x)
+
+
+def power(x: Value, y: Value) -> Value:
+    """As C's pow. An integer exponent must not be negative."""
+    if x.type.is_integer:
+        return _by_squaring(x, y)
+    if x.type.bits == 32:
+        magnitude = exp(log(abs(x).cast(f64)) * y.cast(f64)).cast(x.type.scalar)
+    else:
+        magnitude = _long_power(abs(x), y)
+    is_whole = rounding.rint(y) == y
+    is_odd = is_whole & (rounding.rint(y * 0.5) != y * 0.5)
+    result = is_odd.select(magnitude.apply("copysign", x), magnitude)
+    result = ((x < 0.0) & (x > -math.inf) & ~is_whole).select(math.nan, result)
+    return ((y == 0.0) | (x == 1.0) | (x == -1.0) & (abs(y) == math.inf)).select(1.0, result)
 
 
 def tanh(x: Value) -> Value:
@@ -71,18 +99,73 @@ def gelu(x: Value) -> Value:
     """max(x, 0), less |x| times the normal distribution's tail beyond |x|."""
     if x.type.bits == 32:
         a = abs(x).at_most(_END_OF_TAIL)
-        exponent = _polynomial(a, coefficients.TAIL_EXPONENT)
+        exponent = polynomial(a, coefficients.TAIL_EXPONENT)
         shifter = _shifter(x) - 1
         shifted = a.multiply_add(exponent, shifter)
         fraction = a.multiply_add(exponent, shifter - shifted)
-        tail = _polynomial(fraction, (1.0, *coefficients.EXP2))
+        tail = polynomial(fraction, (1.0, *coefficients.EXP2))
         return (-a * _power_of_two(shifted)).multiply_add(tail, x.at_least(0.0))
     a = abs(x).at_most(39.0)
-    high = (_bits(a) & -1 << 27).bitcast(x.type.scalar)  # Its square is exact.
+    high = _upper_bits(a)
     bell = _scaled_exp(high * high * -0.5, (high - a) * (high + a) * 0.5)
     share = a / (a + 4.0)
-    ratio = _polynomial(share.multiply_add(2.0, -1.0), coefficients.TAIL_RATIO)
+    ratio = polynomial(share.multiply_add(2.0, -1.0), coefficients.TAIL_RATIO)
     return (-share * ratio).multiply_add(bell, x.at_least(0.0))
+
+
+def _by_squaring(x: Value, y: Value) -> Value:
+    fn = cast(Function, x.code)
+    result, square = fn.variable(x.like(1)), fn.variable(x)
+    rest = fn.variable(y.bitcast(y.type.scalar.as_kind("uint")))
+    with fn.repeat(lambda: (rest.value != 0).reduce("or")):
+        result.value *= (rest.value & 1 == 0).select(1, square.value)
+        square.value *= square.value
+        rest.value >>= 1
+    return result.value
+
+
+def _long_power(x: Value, y: Value) -> Value:
+    """In float64, for x >= 0. The logarithm has two parts, since y magnifies its error."""
+    ln2_high, ln2_low = _FORMATS[64].ln2
+    n, f = _split(x)
+    s = f / (f + 2.0)
+    s_high, sum_high = _upper_bits(s, 17), _upper_bits(f + 2.0)  # So the cube of s_high is exact.
+    s_low = (f - s_high * sum_high - s_high * (f - (sum_high - 2.0))) / (f + 2.0)
+    # log(1 + f) = 2 (s + s**3 / 3 + s**5 / 5 + ...), with the first two terms in two parts.
+    cube = s_high * s_high * s_high
+    third = _upper_bits(cube / 3.0)
+    rest = s_low + s_low * (s_high * s + s_low * s_low / 3.0) + (cube - third * 3.0) / 3.0
+    rest += s * s * s * s * s * polynomial(s * s, [1 / odd for odd in range(5, 27, 2)])
+    parts = s_high * 2.0, third * 2.0, rest * 2.0 + n * ln2_low
+    high = _upper_bits(sum(parts, n * ln2_high))
+    low = sum(parts, n * ln2_high - high)
+
+    is_usual = (x > 0.0) & (x < math.inf)
+    rough = y * is_usual.select(high, (x == 0.0).select(-math.inf, x))
+    in_range, y_high = rough == _bounded(rough), _upper_bits(y)
+    correction = in_range.select((y - y_high) * high + y * low, 0.0)
+    return _scaled_exp(in_range.select(y_high * high, _bounded(rough)), correction)
+
+
+def _upper_bits(x: Value, count: int = 26) -> Value:
+    """The first bits of a float64. The product of two with 26 is exact."""
+    return (_bits(x) & -1 << 53 - count).bitcast(f64)
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    """n and f, where x = 2**n (1 + f), with 1 + f between the roots of a half and of two."""
+    fraction_bits, bias, _ = _FORMATS[x.type.bits]
+    subnormal = x < 2.0 ** (1 - bias)
+    bits = _bits(subnormal.select(x * 2.0**fraction_bits, x))
+    n = (bits - _bits(x.like(math.sqrt(0.5)))) >> fraction_bits
+    f = (bits - (n << fraction_bits)).bitcast(x.type.scalar) - 1.0
+    return subnormal.select(n - fraction_bits, n).cast(i32).cast(x.type.scalar), f
+
+
+def _bounded(x: Value) -> Value:
+    """Just far enough for exp(x) to be zero or infinite."""
+    fraction_bits, bias, _ = _FORMATS[x.type.bits]
+    return x.at_least(-(bias + fraction_bits + 2) * _LN2).at_most((bias + 2) * _LN2)
 
 
 def _gated(x: Value, exponent: Value) -> Value:
@@ -114,7 +197,7 @@ def _reduce(x: Value, correction: Operand = -0.0) -> tuple[Value, Value]:
     shifted = x.multiply_add(1 / _LN2, _shifter(x))
     n = shifted - _shifter(x)
     r = n.multiply_add(-low, n.multiply_add(-high, x) + correction)
-    return shifted, (r * r).multiply_add(_polynomial(r, coefficients.EXP[x.type.bits]), r)
+    return shifted, (r * r).multiply_add(polynomial(r, coefficients.EXP[x.type.bits]), r)
 
 
 def _shifter(like: Value) -> float:
@@ -128,7 +211,7 @@ def _power_of_two(shifted: Value) -> Value:
     return (_bits(shifted) << fraction_bits).bitcast(shifted.type.scalar)
 
 
-def _polynomial(x: Value, terms: Sequence[float]) -> Value:
+def polynomial(x: Value, terms: Sequence[float]) -> Value:
     total = x.like(terms[-1])
     for term in reversed(terms[:-1]):
         total = total.multiply_add(x, term)
