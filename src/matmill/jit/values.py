@@ -247,7 +247,7 @@ class Value:
         return Value(self.code, element, self.type.scalar)
 
     def reduce(self, operation: str) -> Value:
-        """The lanes of an integer vector combined by "add" or "umax"."""
+        """The lanes of integers or booleans combined by "add", "or", "umax" and the like."""
         if self.type.lanes == 1:
             return self
         name = f"vector.reduce.{operation}.{self.type.suffix}"

@@ -26,6 +26,46 @@ def sweep(
             body(whole, length - whole)
 
 
+def sweep_abreast(
+    fn: Function,
+    length: Value,
+    lanes: int,
+    abreast: int,
+    body: Callable[[Value, int, Count], None],
+) -> None:
+    """`sweep`, with `body(index, lanes, count)` first on vectors `abreast` times as long."""
+    done: Operand = 0
+    if abreast > 1:
+        done = length - length % (abreast * lanes)
+        with fn.loop(done, step=abreast * lanes) as index:
+            body(index, abreast * lanes, None)
+    sweep(fn, length, lanes, lambda index, count: body(index, lanes, count), start=done)
+
+
+def halved(vector: Value, lanes: int, join: Callable[[Value, Value], Value]) -> Value:
+    """Join the upper half to the lower, until so many lanes are left."""
+    while (half := vector.type.lanes // 2) >= lanes:
+        vector = join(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return vector
+
+
+def join_lanes(vectors: Sequence[Value], join: Callable[[Value, Value], Value]) -> list[Value]:
+    """Vectors with a lane for each of `vectors`, which has all of that one's lanes joined.
+
+    Two vectors share each shuffle. The order is always that of `halved`, so a result's bits do not
+    depend on its place.
+    """
+    span = lanes = vectors[0].type.lanes
+    joined = list(vectors)
+    while span > 1:
+        span //= 2
+        low = [lane // span * 2 * span + lane % span for lane in range(lanes)]
+        high = [lane + span for lane in low]
+        pairs = zip(joined[0::2], [*joined[1::2], joined[-1]], strict=False)
+        joined = [join(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
+    return joined
+
+
 def first_lanes(fn: Function, lanes: int, count: Value) -> Value:
     """A mask of the first `count` lanes."""
     if lanes == 1:

@@ -44,6 +44,11 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def even_share(total: int, most: int) -> int:
+    """The size of the parts when `total` is cut into as few as possible, and as evenly."""
+    return ceil_div(total, ceil_div(total, most))
+
+
 def padded_pitch(size: int) -> int:
     """An odd number of cache lines, so that rows spread over all the sets of the cache."""
     return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE

@@ -1,0 +1,152 @@
+"""The plan for attention: its tiles, its blocks of rows, and whether threads share the keys."""
+
+import math
+from typing import NamedTuple
+
+from matmill.cpu.abi.attention import KEY_BLOCK, PART_VALUES, WIDTHS
+from matmill.cpu.drivers.attender import Attender
+from matmill.cpu.kernels.block_stage import Expand
+from matmill.cpu.kernels.outer import OuterDot
+from matmill.cpu.kernels.stage import Stage
+from matmill.cpu.schedule.problem import Factor, View
+from matmill.cpu.schedule.staging import plan_stage
+from matmill.cpu.schedule.tasks import threads_for
+from matmill.formats.panels import Panels
+from matmill.formats.strided import Strided
+from matmill.jit.types import f32
+from matmill.layout.axes import CACHE_LINE, Shape, ceil_div, even_share, padded_pitch, round_up
+from matmill.targets.target import MULTIPLY_ADD, Target
+
+#: Rows of an item. More share the staging of each key, and fewer keep the scores in cache.
+_BLOCK_ROWS, _FEWEST_ROWS = 96, 24
+#: The most scratch for an item's queries and parts.
+_ROWS_BYTES = 256 << 10
+_TASKS_PER_THREAD = 4
+#: Instructions for a vector of scores between the products, and for a row whatever its length.
+_WEIGHING_COST, _ROW_COST = 20, 150
+
+
+class AttentionProblem(NamedTuple):
+    """A view has strides for `outer`, and then for (heads, queries, last axis) or (keys, d)."""
+
+    #: (*batch, groups), and the heads of one group.
+    outer: Shape
+    heads: int
+    queries: int
+    keys: int
+    depth: int
+    value_depth: int
+    causal: bool
+    out: View
+    q: View
+    k: View
+    v: View
+    scale: View
+    mask: View | None
+    #: It has strides for the batch alone.
+    lengths: View | None
+
+    @property
+    def rows(self) -> int:
+        return self.heads * self.queries
+
+
+class AttentionPlan(NamedTuple):
+    problem: AttentionProblem
+    driver: Attender
+    tile_rows: int
+    block_rows: int
+    shares: int
+    #: For 1, 2, 4 and so on vectors.
+    score_dots: tuple[OuterDot, ...]
+    value_dots: tuple[OuterDot, ...]
+    stage_k: Stage | Expand
+    stage_v: Stage | Expand | None
+    cycles: float
+    threads: int
+
+    @property
+    def row_blocks(self) -> int:
+        return ceil_div(self.problem.rows, self.block_rows)
+
+    @property
+    def part_bytes(self) -> int:
+        return padded_pitch(PART_VALUES + self.problem.value_depth * self.driver.working.size)
+
+    @property
+    def parts_bytes(self) -> int:
+        """The size of one more array, in which the shares leave their parts."""
+        rows = math.prod(self.problem.outer) * self.row_blocks * self.block_rows
+        blocks = ceil_div(self.problem.keys, KEY_BLOCK)
+        return rows * blocks * self.part_bytes if self.shares > 1 else 0
+
+
+def plan_attention(problem: AttentionProblem, target: Target, limit: int) -> list[AttentionPlan]:
+    """One job, or else the shares and then their join."""
+    working, rows, groups = problem.scale.element, problem.rows, math.prod(problem.outer)
+    lanes, both_depths = target.lanes(working), problem.depth + problem.value_depth
+    seen = problem.keys - problem.causal * min(problem.queries, problem.keys) / 2
+    per_row = seen * (both_depths + _WEIGHING_COST) / lanes + _ROW_COST
+    cycles = groups * (rows * per_row + 3 * problem.keys * both_depths / lanes)
+    threads = threads_for(cycles, limit)
+
+    spare = target.panel_vectors + 1 + 4 * (not target.isa.has_fma)
+    tile_rows = even_share(rows, (target.registers - spare) // target.panel_vectors)
+    tasks = ceil_div(threads * _TASKS_PER_THREAD, groups) if threads > 1 else 1
+    most = min(_BLOCK_ROWS, max(_FEWEST_ROWS, rows // tasks))
+    most = min(most, _ROWS_BYTES // (2 * both_depths * working.size))
+    block_rows = tile_rows * even_share(ceil_div(rows, tile_rows), max(1, most // tile_rows))
+    shares = 1
+    if rows <= _FEWEST_ROWS and (groups % threads or tasks > 2):
+        shares = max(1, min(ceil_div(problem.keys, KEY_BLOCK), round_up(tasks, threads)))
+
+    # A short tile is wide instead, so that it has enough sums to keep the pipelines busy.
+    fitting = (target.registers - spare + target.panel_vectors) // (tile_rows + 1)
+    widths = [1 << power for power in range(WIDTHS) if 1 << power <= max(fitting, 1)]
+    panels = Panels(working, widths[-1] * lanes)
+    k, v, tiles = problem.k, problem.v, block_rows // tile_rows
+    v_in_place = (
+        not v.swapped
+        and v.strides[-1] == v.element.size
+        and problem.value_depth % lanes == 0
+        and (tiles <= 2 or (v.element == working and problem.keys <= 32))
+    )
+
+    def dots(rhs: Panels, columns: int, prefetches: int) -> tuple[OuterDot, ...]:
+        dot, vectors = MULTIPLY_ADD[working], max(ceil_div(columns, lanes), 1)
+        kernel = OuterDot(target, dot, rhs, tile_rows, 1, prefetches=prefetches * (tiles == 1))
+        return tuple(kernel._replace(vectors=width) for width in widths if width <= vectors)
+
+    lines = ceil_div(panels.width * max(k.element.size, v.element.size), CACHE_LINE)
+    plan = AttentionPlan(
+        problem,
+        _driver(problem, target),
+        tile_rows,
+        block_rows,
+        shares,
+        score_dots=dots(Panels(working, 0), problem.keys, lines),
+        value_dots=dots(
+            Panels(v.element if v_in_place else working, 0), problem.value_depth, lines
+        ),
+        stage_k=plan_stage(Factor(k, k.strides[-1]), k.strides[-2], panels, target),
+        stage_v=None
+        if v_in_place
+        else plan_stage(Factor(v, v.strides[-2]), v.strides[-1], panels, target),
+        cycles=cycles,
+        threads=threads,
+    )
+    if shares == 1:
+        return [plan]
+    joining = Attender(target, working, Strided(f32), None, plan.driver.out, joins=True)
+    cycles = plan.parts_bytes / target.vector_bytes * 4
+    return [plan, plan._replace(driver=joining, cycles=cycles, threads=threads_for(cycles, limit))]
+
+
+def _driver(problem: AttentionProblem, target: Target) -> Attender:
+    def access(view: View, length: int) -> Strided:
+        stride = view.strides[-1] if length > 1 else view.element.size
+        return Strided.of(view.element, stride, view.swapped)
+
+    mask = problem.mask and access(problem.mask, problem.keys)
+    q, out = access(problem.q, problem.depth), access(problem.out, problem.value_depth)
+    return Attender(target, problem.scale.element, q, mask, out)
