@@ -29,6 +29,9 @@ def gelu(x):
 REFERENCES = {
     "exp": (np.exp, np.exp),
     "log": (np.log, np.log),
+    "log1p": (np.log1p, np.log1p),
+    "sin": (np.sin, np.sin),
+    "cos": (np.cos, np.cos),
     "tanh": (np.tanh, np.tanh),
     "sigmoid": (mm.sigmoid, sigmoid),
     "silu": (mm.silu, lambda x: x * sigmoid(x)),
@@ -48,7 +51,7 @@ def errors(name, dtype, count):
     anywhere = 2 ** rng.uniform(info.minexp - info.nmant, info.maxexp - 1, count)
     parts = [rng.uniform(-scale, scale, count) for scale in (1, 3, 15, limit)]
     x = np.concatenate([*parts, anywhere, -anywhere, 1 + parts[0] / 100]).astype(dtype)
-    x = x[x > 0] if name == "log" else x
+    x = x[x > {"log": 0, "log1p": -1}.get(name, -np.inf)]
     ours, definition = REFERENCES[name]
     with np.errstate(all="ignore"):
         exact = definition(x.astype(np.float64 if dtype == "f4" else np.longdouble))
@@ -63,7 +66,7 @@ def test_the_error_is_within_4_ulp(name, dtype, absolute, count):
     if dtype == "f8" and np.finfo(np.longdouble).nmant <= 52:
         pytest.skip("there is no wider type to compare with")
     x, ulps, error = errors(name, dtype, count)
-    near_a_zero = (x < 0) & (name not in ("exp", "tanh"))
+    near_a_zero = (x < 0) & (name in ACTIVATION_NAMES and name != "tanh")
     assert ((ulps <= 4) | (near_a_zero & (error <= absolute))).all()
 
 
@@ -88,6 +91,58 @@ def test_special_arguments(name, expected, dtype):
     assert name != "tanh" or np.signbit(result[3])
 
 
+SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 3, -3, 1e30, -1e30, np.inf, -np.inf, np.nan]
+
+
+def assert_as_numpy(function, *arrays):
+    with np.errstate(all="ignore"):
+        result, expected = strictly(function)(*arrays), function(*arrays)
+    np.testing.assert_allclose(result, expected, 4 * np.finfo(expected.dtype).eps, strict=True)
+    assert (np.signbit(result) == np.signbit(expected))[expected == 0].all()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_special_arguments_as_in_numpy(dtype):
+    x = np.array(SPECIAL, dtype)
+    for function in (np.sin, np.cos, np.log1p):
+        assert_as_numpy(function, x)
+    assert_as_numpy(np.power, *(each.copy() for each in np.broadcast_arrays(x[:, None], x)))
+    for exponent in (0, -1, -2, 3, 11, -0.5, 0.5, 1.5, np.nan):
+        assert_as_numpy(lambda x, exponent=exponent: x**exponent, x[abs(x) != x[10]])
+
+
+def test_large_angles(rng):
+    near_zeros = np.arange(1, 600_000, 7) * (np.pi / 2)
+    x = np.concatenate([rng.uniform(-1e6, 1e6, 50_000), near_zeros]).astype("f4")
+    for function in (np.sin, np.cos):
+        exact = function(x.astype(float))
+        assert (abs(strictly(function)(x) - exact) <= 4 * np.spacing(abs(exact).astype("f4"))).all()
+
+
+def power_errors(dtype, count):
+    """In units of the last place, for results of all sizes."""
+    rng, limit = np.random.default_rng(0), math.log(np.finfo(dtype).max)
+    x = np.exp(rng.uniform(-1, 1, count) * rng.choice([0.01, 1, limit], count)).astype(dtype)
+    y = (rng.uniform(-0.95, 0.95, count) * rng.choice([1, limit], count) / np.log(x)).astype(dtype)
+    exact = x.astype(np.longdouble) ** y
+    return abs(strictly(np.power)(x, y) - exact) / np.spacing(exact.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_powers_are_within_4_ulp(dtype):
+    if dtype == "f8" and np.finfo(np.longdouble).nmant <= 52:
+        pytest.skip("there is no wider type to compare with")
+    assert power_errors(dtype, 5000).max() <= 4
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i8"])
+def test_powers_of_integers(dtype):
+    x, y = np.arange(-5, 9).astype(dtype)[:, None], np.arange(70, dtype=dtype)
+    np.testing.assert_array_equal(strictly(np.power)(x, y), x**y, strict=True)
+    with pytest.raises(ValueError, match="negative integer powers"):
+        strictly(np.power)(x, y.astype("i1") - 1)
+
+
 def test_relu_keeps_nan_and_gelu_does_not_overflow():
     np.testing.assert_array_equal(mm.relu([np.nan, -1, np.inf]), [np.nan, 0, np.inf])
     np.testing.assert_array_equal(mm.leaky_relu([np.nan, -1, 2], 0.25), [np.nan, -0.25, 2])
@@ -106,7 +161,7 @@ def test_activations_of_matmul(rng, name, k):
     np.testing.assert_allclose(mm.matmul(x, w, bias=bias, activation=name), expected, atol=2e-5)
 
 
-EXACT = [name for name in FUNCTIONS if hasattr(np, name) and name not in REFERENCES]
+EXACT = [name for name in FUNCTIONS if hasattr(np, name) and name not in (*REFERENCES, "power")]
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u2", "i8", "?"])

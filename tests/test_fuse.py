@@ -154,7 +154,7 @@ def aliases(x, w):
         (lambda x, w: np.asarray(x) @ w, "p"),
         (lambda x, w: mm.matmul(x, w, bias=w[0], activation="relu").clip(max=1), "K"),
         (lambda x, w: np.concatenate([x @ w + 1, mm.relu(x @ w)]), "KK"),
-        (softmax, "KpKpK"),
+        (softmax, "KK"),
         (halves, "KK"),
         (accumulates, "K"),
         (writes, "KK"),

@@ -12,6 +12,7 @@ from matmill.api.explain import explain
 from matmill.api.matmul import matmul
 from matmill.api.permute import copyto, permute
 from matmill.api.quantized import fixed_point, qmatmul, rescale, saturate
+from matmill.api.rows import attention, layer_norm, rms_norm, softmax, topk
 from matmill.cpu.runtime.threads import get_num_threads, num_threads, set_num_threads
 from matmill.frontends.numpy.fuse import fuse
 from matmill.weights.files.load import load
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Packed",
     "PackedConv",
+    "attention",
     "conv",
     "copyto",
     "einsum",
@@ -37,6 +39,7 @@ __all__ = [
     "fuse",
     "gelu",
     "get_num_threads",
+    "layer_norm",
     "leaky_relu",
     "load",
     "matmul",
@@ -48,12 +51,15 @@ __all__ = [
     "qmatmul",
     "relu",
     "rescale",
+    "rms_norm",
     "saturate",
     "save",
     "set_num_threads",
     "sigmoid",
     "silu",
+    "softmax",
     "tensordot",
+    "topk",
 ]
 
 

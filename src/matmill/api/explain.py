@@ -8,14 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from matmill.api import rows
 from matmill.api.conv import conv, conv_request
 from matmill.api.einsum import einsum, einsum_call, tensordot, tensordot_call
 from matmill.api.matmul import describe_matmul, matmul
 from matmill.api.permute import copyto, describe_copyto, describe_permute, permute
-from matmill.api.prepared import Report
+from matmill.api.prepared import Report, Request
 from matmill.api.quantized import qmatmul, qmatmul_request
 from matmill.cpu.schedule import report
 from matmill.cpu.schedule.report import AnyPlan
+from matmill.graph.nodes import Unsupported
 from matmill.jit.compiler import assembly
 
 #: A title, and the steps.
@@ -112,12 +114,27 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
     raise TypeError(f"explain: {function!r} is not one of matmill's operations")
 
 
+def _by_request(title: str, request: Callable[..., Request]) -> Callable[..., Description]:
+    def describe(*given: Any, **named: Any) -> Description:
+        try:
+            return title, [request(*given, **named).report()]
+        except Unsupported:
+            raise TypeError(f"{title}: it has no kernel for these types") from None
+
+    return describe
+
+
 _DESCRIBERS: dict[Callable[..., Any], Callable[..., Description]] = {
     matmul: describe_matmul,
     permute: describe_permute,
     copyto: describe_copyto,
     einsum: lambda *given, **named: einsum_call(*given, **named).describe(),
     tensordot: lambda *given, **named: tensordot_call(*given, **named).describe(),
-    qmatmul: lambda *given, **named: ("qmatmul", [qmatmul_request(*given, **named).report()]),
-    conv: lambda *given, **named: ("conv", [conv_request(*given, **named).report()]),
+    qmatmul: _by_request("qmatmul", qmatmul_request),
+    conv: _by_request("conv", conv_request),
+    rows.softmax: _by_request("softmax", rows.softmax_request),
+    rows.layer_norm: _by_request("layer_norm", rows.layer_norm_request),
+    rows.rms_norm: _by_request("rms_norm", rows.rms_norm_request),
+    rows.topk: _by_request("topk", rows.topk_request),
+    rows.attention: _by_request("attention", rows.attention_request),
 }

@@ -1,10 +1,11 @@
 """An element-wise expression as a list of terms, and its code."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from matmill.expr import rounding
+from matmill.expr.folds import FOLDS
 from matmill.expr.functions import FUNCTIONS
 from matmill.jit.function import Function
 from matmill.jit.types import Type, boolean, f32, i32
@@ -15,7 +16,7 @@ class Term(NamedTuple):
     """One value: an "input", a "constant", or a function of earlier terms.
 
     Besides the rows of `FUNCTIONS` there are four whose operands differ in type: "cast",
-    "saturate", "where" and "rescale".
+    "saturate", "where" and "rescale". And there are the `FOLDS`, which only their kernels emit.
     """
 
     name: str
@@ -73,18 +74,41 @@ class Expression(NamedTuple):
         )
         return self._replace(terms=tuple(terms))
 
-    def evaluate(self, fn: Function, inputs: Sequence[Value], lanes: int) -> list[Value]:
-        values: list[Value] = []
-        for term in self.terms:
+    @property
+    def folds(self) -> list[int]:
+        return [position for position, term in enumerate(self.terms) if term.name in FOLDS]
+
+    def needed_for(self, wanted: Collection[int], known: Collection[int] = ()) -> list[int]:
+        """The terms that `wanted` are made of, in order, down to and including the known ones."""
+        needed = set(wanted)
+        for position in reversed(range(len(self.terms))):
+            if position in needed and position not in known:
+                needed.update(self.terms[position].arguments)
+        return sorted(needed)
+
+    def evaluate(
+        self,
+        fn: Function,
+        wanted: Sequence[int],
+        lanes: int,
+        load: Callable[[int], Value],
+        known: Mapping[int, Value] | None = None,
+    ) -> list[Value]:
+        """The values of some terms. `load` gives an input by its number."""
+        values = dict(known or {})
+        for position in self.needed_for(wanted, values):
+            if position in values:
+                continue
+            term = self.terms[position]
             type = term.type.vector(lanes)
             if term.name == "input":
-                value = inputs[int(term.detail)]
+                value = load(int(term.detail))
             elif term.name == "constant":
                 value = fn.constant(type, (float if type.is_float else int)(term.detail))
             else:
                 value = term.emit(*(values[index] for index in term.arguments))
-            values.append(fn.coerce(value, type))
-        return [values[result] for result in self.results]
+            values[position] = fn.coerce(value, type)
+        return [values[position] for position in wanted]
 
 
 class ExpressionBuilder:
@@ -97,17 +121,20 @@ class ExpressionBuilder:
     def type_of(self, position: int) -> Type:
         return self._terms[position].type
 
+    def term(self, position: int) -> Term:
+        return self._terms[position]
+
     def input(self, number: int, type: Type) -> int:
-        return self._add(Term("input", type, detail=str(number)))
+        return self.add(Term("input", type, detail=str(number)))
 
     def constant(self, number: float, type: Type) -> int:
         text = repr((float if type.is_float else int)(number))
-        return self._add(Term("constant", type, detail=text))
+        return self.add(Term("constant", type, detail=text))
 
     def cast(self, position: int, type: Type) -> int:
         if self.type_of(position) == type:
             return position
-        return self._add(Term("cast", type, (position,)))
+        return self.add(Term("cast", type, (position,)))
 
     def apply(self, function: str, type: Type, *arguments: int, detail: str = "") -> int:
         """`function` of `arguments`, working in `type`."""
@@ -123,12 +150,15 @@ class ExpressionBuilder:
             return self.cast(arguments[0], type)
         elif FUNCTIONS[function].tests:
             type = boolean
-        return self._add(Term(function, type, tuple(map(self.cast, arguments, types)), detail))
+        return self.add(Term(function, type, tuple(map(self.cast, arguments, types)), detail))
+
+    def fold(self, name: str, type: Type, *arguments: int) -> int:
+        return self.add(Term(name, type, arguments))
 
     def build(self, *results: int) -> Expression:
         return Expression(tuple(self._terms), results)
 
-    def _add(self, term: Term) -> int:
+    def add(self, term: Term) -> int:
         if term not in self._positions:
             self._positions[term] = len(self._terms)
             self._terms.append(term)

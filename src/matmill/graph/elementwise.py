@@ -1,6 +1,6 @@
 """Element-wise nodes, with NumPy's rules for their types."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from matmill.graph.orders import Layout, following_strides, ufunc_result
 from matmill.jit.types import Type
 from matmill.layout.axes import Shape, Strides, dense_strides
 
-_LARGEST_POWER = 8
 _MOST_REMEMBERED = 4096
 _BOOL = np.dtype(np.bool_)
 _OF_BOOLEANS: dict[np.ufunc, np.ufunc] = {np.add: np.logical_or, np.multiply: np.logical_and}
@@ -152,28 +151,6 @@ def cast(graph: Graph, x: Any, dtype: DType) -> Tensor:
     if not has_element(dtype):
         raise Unsupported
     return apply_before_view(graph, "cast", Typing(dtype, element_of(dtype), dtype), [x])
-
-
-def power(graph: Graph, like: Callable[..., Any], x: Any, exponent: Any) -> Tensor:
-    """`like` is the operator or the ufunc, whose types may differ."""
-    if type(exponent) not in (int, float) or not 0 < abs(exponent) <= _LARGEST_POWER:
-        raise Unsupported
-    with np.errstate(all="ignore"):
-        dtype = like(sample(kind_of(x)), exponent).dtype
-
-    def step(operation: str, *operands: Any) -> Tensor:
-        return apply(graph, operation, typing(operation, dtype, dtype), operands)
-
-    if abs(exponent) == 0.5:
-        result = step("sqrt", x)
-    elif exponent % 1:
-        raise Unsupported
-    else:
-        result = step("positive", x)
-        for bit in f"{int(abs(exponent)):b}"[1:]:
-            result = step("square", result)
-            result = step("multiply", result, x) if bit == "1" else result
-    return step("reciprocal", result) if exponent < 0 else result
 
 
 def primitive_typing(operation: str, like: Any, kinds: Sequence[Hashable]) -> Typing:

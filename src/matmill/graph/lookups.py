@@ -18,6 +18,15 @@ _INDEX = np.dtype(np.int64)
 _FLOAT32 = np.dtype(np.float32)
 
 
+class Bounds(NamedTuple):
+    """Integers must be below `length`. The message has a field for one that is not."""
+
+    length: int
+    message: str
+    #: Only indices may be negative, and then count from the end.
+    error: type[Exception] = IndexError
+
+
 class _Index(NamedTuple):
     """`x[index]` as a look-up along one axis of a view."""
 
@@ -55,8 +64,8 @@ def set_item(graph: Graph, x: Any, index: Any, value: Any) -> None:
     source = current(assigned(graph, value, shape, x.dtype))
     if source.dtype != x.dtype or graph.may_overlap(source, current(table)):
         source = copy(graph, source, dtype=x.dtype)
-    checked = _checked_for(graph, indices, original_axis, table.shape[axis])
-    graph.add("put", (table, checked, source), (), x.dtype, detail=axis)
+    safe = _checked_for(graph, indices, original_axis, table.shape[axis])
+    graph.add("put", (table, safe, source), (), x.dtype, detail=axis)
 
 
 def take(
@@ -69,12 +78,12 @@ def take(
 ) -> Tensor:
     """In C order, unless it is laid out `as_indexing` does it."""
     kind_of(table)
-    checked = _checked_for(graph, indices, original_axis, table.shape[axis])
-    shape = (*table.shape[:axis], *checked.shape, *table.shape[axis + 1 :])
+    safe = _checked_for(graph, indices, original_axis, table.shape[axis])
+    shape = (*table.shape[:axis], *safe.shape, *table.shape[axis + 1 :])
     strides = None
     if as_indexing and table.size:
         strides = numpys_strides(shape, table.dtype.itemsize, (table, indices), _indexed, axis)
-    return graph.add("take", (table, checked), shape, table.dtype, strides, axis)
+    return graph.add("take", (table, safe), shape, table.dtype, strides, axis)
 
 
 def _indexed(arrays: list[Any], axis: int) -> Any:
@@ -89,17 +98,16 @@ def channels(graph: Graph, packed: Tensor, indices: Any, dtype: DType) -> Tensor
     if indices.dtype == np.uint64:  # A cast would make the largest ones count from the end.
         indices = elementwise.primitive(graph, "saturate", _INDEX, indices)
     (lines, depth), layout = header.stored_shape, header.layout
-    checked = _checked(
-        graph, indices, lines, f"channels: index {{}} is out of range for {lines} channels"
-    )
+    message = f"channels: index {{}} is out of range for {lines} channels"
+    safe = checked(graph, indices, Bounds(lines, message))
     room = round_up(depth, layout.group_size) if isinstance(layout, Blocks) else depth
-    rows = graph.add("channels", (packed, checked), (*indices.shape, room), packed.dtype)
+    rows = graph.add("channels", (packed, safe), (*indices.shape, room), packed.dtype)
     rows = rows.view((*indices.shape, depth), rows.strides)
     if header.format == "int8":
         scales = Tensor(
             packed.node, (lines, 1), (4 * (lines > 1), 0), _FLOAT32, header.scales_offset
         )
-        picked = graph.add("take", (scales, checked), (*indices.shape, 1), _FLOAT32, detail=0)
+        picked = graph.add("take", (scales, safe), (*indices.shape, 1), _FLOAT32, detail=0)
         rows = elementwise.ufunc(graph, np.multiply, rows, picked)
     if dtype != rows.dtype:
         return elementwise.cast(graph, rows, dtype)
@@ -120,15 +128,15 @@ def as_indices(graph: Graph, indices: Any) -> Tensor:
 
 
 def _checked_for(graph: Graph, indices: Tensor, axis: int, length: int) -> Tensor:
-    return _checked(
-        graph, indices, length, f"index {{}} is out of bounds for axis {axis} with size {length}"
-    )
+    message = f"index {{}} is out of bounds for axis {axis} with size {length}"
+    return checked(graph, indices, Bounds(length, message))
 
 
-def _checked(graph: Graph, indices: Tensor, length: int, message: str) -> Tensor:
+def checked(graph: Graph, indices: Tensor, bounds: Bounds) -> Tensor:
+    """A copy as int64. If one is out of bounds, the program stops there and raises."""
     if indices.dtype != _INDEX or indices.strides != dense_strides(indices.shape, _INDEX.itemsize):
         indices = copy(graph, indices, dtype=_INDEX)
-    return graph.add("check", (indices,), indices.shape, _INDEX, detail=(length, message))
+    return graph.add("check", (indices,), indices.shape, _INDEX, detail=bounds)
 
 
 def _is_integer(entry: Any) -> bool:

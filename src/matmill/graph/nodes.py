@@ -26,8 +26,10 @@ class Node:
     | "empty" | | |
     | a function of an `Expression` | its operands | that term's detail |
     | "product" | a, b, and any bias and zero points | `ProductOptions` |
+    | a fold of an `Expression` | what it takes in | `Fold` |
+    | "attention" | q, k, v, the scale, and any mask and checked lengths | `AttentionOptions` |
     | "store" | destination, source | |
-    | "check" | indices | the length of their axis, and the error's text |
+    | "check" | indices | `Bounds` |
     | "take" | table, checked indices | the axis |
     | "put" | table, checked indices, source | the axis |
     | "channels" | packed matrix, checked indices | |
@@ -54,7 +56,7 @@ class Node:
     ) -> None:
         self.number, self.operation, self.inputs, self.detail = number, operation, inputs, detail
         self.shape, self.strides, self.dtype = shape, strides, dtype
-        #: The type in which it is computed, if it is element-wise or a product and so can be fused.
+        #: The type in which it is computed, if it is part of an expression and so can be fused.
         self.working = working
         #: The node that takes its place, once all of it has been overwritten.
         self.successor: Node | None = None

@@ -6,9 +6,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from matmill.formats.elements import DType, has_element
+from matmill.formats.elements import DTYPES, DType, element_of, has_element
 from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
 from matmill.graph.orders import Layout
+from matmill.jit.types import f32, f64
 from matmill.layout.axes import Shape, broadcast_shapes
 
 PYTHON_NUMBERS = (bool, int, float)
@@ -61,6 +62,22 @@ def as_tensor(graph: Graph, x: Any, dtype: DType) -> Tensor:
     value = value_of(x)
     array = np.asarray(value, dtype if type(value) in PYTHON_NUMBERS else None)
     return graph.number(x.name, array.dtype) if type(x) is Number else graph.literal(array)
+
+
+def as_factor(graph: Graph, name: str, x: Any, dtype: DType) -> Tensor:
+    """A scalar that has no say in a result's type. Only a tensor keeps its own."""
+    kind_of(x)
+    if type(x) is Tensor:
+        if x.shape:
+            raise ValueError(f"{name} has shape {x.shape}, but must be a scalar")
+        return x
+    return graph.number(x.name, dtype) if type(x) is Number else graph.literal(np.asarray(x, dtype))
+
+
+def common_float(dtypes: Sequence[DType]) -> DType:
+    """The widest of some float types, and float32 for the two halves together."""
+    elements = {element_of(dtype) for dtype in dtypes}
+    return DTYPES[elements.pop() if len(elements) == 1 else f64 if f64 in elements else f32]
 
 
 def common_shape(operation: str, operands: Sequence[Layout]) -> Shape:

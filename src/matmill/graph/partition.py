@@ -5,13 +5,16 @@ until something needs one of its values in memory, or touches memory that it use
 place of its last node. An open part reads only what closed ones have stored, so there is no cycle.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from matmill.expr.folds import BEST_VALUE, Fold
 from matmill.expr.functions import FUNCTIONS
 from matmill.graph.nodes import Graph, Node, Tensor
 from matmill.graph.orders import innermost
 from matmill.graph.products import Frame
+from matmill.layout.axes import Shape
 
 # What one job has room for, and one finish kernel compiles quickly.
 _MOST_PRODUCTS = 4
@@ -21,6 +24,9 @@ _MOST_NODES = 120
 _CHEAP = 4
 #: Fewer items than this are not worth a transposition in tiles.
 FEW_ITEMS = 1024
+#: A product totals its own rows if blocks of whole rows are as good as any: if it has so many,
+#: and they are so short, and an rhs that must be staged for each block is so small.
+_MANY_ROWS, _SHORT_ROW, _SMALL_RHS = 512, 1024, 1 << 15
 
 _WRITES = ("store", "put")
 
@@ -28,7 +34,9 @@ _WRITES = ("store", "put")
 class Part:
     """Nodes that are computed together, in one shape, or else one node that cannot be fused."""
 
-    __slots__ = ("factors", "frame", "last", "live", "nodes", "open", "products", "reads", "stores")
+    __slots__ = (
+        "factors", "fold", "frame", "last", "live", "nodes", "open", "products", "reads", "stores",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -41,11 +49,18 @@ class Part:
         self.products = 0
         #: Of its products, with whether they must be computed as their transposes.
         self.frame: tuple[Frame, bool] | None = None
+        #: Of its folds, with the shape that they take in.
+        self.fold: tuple[Shape, Fold] | None = None
         self.last, self.open = 0, True
 
     @property
     def arrays(self) -> int:
         return len(self.reads) + len(self.factors) + len(self.live) + len(self.stores)
+
+
+def is_final(node: Node) -> bool:
+    """Whether it is a fold whose own job cannot use its results."""
+    return type(node.detail) is Fold and node.detail.kind != "rows"
 
 
 def needed_nodes(graph: Graph, results: Iterable[Node]) -> list[Node]:
@@ -70,12 +85,16 @@ def partition(
     """The parts in the order in which they run, and the nodes that need memory."""
     cutter = _Cutter(graph, nodes, results)
     for node in nodes:
-        if node.working:
+        if node.operation == BEST_VALUE:
+            cutter.accompany(node)
+        elif node.working:
             cutter.compute(node)
         elif node.operation == "store":
             cutter.store(node)
         elif node.operation != "empty":
             cutter.stand_alone(node)
+        if node.operation != "empty":
+            cutter.previous = node
     parts = [part for part in cutter.parts if part.nodes]
     return sorted(parts, key=lambda part: part.last), cutter.stored
 
@@ -85,6 +104,7 @@ class _Cutter:
         self.graph = graph
         self.parts: list[Part] = []
         self.stored = set(results)
+        self.previous: Node | None = None
         #: How many uses each node has left. That of a result never comes.
         self._uses = [0] * len(graph.nodes)
         for used in (*results, *(x.node for node in nodes for x in node.inputs)):
@@ -109,7 +129,7 @@ class _Cutter:
             source = self._open_part(x.node)
             if source is None or source is part:
                 continue
-            if not _have_room(part, source, len(node.inputs)):
+            if not (_have_room(part, source, len(node.inputs)) and _agree(part, source)):
                 self._close(source)
             else:
                 part = source if part is None else self._merge(part, source)
@@ -122,13 +142,23 @@ class _Cutter:
         if is_product:
             a, b, *_ = node.inputs
             part.products, part.frame = 1, (node.detail.frame, bool(a.header and not b.header))
-        part.nodes.append(node)
-        part.live.add(node)
-        part.last, self._part_of[node] = node.number, part
+        elif type(node.detail) is Fold:
+            part.fold = node.inputs[0].shape, node.detail
+        self._add(part, node)
+
+    def accompany(self, node: Node) -> None:
+        """For a second result of the node just before it."""
+        (first,) = node.inputs
+        self._use(first.node)
+        self._add(self._part_of[first.node], node)
 
     def store(self, node: Node) -> None:
         destination, source = node.inputs
         self._before_reading(node.inputs)
+        if self._only_moves_attention(source, destination):
+            self._before_writing(destination, None)
+            self.parts[-1].stores, self.parts[-1].last = [node], node.number
+            return
         part = self._open_part(source.node)
         if part is None or not self._can_store(part, source, destination):
             self.stand_alone(node)
@@ -168,9 +198,15 @@ class _Cutter:
                 self._close(reader)
 
     def _may_join(self, part: Part, x: Tensor, user: Node) -> bool:
-        if not x.is_whole:
+        if not x.is_whole or is_final(x.node):
             return False
-        if x.shape != user.shape:
+        if type(user.detail) is Fold:
+            if not _can_fold(part, x.shape, user.detail):
+                return False
+        elif part.fold:
+            if user.shape not in _shapes_in(*part.fold):
+                return False
+        elif x.shape != user.shape:
             uses = sum(y.node is x.node for y in user.inputs)
             only_user = part.live == {x.node} and self._uses[x.node.number] == uses
             return only_user and not (part.products or part.stores) and _cost(part) <= _CHEAP
@@ -184,10 +220,23 @@ class _Cutter:
         held = sum(x.nbytes for x in inputs if not (x.is_given or self._uses[x.number]))
         return held > value.nbytes
 
+    def _only_moves_attention(self, source: Tensor, destination: Tensor) -> bool:
+        """Whether the attention just before could as well write its result to `destination`."""
+        node = source.node
+        return (
+            node.operation == "attention"
+            and node is self.previous
+            and source.is_whole
+            and source.dtype == destination.dtype
+            and self._uses[node.number] == 1
+            and not any(self.graph.may_overlap(x, destination) for x in node.inputs)
+        )
+
     def _can_store(self, part: Part, source: Tensor, destination: Tensor) -> bool:
         graph = self.graph
         if (
             not source.is_whole
+            or is_final(source.node)
             or part.arrays >= _MOST_ARRAYS
             or self._holds_too_much(part, source.node)
         ):
@@ -206,6 +255,11 @@ class _Cutter:
         return all(
             graph.in_step(x, destination) for x in part.reads if graph.may_overlap(x, destination)
         )
+
+    def _add(self, part: Part, node: Node) -> None:
+        part.nodes.append(node)
+        part.live.add(node)
+        part.last, self._part_of[node] = node.number, part
 
     def _read(self, part: Part, x: Tensor, is_factor: bool) -> None:
         if is_factor:
@@ -246,7 +300,7 @@ class _Cutter:
         part.live |= other.live
         part.reads |= other.reads
         part.products += other.products
-        part.frame = part.frame or other.frame
+        part.frame, part.fold = part.frame or other.frame, part.fold or other.fold
         other.nodes, other.open = [], False
         return part
 
@@ -259,6 +313,40 @@ def _have_room(part: Part | None, other: Part, more_arrays: int) -> bool:
         and sum([len(x.nodes) for x in both]) < _MOST_NODES
         and sum([x.arrays for x in both]) + more_arrays <= _MOST_ARRAYS
     )
+
+
+def _agree(part: Part | None, other: Part) -> bool:
+    """Whether each can take on the other's fold."""
+    return part is None or all(
+        _can_fold(a, *b.fold) for a, b in ((part, other), (other, part)) if b.fold
+    )
+
+
+def _can_fold(part: Part, shape: Shape, fold: Fold) -> bool:
+    if part.fold:
+        # One job makes only one selection.
+        return part.fold == (shape, fold) and fold.kind != "best"
+    if part.frame is None:
+        return True
+    frame, is_transposed = part.frame
+    if frame.shape != shape:
+        return False
+    if fold.kind == "best":
+        return frame.full_axis(fold.axis) >= -2
+    return (
+        fold.kind == "rows"
+        and frame.full_axis(fold.axis) == -1
+        and not is_transposed
+        and fold.size <= _SHORT_ROW
+        and math.prod(shape[:-1]) >= _MANY_ROWS
+        and all(rhs.header or math.prod(rhs.shape[-2:]) <= _SMALL_RHS for rhs in part.factors[1::2])
+    )
+
+
+def _shapes_in(shape: Shape, fold: Fold) -> list[Shape]:
+    """Those that element-wise nodes may have in a part with this fold."""
+    of_totals = (*shape[: fold.axis], 1, *shape[fold.axis + 1 :])
+    return [shape, of_totals] if fold.kind == "rows" else [shape]
 
 
 def _cost(part: Part) -> int:

@@ -41,6 +41,11 @@ class Frame(NamedTuple):
     def full_shape(self) -> Shape:
         return self.filled(self.shape, 1)
 
+    def full_axis(self, axis: int) -> int:
+        """An axis of `shape` as one of `full_shape`, counted from the end."""
+        axes = self.filled(tuple(range(len(self.shape))), -1)
+        return axes.index(axis) - len(axes)
+
     def filled(self, axes: tuple[int, ...], missing: int) -> tuple[int, ...]:
         """A shape or strides, with `missing` for the axes that the result lacks."""
         if self.lacks_columns:

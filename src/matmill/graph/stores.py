@@ -65,7 +65,8 @@ def store(graph: Graph, destination: Tensor, source: Tensor) -> None:
         source = copy(
             graph, source, strides_like(source.shape, source.strides, source.dtype.itemsize)
         )
-    if source.node.working and (axes := _axes_of_node(source)) is not None:
+    stores_anywhere = source.node.working or source.node.operation == "attention"
+    if stores_anywhere and (axes := _axes_of_node(source)) is not None:
         # The source's own job can then store it.
         shape = source.node.shape
         strides = tuple(0 if axis is None else destination.strides[axis] for axis in axes)

@@ -6,12 +6,14 @@ from functools import cache
 from typing import NamedTuple, NoReturn, TypeAlias
 
 from matmill.cpu.abi.job import FIRST_SLOT
+from matmill.cpu.encode.attention import encode_attention
 from matmill.cpu.encode.job import EncodedJob
 from matmill.cpu.encode.lookup import encode_lookup
 from matmill.cpu.encode.product import encode_product
 from matmill.cpu.encode.tiling import encode_tiling
 from matmill.cpu.encode.transfer import encode_sweep
 from matmill.cpu.runtime.threads import get_num_threads
+from matmill.cpu.schedule.attention import AttentionPlan
 from matmill.cpu.schedule.lookup import Lookup
 from matmill.cpu.schedule.problem import Problem
 from matmill.cpu.schedule.product import Plan, plan_product
@@ -63,6 +65,8 @@ class Planned:
         match self.plan:
             case Plan() as plan:
                 return encode_product(plan, FIRST_SLOT + self.arrays)
+            case AttentionPlan() as attention:
+                return encode_attention(attention, FIRST_SLOT + self.arrays)
             case Tiling() as tiling:
                 return encode_tiling(tiling)
             case Lookup() as lookup:

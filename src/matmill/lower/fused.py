@@ -4,11 +4,15 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from matmill.cpu.abi.job import FIRST_SLOT
+from matmill.cpu.schedule.product import Plan
+from matmill.cpu.schedule.strips import in_two_rounds
+from matmill.expr.folds import BEST_INDEX, BEST_VALUE, FOLDS
 from matmill.formats.elements import DType
+from matmill.graph.lifetimes import Buffer
 from matmill.graph.nodes import Node, Tensor
-from matmill.graph.partition import Part
+from matmill.graph.partition import Part, is_final
 from matmill.graph.products import Frame
-from matmill.jit.types import Type
+from matmill.jit.types import Type, i64
 from matmill.lower.actions import MOST_PLANS, Action, Machine, Planned
 from matmill.lower.factors import Spec
 from matmill.lower.precision import Storage
@@ -28,7 +32,7 @@ class Recipe(NamedTuple):
 
 def lower_part(part: Part, stored: set[Node], storage: Storage, machine: Machine) -> list[Action]:
     nodes = sorted(part.nodes, key=lambda node: node.number)
-    shape = nodes[-1].shape
+    shape = part.fold[0] if part.fold else nodes[-1].shape
     if 0 in shape:
         return []
     arrays = list(dict.fromkeys([*part.factors, *part.reads]))
@@ -50,8 +54,22 @@ def lower_part(part: Part, stored: set[Node], storage: Storage, machine: Machine
     )
     locations = [storage.location(x) for x in (*arrays, *[x for _, x in outputs])]
     stores_into = tuple([store.inputs[0].node for store in part.stores])
-    donations = _donations(kept, part, storage)
-    return [Action(plan_recipe(recipe, machine), locations, stores_into, donations)]
+    donations = _donations([x for x in kept if not is_final(x.node)], part, storage)
+    planned = plan_recipe(recipe, machine)
+    if not (rounds := part.fold and _in_rounds(planned, machine)):
+        return [Action(planned, locations, stores_into, donations)]
+    first, second, size = rounds
+    locations.append((Buffer(size), 0))
+    return [Action(first, locations, stores_into), Action(second, locations)]
+
+
+@lru_cache(MOST_PLANS)
+def _in_rounds(planned: Planned, machine: Machine) -> tuple[Planned, Planned, int] | None:
+    assert isinstance(planned.plan, Plan)
+    if planned.plan.strips == 1:
+        return None
+    first, second, size = in_two_rounds(planned.plan, FIRST_SLOT + planned.arrays, machine.caches)
+    return Planned(first, planned.arrays + 1), Planned(second, planned.arrays + 1), size
 
 
 def _donations(kept: list[Tensor], part: Part, storage: Storage) -> tuple[tuple[Node, Node], ...]:
@@ -70,6 +88,7 @@ def plan_recipe(recipe: Recipe, machine: Machine) -> Planned:
     lowering = Lowering(recipe.frame, machine.target)
     arguments = [Argument(spec, slot) for slot, spec in enumerate(recipe.arrays, FIRST_SLOT)]
     positions: dict[int, int] = {}
+    builder, fold = lowering.expression, None
 
     def position(number: int) -> int:
         if number not in positions:
@@ -81,14 +100,18 @@ def plan_recipe(recipe: Recipe, machine: Machine) -> Planned:
     ):
         if operation == "product":
             positions[number] = lowering.matmul([arguments[i] for i in inputs], dtype, detail)
+            continue
+        assert working
+        operands = list(map(position, inputs))
+        if operation == BEST_VALUE:
+            positions[number] = builder.fold(operation, working, *operands)
+        elif operation in FOLDS:
+            type, fold = i64 if operation == BEST_INDEX else working, detail
+            positions[number] = builder.fold(operation, type, builder.cast(operands[0], working))
         else:
-            assert working
-            operands = map(position, inputs)
-            positions[number] = lowering.expression.apply(
-                operation, working, *operands, detail=detail
-            )
+            positions[number] = builder.apply(operation, working, *operands, detail=detail)
 
     slots = enumerate(recipe.outputs, FIRST_SLOT + len(arguments))
     views = [lowering.view(Argument(spec, slot)) for slot, (_, spec) in slots]
-    problem = lowering.problem([position(value) for value, _ in recipe.outputs], views)
+    problem = lowering.problem([position(value) for value, _ in recipe.outputs], views, fold)
     return Planned(machine.plan(problem), len(arguments) + len(views))

@@ -9,6 +9,7 @@ from matmill.cpu.schedule.transfer import Transfer
 from matmill.formats.elements import DType, element_of, has_element, is_real
 from matmill.formats.header import Header
 from matmill.formats.panels import Panels
+from matmill.graph.lookups import Bounds
 from matmill.graph.nodes import Node, Tensor
 from matmill.graph.partition import FEW_ITEMS
 from matmill.graph.products import Frame
@@ -38,9 +39,8 @@ def lower_move(node: Node, storage: Storage, machine: Machine) -> list[Action]:
                 action(_plan_store(spec(destination), spec(source), machine), source, destination)
             ]
         case "check", (indices,):
-            length, message = node.detail
-            check = action(Planned(plan_check(indices.size, length), 3), indices, indices, own)
-            return [check._replace(complaint=partial(_complain, message))]
+            check = action(_plan_check(indices.size, node.detail), indices, indices, own)
+            return [check._replace(complaint=partial(_complain, node.detail))]
         case (("take" | "put"), (table, indices, *source)):
             picked = source[0] if source else own
             specs = spec(table), spec(indices), spec(picked)
@@ -86,6 +86,11 @@ def _plan_store(destination: Spec, source: Spec, machine: Machine) -> Planned:
 
 
 @lru_cache(MOST_PLANS)
+def _plan_check(count: int, bounds: Bounds) -> Planned:
+    return Planned(plan_check(count, bounds.length, bounds.error is IndexError), 3)
+
+
+@lru_cache(MOST_PLANS)
 def _plan_pick(
     table: Spec, indices: Spec, picked: Spec, axis: int, into_table: bool, machine: Machine
 ) -> Planned:
@@ -123,5 +128,5 @@ def _plan_pack(
     return copies, [Planned(survey, 3)]
 
 
-def _complain(message: str, index: int) -> NoReturn:
-    raise IndexError(message.format(index))
+def _complain(bounds: Bounds, index: int) -> NoReturn:
+    raise bounds.error(bounds.message.format(index))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from matmill.cpu.schedule.problem import DEPTH_SLOT, Factor, Problem, Product, Surveyed, View
 from matmill.expr.expression import ExpressionBuilder
+from matmill.expr.folds import Fold
 from matmill.formats.blocks import Blocks
 from matmill.formats.catalog import has_scales
 from matmill.formats.elements import DType, arithmetic, element_of, flipped
@@ -121,13 +122,14 @@ class Lowering:
             value = self.expression.apply("multiply", final, value, scale)
         return self.expression.cast(value, final)
 
-    def problem(self, values: list[int], outputs: list[View]) -> Problem:
+    def problem(self, values: list[int], outputs: list[View], fold: Fold | None) -> Problem:
         order = sorted(range(len(self._kinds)), key=self._kinds.__getitem__)
         expression = self.expression.build(*values).renumbered(
             [order.index(i) for i in range(len(order))]
         )
         products, operands = tuple(self._products), tuple(self._views)
-        return Problem(self.frame.full_shape, products, operands, tuple(outputs), expression)
+        fold = fold and fold._replace(axis=self.frame.full_axis(fold.axis))
+        return Problem(self.frame.full_shape, products, operands, tuple(outputs), expression, fold)
 
     def _corrected(
         self,

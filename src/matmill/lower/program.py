@@ -9,6 +9,7 @@ from matmill.graph.nodes import Graph, Node
 from matmill.graph.partition import needed_nodes, partition
 from matmill.layout.axes import CACHE_LINE
 from matmill.lower.actions import Action, Machine
+from matmill.lower.attention import lower_attention
 from matmill.lower.fused import lower_part
 from matmill.lower.moves import lower_move
 from matmill.lower.precision import Storage
@@ -28,6 +29,8 @@ class Lowered:
         for part in parts:
             if part.nodes[0].working:
                 actions += lower_part(part, stored, storage, machine)
+            elif part.nodes[0].operation == "attention":
+                actions += lower_attention(part, storage, machine)
             else:
                 actions += lower_move(part.nodes[0], storage, machine)
 

@@ -23,7 +23,7 @@ from matmill.cpu.abi.multiplication import (
 from matmill.cpu.abi.window import STAGE
 from matmill.cpu.drivers.item import Item
 from matmill.cpu.drivers.walk import Walk
-from matmill.cpu.kernels.finish import FINISH, BlockStrides
+from matmill.cpu.kernels.block import FINISH, BlockStrides
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import WORD
@@ -53,10 +53,11 @@ class Multiplier(NamedTuple):
         with item.each():
             rows = (job.rows - item.number(FIRST_ROW)).at_most(job.block_rows)
             columns = (job.columns - item.number(FIRST_COLUMN)).at_most(job.block_columns)
-            with fn.loop(job.products) as index:
+            is_inside = (rows > 0) & (columns > 0)  # The last strip may be short.
+            with fn.loop(is_inside.select(job.products, 0)) as index:
                 _Block(item, products[index], rows, columns).multiply(job.split, self.sideways)
 
-            complete = fn.variable(job.finish != 0)
+            complete = fn.variable(is_inside & (job.finish != 0))
             with fn.when(job.split != 0):
                 complete.value = item.invocation.counter.add(1) == job.split - 1
             with fn.when(complete.value):
@@ -64,8 +65,9 @@ class Multiplier(NamedTuple):
                     _Block(item, products[index], rows, columns).gather_sums()
                 turned = job.finish_turned != 0
                 shape = turned.select(columns, rows), turned.select(rows, columns)
+                first = item.number(turned.select(FIRST_ROW, FIRST_COLUMN))
                 operands = item.addresses[FINISH_OPERANDS].address
-                fn.call(job.finish, FINISH, operands, products[job.products].address, *shape)
+                fn.call(job.finish, FINISH, operands, products[job.products].address, *shape, first)
 
 
 class _Block:
@@ -111,9 +113,8 @@ class _Block:
             addend = total + k // product.segment * product.segment_stride
             for index, address in enumerate((total, addend, total)):
                 addresses[index].value = address
-            fn.call(
-                product.add, FINISH, addresses.address, strides.address, 1, product.segment_length
-            )
+            shape = 1, product.segment_length
+            fn.call(product.add, FINISH, addresses.address, strides.address, *shape, 0)
         with fn.when(product.turn.kernel != 0):
             turned = self.item.address(product.turned)
             window = (0, self.columns, 0, self.rows)

@@ -42,6 +42,8 @@ class Checker(NamedTuple):
     """Copies int64 indices, counted from the start. Nobody can change the copy while it is used."""
 
     isa: Isa
+    #: Whether a negative index counts from the end.
+    wraps: bool
 
     @property
     def signature(self) -> Signature:
@@ -55,7 +57,7 @@ class Checker(NamedTuple):
             given, checked = Integer(item.address(INDICES)), Integer(item.address(PICKED))
             with fn.loop(job.in_item(item)) as number:
                 index = given[number].value
-                position = (index < 0).select(index + entries, index)
+                position = (index < 0).select(index + entries, index) if self.wraps else index
                 checked[number].value = position
                 with (
                     fn.when((position < 0) | (position >= entries)),

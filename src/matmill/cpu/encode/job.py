@@ -50,13 +50,19 @@ class Grid:
     def counter(self, strides: Strides, start: int = 0) -> int:
         return self.operand(JOB_SLOT, start, strides)
 
-    def job(self, driver: Kernel, details: bytes, cycles: float, threads: int) -> EncodedJob:
-        """The job that runs `driver` on every item, in about `cycles` all told."""
+    def job(
+        self, driver: Kernel, details: bytes, cycles: float, threads: int, together: int = 1
+    ) -> EncodedJob:
+        """The job that runs `driver` on every item, in about `cycles` all told.
+
+        A task has a multiple of `together` items.
+        """
         assert len(self._operands) <= MAX_OPERANDS
         items = math.prod(self._lengths)
         per_item = max(cycles, 1) / max(items, 1)
         longest = min(cycles / (TASKS_PER_THREAD * threads), BETWEEN_SIGNALS / 8)
         items_per_task = max(1, int(max(longest, _SHORTEST_TASK) / per_item), items >> 30)
+        items_per_task = max(together, items_per_task - items_per_task % together)
         tasks = ceil_div(items, items_per_task)
         threads = max(1, min(threads, tasks))
         task_cycles = int(min(cycles / max(tasks, 1), BETWEEN_SIGNALS + 1))

@@ -1,6 +1,7 @@
 """A plan as a job for the driver: kernels compiled, scratch laid out, strides worked out."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 from matmill.cpu.abi import multiplication
@@ -17,7 +18,11 @@ from matmill.cpu.abi.multiplication import (
 from matmill.cpu.abi.window import Staging
 from matmill.cpu.drivers.multiplier import Multiplier
 from matmill.cpu.encode.job import EncodedJob, Grid
-from matmill.cpu.kernels.finish import BlockStrides, Finish
+from matmill.cpu.kernels.block import BlockStrides
+from matmill.cpu.kernels.finish import Finish
+from matmill.cpu.kernels.heap import ENTRY
+from matmill.cpu.kernels.row_totals import RowTotals, kept_bytes
+from matmill.cpu.kernels.selector import ABREAST, Selecting, Selector
 from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.schedule.dots import dot_kernels, lookahead
 from matmill.cpu.schedule.method import Method
@@ -29,16 +34,20 @@ from matmill.expr.expression import ExpressionBuilder
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import BASELINE, Kernel, address_of
+from matmill.jit.records import WORD
 from matmill.layout.axes import (
     CACHE_LINE,
     Gather,
     Strides,
     ceil_div,
+    compact_strides,
     offset_table,
     padded_pitch,
     round_up,
 )
 
+#: Heaps up to this size lie in scratch, within the room that blocks leave.
+_SMALL_HEAPS = 256 << 10
 _NOWHERE = Place.pack(operand=NO_OPERAND)
 _NO_SOURCE = Source.pack(held=-1)
 _NO_SIDE = Side.pack(survey=_NO_SOURCE, stage=_NO_SOURCE)
@@ -84,13 +93,15 @@ class _Encoder:
         if self.blocks.split:
             self.segments = ceil_div(plan.problem.products[0].depth, plan.methods[0].segment)
         counts = ceil_div(self.rows, self.blocks.rows), ceil_div(self.columns, self.blocks.columns)
-        self.grid = Grid((*self.batch, *self._in_order(*counts), self.segments))
+        outer, inner = counts[::-1] if self.blocks.downwards else counts
+        last = (plan.strips, self.blocks.strip) if self.blocks.strip else (inner, self.segments)
+        self.grid = Grid((*self.batch, outer, *last))
 
     def job(self) -> EncodedJob:
         plan, problem, blocks = self.plan, self.problem, self.blocks
         still = (0,) * len(self.batch)
-        self.grid.counter((*still, *self._in_order(blocks.rows, 0), 0))
-        self.grid.counter((*still, *self._in_order(0, blocks.columns), 0))
+        self.grid.counter((*still, *self._in_order(blocks.rows, 0)))
+        self.grid.counter((*still, *self._in_order(0, blocks.columns)))
         self.grid.counter((*still, 0, 0, plan.methods[0].segment if blocks.split else 0))
 
         pairs = list(zip(problem.products, plan.methods, strict=True))
@@ -104,13 +115,15 @@ class _Encoder:
                 size = surveyed.result.size
                 self._place_survey(surveyed, blocks.rows if of_rows else blocks.columns)
                 finish_strides.append(BlockStrides.pack(row=0 if of_rows == plan.turned else size))
-            for view in (*problem.operands, *problem.outputs):
-                self._moving(view)
+            folded = [False] * len(problem.operands) + problem.folded_outputs
+            for view, is_folded in zip((*problem.operands, *problem.outputs), folded, strict=True):
+                self._folded(view) if is_folded else self._moving(view)
                 row, column = view.strides[:-3:-1] if plan.turned else view.strides[-2:]
                 finish_strides.append(BlockStrides.pack(row=row, column=column))
+            finish_strides += self._finish_memory()
 
         records = Multiplication.size + len(pairs) * multiplication.Product.size
-        self.tables_offset = Job.size + records + len(finish_strides) * BlockStrides.size
+        self.tables_offset = Job.size + records + sum(map(len, finish_strides))
         products = [self._product(i, *pair, sums[i]) for i, pair in enumerate(pairs)]
         header = Multiplication.pack(
             rows=self.rows,
@@ -123,9 +136,29 @@ class _Encoder:
             finish_turned=plan.turned,
         )
         details = b"".join([header, *products, *finish_strides, self.tables])
-        return self.grid.job(
-            Multiplier(BASELINE, blocks.sideways), details, plan.cycles, plan.threads
-        )
+        driver = Multiplier(BASELINE, blocks.sideways)
+        return self.grid.job(driver, details, plan.cycles, plan.threads, blocks.strip or 1)
+
+    def _finish_memory(self) -> list[bytes]:
+        """Add the operands that a fold's kernel has to itself, and give their records."""
+        fold, blocks = self.problem.fold, self.blocks
+        if isinstance(self.plan.finish, RowTotals):
+            self.grid.operand(SCRATCH_SLOT, self._allocate(kept_bytes(blocks.columns)))
+        if not (fold and isinstance(self.plan.finish, Selector)):
+            return []
+        across, heap = -3 - fold.axis, fold.size * ENTRY.size
+        lines, block = blocks[:2][across], blocks[:2][fold.axis]
+        padding = 2 * ABREAST * self.plan.target.vector_bytes
+        self.grid.operand(SCRATCH_SLOT, self._allocate(block * WORD + padding))
+        if lines * heap <= _SMALL_HEAPS:
+            self.grid.operand(SCRATCH_SLOT, self._allocate(lines * heap))
+        else:
+            tasks = (*self.batch, ceil_div(self.problem.shape[across], lines), self.plan.strips)
+            self.shared_bytes = math.prod(tasks) * lines * heap
+            self.grid.operand(self.free_slot, 0, (*compact_strides(tasks, lines * heap), 0))
+        length = self.problem.shape[fold.axis]
+        record = Selecting.pack(count=fold.size, strip=block * blocks.strip, length=length)
+        return [BlockStrides.pack(), BlockStrides.pack(row=heap), record]
 
     def _product(self, number: int, product: Product, method: Method, sums: _Sums) -> bytes:
         plan, problem, size = self.plan, self.problem, product.accumulator.size
@@ -360,11 +393,24 @@ class _Encoder:
             if self.plan.stacked
             else row * self.blocks.rows
         )
-        strides = (*batch, *self._in_order(down, column * self.blocks.columns), 0)
+        strides = (*batch, *self._in_order(down, column * self.blocks.columns))
         return self.grid.operand(view.slot, view.offset, strides)
 
+    def _folded(self, view: View) -> int:
+        """An operand that points to a fold's results for each block, or for each strip."""
+        fold = self.problem.fold
+        assert fold
+        across = -3 - fold.axis
+        lines = view.strides[across] * self.blocks[:2][across]
+        results = view.strides[fold.axis] * (fold.size if self.blocks.strip else 1)
+        steps = (results, lines) if fold.kind == "columns" else (lines, results)
+        return self.grid.operand(view.slot, view.offset, (*view.strides[:-2], *steps, 0))
+
     def _in_order(self, down: int, across: int) -> Strides:
-        return (across, down) if self.blocks.downwards else (down, across)
+        """The grid's last three strides, for an operand that moves so far from block to block."""
+        outer, inner = (across, down) if self.blocks.downwards else (down, across)
+        strip = self.blocks.strip
+        return (outer, inner * strip, inner) if strip else (outer, inner, 0)
 
     def _allocate(self, size: int) -> int:
         offset = self.scratch_used

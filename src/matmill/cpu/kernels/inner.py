@@ -1,5 +1,6 @@
 """The dot kernel for narrow results: lanes run along k, and are added up at the end."""
 
+import operator
 from typing import NamedTuple
 
 from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, if_present
@@ -7,7 +8,7 @@ from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import Type
 from matmill.jit.values import Value
-from matmill.jit.vectors import Count, load_vector, store_vector, sweep
+from matmill.jit.vectors import Count, join_lanes, load_vector, store_vector, sweep
 from matmill.targets.target import Dot, Target
 
 
@@ -50,7 +51,8 @@ class InnerDot(NamedTuple):
                         tile[row, column] = dot.emit(tile[row, column], x, w)
 
             sweep(fn, call.depth, step_depth, step)
-            sums = [fn.variable(s) for s in _add_lanes([tile[cell] for cell in tile.cells])]
+            joined = join_lanes([tile[cell] for cell in tile.cells], operator.add)
+            sums = [fn.variable(joined[i // lanes][i % lanes]) for i in range(len(tile.cells))]
 
             def places(operand: Rows) -> list[Value]:
                 start, stride, spacing = start_of(operand), operand.stride, operand.step
@@ -62,20 +64,3 @@ class InnerDot(NamedTuple):
                         total.value += address.load(dot.accumulator)
             for total, address in zip(sums, places(call.out), strict=True):
                 store_vector(fn, address, total.value)
-
-
-def _add_lanes(vectors: list[Value]) -> list[Value]:
-    """Each vector's sum of lanes.
-
-    Two vectors share each shuffle. Every sum is taken in the same order, upper half onto lower
-    half, so its bits do not depend on its place in the tile.
-    """
-    lanes, count = vectors[0].type.lanes, len(vectors)
-    span = lanes
-    while span > 1:
-        span //= 2
-        low = [lane // span * 2 * span + lane % span for lane in range(lanes)]
-        high = [lane + span for lane in low]
-        pairs = zip(vectors[0::2], [*vectors[1::2], vectors[-1]], strict=False)
-        vectors = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs]
-    return [vectors[index // lanes][index % lanes] for index in range(count)]

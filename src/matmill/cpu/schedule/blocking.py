@@ -20,7 +20,7 @@ _LONG_ROW = 4096
 #: With so few bytes in a column of rhs, it is the writing of the result that takes the time.
 _SHALLOW = 256
 #: No item takes more cycles than this, so that Ctrl-C is noticed soon.
-_LONGEST_ITEM = 100_000_000
+LONGEST_ITEM = 100_000_000
 _SHORTEST_ITEM = 6_000
 
 
@@ -36,6 +36,8 @@ class Blocking(NamedTuple):
     split: bool = False
     #: Whether the tiles of a block are taken row by row, or else panel by panel.
     sideways: bool = False
+    #: How many blocks along a fold's axis one thread takes in turn, if it selects the best.
+    strip: int = 0
 
 
 def choose_blocks(
@@ -52,11 +54,7 @@ def choose_blocks(
         return Blocking(max(1, _LONG_ROW // columns), columns)
 
     pairs = list(zip(problem.products, methods, strict=True))
-    row_unit = math.lcm(
-        *(method.tile_rows for method in methods),
-        *(min(p.lhs.layout.width, 16) for p in problem.products if p.lhs.layout),
-    )
-    column_unit = math.lcm(*(method.tile_columns * method.span for method in methods))
+    row_unit, column_unit = block_units(problem, methods)
 
     # Bytes for one line: of one chunk, and of all k.
     lhs_chunk = sum(method.lhs_bytes for method in methods)
@@ -69,7 +67,7 @@ def choose_blocks(
     rhs_column = sum(max(p.depth, 1) * p.rhs.element.size for p in problem.products)
     out = problem.outputs[0]
     shallow = rhs_column <= (_SHALLOW if direct else _SHALLOW // 2) and n >= 4 * column_unit
-    shallow &= out.strides[-1] == out.element.size
+    shallow &= problem.fold.axis == -1 if problem.fold else out.strides[-1] == out.element.size
     sideways = shallow or all(m == method.tile_rows for method in methods)
     alone = len(methods) == 1 and problem.matrices == 1 and max(m, n) <= SMALL_SIDE
     fits = max(m * lhs_chunk, n * rhs_chunk) <= _SHARE
@@ -95,17 +93,17 @@ def choose_blocks(
         most_columns = min(most_columns, caches.l2 // 2 // (rows * sum_bytes))
     columns = _fit(n, most_columns, column_unit)
 
-    downwards = holds_rhs and m > rows
+    downwards = holds_rhs and m > rows and not problem.fold
     if lhs_whole and not downwards and n > columns and lhs_whole * row_unit * 8 <= _SHARE:
         rows = _fit(m, min(rows, _SHARE // lhs_whole), row_unit)
 
     wanted = max(
-        cycles / _LONGEST_ITEM,
+        cycles / LONGEST_ITEM,
         min(TASKS_PER_THREAD * threads, cycles / _SHORTEST_ITEM) if threads > 1 else 1,
     )
     # Thinner blocks cost nothing in the direction in which items follow each other. Otherwise an
     # operand is read or staged again, which is only worth it to give every thread a block.
-    least = max(threads, cycles / _LONGEST_ITEM)
+    least = max(threads, cycles / LONGEST_ITEM)
     if any(method.streams for method in methods):
         wanted = least
 
@@ -133,6 +131,15 @@ def choose_blocks(
         0 < lhs_whole * rows <= _SHARE and not downwards and (n > columns or problem.matrices > 1)
     )
     return Blocking(rows, columns, downwards, holds_lhs, holds_rhs, sideways=sideways)
+
+
+def block_units(problem: Problem, methods: Sequence[Method]) -> tuple[int, int]:
+    """The numbers of rows and of columns at whose multiples a block may start."""
+    rows = math.lcm(
+        *(method.tile_rows for method in methods),
+        *(min(p.lhs.layout.width, 16) for p in problem.products if p.lhs.layout),
+    )
+    return rows, math.lcm(*(method.tile_columns * method.span for method in methods))
 
 
 def _whole(depth: int, method: Method, chunk_bytes: int) -> int:

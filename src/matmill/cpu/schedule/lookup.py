@@ -58,10 +58,10 @@ class Lookup(NamedTuple):
         return threads_for(self.cycles, self.thread_limit)
 
 
-def plan_check(count: int, entries: int) -> Lookup:
+def plan_check(count: int, entries: int, wraps: bool) -> Lookup:
     """On one thread, so that the first bad index is the one that is reported."""
     indices = Axis(count, (0, WORD, WORD))
-    return Lookup(Checker(BASELINE), entries, 0, (), indices, _STILL, _CYCLES_PER_INDEX, 1)
+    return Lookup(Checker(BASELINE, wraps), entries, 0, (), indices, _STILL, _CYCLES_PER_INDEX, 1)
 
 
 def plan_pick(

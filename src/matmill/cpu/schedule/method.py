@@ -15,7 +15,7 @@ from matmill.formats.header import Layout
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.types import Type, f16, f32, i8
-from matmill.layout.axes import CACHE_LINE, ceil_div, round_up
+from matmill.layout.axes import CACHE_LINE, ceil_div, even_share, round_up
 from matmill.targets.host import Caches
 from matmill.targets.target import Dot, Target
 
@@ -103,7 +103,7 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
                 in_place = not (_widens_slowly(rhs.element, dot, target) and m >= _WORTH_WIDENING)
                 layout = rhs.layout if in_place else staged
     else:
-        staged = staged._replace(width=lanes * _even_share(vectors, target.panel_vectors))
+        staged = staged._replace(width=lanes * even_share(vectors, target.panel_vectors))
         dense = rhs.is_raw and (n == 1 or rhs.view.strides[-1] == rhs.view.element.size)
         edge_is_cheap = n % lanes == 0 or m <= 4 or target.isa.masks_loads(rhs.view.element.bits)
         like_a_panel = small_rhs or abs(rhs.depth_stride) <= staged.width * dot.rhs.size
@@ -155,7 +155,7 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
     return Method(
         dot,
         inner=False,
-        tile_rows=_even_share(m, most_rows),
+        tile_rows=even_share(m, most_rows),
         rhs=layout,
         tile_columns=layout.width,
         stage_lhs=stage_lhs,
@@ -177,8 +177,8 @@ def _inner(product: Product, m: int, n: int, dot: Dot, target: Target) -> Method
             None if dense else plan_stage(factor, view.strides[axis], Panels(wanted, 1), target)
         )
     stage_lhs, stage_rhs = stages
-    columns = _even_share(n, target.panel_vectors)
-    rows = _even_share(m, _MAX_TILE_ROWS if columns == 1 else 4)
+    columns = even_share(n, target.panel_vectors)
+    rows = even_share(m, _MAX_TILE_ROWS if columns == 1 else 4)
     chunk, segment = _cut(k, _INNER_CHUNK // dot.lhs.size, n if product.rhs.layout else max(m, n))
 
     steps = ceil_div(k, target.lanes(dot.accumulator) * dot.depth)
@@ -205,7 +205,7 @@ def _coded(product: Product, format: Blocks, m: int, n: int, target: Target) -> 
     return Method(
         dot,
         inner=False,
-        tile_rows=_even_share(m, most_rows),
+        tile_rows=even_share(m, most_rows),
         rhs=format,
         tile_columns=vectors * lanes,
         stage_lhs=stage,
@@ -222,15 +222,10 @@ def _widens_slowly(element: Type, dot: Dot, target: Target) -> bool:
     return in_software or (element.is_integer and dot.rhs.is_float)
 
 
-def _even_share(total: int, most: int) -> int:
-    """The size of the parts when `total` is cut into as few as possible, and as evenly."""
-    return ceil_div(total, ceil_div(total, most))
-
-
 def _cut(depth: int, longest: int, side: int, unit: int = 16) -> tuple[int, int]:
     """The lengths of a chunk and of a segment, which is whole chunks."""
     depth = max(depth, 1)
     segments = max(1, min(_MOST_SEGMENTS, depth // _SHORTEST_SEGMENT)) if side <= SMALL_SIDE else 1
     segment = ceil_div(depth, segments)
-    chunk = round_up(_even_share(segment, longest), unit)
+    chunk = round_up(even_share(segment, longest), unit)
     return chunk, round_up(segment, chunk)

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from matmill.expr.expression import Expression
+from matmill.expr.folds import Fold
 from matmill.formats.elements import flipped
 from matmill.formats.header import Layout
 from matmill.jit.types import Type, i8
@@ -83,6 +84,8 @@ class Problem(NamedTuple):
     operands: tuple[View, ...]
     outputs: tuple[View, ...]
     expression: Expression
+    #: Its axis counts from the end. Along it, the output of a fold has that fold's results.
+    fold: Fold | None = None
 
     @property
     def rows(self) -> int:
@@ -97,6 +100,12 @@ class Problem(NamedTuple):
         return math.prod(self.shape[:-2])
 
     @property
+    def folded_outputs(self) -> list[bool]:
+        """For each output, whether it has the results of a fold that its job cannot use."""
+        folds = self.expression.folds if self.fold and self.fold.kind != "rows" else ()
+        return [result in folds for result in self.expression.results]
+
+    @property
     def surveys(self) -> list[tuple[Surveyed, bool]]:
         """In the expression's order, each with whether it gives a value for each row."""
         sides = [(p.lhs.surveyed, True) for p in self.products]
@@ -108,7 +117,8 @@ class Problem(NamedTuple):
         axes = self._axes()
         swapped = self._over([*axes[:-2], axes[-1], axes[-2]])
         return swapped._replace(
-            products=tuple(p._replace(lhs=p.rhs, rhs=p.lhs) for p in swapped.products)
+            products=tuple(p._replace(lhs=p.rhs, rhs=p.lhs) for p in swapped.products),
+            fold=self.fold and self.fold._replace(axis=-3 - self.fold.axis),
         )
 
     def simplified(self) -> "Problem":
@@ -117,10 +127,9 @@ class Problem(NamedTuple):
             return self
         *batch, rows, columns = axes = self._axes()
         if not self.products:
-            axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1])))
-            return self._over([Axis(1, (0,) * len(rows.strides))] * (2 - len(axes)) + axes)
+            return self._in_memory_order(axes)
         batch = merge_axes(batch)
-        if not any(
+        if not (self.fold and self.fold.axis == -2) and not any(
             p.lhs.in_panels or (p.lhs.gather and p.lhs.gather.line_run) for p in self.products
         ):
             for axis in sorted(batch, key=lambda axis: abs(axis.strides[0])):
@@ -129,6 +138,16 @@ class Problem(NamedTuple):
                     (rows,) = merge_axes([axis, rows])
                     batch.remove(axis)
         return self._over([*batch, rows, columns])
+
+    def _in_memory_order(self, axes: list[Axis]) -> "Problem":
+        """A fold's axis stays apart, and goes where its kernel wants it."""
+        fold, still = self.fold, Axis(1, (0,) * len(axes[0].strides))
+        folded = [axes.pop(fold.axis)] if fold else []
+        axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1])))
+        axes = [still] * (2 - len(axes) - len(folded)) + axes
+        if fold and fold.kind == "columns":
+            return self._over([*axes[:-1], *folded, axes[-1]])._replace(fold=fold._replace(axis=-2))
+        return self._over(axes + folded)._replace(fold=fold and fold._replace(axis=-1))
 
     def _axes(self) -> list[Axis]:
         factors = [
@@ -153,4 +172,5 @@ class Problem(NamedTuple):
             tuple(map(view, self.operands)),
             tuple(map(view, self.outputs)),
             self.expression,
+            self.fold,
         )

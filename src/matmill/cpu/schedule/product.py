@@ -1,19 +1,26 @@
 """The plan for a whole problem: its orientation, methods, blocks and finish."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from matmill.cpu.kernels.column_totals import ColumnTotals
 from matmill.cpu.kernels.finish import Finish
+from matmill.cpu.kernels.row_totals import RowTotals
+from matmill.cpu.kernels.selector import Selector
 from matmill.cpu.schedule.blocking import Blocking, choose_blocks
+from matmill.cpu.schedule.folding import fold_blocks, selection_cycles
 from matmill.cpu.schedule.method import Method, choose_method
 from matmill.cpu.schedule.problem import Problem, View
 from matmill.cpu.schedule.tasks import threads_for
 from matmill.formats.strided import Strided
+from matmill.layout.axes import ceil_div
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
 _BYTES_PER_CYCLE = 16
 _CYCLES_PER_MATRIX = 40
+
+AnyFinish: TypeAlias = Finish | RowTotals | ColumnTotals | Selector
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Plan:
     methods: tuple[Method, ...]
     blocks: Blocking
     #: None if the dot kernel stores the result itself.
-    finish: Finish | None
+    finish: AnyFinish | None
     #: Whether the finish runs down the columns, as the output lies.
     turned: bool
     #: Whether the dot kernel's tiles are the matrices of the last batch axis.
@@ -35,6 +42,14 @@ class Plan:
     cycles: float
     #: For each product whose lhs was staged beforehand, by its number, the slot that brings it.
     staged_before: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def strips(self) -> int:
+        """In how many the best of a row are selected."""
+        if not (self.problem.fold and self.blocks.strip):
+            return 1
+        axis = self.problem.fold.axis
+        return ceil_div(self.problem.shape[axis], self.blocks.strip * self.blocks[:2][axis])
 
 
 class _Candidate(NamedTuple):
@@ -52,7 +67,8 @@ def plan_product(problem: Problem, target: Target, caches: Caches, thread_limit:
     if packed:
         orientations = [packed[0].rhs.layout is None]
     else:
-        orientations = [False, True] if problem.products else [False]
+        is_free = problem.products and not (problem.fold and problem.fold.kind == "rows")
+        orientations = [False, True] if is_free else [False]
     candidates = [_consider(problem, transposed, target, caches) for transposed in orientations]
     cycles, transposed, problem, methods, direct, turned = min(candidates, key=lambda c: c.cycles)
 
@@ -61,9 +77,11 @@ def plan_product(problem: Problem, target: Target, caches: Caches, thread_limit:
     if stacked:
         matrices = max(1, int(4_000 * problem.matrices / cycles))
         blocks = Blocking(problem.rows * min(matrices, problem.shape[-3]), methods[0].tile_columns)
+    elif problem.fold:
+        blocks = fold_blocks(problem, methods, threads, cycles, caches)
     else:
         blocks = choose_blocks(problem, methods, direct, threads, cycles, caches)
-    finish = None if direct else _finish(problem, turned, target)
+    finish = None if direct else finish_for(problem, turned, target)
     return Plan(
         target,
         problem,
@@ -86,6 +104,8 @@ def _consider(problem: Problem, transposed: bool, target: Target, caches: Caches
     direct = len(methods) == 1 and _stores_directly(problem, methods[0])
     *_, row_stride, column_stride = map(abs, problem.outputs[0].strides)
     turned = bool(methods) and not direct and m > 1 and (n == 1 or row_stride < column_stride)
+    if problem.fold:
+        turned = bool(methods) and problem.fold.axis == -2
 
     moved = m * n * sum(view.element.size for view in (*problem.operands, *problem.outputs))
     for product in problem.products:
@@ -97,6 +117,8 @@ def _consider(problem: Problem, transposed: bool, target: Target, caches: Caches
         lines, length = (n, m) if turned else (m, n)
         vectors = lines * (1 + length * 4 // target.vector_bytes)
         cycles += vectors * (problem.expression.cost + (8 if turned else 0))
+        if problem.fold and problem.fold.kind == "best":
+            cycles += lines * selection_cycles(problem.fold.size, length)
     return _Candidate(cycles * problem.matrices, transposed, problem, methods, direct, turned)
 
 
@@ -127,7 +149,7 @@ def _is_one_tile(problem: Problem, method: Method) -> bool:
     return not staged and whole and problem.rows == method.tile_rows
 
 
-def _finish(problem: Problem, turned: bool, target: Target) -> Finish:
+def finish_for(problem: Problem, turned: bool, target: Target) -> AnyFinish:
     def access(view: View) -> Strided:
         return Strided.of(view.element, view.strides[-2 if turned else -1], view.swapped)
 
@@ -137,4 +159,13 @@ def _finish(problem: Problem, turned: bool, target: Target) -> Finish:
         for surveyed, of_rows in problem.surveys
     ]
     inputs = (*sums, *surveys, *map(access, problem.operands))
-    return Finish(target, problem.expression, inputs, tuple(map(access, problem.outputs)))
+    outputs, fold = tuple(map(access, problem.outputs)), problem.fold
+    if fold is None:
+        return Finish(target, problem.expression, inputs, outputs)
+    if fold.ranking:
+        return Selector(target, problem.expression, inputs, outputs, fold.ranking, fold.size == 1)
+    if fold.kind == "columns":
+        return ColumnTotals(target, problem.expression, inputs, outputs)
+    pairs = zip(outputs, problem.folded_outputs, strict=True)
+    outputs = tuple(x._replace(spacing="uniform") if folded else x for x, folded in pairs)
+    return RowTotals(target, problem.expression, inputs, outputs)

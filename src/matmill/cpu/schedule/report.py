@@ -6,6 +6,7 @@ from typing import TypeAlias
 from matmill.cpu.drivers.picker import Checker, Picker
 from matmill.cpu.kernels.block_stage import QuantizeGroups
 from matmill.cpu.kernels.stage import Stage
+from matmill.cpu.schedule.attention import AttentionPlan
 from matmill.cpu.schedule.dots import dot_kernels
 from matmill.cpu.schedule.lookup import Lookup
 from matmill.cpu.schedule.problem import Factor
@@ -18,11 +19,11 @@ from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
 from matmill.layout.axes import ceil_div
 
-AnyPlan: TypeAlias = Plan | Tiling | Sweep | Lookup
+AnyPlan: TypeAlias = Plan | Tiling | Sweep | Lookup | AttentionPlan
 
 
 def facts(plan: AnyPlan) -> list[tuple[str, str]]:
-    if isinstance(plan, Sweep | Lookup):
+    if isinstance(plan, Sweep | Lookup | AttentionPlan):
         return [_gist(plan), ("threads", str(plan.threads))]
     if isinstance(plan, Tiling):
         mover = plan.mover
@@ -67,17 +68,26 @@ def facts(plan: AnyPlan) -> list[tuple[str, str]]:
 
 def summary(plan: AnyPlan) -> str:
     """One line."""
-    if isinstance(plan, Sweep | Lookup):
+    if isinstance(plan, Sweep | Lookup | AttentionPlan):
         return " ".join(_gist(plan))
     if isinstance(plan, Tiling):
         return str(plan.permutation)
     problem = plan.problem
     size = " x ".join(map(str, problem.shape))
     depths = ", ".join(str(product.depth) for product in problem.products)
-    return f"product {size}, k = {depths}" if depths else f"element-wise {size}"
+    work = f"product {size}, k = {depths}" if depths else f"element-wise {size}"
+    if fold := problem.fold:
+        return f"{work}, " + (f"the best {fold.size}" if fold.ranking else f"totals of {fold.kind}")
+    return work
 
 
-def _gist(plan: Sweep | Lookup) -> tuple[str, str]:
+def _gist(plan: Sweep | Lookup | AttentionPlan) -> tuple[str, str]:
+    if isinstance(plan, AttentionPlan):
+        outer, heads, queries, keys, depth, *_ = plan.problem
+        if plan.driver.joins:
+            return "join", f"the shares of {math.prod(outer) * heads * queries} rows"
+        size = f"{math.prod(outer)} x {heads} heads, {queries} queries, {keys} keys, d = {depth}"
+        return "attend", size + f", in {plan.shares} shares of the keys" * (plan.shares > 1)
     if isinstance(plan, Sweep):
         lines = f"{math.prod(plan.transfer.shape[:-2]) * len(plan.lines)} lines"
         size = f"{lines} of {plan.transfer.shape[-1]}"
@@ -93,6 +103,9 @@ def _gist(plan: Sweep | Lookup) -> tuple[str, str]:
 
 def kernels(plan: AnyPlan) -> list[Kernel]:
     """The dot kernels, then those that stage and finish."""
+    if isinstance(plan, AttentionPlan):
+        needed = *plan.score_dots, *plan.value_dots, plan.stage_k, plan.stage_v, plan.driver
+        return [kernel for kernel in needed if kernel is not None]
     if isinstance(plan, Sweep):
         return [plan.kernel]
     if isinstance(plan, Lookup):

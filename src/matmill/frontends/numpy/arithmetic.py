@@ -7,7 +7,7 @@ import numpy as np
 
 from matmill.expr.rounding import ROUNDINGS
 from matmill.formats.elements import DType, has_element
-from matmill.graph import elementwise, stores
+from matmill.graph import elementwise, powers, stores
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.operands import kind_of, result_type
 from matmill.graph.orders import strides_like
@@ -51,8 +51,10 @@ def ufunc(function: np.ufunc, graph: Graph, /, *operands: Any, out: Any = None) 
 def power(
     like: Callable[..., Any], graph: Graph, x: Any, exponent: Any, /, out: Any = None
 ) -> Tensor:
-    _check_some_tensor(x)
-    return delivered(graph, elementwise.power(graph, like, x, exponent), out)
+    _check_some_tensor(x, exponent)
+    if out is not None and type(exponent) is Tensor:  # NumPy minds the type before the shapes.
+        _target(out, result_type(like, kind_of(x), kind_of(exponent)))
+    return delivered(graph, powers.power(graph, like, x, exponent), out)
 
 
 def in_place(rule: Callable[..., Tensor], graph: Graph, x: Any, other: Any, /) -> Tensor:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.api import activations, channels, conv, einsum, matmul, permute, quantized
+from matmill.api import activations, channels, conv, einsum, matmul, permute, quantized, rows
 from matmill.expr.functions import FUNCTIONS
-from matmill.frontends.numpy import arithmetic, arranging, multiplying, outs
+from matmill.frontends.numpy import arithmetic, arranging, multiplying, outs, reducing
 from matmill.frontends.numpy.stand_ins import MATRICES_TRANSPOSED, TRANSPOSED
 from matmill.frontends.numpy.trees import leaves
-from matmill.graph import elementwise, lookups
+from matmill.graph import attention, elementwise, lookups
+from matmill.graph import rows as row_nodes
 from matmill.weights.packed import Packed
 
 _UFUNCS = {
@@ -24,6 +25,10 @@ _UFUNCS = {
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
     **{"eq": np.equal, "ne": np.not_equal, "lshift": np.left_shift, "rshift": np.right_shift},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+}
+_REDUCTIONS: dict[np.ufunc, Any] = {
+    **{np.add: np.sum, np.maximum: np.max, np.minimum: np.min},
+    **{np.logical_or: np.any, np.logical_and: np.all},
 }
 _VIEWS = "transpose swapaxes moveaxis squeeze expand_dims broadcast_to matrix_transpose unstack"
 _SPLITS = "split array_split hsplit vsplit"
@@ -48,7 +53,6 @@ class Rule(NamedTuple):
 def _rules() -> dict[Any, Rule]:
     rules: dict[Any, Rule] = {
         operator.pow: Rule(partial(arithmetic.power, operator.pow), [0]),
-        np.power: Rule(partial(arithmetic.power, np.power), [0]),
         operator.ipow: Rule(partial(arithmetic.in_place, partial(arithmetic.power, operator.pow))),
         np.where: Rule(elementwise.where, None),
         activations.apply: Rule(arithmetic.primitive, None),
@@ -89,10 +93,18 @@ def _rules() -> dict[Any, Rule]:
         einsum.einsum: Rule(multiplying.einsum),
         einsum.tensordot: Rule(multiplying.tensordot),
         conv.convolution: Rule(multiplying.conv),
+        rows.softmax: Rule(row_nodes.softmax),
+        rows.layer_norm: Rule(row_nodes.layer_norm, None),
+        rows.rms_norm: Rule(row_nodes.rms_norm, None),
+        rows.topk: Rule(row_nodes.topk),
+        rows.attention: Rule(attention.attention, ["scale", "lengths"]),
+        np.linalg.norm: Rule(reducing.norm),
+        np.linalg.vector_norm: Rule(reducing.vector_norm),
     }
     for name in FUNCTIONS:
         if isinstance(ufunc := getattr(np, name, None), np.ufunc):
             rules[ufunc] = Rule(partial(arithmetic.ufunc, ufunc), None)
+    rules[np.power] = Rule(partial(arithmetic.power, np.power), [0])
     for name, ufunc in _UFUNCS.items():
         rules[getattr(operator, f"__{name}__")] = rules[ufunc]
         if in_place := getattr(operator, f"__i{name}__", None):
@@ -109,6 +121,17 @@ def _rules() -> dict[Any, Rule]:
         rules[owner.ravel] = Rule(arranging.ravel)
         rules[owner.take] = Rule(arranging.take)
         rules[owner.dot] = Rule(multiplying.dot)
+        rules[owner.sum], rules[owner.mean] = Rule(reducing.total), Rule(reducing.mean)
+        for like in (np.var, np.std):
+            rules[getattr(owner, like.__name__)] = Rule(partial(reducing.spread, like))
+        for test in (np.any, np.all):
+            rules[getattr(owner, test.__name__)] = Rule(partial(reducing.truth, test))
+        for name in ("max", "min"):
+            rules[getattr(owner, name)] = Rule(partial(reducing.extreme, name))
+            rules[getattr(owner, f"arg{name}")] = Rule(partial(reducing.place, f"arg{name}"))
+    rules[np.amax], rules[np.amin] = rules[np.max], rules[np.min]
+    for ufunc, function in _REDUCTIONS.items():
+        rules[ufunc.reduce] = Rule(partial(reducing.reduce, rules[function].build))
     return rules
 
 

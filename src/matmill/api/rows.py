@@ -1,0 +1,150 @@
+"""Operations on whole rows. They work on arrays, and inside `fuse`.
+
+Half types are computed in float32 and rounded once. A row's result depends neither on the other
+rows nor on the number of threads.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from matmill.api.prepared import Request, run
+from matmill.arguments import as_array, as_output, deferrable
+from matmill.formats.elements import Array
+from matmill.graph import rows
+from matmill.graph.attention import attention as attention_node
+from matmill.graph.nodes import Graph, Number, Tensor
+
+#: A request's one float, whose value the graph does not depend on.
+_FACTOR = Number(0, 0.0)
+
+
+@deferrable
+def softmax(x: Any, axis: int = -1) -> Any:
+    """exp(x), scaled so that it sums to 1 along `axis`."""
+    return _results("softmax", softmax_request(x, axis))[0]
+
+
+@deferrable
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
+    return _results("layer_norm", layer_norm_request(x, weight, bias, eps))[0]
+
+
+@deferrable
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
+    """x / sqrt(mean(x**2) + eps) * weight, over the last axis."""
+    return _results("rms_norm", rms_norm_request(x, weight, eps))[0]
+
+
+@deferrable
+def topk(x: Any, k: int, *, largest: bool = True) -> tuple[Any, Any]:
+    """The `k` largest or smallest values along the last axis, and their int64 indices.
+
+    The best comes first. A tie goes to the lower index, and NaN counts as the largest. Under
+    `fuse`, `topk(q @ w, k)` never stores the scores.
+    """
+    values, indices = _results("topk", topk_request(x, k, largest=largest))
+    return values, indices
+
+
+@deferrable
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    lengths: Any = None,
+    out: Any = None,
+) -> Any:
+    """softmax(q @ k.mT * scale) @ v, without storing the scores. A row with no key gives zeros.
+
+    Args:
+        q: (..., heads, queries, d).
+        k, v: (..., groups, keys, d) and (..., groups, keys, dv). Each group serves heads / groups
+            neighbouring heads.
+        mask: Broadcasts against (..., heads, queries, keys). A bool keeps the keys where it is
+            true, and a float is added to the scores.
+        causal: A query sees no later key. The last query is aligned with the last key that counts.
+        scale: By default d ** -0.5.
+        lengths: Integers that broadcast against `...`. Only so many keys count, and the rest are
+            not read. They are read at run time, so new ones need no new plan.
+        out: Where to store the result. It may overlap the inputs.
+    """
+    options = {"mask": mask, "causal": causal, "scale": scale, "lengths": lengths, "out": out}
+    (result,) = _results("attention", attention_request(q, k, v, **options))
+    return result if out is None else out
+
+
+def softmax_request(x: Any, axis: int = -1) -> Request:
+    return Request(_softmax, (operator.index(axis),), (as_array(x),))
+
+
+def layer_norm_request(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Request:
+    arrays = as_array(x), _optional(weight), _optional(bias)
+    return Request(_layer_norm, (), arrays, (float(eps),))
+
+
+def rms_norm_request(x: Any, weight: Any = None, eps: float = 1e-6) -> Request:
+    return Request(_rms_norm, (), (as_array(x), _optional(weight)), (float(eps),))
+
+
+def topk_request(x: Any, k: int, *, largest: bool = True) -> Request:
+    array = as_array(x)
+    return Request(_topk, (operator.index(k), bool(largest)), (array,))
+
+
+def attention_request(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    lengths: Any = None,
+    out: Any = None,
+) -> Request:
+    arrays = as_array(q), as_array(k), as_array(v), _optional(mask), _optional(lengths)
+    target = None if out is None else as_output("attention", out)
+    numbers = () if scale is None else (float(scale),)
+    return Request(_attention, (bool(causal), bool(numbers)), (*arrays, target), numbers)
+
+
+def _optional(x: Any) -> Array | None:
+    return None if x is None else as_array(x)
+
+
+def _results(function: str, request: Request) -> Sequence[Any]:
+    results: Sequence[Any] | None = run(*request)
+    if results is None:
+        types = ", ".join(str(x.dtype) for x in request.arguments if x is not None)
+        raise TypeError(f"{function}: it has no kernel for {types}")
+    return results
+
+
+def _softmax(graph: Graph, tensors: list[Any], axis: int) -> list[Tensor]:
+    return [rows.softmax(graph, tensors[0], axis)]
+
+
+def _layer_norm(graph: Graph, tensors: list[Any]) -> list[Tensor]:
+    x, weight, bias = tensors
+    return [rows.layer_norm(graph, x, weight, bias, _FACTOR)]
+
+
+def _rms_norm(graph: Graph, tensors: list[Any]) -> list[Tensor]:
+    x, weight = tensors
+    return [rows.rms_norm(graph, x, weight, _FACTOR)]
+
+
+def _topk(graph: Graph, tensors: list[Any], k: int, largest: bool) -> Sequence[Tensor]:
+    return rows.topk(graph, tensors[0], k, largest=largest)
+
+
+def _attention(graph: Graph, tensors: list[Any], causal: bool, is_scaled: bool) -> list[Tensor]:
+    q, k, v, mask, lengths, out = tensors
+    options = {"mask": mask, "causal": causal, "lengths": lengths, "out": out}
+    return [attention_node(graph, q, k, v, scale=_FACTOR if is_scaled else None, **options)]

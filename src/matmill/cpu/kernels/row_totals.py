@@ -1,0 +1,212 @@
+"""The finish for an expression with totals along its rows, such as a softmax."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from matmill.cpu.kernels.block import FINISH, Block, Row
+from matmill.cpu.kernels.finish import CHAINS
+from matmill.expr.expression import Expression
+from matmill.expr.folds import join, neutral
+from matmill.expr.passes import MOST_KEPT, Pass, cheapened, constant_in_rows, passes
+from matmill.formats.strided import Strided
+from matmill.jit.function import Function, Signature, Variable
+from matmill.jit.isa import Isa
+from matmill.jit.records import WORD
+from matmill.jit.types import Type, boolean, f32, i32
+from matmill.jit.values import Value
+from matmill.jit.vectors import Count, first_lanes, halved, join_lanes, sweep, sweep_abreast
+from matmill.layout.axes import CACHE_LINE, round_up
+from matmill.targets.target import Target
+
+#: Vectors of partial totals, enough for two pipelines. The bits of a sum depend on it.
+_ABREAST = 4
+#: A partial total starts afresh after so many steps, which bounds the error of a long sum.
+_RUN = 16
+#: Short rows go through each pass together, as long as they have no more elements than this.
+_BAND = 2048
+
+
+def kept_bytes(columns: int) -> int:
+    """The memory of its own that the kernel needs."""
+    return MOST_KEPT * WORD * 2 * max(_BAND, round_up(columns, CACHE_LINE))
+
+
+class RowTotals(NamedTuple):
+    """A uniform output has one value for each row. Nothing is stored before the last pass."""
+
+    target: Target
+    expression: Expression
+    inputs: tuple[Strided, ...]
+    outputs: tuple[Strided, ...]
+
+    @property
+    def isa(self) -> Isa:
+        return self.target.isa
+
+    @property
+    def signature(self) -> Signature:
+        return FINISH
+
+    def generate(self, fn: Function) -> None:
+        uniform = [number for number, x in enumerate(self.inputs) if x.spacing == "uniform"]
+        expression = cheapened(self.expression, uniform)
+        block = Block(fn, expression, self.inputs, self.outputs)
+        height = (block.columns.like(_BAND) // block.columns).at_least(1)
+        height = height.at_most(self.target.lanes(f32))
+        with fn.loop(block.rows, step=height) as first:
+            band = _Band(block, self.target, first, (block.rows - first).at_most(height))
+            band.run(constant_in_rows(expression, uniform))
+
+
+class _Band:
+    """Some rows. What has one value for each row is computed in vectors, with a lane for each."""
+
+    def __init__(self, block: Block, target: Target, first: Value, rows: Value) -> None:
+        self.fn, self.block, self.terms = block.fn, block, block.expression.terms
+        self.target, self.lanes, self.first, self.rows = target, target.lanes(f32), first, rows
+        self.per_row: set[int] = set()
+        self.vectors: dict[int, Value] = {}
+        #: For each term that a pass keeps, where.
+        self.kept: dict[int, Value] = {}
+        self.pitch = (block.columns + (self.lanes - 1)) & -self.lanes
+
+    def run(self, per_row: set[int]) -> None:
+        block, self.per_row = self.block, per_row
+        spread = {n: x for n, x in block.results.items() if block.operands[n].spacing != "uniform"}
+        *totalling, last = passes(block.expression, per_row, list(spread.values()))
+        for each in totalling:
+            self._total(each, looks_ahead=each is totalling[-1] and bool(spread))
+        if spread:
+            self._store(last, spread)
+        # After the rest, since such an output may lie on an input that the rest reads.
+        single = {number: term for number, term in block.results.items() if number not in spread}
+        for number, vector in zip(single, self._across(list(single.values())), strict=True):
+            output = block.operands[number]._replace(spacing="spaced")
+            place = block.start(number, self.first), block.strides[number].row
+            output.store(self.fn, *place, vector, self.rows)
+
+    def _total(self, each: Pass, looks_ahead: bool) -> None:
+        fn, lanes, columns = self.fn, self.lanes, self.block.columns
+        names = [self.terms[total].name for total in each.totals]
+        types = [self.terms[total].type.vector(lanes) for total in each.totals]
+        joins = [partial(join, name) for name in names]
+        tables = [fn.stack(lanes * type.size) for type in types]
+        start_row = self._prepare(each)
+
+        def fresh(abreast: int) -> list[Variable]:
+            return [
+                fn.variable(fn.constant(type.vector(abreast * lanes), neutral(name, type)))
+                for name, type in zip(names, types, strict=True)
+            ]
+
+        with fn.loop(self.rows) as number:
+            row, evaluate = start_row(number)
+
+            def include(into: list[Variable], column: Value, count: Count) -> None:
+                values = evaluate(column, into[0].value.type.lanes, count, {})
+                for total, name, x in zip(into, names, values, strict=True):
+                    if count is not None:
+                        x = first_lanes(fn, lanes, count).select(x, neutral(name, x.type))
+                    total.value = join(name, total.value, x)
+
+            totals, wide = fresh(1), _ABREAST * lanes
+            done = columns - columns % wide
+            with fn.loop(done, step=_RUN * wide) as first:
+                parts = fresh(_ABREAST)
+                with fn.loop((first + _RUN * wide).at_most(done), start=first, step=wide) as column:
+                    include(parts, column, None)
+                    if looks_ahead:
+                        self._prefetch(row, column, wide)
+                for total, part, both in zip(totals, parts, joins, strict=True):
+                    total.value = both(total.value, halved(part.value, lanes, both))
+            sweep(fn, columns, lanes, partial(include, totals), start=done)
+            for table, type, total in zip(tables, types, totals, strict=True):
+                (table + number * type.size).store(total.value)
+
+        for position, table, type, both in zip(each.totals, tables, types, joins, strict=True):
+            # The lanes that have no row repeat the last, since leftovers might be slow to work on.
+            numbers = [(self.rows - 1).at_most(lane) for lane in range(lanes)]
+            rows = [(table + number * type.size).load(type) for number in numbers]
+            (self.vectors[position],) = join_lanes(rows, both)
+
+    def _store(self, last: Pass, outputs: dict[int, int]) -> None:
+        block, start_row = self.block, self._prepare(last)
+        needed = block.expression.needed_for(last.wanted, {*self.per_row, *self.kept})
+        is_long = sum(self.terms[position].cost for position in needed) >= CHAINS.stop
+        with self.fn.loop(self.rows) as number:
+            _, evaluate = start_row(number)
+
+            def store(column: Value, lanes: int, count: Count) -> None:
+                evaluate(column, lanes, count, outputs)
+
+            abreast = 1 if is_long or block.has_gaps else _ABREAST
+            sweep_abreast(self.fn, block.columns, self.lanes, abreast, store)
+
+    def _prepare(self, each: Pass) -> Callable[[Value], tuple[Row, Callable[..., list[Value]]]]:
+        """Compute what the pass needs of each row. Gives what starts the pass on one row."""
+        fn, block, earlier = self.fn, self.block, dict(self.kept)
+        needed = block.expression.needed_for(each.wanted, {*self.per_row, *earlier})
+        shared = [x for x in needed if x in self.per_row and self.terms[x].arguments]
+        tables = {}
+        for position, vector in zip(shared, self._across(shared), strict=True):
+            tables[position] = fn.stack(self.lanes * WORD)
+            tables[position].store(vector.cast(self._stored_type(position)))
+        for position in each.kept:
+            memory = block.addresses[len(block.operands)].value
+            self.kept[position] = memory + len(self.kept) * self.rows * self.pitch * WORD
+
+        def start_row(number: Value) -> tuple[Row, Callable[..., list[Value]]]:
+            row = Row(block, self.first + number)
+            scalars = {x: self._read(x, table, number, 1) for x, table in tables.items()}
+
+            def evaluate(
+                column: Value, lanes: int, count: Count, stored: dict[int, int]
+            ) -> list[Value]:
+                index = number * self.pitch + column
+                known = {x: scalar.splat(lanes) for x, scalar in scalars.items()}
+                known |= {x: self._read(x, at, index, lanes) for x, at in earlier.items()}
+                wanted = [*each.kept, *each.wanted]
+                values = row.evaluate(wanted, stored, (column, lanes, count), known)
+                for position, value in zip(each.kept, values, strict=False):
+                    type = self._stored_type(position)
+                    (self.kept[position] + index * type.size).store(value.cast(type))
+                return values[len(each.kept) :]
+
+            return row, evaluate
+
+        return start_row
+
+    def _across(self, wanted: list[int]) -> list[Value]:
+        """Terms that have one value for each row."""
+        block = self.block
+
+        def load(number: int) -> Value:
+            operand, stride = block.operands[number], block.strides[number].row
+            start, lanes = block.start(number, self.first), self.lanes
+            vector = self.fn.variable(operand.load(self.fn, start, stride, lanes, None))
+            with self.fn.when(stride != 0):
+                spaced = operand._replace(spacing="spaced")
+                vector.value = spaced.load(self.fn, start, stride, lanes, self.rows)
+            return vector.value
+
+        needed = block.expression.needed_for(wanted, self.vectors)
+        values = block.expression.evaluate(self.fn, needed, self.lanes, load, self.vectors)
+        self.vectors.update(zip(needed, values, strict=True))
+        return [self.vectors[position] for position in wanted]
+
+    def _prefetch(self, row: Row, column: Value, lanes: int) -> None:
+        """The next band's inputs, or else memory would be idle in all passes but the first."""
+        for number, operand in enumerate(self.block.inputs):
+            if operand.spacing == "dense":
+                ahead = row.address(number, column) + self.rows * self.block.strides[number].row
+                for offset in range(0, lanes * operand.element.size, CACHE_LINE):
+                    (ahead + offset).prefetch(level=2)
+
+    def _read(self, position: int, memory: Value, index: Value, lanes: int) -> Value:
+        type = self._stored_type(position)
+        return (memory + index * type.size).load(type.vector(lanes)).cast(self.terms[position].type)
+
+    def _stored_type(self, position: int) -> Type:
+        type = self.terms[position].type
+        return i32 if type == boolean else type

@@ -1,0 +1,60 @@
+"""`x ** y`"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from matmill.formats.elements import DType, has_element
+from matmill.graph import elementwise, folds, lookups
+from matmill.graph.nodes import Graph, Tensor, Unsupported
+from matmill.graph.operands import kind_of, result_type, sample
+from matmill.jit.types import i32
+
+#: Whole powers up to this are products. Each product adds to the error.
+_LARGEST_BY_SQUARING = 8
+_NEGATIVE = "Integers to negative integer powers are not allowed."
+
+
+def power(graph: Graph, like: Callable[..., Any], x: Any, exponent: Any) -> Tensor:
+    """`like` is the operator or the ufunc, whose types may differ."""
+    if type(exponent) is Tensor:
+        dtype = result_type(like, kind_of(x), kind_of(exponent))
+        if dtype.kind == "i" and exponent.dtype.kind == "i" and (type(x) is not Tensor or x.size):
+            _refuse_negative(graph, exponent)
+    else:
+        kind_of(exponent)
+        with np.errstate(all="ignore"):
+            dtype = like(sample(kind_of(x)), exponent).dtype
+        if not has_element(dtype):
+            raise Unsupported
+        if abs(exponent) == 0.5 or abs(exponent) in range(1, _LARGEST_BY_SQUARING + 1):
+            return _by_steps(graph, x, exponent, dtype)
+    return _step(graph, "power", dtype, x, exponent)
+
+
+def _by_steps(graph: Graph, x: Tensor, exponent: Any, dtype: DType) -> Tensor:
+    if abs(exponent) == 0.5:
+        base = x
+        if exponent < 0:  # Unlike a root, this power takes -0 for 0 and -inf for inf.
+            is_lowest = elementwise.ufunc(graph, np.equal, x, -np.inf, in_place=True)
+            base = _step(graph, "where", dtype, is_lowest, np.inf, _step(graph, "add", dtype, x, 0))
+        result = _step(graph, "sqrt", dtype, base)
+    else:
+        result = _step(graph, "positive", dtype, x)
+        for bit in f"{int(abs(exponent)):b}"[1:]:
+            result = _step(graph, "square", dtype, result)
+            result = _step(graph, "multiply", dtype, result, x) if bit == "1" else result
+    return _step(graph, "reciprocal", dtype, result) if exponent < 0 else result
+
+
+def _step(graph: Graph, operation: str, dtype: DType, *operands: Any) -> Tensor:
+    return elementwise.apply(
+        graph, operation, elementwise.typing(operation, dtype, dtype), operands
+    )
+
+
+def _refuse_negative(graph: Graph, exponents: Tensor) -> None:
+    is_negative = elementwise.ufunc(graph, np.less, exponents, 0)
+    found = folds.total(graph, "max", is_negative, range(exponents.ndim), i32)
+    lookups.checked(graph, found, lookups.Bounds(1, _NEGATIVE, ValueError))
