@@ -18,6 +18,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
+from definitions import attention
 from memory import between_protected_pages, ggml_blocks
 
 import matmill as mm
@@ -183,6 +184,71 @@ class Case:
         check(_moves(table, indices, out, axis), joined)
         check(out, expected)
 
+    def reduction(self):
+        rank = self._pick(1, 2, 2, 3)
+        shape = [self._length(self._pick(90, 90, 90000 ** (1 / rank))) or 1 for _ in range(rank)]
+        x, name = self._small(shape, self._pick("f4", "f8", "i1", "u2")), self._pick(*_REDUCTIONS)
+        axes = tuple(self.rng.permutation(rank)[: self.rng.integers(rank + 1)].tolist())
+        axis = self._pick(None, int(self.rng.integers(rank)), None if "arg" in name else axes)
+        arguments = x, name, axis, self._pick(True, False)
+        for result, expected in zip(
+            _reduce(*arguments), _reduce.__wrapped__(*arguments), strict=True
+        ):
+            check(result, expected)
+
+    def rows(self):
+        shape = self._length(60), self._length(self._pick(300, 300, 40000)) or 1
+        x, weight = self._small(shape, self._pick(*FLOATS)), self._small(shape[1:], "f4")
+        wide = x.astype(float)
+        centred, powers = wide - wide.mean(1, keepdims=True), np.exp(wide)
+        for result, expected in [
+            (mm.softmax(x), powers / powers.sum(1, keepdims=True)),
+            (mm.softmax(x.T, 0).T, powers / powers.sum(1, keepdims=True)),
+            (mm.layer_norm(x, weight, eps=1), centred / (1 + wide.var(1)[:, None]) ** 0.5 * weight),
+            (mm.rms_norm(x, eps=1), wide / (1 + (wide**2).mean(1)[:, None]) ** 0.5),
+        ]:
+            check_close(result, expected)
+
+    def selection(self):
+        m, k, n = self._length(), self._length(), self._length(self._pick(300, 300, 30000))
+        dtype, largest = self._pick("f4", "f8", "i4"), self._pick(True, False)
+        a, b = self._small((m, k), dtype), self._small((k, n), dtype)
+        scores, count = a.astype(float) @ b, self._pick(1, self._length(n + 1))
+        searches = [
+            lambda: mm.topk(self._placed(scores), count, largest=largest),
+            lambda: _search(a, self._pick(b, self._packed(b)), count, largest),
+        ]
+        order = np.argsort(-scores if largest else scores, stable=True)[:, :count]
+        for search in searches:
+            if count > n:
+                np.testing.assert_raises(ValueError, search)
+                continue
+            values, indices = search()
+            check(indices, order)
+            check(values, np.take_along_axis(scores, order, 1))
+
+    def attention(self):
+        batch, groups, heads = self._pick((), (2,)), self._pick(1, 2), self._pick(1, 1, 3)
+        queries, keys, d, dv = (self._length(most) for most in (120, 900, 140, 140))
+        dtype, shape = self._pick(*FLOATS), (*batch, groups * heads, queries)
+        q = self._small((*shape, d), self._pick(dtype, "f4"))
+        k, v = (self._small((*batch, groups, keys, last), dtype) for last in (d, dv))
+        options = {"causal": self._pick(True, False)}
+        if self.rng.random() < 0.4:
+            spread = [self._pick(length, 1) for length in (*shape, keys)]
+            options["mask"] = self._small(spread, self._pick("?", "?", *FLOATS))
+        if self.rng.random() < 0.5:
+            lengths = self.rng.integers(0, keys + 1, batch) + self._pick(0, 0, 0, 1, -1, 2**40)
+            options["lengths"] = self._placed(np.asarray(lengths))
+        out = self._out((*shape, dv), self._pick("f4", "f8"))
+        if np.isin(options.get("lengths", 0), range(keys + 1)).all():
+            mm.attention(q, k, v, out=out, **options)
+            tolerance = 2e-2 if q.itemsize == k.itemsize == 2 else 2e-5
+            assert np.allclose(out, attention(q, k, v, **options), tolerance, tolerance)
+        else:
+            np.testing.assert_raises(ValueError, mm.attention, q, k, v, out=out, **options)
+            check(out, np.ones(out.shape))
+
     def permutation(self):
         rank = self._pick(1, 2, 2, 3, 3, 4, 6, 11)
         shape = [self._length(60000 ** (1 / rank)) + self._pick(0, 1, 1) for _ in range(rank)]
@@ -303,10 +369,19 @@ def _moves(table, indices, out, axis):
     return np.concatenate([picked, np.pad(picked, 1)[1:-1, 1:-1]], axis)
 
 
+_REDUCTIONS = ["sum", "max", "min", "any", "all", "argmax", "argmin"]
+_search = strictly(lambda a, b, count, largest: mm.topk(a @ b, count, largest=largest))
+
+
+@strictly
+def _reduce(x, name, axis, keepdims):
+    return [getattr(y, name)(axis, keepdims=keepdims) for y in (x, abs(x) - x.max(-1)[..., None])]
+
+
 _FUSED = [
     strictly(lambda a, b, other, s: (mm.relu((y := a @ b) + other), np.where(y > other, y, s))),
     strictly(lambda a, b, other, s: (mm.sigmoid(y := a @ b) * other, y * s - a @ b)),
-    mm.fuse(
+    strictly(
         lambda a, b, other, s: (np.clip(y := a @ b, -s, s), mm.gelu(y - y.sum() / 1e30) + other)
     ),
 ]
@@ -319,6 +394,12 @@ def check(result, expected):
         np.testing.assert_array_equal(
             result, np.asarray(expected).astype(result.dtype), strict=True
         )
+
+
+def check_close(result, expected):
+    tolerance = 1e-2 if result.itemsize == 2 else 1e-5
+    assert result.shape == expected.shape
+    assert np.allclose(result.astype(float), expected, tolerance, tolerance)
 
 
 def run(seed, first, count, operations=OPERATIONS):
