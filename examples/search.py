@@ -16,19 +16,20 @@ import numpy as np
 
 import matmill as mm
 
-DIMENSIONS, QUERIES_AT_ONCE, BATCHES = 128, 16, 8
+DIMENSIONS, QUERIES_AT_ONCE, BATCHES, NEIGHBOURS = 128, 16, 8, 10
 
 
-@mm.fuse
-def closeness(queries, vectors, squares):
-    """|q|**2 - |q - v|**2, exactly, in one pass over the vectors."""
-    return 2 * (queries @ vectors) - squares
+@mm.fuse(strict=True)
+def search(queries, vectors, squares):
+    """The largest of |q|**2 - |q - v|**2, exactly, in one pass and without storing the others."""
+    return mm.topk(2 * (queries @ vectors) - squares, NEIGHBOURS)
 
 
 def nearest(path, queries):
     """Runs in a worker. Loading maps the file, so all workers read the same pages."""
     index = mm.load(path)
-    return closeness(queries, index["vectors"], index["squares"]).argmax(axis=1)
+    _, indices = search(queries, index["vectors"], index["squares"])
+    return indices
 
 
 def main():
@@ -54,7 +55,7 @@ def main():
         start = time.perf_counter()
         found = np.array(list(pool.map(nearest, paths, queries)))
         each = (time.perf_counter() - start) / wanted.size
-    print(f"Found {(found == wanted).sum()} of {wanted.size} among {len(vectors)} vectors")
+    print(f"Found {(found[..., 0] == wanted).sum()} of {wanted.size} among {len(vectors)} vectors")
     print(f"{each * 1e3:.2f} ms for each query, in {arguments.processes} processes")
 
 

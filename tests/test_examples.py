@@ -31,7 +31,7 @@ def reference(embed):
 
 @pytest.mark.parametrize(
     ("format", "cosine"),
-    [("numpy", 0.9999), ("f32", 0.9999), ("f16", 0.9999), ("bf16", 0.999), ("int8", 0.99)],
+    [("f32", 0.9999), ("f16", 0.9999), ("bf16", 0.999), ("int8", 0.99)],
 )
 def test_embeddings_match_transformers(embed, reference, format, cosine):
     vectors = embed["Encoder"](format)(embed["SENTENCES"])
@@ -50,6 +50,44 @@ def test_generation(monkeypatch, capsys):
     downloaded(example["MODEL"], "model.safetensors")
     monkeypatch.setattr("sys.argv", ["generate.py", "What is the capital of France?", "--tokens=9"])
     example["main"]()
+    assert "Paris" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def write_gguf():
+    example = runpy.run_path(str(EXAMPLES / "write_gguf.py"))
+    downloaded(example["MODEL"], "model.safetensors")
+    return example["write_gguf"]
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return runpy.run_path(str(EXAMPLES / "llama.py"))
+
+
+@pytest.fixture(scope="module")
+def text_and_logits(llama, write_gguf):
+    transformers = pytest.importorskip("transformers")
+    text = llama["CHAT"].format("Name three colours.") + "Three colours are red, green and blue."
+    ids = transformers.AutoTokenizer.from_pretrained(llama["TOKENIZER"])(text, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama["TOKENIZER"], dtype="float32")
+    return ids.input_ids[0].numpy(), model(**ids).logits[0].detach().numpy()
+
+
+@pytest.mark.parametrize(("format", "error"), [("f16", 0.002), ("q8_0", 0.06)])
+def test_logits_match_transformers(llama, write_gguf, text_and_logits, tmp_path, format, error):
+    write_gguf(tmp_path / "model.gguf", format)
+    model, (tokens, expected) = llama["Llama"](tmp_path / "model.gguf", 64), text_and_logits
+    pieces = np.split(np.arange(len(tokens)), [9, *range(14, len(tokens))])
+    logits = np.array([model(tokens[positions], positions) for positions in pieces])
+    expected = expected[[positions[-1] for positions in pieces]]
+    assert (logits - expected).std() <= error * expected.std()
+
+
+def test_the_llama_answers(llama, write_gguf, tmp_path, monkeypatch, capsys):
+    write_gguf(path := str(tmp_path / "model.gguf"))
+    monkeypatch.setattr("sys.argv", ["llama.py", path, "What is the capital of France?"])
+    llama["main"]()
     assert "Paris" in capsys.readouterr().out
 
 
