@@ -10,7 +10,17 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import matmill as mm
-from benchmarks import ceilings, chart, floats, fused, permutations, quantized, tensors
+from benchmarks import (
+    ceilings,
+    chart,
+    floats,
+    fused,
+    permutations,
+    quantized,
+    rows,
+    search,
+    tensors,
+)
 from benchmarks.harness import OURS, Case, race, wrong_results
 from matmill.targets import host, selection
 
@@ -25,6 +35,9 @@ SUITES = {
     "permute": (permutations.permute, 3.5, 1.0),
     "contract": (tensors.contract, 1.3, 0.9),
     "conv": (tensors.conv, 1.0, 0.7),
+    "rows": (rows.rows, 1.3, 1.0),
+    "attention": (rows.attention, 1.3, 1.0),
+    "search": (search.search, 1.7, 1.0),
 }
 
 
@@ -63,8 +76,8 @@ def summarize(results: dict[tuple[str, int], list[tuple[float, float]]]) -> None
     """A figure that misses its bar is in italics."""
     print("\n| suite | threads | geometric mean | bar | worst | bar | share of ceiling |")
     print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
-    for (name, threads), rows in results.items():
-        ratios, shares = zip(*rows, strict=True)
+    for (name, threads), cases in results.items():
+        ratios, shares = zip(*cases, strict=True)
         figures = zip(
             (statistics.geometric_mean(ratios), min(ratios)), SUITES[name][1:], strict=True
         )
@@ -95,12 +108,12 @@ def main() -> None:
             with threadpool_limits(threads), mm.num_threads(threads):
                 suite = SUITES[name][0](threads)
                 cases = (case for case in suite if re.search(arguments.only, case.name))
-                if rows := report(cases, threads, arguments.rounds):
-                    results[name, threads] = rows
+                if figures := report(cases, threads, arguments.rounds):
+                    results[name, threads] = figures
     if not results:
         parser.error(f"no case matches {arguments.only}")
     summarize(results)
-    ratios = {key: [ratio for ratio, _ in rows] for key, rows in results.items()}
+    ratios = {key: [ratio for ratio, _ in cases] for key, cases in results.items()}
     chart.draw(ratios, f"matmill on {machine}", arguments.chart)
 
 

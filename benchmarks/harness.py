@@ -32,6 +32,8 @@ class Case:
     nbytes: int
     #: Or else plain copies of the same bytes, the fastest of which is the ceiling.
     copies: dict[str, Contestant] | None = None
+    #: From a result to what is compared with `expected`.
+    read: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
 def wrong_results(case: Case) -> dict[str, float]:
@@ -39,7 +41,7 @@ def wrong_results(case: Case) -> dict[str, float]:
     scale = max(np.abs(case.expected).max(), 1e-30)
     errors = {
         name: np.abs(
-            as_array(run()).astype(np.result_type(float, case.expected)) - case.expected
+            case.read(as_array(run())).astype(np.result_type(float, case.expected)) - case.expected
         ).max()
         / scale
         for name, run in case.contestants.items()
