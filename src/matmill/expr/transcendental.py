@@ -37,10 +37,13 @@ def decay(x: Value, flushes: bool = False) -> Value:
     (_, bias, (high, low)), lift = _FORMATS[x.type.bits], 0 if flushes else _LIFT
     x, shifter = x.at_least(-(bias + lift) * _LN2), _shifter(x) + lift
     shifted = x.multiply_add(1 / _LN2, shifter)
-    n = shifted - shifter
-    r = n.multiply_add(-low, n.multiply_add(-high, x))
-    lowered = [term * 2.0**-lift for term in (1.0, 1.0, *coefficients.EXP[x.type.bits])]
-    return polynomial(r, lowered) * _power_of_two(shifted)
+    if x.type.bits == 32 and x.code.isa.has_fma:
+        # The factor's error counts for less than half the rounding of x, which is a difference.
+        r, terms = x.multiply_add(1 / _LN2, shifter - shifted), (1.0, *coefficients.EXP2)
+    else:
+        n, terms = shifted - shifter, (1.0, 1.0, *coefficients.EXP[x.type.bits])
+        r = n.multiply_add(-low, n.multiply_add(-high, x))
+    return polynomial(r, [term * 2.0**-lift for term in terms]) * _power_of_two(shifted)
 
 
 def log(x: Value) -> Value:

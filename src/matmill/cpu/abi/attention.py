@@ -7,7 +7,7 @@ Keys are taken in blocks of a fixed length. Each gives a row a *part*, and the p
 order, whichever thread made them. That is all there is to the promise of the same bits.
 """
 
-from matmill.cpu.abi.job import Address
+from matmill.cpu.abi.job import Address, Integer
 from matmill.cpu.abi.window import Staging
 from matmill.jit.records import Field, Nested, Record
 from matmill.layout.axes import CACHE_LINE
@@ -19,7 +19,7 @@ KEY_BLOCK = 256
 MOST_ROWS = 192
 #: A part is the largest score, the sum of the weights, and from here on the weighted values.
 PART_VALUES = CACHE_LINE
-#: There are dot kernels for 1, 2, 4 and 8 vectors.
+#: How many widths of tile a product may have dot kernels for.
 WIDTHS = 4
 
 
@@ -37,13 +37,15 @@ class Area(Record):
 
 
 class Multiplying(Record):
-    """One of the two products. Without a stage kernel, its rhs is read in place."""
+    """One of the two products. Without a stage kernel, k or v is read in place."""
 
     staging = Nested(Staging)
     dots = Nested(Address, WIDTHS)
+    #: The rows of each one's tile.
+    heights = Nested(Integer, WIDTHS)
     #: The most vectors that a kernel takes.
     vectors = Field()
-    #: In each step, a kernel prefetches this much of the other product's rhs.
+    #: The bytes that a kernel prefetches in each step.
     ahead = Field()
 
 

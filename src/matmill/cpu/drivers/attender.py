@@ -1,20 +1,19 @@
-"""The loop nest of attention, over the stage and dot kernels of any other product."""
+"""Attention for few rows: lanes run across the keys, which are staged as any rhs is."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from matmill.cpu.abi import attention as abi
-from matmill.cpu.abi.attention import KEY_BLOCK, MOST_ROWS, PART_VALUES, Area, Attending, RowStrides
-from matmill.cpu.abi.job import WORK, Integer
+from matmill.cpu.abi.attention import KEY_BLOCK, PART_VALUES
+from matmill.cpu.abi.job import WORK
 from matmill.cpu.abi.window import STAGE
+from matmill.cpu.drivers.attended_rows import AttendedRows
 from matmill.cpu.drivers.item import Item
-from matmill.cpu.kernels.tile import DOT, DotCall, Rows
-from matmill.cpu.kernels.weighing import MaskRow, Weighing
+from matmill.cpu.kernels.tile import DOT, Rows
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.records import WORD, Field, Record
 from matmill.jit.types import Type, boolean, i64
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count, sweep
@@ -45,30 +44,10 @@ class Attender(NamedTuple):
             rows.join_shares() if self.joins else rows.attend()
 
 
-class _Row(Record):
-    query = Field()
-    head = Field()
-    #: How many keys it may see, and how many of those in the current block.
-    limit = Field()
-    seen = Field()
-
-
-class _Rows:
-    """Those of one item. Rows that see no key fill its last tile."""
-
+class _Rows(AttendedRows):
     def __init__(self, kernel: Attender, item: Item) -> None:
-        self.kernel, self.item, self.fn = kernel, item, item.fn
-        self.job = job = Attending(item.details)
-        self.vector = kernel.working.vector(kernel.target.lanes(kernel.working))
-        self.weighing = Weighing(self.fn, self.vector, kernel.target.registers // 8)
-        self.count = (job.queries * job.heads - item.number(abi.FIRST_ROW)).at_most(job.block_rows)
-        self.tiles = (self.count + job.tile_rows - 1) // job.tile_rows
-        self.rows = _Row(self.fn.stack(MOST_ROWS * _Row.size))
-        #: For each tile, the most keys of the current block that one of its rows sees.
-        self.depths = Integer(self.fn.stack(MOST_ROWS * WORD))
-        self.call = DotCall(self.fn.stack(DotCall.size))
-        self._number_rows()
-        self.blocks = ((self.rows[self.count - 1].limit + (KEY_BLOCK - 1)) // KEY_BLOCK).at_least(1)
+        super().__init__(item, kernel.target, kernel.working, kernel.mask)
+        self.kernel = kernel
 
     def attend(self) -> None:
         fn, job, share = self.fn, self.job, self.item.number(abi.SHARE)
@@ -90,20 +69,6 @@ class _Rows:
         with self.fn.loop(self.blocks, start=1) as block:
             self._join(total, self._shared_parts(block))
         self._deliver(total)
-
-    def _number_rows(self) -> None:
-        fn, job, first = self.fn, self.job, self.item.number(abi.FIRST_ROW)
-        length = (job.has_lengths != 0).select(self.item.address(abi.LENGTH).load(i64), job.keys)
-        query, head = fn.variable(first // job.heads), fn.variable(first % job.heads)
-        with fn.loop(self.tiles * job.tile_rows) as number:
-            row, later = self.rows[number], (job.queries - 1 - query.value) * job.causal
-            row.query, row.head = query.value, head.value
-            row.limit = (number < self.count).select((length - later).at_least(0), 0)
-            is_last = head.value + 1 == job.heads
-            query.value, head.value = (
-                query.value + is_last.cast(i64),
-                is_last.select(0, head.value + 1),
-            )
 
     def _scale_queries(self) -> None:
         fn, job, lanes, type = self.fn, self.job, self.vector.lanes, self.vector.scalar
@@ -130,19 +95,6 @@ class _Rows:
                 scores, part = self._area(job.scores, number), parts + number * job.parts.pitch
                 self.weighing.weigh(scores, self.rows[number].seen, self.depths[tile].value, part)
         self._mix(first_key, keys, parts)
-
-    def _count_keys(self, first_key: Value) -> Value:
-        """Note what each row and each tile sees of a block, and give the most."""
-        fn, most = self.fn, self.fn.variable(0)
-        with fn.loop(self.tiles) as tile:
-            depth = fn.variable(0)
-            with self._rows_of(tile) as number:
-                seen = (self.rows[number].limit - first_key).at_least(0).at_most(KEY_BLOCK)
-                if mask := self._mask(number, first_key):
-                    seen = self.weighing.trimmed(mask, seen)
-                self.rows[number].seen, depth.value = seen, depth.value.at_least(seen)
-            self.depths[tile].value, most.value = depth.value, most.value.at_least(depth.value)
-        return most.value
 
     def _score(self, first_key: Value, keys: Value) -> None:
         fn, job, call, staging = self.fn, self.job, self.call, self.job.scoring.staging
@@ -220,28 +172,9 @@ class _Rows:
             yield first.value, left.at_most(width), product.dots[power].value
             first.value += width
 
-    @contextmanager
-    def _rows_of(self, tile: Value) -> Iterator[Value]:
-        with self.fn.loop((tile + 1) * self.job.tile_rows, start=tile * self.job.tile_rows) as row:
-            yield row
-
     def _aim(self, rows: Rows, start: Value, pitch: Value, tile: Value) -> None:
         rows.stride, rows.next = pitch, pitch * self.job.tile_rows
         rows.start = start + rows.next * tile
-
-    def _mask(self, number: Value, first_key: Value) -> MaskRow | None:
-        if self.kernel.mask is None:
-            return None
-        step = self.job.mask.step
-        start = self._start(abi.MASK, self.job.mask, number.at_most(self.count - 1))
-        return MaskRow(self.kernel.mask, start + first_key * step, step)
-
-    def _start(self, operand: int, strides: RowStrides, number: Value) -> Value:
-        row = self.rows[number]
-        return self.item.address(operand) + (row.query * strides.query + row.head * strides.head)
-
-    def _area(self, area: Area, row: Operand) -> Value:
-        return self.item.scratch + (area.offset + area.pitch * row)
 
     def _shared_parts(self, block: Operand) -> Value:
         return self.item.address(abi.PARTS) + self.job.block_rows * self.job.parts.pitch * block

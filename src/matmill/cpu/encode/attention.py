@@ -3,67 +3,30 @@
 import math
 
 from matmill.cpu.abi.attention import KEY_BLOCK, Area, Attending, Multiplying, RowStrides
-from matmill.cpu.abi.job import JOB_SLOT, Address
+from matmill.cpu.abi.job import JOB_SLOT, Address, Integer
 from matmill.cpu.abi.window import Staging
+from matmill.cpu.drivers.panel_attender import PanelAttender
 from matmill.cpu.encode.job import EncodedJob, Grid
+from matmill.cpu.kernels.lane_weighing import SPARE_LINES
 from matmill.cpu.kernels.outer import OuterDot
 from matmill.cpu.schedule.attention import AttentionPlan
 from matmill.cpu.schedule.problem import View
 from matmill.jit.compiler import Kernel, address_of
-from matmill.layout.axes import CACHE_LINE, compact_strides, padded_pitch
+from matmill.layout.axes import CACHE_LINE, Strides, ceil_div, compact_strides, padded_pitch
+
+#: For each area of scratch, how many rows or panels it has, and their pitch.
+_Sizes = dict[str, tuple[int, int]]
 
 
 def encode_attention(plan: AttentionPlan, free_slot: int) -> EncodedJob:
     """`free_slot` brings the array for the parts, if threads share the keys."""
-    problem, size = plan.problem, plan.driver.working.size
-    outer, rank = problem.outer, len(problem.outer)
-    grid = Grid((*outer, plan.row_blocks, 1 if plan.driver.joins else plan.shares))
-    grid.counter((*[0] * rank, plan.block_rows, 0))
-    grid.counter((*[0] * rank, 0, 1))
-    for view in (
-        problem.q,
-        problem.k,
-        problem.v,
-        problem.out,
-        problem.scale,
-        problem.mask,
-        problem.lengths,
-    ):
-        strides = (*view.strides, *[0] * rank)[:rank] if view else (0,) * rank
-        grid.operand(view.slot if view else JOB_SLOT, 0, (*strides, 0, 0))
-    blocks = (*outer, plan.row_blocks)
-    parts = compact_strides(blocks, plan.parts_bytes // math.prod(blocks))
-    grid.operand(free_slot if plan.shares > 1 else JOB_SLOT, 0, (*parts, 0))
-
-    width = plan.stage_k.destination.width
-    sizes = {
-        "scaled_q": (plan.block_rows, padded_pitch(problem.depth * size)),
-        "panel": (max(problem.depth, KEY_BLOCK), width * size),
-        "scores": (plan.block_rows, padded_pitch(min(problem.keys, KEY_BLOCK) * size)),
-        "parts": (2 * plan.block_rows, plan.part_bytes),
-    }
+    problem = plan.problem
+    in_panels = isinstance(plan.driver, PanelAttender)
+    sizes, scoring, mixing = _for_panels(plan) if in_panels else _for_tiles(plan)
     areas, offset = {}, 0
-    for name, (rows, pitch) in sizes.items():
+    for name, (count, pitch) in sizes.items():
         areas[name] = Area.pack(offset=offset, pitch=pitch)
-        offset += padded_pitch(rows * pitch)
-
-    def product(
-        stage: Kernel | None, strides: tuple[int, ...], dots: tuple[OuterDot, ...], ahead: float
-    ) -> bytes:
-        staging = Staging.pack(
-            kernel=address_of(stage) if stage else 0,
-            line_stride=strides[0],
-            depth_stride=strides[1],
-            step_stride=width * size,
-        )
-        return Multiplying.pack(
-            staging=staging,
-            dots=b"".join(Address.pack(value=address_of(dot)) for dot in dots),
-            vectors=dots[-1].vectors,
-            ahead=min(max(int(ahead), 0), dots[-1].prefetches * CACHE_LINE),
-        )
-
-    k, v = problem.k.strides[-2:], problem.v.strides[-2:]
+        offset += padded_pitch(count * pitch)
     details = Attending.pack(
         heads=problem.heads,
         queries=problem.queries,
@@ -78,11 +41,78 @@ def encode_attention(plan: AttentionPlan, free_slot: int) -> EncodedJob:
         q=_row_strides(problem.q),
         mask=_row_strides(problem.mask),
         out=_row_strides(problem.out),
-        scoring=product(plan.stage_k, k, plan.score_dots, width * v[0] / max(problem.depth, 1)),
-        mixing=product(plan.stage_v, v[::-1], plan.value_dots, width * k[0] / problem.value_depth),
+        scoring=scoring,
+        mixing=mixing,
         **areas,
     )
-    return grid.job(plan.driver, details, plan.cycles, plan.threads)
+    return _grid(plan, free_slot).job(plan.driver, details, plan.cycles, plan.threads)
+
+
+def _grid(plan: AttentionPlan, free_slot: int) -> Grid:
+    problem, rank = plan.problem, len(plan.problem.outer)
+    blocks = (*problem.outer, plan.row_blocks)
+    grid = Grid((*blocks, 1 if plan.joins else plan.shares))
+    grid.counter((*[0] * rank, plan.block_rows, 0))
+    grid.counter((*[0] * rank, 0, 1))
+    arrays = problem.q, problem.k, problem.v, problem.out, problem.scale
+    for view in (*arrays, problem.mask, problem.lengths):
+        strides = (*view.strides, *[0] * rank)[:rank] if view else (0,) * rank
+        grid.operand(view.slot if view else JOB_SLOT, 0, (*strides, 0, 0))
+    parts = compact_strides(blocks, plan.parts_bytes // math.prod(blocks))
+    grid.operand(free_slot if plan.shares > 1 else JOB_SLOT, 0, (*parts, 0))
+    return grid
+
+
+def _for_tiles(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:
+    """Each product prefetches what the other reads next."""
+    assert plan.stage_k
+    problem, size, width = plan.problem, plan.driver.working.size, plan.stage_k.destination.width
+    sizes = {
+        "scaled_q": (plan.block_rows, padded_pitch(problem.depth * size)),
+        "panel": (max(problem.depth, KEY_BLOCK), width * size),
+        "scores": (plan.block_rows, padded_pitch(min(problem.keys, KEY_BLOCK) * size)),
+        "parts": (2 * plan.block_rows, plan.part_bytes),
+    }
+    k, v, step = problem.k.strides[-2:], problem.v.strides[-2:], width * size
+    of_v, of_k = width * v[0] // max(problem.depth, 1), width * k[0] // problem.value_depth
+    scoring = _product(plan.stage_k, k, plan.score_dots, of_v, step_stride=step)
+    return sizes, scoring, _product(plan.stage_v, v[::-1], plan.value_dots, of_k, step_stride=step)
+
+
+def _for_panels(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:
+    """Each product prefetches the next block of its own operand, if that has no gaps."""
+    problem, size = plan.problem, plan.driver.working.size
+    tiles, line = plan.block_rows // plan.tile_rows, plan.tile_rows * size
+    pitch = padded_pitch(max(problem.depth, problem.value_depth) * size)
+    sizes = {
+        "scaled_q": (tiles, (problem.depth + SPARE_LINES) * line),
+        "panel": (2, KEY_BLOCK * pitch),
+        "scores": (1, (KEY_BLOCK + SPARE_LINES) * line),
+        "parts": (tiles + 1, (2 + problem.value_depth + SPARE_LINES) * line),
+    }
+
+    def product(view: View, depth: int, stage: Kernel | None, dots: tuple[OuterDot, ...]) -> bytes:
+        strides, item = view.strides[-2:], view.element.size
+        ahead = ceil_div(dots[-1].rows * item, tiles) * (strides[0] == depth * item)
+        return _product(stage, strides, dots, ahead, panel_stride=pitch)
+
+    scoring = product(problem.k, problem.depth, plan.stage_k, plan.score_dots)
+    return sizes, scoring, product(problem.v, problem.value_depth, plan.stage_v, plan.value_dots)
+
+
+def _product(
+    stage: Kernel | None, strides: Strides, dots: tuple[OuterDot, ...], ahead: int, **staged: int
+) -> bytes:
+    kernel = address_of(stage) if stage else 0
+    return Multiplying.pack(
+        staging=Staging.pack(
+            kernel=kernel, line_stride=strides[0], depth_stride=strides[1], **staged
+        ),
+        dots=b"".join(Address.pack(value=address_of(dot)) for dot in dots),
+        heights=b"".join(Integer.pack(value=dot.rows) for dot in dots),
+        vectors=dots[-1].vectors,
+        ahead=min(max(ahead, 0), dots[-1].prefetches * CACHE_LINE),
+    )
 
 
 def _row_strides(view: View | None) -> bytes:

@@ -1,6 +1,7 @@
 """What attention does to one row between its two products, and after them."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from matmill.cpu.abi.attention import PART_VALUES
@@ -12,7 +13,7 @@ from matmill.jit.values import Value
 from matmill.jit.vectors import Count, first_lanes, halved, sweep, sweep_abreast
 
 #: The lowest finite float of so many bits. As the largest score, it leaves -inf a weight of zero.
-_LOWEST = {32: -3.4028234663852886e38, 64: -1.7976931348623157e308}
+LOWEST = {32: -3.4028234663852886e38, 64: -1.7976931348623157e308}
 
 
 class MaskRow(NamedTuple):
@@ -50,7 +51,7 @@ class Weighing:
     def find_top(self, scores: Value, keys: Value, mask: MaskRow | None, part: Value) -> None:
         """Apply the mask, and start a part with the largest score."""
         fn = self.fn
-        top = fn.variable(fn.constant(self.vector, _LOWEST[self.type.bits]))
+        top = fn.variable(fn.constant(self.vector, LOWEST[self.type.bits]))
 
         def look(key: Value, lanes: int, count: Count) -> None:
             address = scores + key * self.type.size
@@ -94,30 +95,37 @@ class Weighing:
         (part + size).store(halved(total.value, 1, Value.__add__))
 
     def join(self, total: Value, part: Value, length: Value) -> None:
-        """Add `part` to `total`. One with no weight changes no bit of the other."""
-        type, size = self.type, self.type.size
-        old, new = total.load(type), part.load(type)
-        top = old.at_least(new)
-        lower = decay(old.at_most(new) - top, flushes=True)
-        factors = (old < new).select(lower, 1.0), (old < new).select(1.0, lower)
-        total.store(top)
-
-        def add(offset: Value | int, type: Type) -> None:
-            first, second = (factor.splat(type.lanes) for factor in factors)
-            earlier = (total + offset).load(type) * first
-            (total + offset).store((part + offset).load(type).multiply_add(second, earlier))
-
-        add(size, type)
+        """Add `part` to `total`."""
+        top, add = joining(*(x.load(self.type).splat(self.lanes) for x in (total, part)))
+        total.store(top[0])
+        weights = [(x + self.type.size).load(self.type).splat(self.lanes) for x in (total, part)]
+        (total + self.type.size).store(add(*weights)[0])
         with self.fn.loop(length, step=self.lanes) as index:
-            add(index * size + PART_VALUES, self.vector)
+            offset = index * self.type.size + PART_VALUES
+            (total + offset).store(add(*((x + offset).load(self.vector) for x in (total, part))))
 
     def deliver(self, total: Value, length: Value, out: Strided, start: Value, step: Value) -> None:
-        weight = (total + self.type.size).load(self.type)
-        inverse = (1.0 / weight).splat(self.lanes)
+        divide = divided((total + self.type.size).load(self.type).splat(self.lanes))
 
         def store(index: Value, count: Count) -> None:
             values = (total + (index * self.type.size + PART_VALUES)).load(self.vector)
-            result = (weight.splat(self.lanes) == 0.0).select(0.0, values * inverse)
-            out.store(self.fn, start + index * step, step, result, count)
+            out.store(self.fn, start + index * step, step, divide(values), count)
 
         sweep(self.fn, length, self.lanes, store)
+
+
+def joining(old: Value, new: Value) -> tuple[Value, Callable[[Value, Value], Value]]:
+    """Of two parts' largest scores the larger, and what adds their sums.
+
+    A part with no weight changes no bit of the other.
+    """
+    top = old.at_least(new)
+    lower = decay(old.at_most(new) - top, flushes=True)
+    first, second = (old < new).select(lower, 1.0), (old < new).select(1.0, lower)
+    return top, lambda earlier, later: later.multiply_add(second, earlier * first)
+
+
+def divided(weight: Value) -> Callable[[Value], Value]:
+    """What turns weighted values into their mean, or into zeros if there is no weight."""
+    inverse, is_empty = 1.0 / weight, weight == 0.0
+    return lambda values: is_empty.select(0.0, values * inverse)

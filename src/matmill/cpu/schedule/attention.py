@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from matmill.cpu.abi.attention import KEY_BLOCK, PART_VALUES, WIDTHS
+from matmill.cpu.abi.attention import KEY_BLOCK, MOST_ROWS, PART_VALUES, WIDTHS
 from matmill.cpu.drivers.attender import Attender
+from matmill.cpu.drivers.panel_attender import PanelAttender
 from matmill.cpu.kernels.block_stage import Expand
 from matmill.cpu.kernels.outer import OuterDot
 from matmill.cpu.kernels.stage import Stage
@@ -17,8 +18,12 @@ from matmill.jit.types import f32
 from matmill.layout.axes import CACHE_LINE, Shape, ceil_div, even_share, padded_pitch, round_up
 from matmill.targets.target import MULTIPLY_ADD, Target
 
-#: Rows of an item. More share the staging of each key, and fewer keep the scores in cache.
-_BLOCK_ROWS, _FEWEST_ROWS = 96, 24
+#: Up to so many rows, threads may share the keys instead.
+_FEW_ROWS = 24
+#: The longest d for panels of rows, whose blocks of k and v must stay in the L2 cache.
+_PANEL_DEPTH = 256
+#: Rows that are a multiple of this apart share a few sets of the cache.
+_COLLIDING = 2048
 #: The most scratch for an item's queries and parts.
 _ROWS_BYTES = 256 << 10
 _TASKS_PER_THREAD = 4
@@ -53,17 +58,21 @@ class AttentionProblem(NamedTuple):
 
 class AttentionPlan(NamedTuple):
     problem: AttentionProblem
-    driver: Attender
+    driver: Attender | PanelAttender
     tile_rows: int
     block_rows: int
     shares: int
-    #: For 1, 2, 4 and so on vectors.
+    #: By their vectors: 1, 2, 4 and so on, or for panels of rows 1, 2, 3.
     score_dots: tuple[OuterDot, ...]
     value_dots: tuple[OuterDot, ...]
-    stage_k: Stage | Expand
+    stage_k: Stage | Expand | None
     stage_v: Stage | Expand | None
     cycles: float
     threads: int
+
+    @property
+    def joins(self) -> bool:
+        return isinstance(self.driver, Attender) and self.driver.joins
 
     @property
     def row_blocks(self) -> int:
@@ -89,16 +98,71 @@ def plan_attention(problem: AttentionProblem, target: Target, limit: int) -> lis
     per_row = seen * (both_depths + _WEIGHING_COST) / lanes + _ROW_COST
     cycles = groups * (rows * per_row + 3 * problem.keys * both_depths / lanes)
     threads = threads_for(cycles, limit)
+    tasks = ceil_div(threads * _TASKS_PER_THREAD, groups) if threads > 1 else 1
+    shares = 1
+    if rows <= _FEW_ROWS and (groups % threads or tasks > 2):
+        shares = max(1, min(ceil_div(problem.keys, KEY_BLOCK), round_up(tasks, threads)))
+    is_shallow = max(problem.depth, problem.value_depth) <= _PANEL_DEPTH
+    if shares == 1 and rows >= lanes and is_shallow:
+        return [_in_panels(problem, target, tasks, cycles, threads)]
 
+    plan = _in_tiles(problem, target, shares, cycles, threads)
+    if shares == 1:
+        return [plan]
+    joining = Attender(target, working, Strided(f32), None, plan.driver.out, joins=True)
+    cycles = plan.parts_bytes / target.vector_bytes * 4
+    return [plan, plan._replace(driver=joining, cycles=cycles, threads=threads_for(cycles, limit))]
+
+
+def _in_panels(
+    problem: AttentionProblem, target: Target, tasks: int, cycles: float, threads: int
+) -> AttentionPlan:
+    working = problem.scale.element
+    lanes, registers = target.lanes(working), target.registers - 4 * (not target.isa.has_fma)
+    vectors = ceil_div(problem.rows, lanes)
+    across = even_share(vectors, min(3, (registers - 1) // 5))
+    tiles = ceil_div(vectors, across)
+    block_tiles = even_share(tiles, max(1, min(MOST_ROWS // (across * lanes), tiles // tasks)))
+
+    def stage(view: View) -> Stage | Expand | None:
+        collides = block_tiles > 1 and view.strides[-2] % _COLLIDING == 0
+        if view.element == working and not (view.swapped or collides):
+            return None
+        factor = Factor(view, view.strides[-1])
+        return plan_stage(factor, view.strides[-2], Panels(working, 1), target)
+
+    def dots(dense_lhs: bool) -> tuple[OuterDot, ...]:
+        dot, rhs = MULTIPLY_ADD[working], Panels(working, 0)
+        return tuple(
+            OuterDot(target, dot, rhs, 8 if 9 * n < registers else 4, n, "whole", dense_lhs, 1)
+            for n in range(1, across + 1)
+        )
+
+    stage_k = stage(problem.k)
+    return AttentionPlan(
+        problem,
+        PanelAttender(target, working, *_accesses(problem)),
+        tile_rows=across * lanes,
+        block_rows=block_tiles * across * lanes,
+        shares=1,
+        score_dots=dots(bool(stage_k) or problem.k.strides[-1] == working.size),
+        value_dots=dots(False),
+        stage_k=stage_k,
+        stage_v=stage(problem.v),
+        cycles=cycles,
+        threads=threads,
+    )
+
+
+def _in_tiles(
+    problem: AttentionProblem, target: Target, shares: int, cycles: float, threads: int
+) -> AttentionPlan:
+    working, rows = problem.scale.element, problem.rows
+    lanes, both_depths = target.lanes(working), problem.depth + problem.value_depth
     spare = target.panel_vectors + 1 + 4 * (not target.isa.has_fma)
     tile_rows = even_share(rows, (target.registers - spare) // target.panel_vectors)
-    tasks = ceil_div(threads * _TASKS_PER_THREAD, groups) if threads > 1 else 1
-    most = min(_BLOCK_ROWS, max(_FEWEST_ROWS, rows // tasks))
-    most = min(most, _ROWS_BYTES // (2 * both_depths * working.size))
+    most = min(_FEW_ROWS, _ROWS_BYTES // max(2 * both_depths * working.size, 1))
     block_rows = tile_rows * even_share(ceil_div(rows, tile_rows), max(1, most // tile_rows))
-    shares = 1
-    if rows <= _FEWEST_ROWS and (groups % threads or tasks > 2):
-        shares = max(1, min(ceil_div(problem.keys, KEY_BLOCK), round_up(tasks, threads)))
 
     # A short tile is wide instead, so that it has enough sums to keep the pipelines busy.
     fitting = (target.registers - spare + target.panel_vectors) // (tile_rows + 1)
@@ -118,9 +182,9 @@ def plan_attention(problem: AttentionProblem, target: Target, limit: int) -> lis
         return tuple(kernel._replace(vectors=width) for width in widths if width <= vectors)
 
     lines = ceil_div(panels.width * max(k.element.size, v.element.size), CACHE_LINE)
-    plan = AttentionPlan(
+    return AttentionPlan(
         problem,
-        _driver(problem, target),
+        Attender(target, working, *_accesses(problem)),
         tile_rows,
         block_rows,
         shares,
@@ -135,18 +199,15 @@ def plan_attention(problem: AttentionProblem, target: Target, limit: int) -> lis
         cycles=cycles,
         threads=threads,
     )
-    if shares == 1:
-        return [plan]
-    joining = Attender(target, working, Strided(f32), None, plan.driver.out, joins=True)
-    cycles = plan.parts_bytes / target.vector_bytes * 4
-    return [plan, plan._replace(driver=joining, cycles=cycles, threads=threads_for(cycles, limit))]
 
 
-def _driver(problem: AttentionProblem, target: Target) -> Attender:
+def _accesses(problem: AttentionProblem) -> tuple[Strided, Strided | None, Strided]:
+    """Of q, the mask and the result."""
+
     def access(view: View, length: int) -> Strided:
         stride = view.strides[-1] if length > 1 else view.element.size
         return Strided.of(view.element, stride, view.swapped)
 
     mask = problem.mask and access(problem.mask, problem.keys)
     q, out = access(problem.q, problem.depth), access(problem.out, problem.value_depth)
-    return Attender(target, problem.scale.element, q, mask, out)
+    return q, mask, out

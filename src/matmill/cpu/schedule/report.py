@@ -84,7 +84,7 @@ def summary(plan: AnyPlan) -> str:
 def _gist(plan: Sweep | Lookup | AttentionPlan) -> tuple[str, str]:
     if isinstance(plan, AttentionPlan):
         outer, heads, queries, keys, depth, *_ = plan.problem
-        if plan.driver.joins:
+        if plan.joins:
             return "join", f"the shares of {math.prod(outer) * heads * queries} rows"
         size = f"{math.prod(outer)} x {heads} heads, {queries} queries, {keys} keys, d = {depth}"
         return "attend", size + f", in {plan.shares} shares of the keys" * (plan.shares > 1)
