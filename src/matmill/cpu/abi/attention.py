@@ -63,6 +63,9 @@ class Attending(Record):
     tile_rows = Field()
     #: If above 1, so many items share the keys, and leave their parts for a later job to join.
     shares = Field()
+    #: Of each key's values, to be read in order before they are taken in many narrow panels.
+    #: Memory is slow in those, and drops prefetches that come so fast.
+    value_bytes = Field()
     q = Nested(RowStrides)
     mask = Nested(RowStrides)
     out = Nested(RowStrides)

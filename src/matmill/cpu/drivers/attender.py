@@ -14,9 +14,10 @@ from matmill.cpu.kernels.tile import DOT, Rows
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.types import Type, boolean, i64
+from matmill.jit.types import Type, boolean, i64, u8
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count, sweep
+from matmill.layout.axes import CACHE_LINE
 from matmill.targets.target import Target
 
 
@@ -120,6 +121,12 @@ class _Rows(AttendedRows):
     def _mix(self, first_key: Value, keys: Value, parts: Value) -> None:
         fn, job, call, staging = self.fn, self.job, self.call, self.job.mixing.staging
         values, panel = self.item.address(abi.V), self._area(job.panel, 0)
+        with (
+            fn.when(job.value_bytes != 0),
+            fn.loop(first_key + keys, start=first_key) as key,
+            fn.loop(job.value_bytes, step=CACHE_LINE) as offset,
+        ):
+            (values + (key * staging.depth_stride + offset)).load(u8, volatile=True)
         next_keys = (first_key + KEY_BLOCK) * job.scoring.staging.line_stride
         call.ahead.start = self.item.address(abi.K) + next_keys
         with self._panels(job.mixing, job.value_depth) as (column, count, kernel):

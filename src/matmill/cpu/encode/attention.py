@@ -38,6 +38,7 @@ def encode_attention(plan: AttentionPlan, free_slot: int) -> EncodedJob:
         block_rows=plan.block_rows,
         tile_rows=plan.tile_rows,
         shares=plan.shares,
+        value_bytes=0 if in_panels else _read_in_order(plan),
         q=_row_strides(problem.q),
         mask=_row_strides(problem.mask),
         out=_row_strides(problem.out),
@@ -77,6 +78,12 @@ def _for_tiles(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:
     of_v, of_k = width * v[0] // max(problem.depth, 1), width * k[0] // problem.value_depth
     scoring = _product(plan.stage_k, k, plan.score_dots, of_v, step_stride=step)
     return sizes, scoring, _product(plan.stage_v, v[::-1], plan.value_dots, of_k, step_stride=step)
+
+
+def _read_in_order(plan: AttentionPlan) -> int:
+    depth, v, widest = plan.problem.value_depth, plan.problem.v, plan.value_dots[-1]
+    is_cut_up = depth > 2 * widest.vectors * widest.lanes and v.strides[-1] == v.element.size
+    return depth * v.element.size if is_cut_up and plan.problem.keys > KEY_BLOCK else 0
 
 
 def _for_panels(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:

@@ -12,6 +12,7 @@ from matmill.jit.isa import Isa
 from matmill.jit.types import Type, boolean, f32
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count, first_lanes, interleave, store_vector, sweep, transpose
+from matmill.layout.axes import CACHE_LINE
 from matmill.targets.target import Target
 
 # Rows of a source that is read across are too far apart for the hardware to prefetch.
@@ -34,6 +35,8 @@ class Stage(NamedTuple):
     quantizes: bool = False
     #: Add or take 128, to give bytes of the other signedness.
     flips: bool = False
+    #: The source's rows follow each other, and are too short for the hardware to prefetch.
+    reads_on: bool = False
 
     @property
     def isa(self) -> Isa:
@@ -124,6 +127,11 @@ class _Copy(Window):
             self.fn.loop(self.depth, step=tile_depth) as k,
         ):
             lines, depth = self.lines - line, self.depth - k
+            if self.spec.reads_on:
+                ahead = self.address(line + 2 * _ROWS_AHEAD, k * self.lanes)
+                square = self.lanes * tile_depth * self.spec.source.element.size
+                for offset in range(0, square, CACHE_LINE):
+                    (ahead + offset).prefetch(level=2)
 
             def move(real_lines: Count, real_depth: Count) -> None:
                 rows = self._read_several(line, k, self.lanes, real_lines, tile_depth, real_depth)

@@ -181,6 +181,9 @@ def _in_tiles(
         kernel = OuterDot(target, dot, rhs, tile_rows, 1, prefetches=prefetches * (tiles == 1))
         return tuple(kernel._replace(vectors=width) for width in widths if width <= vectors)
 
+    stage_k = plan_stage(Factor(k, k.strides[-1]), k.strides[-2], panels, target)
+    if isinstance(stage_k, Stage) and k.strides[-2] == problem.depth * k.strides[-1]:
+        stage_k = stage_k._replace(reads_on=True)
     lines = ceil_div(panels.width * max(k.element.size, v.element.size), CACHE_LINE)
     return AttentionPlan(
         problem,
@@ -192,7 +195,7 @@ def _in_tiles(
         value_dots=dots(
             Panels(v.element if v_in_place else working, 0), problem.value_depth, lines
         ),
-        stage_k=plan_stage(Factor(k, k.strides[-1]), k.strides[-2], panels, target),
+        stage_k=stage_k,
         stage_v=None
         if v_in_place
         else plan_stage(Factor(v, v.strides[-2]), v.strides[-1], panels, target),
