@@ -77,6 +77,10 @@ TABLES = {
             for bits, n in ((32, 5), (64, 10))
         },
     ),
+    "SHORT_EXP2": (
+        "As EXP2, with one term less, to 1e-7.",
+        fit(lambda f: (2**f - 1) / f, -0.5, 0.5, 5, lambda f: abs(f) / 2**f),
+    ),
     "EXP2": (
         "2**f = 1 + f p(f) for |f| <= 1 / 2, in float32.",
         fit(lambda f: (2**f - 1) / f, -0.5, 0.5, 6, lambda f: abs(f) / 2**f),

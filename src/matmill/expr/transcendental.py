@@ -39,7 +39,7 @@ def decay(x: Value, flushes: bool = False) -> Value:
     shifted = x.multiply_add(1 / _LN2, shifter)
     if x.type.bits == 32 and x.code.isa.has_fma:
         # The factor's error counts for less than half the rounding of x, which is a difference.
-        r, terms = x.multiply_add(1 / _LN2, shifter - shifted), (1.0, *coefficients.EXP2)
+        r, terms = x.multiply_add(1 / _LN2, shifter - shifted), (1.0, *coefficients.SHORT_EXP2)
     else:
         n, terms = shifted - shifter, (1.0, 1.0, *coefficients.EXP[x.type.bits])
         r = n.multiply_add(-low, n.multiply_add(-high, x))

@@ -33,7 +33,7 @@ def kept_bytes(columns: int) -> int:
 
 
 class RowTotals(NamedTuple):
-    """A uniform output has one value for each row. Nothing is stored before the last pass."""
+    """A uniform output has one value for each row. An output may lie exactly on an input."""
 
     target: Target
     expression: Expression
@@ -69,24 +69,33 @@ class _Band:
         self.vectors: dict[int, Value] = {}
         #: For each term that a pass keeps, where.
         self.kept: dict[int, Value] = {}
+        #: An output, and the term that is kept there instead.
+        self.lodger: dict[int, int] = {}
+        #: The operands to prefetch, and how many rows further down.
+        self.ahead: dict[int, Value | int] = {}
         self.pitch = (block.columns + (self.lanes - 1)) & -self.lanes
 
     def run(self, per_row: set[int]) -> None:
         block, self.per_row = self.block, per_row
         spread = {n: x for n, x in block.results.items() if block.operands[n].spacing != "uniform"}
+        single = {number: term for number, term in block.results.items() if number not in spread}
         *totalling, last = passes(block.expression, per_row, list(spread.values()))
         for each in totalling:
-            self._total(each, looks_ahead=each is totalling[-1] and bool(spread))
+            if each is totalling[-1] and spread:
+                self.lodger = self._find_lodger(each, last, spread) if not single else {}
+                self.ahead = dict.fromkeys(self._dense_inputs(totalling[0].wanted), self.rows)
+                dense = [x for x in spread if block.operands[x].spacing == "dense"]
+                self.ahead |= dict.fromkeys(dense, self.rows if self.lodger else 0)
+            self._total(each)
         if spread:
             self._store(last, spread)
         # After the rest, since such an output may lie on an input that the rest reads.
-        single = {number: term for number, term in block.results.items() if number not in spread}
         for number, vector in zip(single, self._across(list(single.values())), strict=True):
             output = block.operands[number]._replace(spacing="spaced")
             place = block.start(number, self.first), block.strides[number].row
             output.store(self.fn, *place, vector, self.rows)
 
-    def _total(self, each: Pass, looks_ahead: bool) -> None:
+    def _total(self, each: Pass) -> None:
         fn, lanes, columns = self.fn, self.lanes, self.block.columns
         names = [self.terms[total].name for total in each.totals]
         types = [self.terms[total].type.vector(lanes) for total in each.totals]
@@ -102,9 +111,10 @@ class _Band:
 
         with fn.loop(self.rows) as number:
             row, evaluate = start_row(number)
+            prefetch = self._prefetcher(row)
 
             def include(into: list[Variable], column: Value, count: Count) -> None:
-                values = evaluate(column, into[0].value.type.lanes, count, {})
+                values = evaluate(column, into[0].value.type.lanes, count, self.lodger)
                 for total, name, x in zip(into, names, values, strict=True):
                     if count is not None:
                         x = first_lanes(fn, lanes, count).select(x, neutral(name, x.type))
@@ -116,8 +126,7 @@ class _Band:
                 parts = fresh(_ABREAST)
                 with fn.loop((first + _RUN * wide).at_most(done), start=first, step=wide) as column:
                     include(parts, column, None)
-                    if looks_ahead:
-                        self._prefetch(row, column, wide)
+                    prefetch(column, wide)
                 for total, part, both in zip(totals, parts, joins, strict=True):
                     total.value = both(total.value, halved(part.value, lanes, both))
             sweep(fn, columns, lanes, partial(include, totals), start=done)
@@ -132,7 +141,9 @@ class _Band:
 
     def _store(self, last: Pass, outputs: dict[int, int]) -> None:
         block, start_row = self.block, self._prepare(last)
-        needed = block.expression.needed_for(last.wanted, {*self.per_row, *self.kept})
+        needed = block.expression.needed_for(
+            last.wanted, {*self.per_row, *self.kept, *self.lodger.values()}
+        )
         is_long = sum(self.terms[position].cost for position in needed) >= CHAINS.stop
         with self.fn.loop(self.rows) as number:
             _, evaluate = start_row(number)
@@ -146,13 +157,17 @@ class _Band:
     def _prepare(self, each: Pass) -> Callable[[Value], tuple[Row, Callable[..., list[Value]]]]:
         """Compute what the pass needs of each row. Gives what starts the pass on one row."""
         fn, block, earlier = self.fn, self.block, dict(self.kept)
-        needed = block.expression.needed_for(each.wanted, {*self.per_row, *earlier})
+        lodged = {} if each.totals else self.lodger
+        kept = [x for x in each.kept if x not in self.lodger.values()]
+        needed = block.expression.needed_for(
+            each.wanted, {*self.per_row, *earlier, *lodged.values()}
+        )
         shared = [x for x in needed if x in self.per_row and self.terms[x].arguments]
         tables = {}
         for position, vector in zip(shared, self._across(shared), strict=True):
             tables[position] = fn.stack(self.lanes * WORD)
             tables[position].store(vector.cast(self._stored_type(position)))
-        for position in each.kept:
+        for position in kept:
             memory = block.addresses[len(block.operands)].value
             self.kept[position] = memory + len(self.kept) * self.rows * self.pitch * WORD
 
@@ -166,12 +181,13 @@ class _Band:
                 index = number * self.pitch + column
                 known = {x: scalar.splat(lanes) for x, scalar in scalars.items()}
                 known |= {x: self._read(x, at, index, lanes) for x, at in earlier.items()}
-                wanted = [*each.kept, *each.wanted]
+                known |= {x: row.load(at, column, lanes, count) for at, x in lodged.items()}
+                wanted = [*kept, *each.wanted]
                 values = row.evaluate(wanted, stored, (column, lanes, count), known)
-                for position, value in zip(each.kept, values, strict=False):
+                for position, value in zip(kept, values, strict=False):
                     type = self._stored_type(position)
                     (self.kept[position] + index * type.size).store(value.cast(type))
-                return values[len(each.kept) :]
+                return values[len(kept) :]
 
             return row, evaluate
 
@@ -195,13 +211,34 @@ class _Band:
         self.vectors.update(zip(needed, values, strict=True))
         return [self.vectors[position] for position in wanted]
 
-    def _prefetch(self, row: Row, column: Value, lanes: int) -> None:
-        """The next band's inputs, or else memory would be idle in all passes but the first."""
-        for number, operand in enumerate(self.block.inputs):
-            if operand.spacing == "dense":
-                ahead = row.address(number, column) + self.rows * self.block.strides[number].row
-                for offset in range(0, lanes * operand.element.size, CACHE_LINE):
-                    (ahead + offset).prefetch(level=2)
+    def _prefetcher(self, row: Row) -> Callable[[Value, int], None]:
+        """Without it, memory would be idle in all passes but the first and the last."""
+        zero, strides = self.rows.like(0), self.block.strides
+        starts = {x: row.address(x, zero) + strides[x].row * down for x, down in self.ahead.items()}
+
+        def prefetch(column: Value, lanes: int) -> None:
+            for number, start in starts.items():
+                size = self.block.operands[number].element.size
+                for offset in range(0, lanes * size, CACHE_LINE):
+                    (start + (column * size + offset)).prefetch(level=2)
+
+        return prefetch
+
+    def _dense_inputs(self, wanted: list[int]) -> list[int]:
+        terms = [self.terms[x] for x in self.block.expression.needed_for(wanted)]
+        numbers = [int(term.detail) for term in terms if term.name == "input"]
+        return [x for x in numbers if self.block.operands[x].spacing == "dense"]
+
+    def _find_lodger(self, before: Pass, last: Pass, outputs: dict[int, int]) -> dict[int, int]:
+        """If the last pass needs just one kept value, and no input, that can wait in the output."""
+        needed = self.block.expression.needed_for(last.wanted, {*self.per_row, *before.kept})
+        reads = any(self.terms[x].name == "input" and x not in self.per_row for x in needed)
+        if len(outputs) != 1 or len(before.kept) != 1 or reads:
+            return {}
+        (output,), (kept,) = outputs, before.kept
+        return (
+            {output: kept} if self.block.operands[output] == Strided(self.terms[kept].type) else {}
+        )
 
     def _read(self, position: int, memory: Value, index: Value, lanes: int) -> Value:
         type = self._stored_type(position)

@@ -63,9 +63,17 @@ class Trace:
             for tag in piece.outputs if isinstance(piece, Stretch) else piece.tags:
                 places[tag] = len(places)
         self._result = placed(result)
+        # Most functions are one program that gives one array, and every step costs a small call.
+        last = self.pieces[-1] if len(self.pieces) == 1 else None
+        self._is_direct = (
+            type(last) is Stretch and type(result) is Tag and last.outputs == [result.number]
+        )
 
     def play(self, values: list[Any]) -> Any:
         values += self._constants
+        if self._is_direct:
+            stretch, arrays, scalars, _ = self._plays[0]
+            return stretch.run(arrays(values), scalars(values))[0]
         for piece, first, second, freed in self._plays:
             if type(piece) is Stretch:
                 values += piece.run(first(values), second(values))
