@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from matmill.api.explain import Description, Explainable
-from matmill.api.prepared import Report
+from matmill.api.prepared import Report, prepared
 from matmill.frontends.numpy import outs
 from matmill.frontends.numpy.entries import Stale
 from matmill.frontends.numpy.naming import Leftover, Wrapping
 from matmill.frontends.numpy.reach import Reach
 from matmill.frontends.numpy.recording import NotFused
 from matmill.frontends.numpy.stand_ins import Tracing, apply, is_stand_in
-from matmill.frontends.numpy.trace import Trace
+from matmill.frontends.numpy.trace import Shortcut, Trace
 from matmill.frontends.numpy.tracing import Obstacle, TracedCall
 from matmill.frontends.numpy.trees import leaves
 
@@ -37,10 +37,18 @@ class Fused(Explainable, Wrapping):
         #: The latest first. Other threads may be going through them, so they are only replaced.
         self._traces: tuple[Trace, ...] = ()
         self._obstacles: tuple[Obstacle, ...] = ()
+        self._shortcut: Shortcut | None = None
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         if Tracing.thread and Tracing.thread == threading.get_ident():
             return self._body(*arguments, **options)  # It is part of another function's trace.
+        # Each step counts in a call of a few microseconds.
+        if (shortcut := self._shortcut) and not options:
+            kinds, pick, replay = shortcut
+            if [*map(type, arguments)] == kinds and (
+                call := prepared(replay, (), arrays := pick(arguments))
+            ):
+                return call.run(call.bind(arrays))[0]
         if (
             options
             and type(options.get("out")) is not _Outs
@@ -131,6 +139,7 @@ class Fused(Explainable, Wrapping):
     def _remember(self, outcome: Trace | Obstacle) -> None:
         if isinstance(outcome, Trace):
             self._traces = (outcome, *[x for x in self._traces if x is not outcome])[:_MOST_TRACES]
+            self._shortcut = outcome.shortcut
         else:
             self._obstacles = (outcome, *self._obstacles)[:_MOST_TRACES]
 

@@ -44,6 +44,9 @@ class Pattern:
         self._fixed_values = getter(fixed)(objects)
         self._repeats, self._distinct, self._foreign = repeats, distinct, foreign
         self._is_usual = not (repeats or distinct or foreign)
+        is_plain = self._is_usual and not (openings or fixed or self._keywords)
+        #: If they are all that a call without keywords must match.
+        self.argument_types = self._types[1:] if is_plain else None
 
     def match(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Any] | None:
         """The call's objects, if they are as expected."""

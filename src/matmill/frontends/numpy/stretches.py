@@ -44,7 +44,7 @@ class Stretch:
 
     def run(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
         call = prepared(
-            self._replay or self._find_replay(),
+            self._replay or self.find_replay(),
             self._options(scalars) if self._pins else (),
             arrays,
         )
@@ -58,7 +58,7 @@ class Stretch:
 
     def report(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> Report:
         try:
-            return Request(self._find_replay(), self._options(scalars), arrays, scalars).report()
+            return Request(self.find_replay(), self._options(scalars), arrays, scalars).report()
         except Unsupported:
             raise Stale from None
 
@@ -66,7 +66,7 @@ class Stretch:
         pins = [scalars[number] for number in self._pins]
         return (*pins, *[np.signbit(x) for x in pins if type(x) is not int and not x])
 
-    def _find_replay(self) -> "Replay":
+    def find_replay(self) -> "Replay":
         replay = Replay(self, self._pins)
         self._replay = _replays.setdefault(replay.key, replay)
         return self._replay

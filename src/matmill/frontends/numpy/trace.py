@@ -2,17 +2,25 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from matmill.api.prepared import Report
 from matmill.frontends.numpy.entries import Entry, Stale, Tag, filled, tags_in
-from matmill.frontends.numpy.pattern import Pattern, getter
-from matmill.frontends.numpy.stretches import Stretch
+from matmill.frontends.numpy.pattern import Getter, Pattern, getter
+from matmill.frontends.numpy.stretches import Replay, Stretch
 from matmill.frontends.numpy.trees import leaves, mapped
 
 Piece = Entry | Stretch
+
+
+class Shortcut(NamedTuple):
+    """For a trace that is one program from some of its arguments to one result."""
+
+    types: list[type]
+    arrays: Getter
+    replay: Replay
 
 
 class Trace:
@@ -63,17 +71,18 @@ class Trace:
             for tag in piece.outputs if isinstance(piece, Stretch) else piece.tags:
                 places[tag] = len(places)
         self._result = placed(result)
-        # Most functions are one program that gives one array, and every step costs a small call.
-        last = self.pieces[-1] if len(self.pieces) == 1 else None
-        self._is_direct = (
-            type(last) is Stretch and type(result) is Tag and last.outputs == [result.number]
-        )
+        self.shortcut = self._shortcut(result)
+
+    def _shortcut(self, result: Any) -> Shortcut | None:
+        types, stretch = self.pattern.argument_types, self.pieces[0] if self.pieces else None
+        if not types or len(self.pieces) > 1 or type(stretch) is not Stretch or self._constants:
+            return None
+        if stretch.scalars or type(result) is not Tag or stretch.outputs != [result.number]:
+            return None
+        return Shortcut(types, getter([tag - 1 for tag in stretch.arrays]), stretch.find_replay())
 
     def play(self, values: list[Any]) -> Any:
         values += self._constants
-        if self._is_direct:
-            stretch, arrays, scalars, _ = self._plays[0]
-            return stretch.run(arrays(values), scalars(values))[0]
         for piece, first, second, freed in self._plays:
             if type(piece) is Stretch:
                 values += piece.run(first(values), second(values))
