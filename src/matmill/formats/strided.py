@@ -9,10 +9,13 @@ from matmill.jit.vectors import Count, load_vector, store_vector
 
 
 class Strided(NamedTuple):
-    """Elements that are adjacent (dense), all one (uniform), or any distance apart (spaced)."""
+    """Elements that are adjacent (dense), all one (uniform), or any distance apart (spaced).
+
+    Or else they are adjacent pairs that are read in reverse (crossed), as in `x[..., ::-1]`.
+    """
 
     element: Type
-    spacing: Literal["dense", "uniform", "spaced"] = "dense"
+    spacing: Literal["dense", "uniform", "spaced", "crossed"] = "dense"
     swapped: bool = False
 
     @classmethod
@@ -24,6 +27,9 @@ class Strided(NamedTuple):
     def load(self, fn: Function, address: Value, stride: Value, lanes: int, count: Count) -> Value:
         if self.spacing == "uniform":
             raw = address.load(self._raw).splat(lanes)
+        elif self.spacing == "crossed":
+            pairs = load_vector(fn, address + -self.element.size, self._raw.vector(lanes), count)
+            raw = pairs.shuffle([lane ^ 1 for lane in range(lanes)])
         else:
             step = None if self.spacing == "dense" else stride
             raw = load_vector(fn, address, self._raw.vector(lanes), count, step)

@@ -1,6 +1,7 @@
 """What is to be computed, in terms of strides, with nothing yet decided."""
 
 import math
+from itertools import zip_longest
 from typing import NamedTuple
 
 from matmill.expr.expression import Expression
@@ -9,6 +10,9 @@ from matmill.formats.elements import flipped
 from matmill.formats.header import Layout
 from matmill.jit.types import Type, i8
 from matmill.layout.axes import Axis, Gather, Shape, Strides, merge_axes
+
+#: Element-wise work on rows that are so short goes down the columns, whose vectors are full.
+_SHORT_ROW = 4
 
 
 class View(NamedTuple):
@@ -19,6 +23,8 @@ class View(NamedTuple):
     strides: Strides
     swapped: bool = False
     offset: int = 0
+    #: Whether each pair of columns is in reverse order. Its strides are as if they were not.
+    crossed: bool = False
 
 
 #: A view with this slot is the length of the sum of the product whose number is its offset.
@@ -145,9 +151,23 @@ class Problem(NamedTuple):
         folded = [axes.pop(fold.axis)] if fold else []
         axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1])))
         axes = [still] * (2 - len(axes) - len(folded)) + axes
+        if not fold and axes[-1].length <= _SHORT_ROW and axes[-2].length > 4 * axes[-1].length:
+            return self._in_pairs(axes) or self._over([*axes[:-2], axes[-1], axes[-2]])
         if fold and fold.kind == "columns":
             return self._over([*axes[:-1], *folded, axes[-1]])._replace(fold=fold._replace(axis=-2))
         return self._over(axes + folded)._replace(fold=fold and fold._replace(axis=-1))
+
+    def _in_pairs(self, axes: list[Axis]) -> "Problem | None":
+        """Rows of two as one long row, if only operands that reverse them stood in the way."""
+        *outer, (length, strides) = axes
+        crossed = [x == -view.element.size for view, x in zip(self.operands, strides, strict=False)]
+        forwards = [-x if flag else x for x, flag in zip_longest(strides, crossed)]
+        if length != 2 or not outer[-1].encloses(pair := Axis(2, tuple(forwards))):
+            return None
+        merged = merge_axes([*outer, pair])
+        result = self._over([Axis(1, (0,) * len(strides))] * (len(merged) < 2) + merged)
+        operands = zip(result.operands, crossed, strict=True)
+        return result._replace(operands=tuple(x._replace(crossed=flag) for x, flag in operands))
 
     def _axes(self) -> list[Axis]:
         factors = [

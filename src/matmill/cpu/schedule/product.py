@@ -151,6 +151,8 @@ def _is_one_tile(problem: Problem, method: Method) -> bool:
 
 def finish_for(problem: Problem, turned: bool, target: Target) -> AnyFinish:
     def access(view: View) -> Strided:
+        if view.crossed:
+            return Strided(view.element, "crossed", view.swapped)
         return Strided.of(view.element, view.strides[-2 if turned else -1], view.swapped)
 
     sums = [Strided(product.accumulator) for product in problem.products]
