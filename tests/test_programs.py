@@ -319,3 +319,28 @@ def test_a_traced_call_keeps_no_array_alive():
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
+
+
+def test_indices_are_checked_once_until_they_change():
+    def look_up(table, indices, step):
+        first = table[indices] + (2 * table)[indices]
+        indices += step
+        return first + table[indices]
+
+    fused, table = strictly(look_up), np.arange(5.0)
+    assert fused(table, np.array([1, 2]), 2).tolist() == [6, 10]
+    assert str(mm.explain(fused, table, np.array([1, 2]), 2)).count(". check") == 2
+    with pytest.raises(IndexError, match="index 5"):
+        fused(table, np.array([1, 2]), 3)
+
+
+@pytest.mark.usefixtures("vector_target")
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", ">i4"])
+@pytest.mark.parametrize("shape", [(37, 2), (3, 5, 32, 2), (5000, 2), (70, 3), (2, 99, 4)], ids=str)
+def test_short_rows_and_reversed_pairs(rng, dtype, shape):
+    def turn(x, y):
+        x += y * x[..., ::-1]
+        return x[..., ::-1] * y + x, y[..., :1] - x[..., ::-1]
+
+    x, y = (rng.integers(-4, 4, s).astype(dtype) for s in (shape, shape[-2:]))
+    assert_alike(strictly(turn)(x.copy(), y), turn(x, y))

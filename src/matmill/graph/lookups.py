@@ -61,9 +61,11 @@ def set_item(graph: Graph, x: Any, index: Any, value: Any) -> None:
         return
     table, axis, indices, original_axis = _parse(x, entries)
     shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
+    if type(value) is Tensor and value.dtype != x.dtype:  # It can join the job that computes it.
+        value = elementwise.cast(graph, value, x.dtype)
     source = current(assigned(graph, value, shape, x.dtype))
-    if source.dtype != x.dtype or graph.may_overlap(source, current(table)):
-        source = copy(graph, source, dtype=x.dtype)
+    if graph.may_overlap(source, current(table)):
+        source = copy(graph, source)
     safe = _checked_for(graph, indices, original_axis, table.shape[axis])
     graph.add("put", (table, safe, source), (), x.dtype, detail=axis)
 
@@ -133,6 +135,14 @@ def _checked_for(graph: Graph, indices: Tensor, axis: int, length: int) -> Tenso
 
 
 def checked(graph: Graph, indices: Tensor, bounds: Bounds) -> Tensor:
+    """The same indices are checked once, until their memory is written."""
+    known = graph.derived.setdefault(graph.memory_of(current(indices).node), {})
+    if (key := (current(indices), bounds)) not in known:
+        known[key] = _check(graph, indices, bounds)
+    return known[key]
+
+
+def _check(graph: Graph, indices: Tensor, bounds: Bounds) -> Tensor:
     """A copy as int64. If one is out of bounds, the program stops there and raises."""
     if indices.dtype != _INDEX or indices.strides != dense_strides(indices.shape, _INDEX.itemsize):
         indices = copy(graph, indices, dtype=_INDEX)

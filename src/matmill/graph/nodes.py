@@ -1,6 +1,7 @@
 """The graph: nodes in the order of the call, and tensors, which are views onto them."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from matmill.formats.elements import Array, DType
@@ -136,6 +137,8 @@ class Graph:
         self.literals = bytearray()
         #: The name of each `Number` that is read, and the type in which it must be brought.
         self.numbers: dict[tuple[int, DType], Tensor] = {}
+        #: By memory, tensors that were made from it and still hold.
+        self.derived: dict[Node | None, dict[Hashable, Tensor]] = {}
         self._known_literals: dict[tuple[bytes, DType, Shape], Tensor] = {}
 
     def input(self, number: int, array: Array) -> Tensor:
@@ -180,6 +183,8 @@ class Graph:
             if x.node.successor:
                 inputs = tuple(map(current, inputs))
                 break
+        if operation in ("store", "put"):
+            self.derived.pop(self.memory_of(inputs[0].node), None)
         node = self._append(operation, inputs, shape, strides, dtype, detail, working)
         return Tensor(node, shape, strides, dtype)
 
