@@ -40,29 +40,16 @@ def updates(x, w):
     return y
 
 
-def by_products(x):
-    """A mean over the last axis that is one native call with the rest."""
-    return x @ np.full((WIDTH, 1), 1 / WIDTH, x.dtype)
-
-
-def encoder(tokens, table, layers, in_python):
-    """BERT's layers. Their reductions are NumPy's if `in_python`, and otherwise products."""
-
-    def normalize(x, gain, bias):
-        x = x - (x.mean(-1, keepdims=True) if in_python else by_products(x))
-        variance = (x * x).mean(-1, keepdims=True) if in_python else by_products(x * x)
-        return x / np.sqrt(variance + 1e-12) * gain + bias
-
+def encoder(tokens, table, layers):
+    """BERT's layers."""
     x = table[tokens]
     for attention, (w1, b1), (w2, b2), norms in layers:
         q, k, v = (
             (x @ w + b).reshape(*tokens.shape, HEADS, -1).swapaxes(1, 2) for w, b in attention[:3]
         )
-        scores = np.exp(q @ k.mT * q.shape[-1] ** -0.5)
-        total = scores.sum(-1, keepdims=True) if in_python else scores @ np.ones_like(k[..., :1])
-        mixed = (scores @ v / total).swapaxes(1, 2).reshape(x.shape)
-        x = normalize(mixed @ attention[3][0] + attention[3][1] + x, *norms[0])
-        x = normalize(mm.gelu(x @ w1 + b1) @ w2 + b2 + x, *norms[1])
+        mixed = mm.attention(q, k, v).swapaxes(1, 2).reshape(x.shape)
+        x = mm.layer_norm(mixed @ attention[3][0] + attention[3][1] + x, *norms[0])
+        x = mm.layer_norm(mm.gelu(x @ w1 + b1) @ w2 + b2 + x, *norms[1])
     return x
 
 
@@ -120,8 +107,7 @@ def memory() -> Iterator[Row]:
         ("20 bare products", products, (x, [linear(256, 256)[0]] * 20)),
         ("4 gated layers in q8_0", gated, (x, blocks)),
         ("10 updates in place", updates, (x, random((256, 256)) / 100)),
-        ("the encoder", encoder, (tokens, *encoder_weights(), False)),
-        ("the encoder, with reductions in Python", encoder, (tokens, *encoder_weights(), True)),
+        ("the encoder", encoder, (tokens, *encoder_weights())),
     ]:
         ratio = peak_bytes(mm.fuse(function), *arguments) / peak_bytes(function, *arguments)
         yield f"peak memory of {name}, over undecorated", f"{ratio:.2f}", "1"
@@ -130,30 +116,22 @@ def memory() -> Iterator[Row]:
 def new_sizes() -> Iterator[Row]:
     """The first call at a size, less the second, after other sizes have been seen."""
     weights, lengths = encoder_weights(), np.random.default_rng(0).permutation(np.arange(8, 128))
-    for name, in_python in (
-        ("the encoder", False),
-        ("the encoder, with reductions in Python", True),
-    ):
-        fused, waits, compiling = mm.fuse(encoder, strict=not in_python), [], 0
-        for number, length in enumerate(lengths):
-            tokens, kernels, times = (
-                np.zeros((1 + in_python, length), int),
-                compiler.linked_kernels(),
-                [],
-            )
-            for _ in range(2):
-                start = time.perf_counter()
-                fused(tokens, *weights, in_python)
-                times.append(time.perf_counter() - start)
-            if number >= len(lengths) // 2:
-                waits.append(times[0] - times[1])
-                compiling += compiler.linked_kernels() > kernels
-        yield f"a new length for {name}", f"{statistics.median(waits) * 1e3:.1f} ms", "10 ms"
-        yield (
-            f"of {len(waits)} such lengths, after as many others, those that needed a kernel",
-            str(compiling),
-            "0",
-        )
+    fused, waits, compiling = mm.fuse(encoder, strict=True), [], 0
+    for number, length in enumerate(lengths):
+        tokens, kernels, times = np.zeros((1, length), int), compiler.linked_kernels(), []
+        for _ in range(2):
+            start = time.perf_counter()
+            fused(tokens, *weights)
+            times.append(time.perf_counter() - start)
+        if number >= len(lengths) // 2:
+            waits.append(times[0] - times[1])
+            compiling += compiler.linked_kernels() > kernels
+    yield "a new length for the encoder", f"{statistics.median(waits) * 1e3:.1f} ms", "10 ms"
+    yield (
+        f"of {len(waits)} such lengths, after as many others, those that needed a kernel",
+        str(compiling),
+        "0",
+    )
 
 
 if __name__ == "__main__":
