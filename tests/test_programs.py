@@ -334,6 +334,18 @@ def test_indices_are_checked_once_until_they_change():
         fused(table, np.array([1, 2]), 3)
 
 
+def test_indices_that_change_under_another_name_are_checked_again():
+    def look_up(table, indices, alias):
+        first = table[indices]
+        alias += 3
+        return first + table[indices]
+
+    fused, table, indices = strictly(look_up), np.arange(5.0), np.array([0, 1])
+    assert fused(table, indices, indices[::-1]).tolist() == [3, 5]
+    with pytest.raises(IndexError, match="index 6"):
+        fused(table, indices, indices[::-1])
+
+
 @pytest.mark.usefixtures("vector_target")
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", ">i4"])
 @pytest.mark.parametrize("shape", [(37, 2), (3, 5, 32, 2), (5000, 2), (70, 3), (2, 99, 4)], ids=str)

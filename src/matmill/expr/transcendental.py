@@ -37,6 +37,7 @@ def decay(x: Value, flushes: bool = False) -> Value:
     (_, bias, (high, low)), lift = _FORMATS[x.type.bits], 0 if flushes else _LIFT
     x, shifter = x.at_least(-(bias + lift) * _LN2), _shifter(x) + lift
     shifted = x.multiply_add(1 / _LN2, shifter)
+    terms: tuple[float, ...]
     if x.type.bits == 32 and x.code.isa.has_fma:
         # The factor's error counts for less than half the rounding of x, which is a difference.
         r, terms = x.multiply_add(1 / _LN2, shifter - shifted), (1.0, *coefficients.SHORT_EXP2)

@@ -1,7 +1,6 @@
 """The graph: nodes in the order of the call, and tensors, which are views onto them."""
 
 import math
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from matmill.formats.elements import Array, DType
@@ -137,8 +136,8 @@ class Graph:
         self.literals = bytearray()
         #: The name of each `Number` that is read, and the type in which it must be brought.
         self.numbers: dict[tuple[int, DType], Tensor] = {}
-        #: By memory, tensors that were made from it and still hold.
-        self.derived: dict[Node | None, dict[Hashable, Tensor]] = {}
+        #: By memory, what was made from a view of it and an option, and still holds.
+        self.derived: dict[Node | None, dict[tuple[Tensor, Any], Tensor]] = {}
         self._known_literals: dict[tuple[bytes, DType, Shape], Tensor] = {}
 
     def input(self, number: int, array: Array) -> Tensor:

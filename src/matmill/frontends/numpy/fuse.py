@@ -68,8 +68,8 @@ class Fused(Explainable, Wrapping):
             with Tracing.lock:
                 reach = self._reach(arguments, options)
                 if reach and not reach.obstacle:
-                    call = TracedCall(reach, len(arguments), self._strict, may_write=True)
-                    return self._trace(call)
+                    traced = TracedCall(reach, len(arguments), self._strict, may_write=True)
+                    return self._trace(traced)
             if reach and reach.obstacle:
                 if self._strict:
                     raise NotFused(reach.obstacle)
