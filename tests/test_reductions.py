@@ -169,3 +169,17 @@ def test_threads_change_no_bit(rng, shape):
     for one, *others in zip(*results, strict=True):
         for other in others:
             assert_same_bits(one, other)
+
+
+@pytest.mark.parametrize("index", [None, (..., None), (None, None), ..., ()], ids=str)
+def test_a_total_with_new_axes_is_a_new_array(index):
+    def spread(x):
+        total = x.sum()
+        changed = total[index]
+        changed += 1
+        return total, changed
+
+    x = np.arange(5, dtype="f4")
+    for result, expected in zip(strictly(spread)(x), spread(x), strict=True):
+        assert type(result) is type(expected)
+        np.testing.assert_array_equal(result, expected, strict=True)

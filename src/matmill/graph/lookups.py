@@ -39,6 +39,8 @@ class _Index(NamedTuple):
 
 def get_item(graph: Graph, x: Any, index: Any) -> Tensor:
     entries = _entries(graph, index)
+    if type(x) is Tensor and x.scalar and all(each is None or each is ... for each in entries):
+        x = copy(graph, x._replace(scalar=False))  # A scalar has no views.
     if _is_basic(entries):
         result = indexed(check_plain(x), entries)
         if result.shape or has_ellipsis(entries):
