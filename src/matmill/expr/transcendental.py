@@ -103,11 +103,11 @@ def gelu(x: Value) -> Value:
     """max(x, 0), less |x| times the normal distribution's tail beyond |x|."""
     if x.type.bits == 32:
         a = abs(x).at_most(_END_OF_TAIL)
-        exponent = polynomial(a, coefficients.TAIL_EXPONENT)
+        exponent = _long_polynomial(a, coefficients.TAIL_EXPONENT)
         shifter = _shifter(x) - 1
         shifted = a.multiply_add(exponent, shifter)
         fraction = a.multiply_add(exponent, shifter - shifted)
-        tail = polynomial(fraction, (1.0, *coefficients.EXP2))
+        tail = _long_polynomial(fraction, (1.0, *coefficients.EXP2))
         return (-a * _power_of_two(shifted)).multiply_add(tail, x.at_least(0.0))
     a = abs(x).at_most(39.0)
     high = _upper_bits(a)
@@ -219,6 +219,19 @@ def polynomial(x: Value, terms: Sequence[float]) -> Value:
     total = x.like(terms[-1])
     for term in reversed(terms[:-1]):
         total = total.multiply_add(x, term)
+    return total
+
+
+def _long_polynomial(x: Value, terms: Sequence[float]) -> Value:
+    """`polynomial`, in a function with more constants than there may be registers.
+
+    LLVM would then put the vectors that go abreast one after another, each waiting on itself.
+    """
+    if not x.code.isa.lacks_registers:
+        return polynomial(x, terms)
+    total = x.code.pinned(x.type, terms[-1])
+    for term in reversed(terms[:-1]):
+        total = total.multiply_add(x, x.code.pinned(x.type, term))
     return total
 
 

@@ -26,6 +26,11 @@ class Isa(NamedTuple):
         """Whether one instruction rounds a float to a whole number."""
         return self.arch == "aarch64" or "avx2" in self.features
 
+    @property
+    def lacks_registers(self) -> bool:
+        """Whether it has only 16 for vectors, and a constant must take one of them."""
+        return "avx2" in self.features and "avx512f" not in self.features
+
     def masks_loads(self, bits: int) -> bool:
         return self.masks_stores or ("avx2" in self.features and bits >= 32)
 

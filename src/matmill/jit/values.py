@@ -44,6 +44,14 @@ class Emitter:
         vector = type.vector(len(lanes))
         return Value(self, _literal(vector, lanes, ""), vector)
 
+    def pinned(self, type: Type, number: float) -> Value:
+        """A constant that is loaded just here, and so holds no register before."""
+        module, literal = self.builder.module, self.constant(type.scalar, number).ir
+        memory = ir.GlobalVariable(module, literal.type, module.get_unique_name("pinned"))
+        memory.initializer, memory.global_constant, memory.linkage = literal, True, "private"
+        memory.type = llvm_type(pointer)
+        return Value(self, memory, pointer).load(type.scalar, volatile=True).splat(type.lanes)
+
     def coerce(self, operand: Operand, type: Type) -> Value:
         """`operand` as a value of `type`. Python numbers adapt; values must have it already."""
         if not isinstance(operand, Value):

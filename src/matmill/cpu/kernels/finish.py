@@ -14,6 +14,8 @@ from matmill.targets.target import Target
 
 #: The costs of expressions that gain from more vectors at once, and still compile quickly.
 CHAINS = range(12, 80)
+#: A multiply-add takes four cycles.
+_ABREAST = 4
 
 
 class Finish(NamedTuple):
@@ -37,7 +39,7 @@ class Finish(NamedTuple):
         lanes = min(self.target.lanes(t) for t in (f32, *(x.type for x in self.expression.terms)))
         # A long chain of instructions waits on itself, unless several vectors go through abreast.
         is_chain = self.expression.cost in CHAINS and not block.has_gaps
-        abreast = self.target.registers // 8 if is_chain else 1
+        abreast = _ABREAST if is_chain else 1
 
         with fn.loop(block.rows) as number:
             row = Row(block, number)
