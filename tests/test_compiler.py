@@ -96,6 +96,7 @@ def test_no_object_has_undefined_symbols(any_target):
     for activations in ("int8", "exact"):
         w = mm.from_blocks(np.zeros((19, 176), "u1"), "q5_k", activations=activations)
         kernels += kernels_of(mm.matmul, np.ones((2, 256), "f2"), w)
+    kernels += kernels_of(mm.matmul, ones, mm.pack(ones.T, "int8"), activation="gelu", dtype="f4")
     for kernel in {repr(kernel): kernel for kernel in kernels}.values():
         assert undefined_symbols(compiler.object_code(kernel)) == [], kernel
 

@@ -51,6 +51,25 @@ def test_products_are_those_of_the_unpacked_values(rng, format, activations):
         assert_product(mm.matmul(x, w, bias=bias), x, w.unpack(), bias, slack=4)
 
 
+@pytest.mark.parametrize("share", [0, 0.02, 0.1, 1])
+@pytest.mark.parametrize("shape", [(1, 384, 64), (13, 130, 37), (11, 4099, 16), (5, 3, 9)], ids=str)
+def test_int8_sums_are_exact_where_16_bits_would_saturate(rng, shape, share):
+    m, k, n = shape
+    pairs = np.array([(64, 64), (127, 1), (127, -127), (65, 64), (2, 127), (127, 127)])
+    size = (m, k // 2 + 1)
+    kinds = rng.integers(0, 3, size) + 3 * (rng.random(size) < share)
+    x = (pairs[kinds] * rng.choice([-1, 1], (*size, 1))).reshape(m, -1)[:, :k]
+    x[:, 0] = 127
+    codes = rng.choice([-128, 127, 127, 126, 0], (k, n)).astype("i1")
+    w = mm.from_quantized(codes, np.ones((1, n)), bits=8, group_size=k)
+    expected = (x @ codes).astype("f4")
+    assert w.format == "int8"
+    for layout in ("C", "F"):
+        assert_same_bits(laid_out(x.astype("f4"), layout) @ w, expected)
+    for result in strictly(lambda x, v, w: (x @ v, (x @ w).T.copy().T))(x.astype("f4"), w, w):
+        assert_same_bits(result, expected)
+
+
 @pytest.mark.parametrize("format", ["int8", "q4_0"])
 def test_other_types_strides_sides_and_batches(rng, format):
     w = mm.pack(random(rng, (2, 96, 50), "f4"), format)

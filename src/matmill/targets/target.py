@@ -27,6 +27,8 @@ class Dot:
     code_bits: int = 8
     #: Registers that a sequence of instructions needs for itself.
     temporaries: int = 0
+    #: Steps in one turn of the inner loop, where the target's number does not suit.
+    unroll: int | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -54,6 +56,8 @@ class Target:
     dots: tuple[Dot, ...]
     #: For block formats: four int8 activations, none of them -128, by four codes.
     code_dots: tuple[Dot, ...]
+    #: A dot that beats `dots` on rows of int8 that `kernels.tamed` has prepared.
+    tame_dot: Dot | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -67,6 +71,7 @@ class Target:
             isa=Isa(self.isa.arch, (*self.isa.features, *features)),
             dots=(*dots, *self.dots),
             code_dots=(*code_dots, *self.code_dots),
+            tame_dot=None,  # An extension brings a better dot for bytes.
         )
 
     def lanes(self, type: Type) -> int:

@@ -24,6 +24,11 @@ def _signed_pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
     return _pmaddubsw(sum, (w < 0).select(-x, x), abs(w))
 
 
+def _offset_pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
+    """With 128 added to w."""
+    return _pmaddubsw(sum, x, (w ^ -128).bitcast(u8))
+
+
 def _vnni(name: str, sum: Value, first: Value, second: Value) -> Value:
     intrinsic = f"x86.avx512.{name}.{8 * sum.type.size}"
     return sum.code.intrinsic(intrinsic, sum.type, sum, first.bitcast(i32), second.bitcast(i32))
@@ -33,8 +38,10 @@ def _vnni(name: str, sum: Value, first: Value, second: Value) -> Value:
 PAIRS = (Dot("vpmaddwd", i16, i16, i32, 2, _pmaddwd),)
 CODES = (
     Dot("vpmaddubsw", i8, u8, i32, 4, _pmaddubsw, code_bits=7),
-    Dot("signed vpmaddubsw", i8, i8, i32, 4, _signed_pmaddubsw),
+    Dot("signed vpmaddubsw", i8, i8, i32, 4, _signed_pmaddubsw, temporaries=3, unroll=1),
 )
+# Unrolled, LLVM would regroup the additions of several steps, and run out of registers.
+TAME = Dot("tamed vpmaddubsw", i8, i8, i32, 4, _offset_pmaddubsw, temporaries=3, unroll=1)
 VNNI = (
     Dot("vpdpbusd, unsigned rhs", i8, u8, i32, 4, lambda s, x, w: _vnni("vpdpbusd", s, w, x)),
     Dot("vpdpbusd", u8, i8, i32, 4, lambda s, x, w: _vnni("vpdpbusd", s, x, w)),

@@ -92,7 +92,7 @@ def from_quantized(
     symmetric = bool((points == middle).all())
 
     if bits == 8 and symmetric and groups == 1:
-        panels = choose_panels(i8, n, k, selection.current())
+        panels = choose_panels(i8, n, k, selection.current(), "int8")
         header = Header((k, n), panels, "int8", "rhs", activations or "int8")
         source = plain_factor(codes, "rhs")._replace(flips=not lift)
         return Packed(storage.write_panels(header, codes, source, scales=scales[0]), header)

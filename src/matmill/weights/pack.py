@@ -96,7 +96,7 @@ def _header(
         return Header(shape, GGML[format].blocks, format, side, activations)
     element = ELEMENT_FORMATS[format] if format else element_of(dtype)
     *_, lines, depth = lines_first(shape, side)
-    panels = choose_panels(element, lines, depth, selection.current())
+    panels = choose_panels(element, lines, depth, selection.current(), format)
     return Header(shape, panels, format, side, activations)
 
 

@@ -140,7 +140,7 @@ def for_this_machine(packed: Packed) -> Packed:
     old = new = packed._header
     if isinstance(old.layout, Panels):
         *_, lines, depth = old.stored_shape
-        panels = choose_panels(old.layout.element, lines, depth, selection.current())
+        panels = choose_panels(old.layout.element, lines, depth, selection.current(), old.format)
         new = old._replace(layout=panels)
     if new != old:
         scales = storage.scales_of(old, packed._bytes) if old.format == "int8" else None

@@ -4,6 +4,7 @@ from matmill.cpu.abi.window import Staging
 from matmill.cpu.drivers.packer import Packer, Packing
 from matmill.cpu.encode.job import EncodedJob, Grid
 from matmill.cpu.kernels.stage import Stage
+from matmill.cpu.kernels.tamed import Tame
 from matmill.cpu.schedule.transfer import DESTINATION_SLOT, SCALES_SLOT, SOURCE_SLOT, Sweep
 from matmill.jit.compiler import BASELINE, address_of
 from matmill.jit.types import f32
@@ -38,6 +39,6 @@ def encode_sweep(sweep: Sweep) -> EncodedJob:
         end=sweep.lines.stop,
         block_lines=block,
         block_depth=to.depth,
-        scaled=isinstance(sweep.kernel, Stage) and sweep.kernel.quantizes,
+        scaled=isinstance(sweep.kernel, Stage | Tame) and source.quantizes,
     )
     return grid.job(Packer(BASELINE), details, sweep.cycles, sweep.threads)

@@ -47,34 +47,47 @@ class OuterDot(NamedTuple):
         call, dot = DotCall(fn.arguments[0]), self.dot
         type = dot.accumulator.vector(self.lanes)
         with each_tile(fn, call) as start_of:
-            last = None if self.edge == "whole" else call.columns - (self.vectors - 1) * self.lanes
+            last = self.last_lanes(call)
             tile = Tile(fn, type, ceil_div(self.rows, dot.rows), self.vectors * dot.rows)
-            self._accumulate(fn, call, tile, start_of, last)
+            self.accumulate(fn, call, tile, self.row_starts(call, start_of), start_of, last)
             (tile if dot.rows == 1 else self._as_rows(fn, tile)).store(fn, call, start_of, last)
 
-    def _accumulate(
+    def last_lanes(self, call: DotCall) -> Count:
+        return None if self.edge == "whole" else call.columns - (self.vectors - 1) * self.lanes
+
+    def row_starts(self, call: DotCall, start_of: Callable[[Rows], Value]) -> list[Value]:
+        lhs = start_of(call.lhs)
+        return [lhs + call.lhs.stride * row for row in range(self.rows)]
+
+    def panel_starts(self, call: DotCall, start_of: Callable[[Rows], Value]) -> list[Value]:
+        rhs = start_of(call.rhs)
+        return [rhs + call.rhs.step * panel for panel in range(self.panels)]
+
+    def weights(self, fn: Function, steps: list[Value], k: int, last: Count) -> list[Value]:
+        """The vectors across the tile, from the k-th element on of one step in each panel."""
+        lanes, vectors = self.lanes // self.dot.rows, self.vectors * self.dot.rows
+        across, type = vectors // self.panels, self.dot.rhs.vector(lanes * self.dot.depth)
+        counts = [None] * (vectors - 1) + [last if self.edge == "cut" else None]
+        return [
+            self.rhs.operand(fn, steps[v // across], v % across * lanes, k, type, lanes, count)
+            for v, count in enumerate(counts)
+        ]
+
+    def accumulate(
         self,
         fn: Function,
         call: DotCall,
         tile: Tile,
+        rows: list[Value],
         start_of: Callable[[Rows], Value],
         last: Count,
     ) -> None:
         """tile += lhs @ rhs, one broadcast of lhs for each row of registers."""
-        dot, step_depth, lhs, rhs = (
-            self.dot,
-            self.rhs.step_depth,
-            start_of(call.lhs),
-            start_of(call.rhs),
-        )
-        lanes, vectors = self.lanes // dot.rows, self.vectors * dot.rows
-        rows = [lhs + call.lhs.stride * row for row in range(self.rows)]
+        dot, step_depth, lanes = self.dot, self.rhs.step_depth, self.lanes // self.dot.rows
         lhs_step = dot.lhs.size if self.dense_lhs else call.lhs.step
         rhs_stride, ahead_step = call.rhs.stride, call.ahead.stride
-        panels = [fn.variable(rhs + call.rhs.step * panel) for panel in range(self.panels)]
-        across, ahead = vectors // self.panels, fn.variable(start_of(call.ahead))
-        counts = [None] * (vectors - 1) + [last if self.edge == "cut" else None]
-        weight = dot.rhs.vector(lanes * dot.depth)
+        panels = [fn.variable(start) for start in self.panel_starts(call, start_of)]
+        ahead = fn.variable(start_of(call.ahead))
         word = dot.lhs if dot.depth == 1 else Type("uint", dot.lhs.bits * dot.depth)
 
         def broadcast(row: int, offset: Value) -> Value:
@@ -86,12 +99,7 @@ class OuterDot(NamedTuple):
 
         def step(first: Value) -> None:
             for k in range(0, step_depth, dot.depth):
-                weights = [
-                    self.rhs.operand(
-                        fn, panels[v // across].value, v % across * lanes, k, weight, lanes, count
-                    )
-                    for v, count in enumerate(counts)
-                ]
+                weights = self.weights(fn, [panel.value for panel in panels], k, last)
                 offset = (first + k) * lhs_step
                 for row in range(ceil_div(self.rows, dot.rows)):
                     x = broadcast(row, offset)
@@ -103,7 +111,7 @@ class OuterDot(NamedTuple):
                 (ahead.value + line * CACHE_LINE).prefetch(level=2)
             ahead.value += ahead_step
 
-        depth, loop_depth = call.depth, self.target.unroll * step_depth
+        depth, loop_depth = call.depth, (dot.unroll or self.target.unroll) * step_depth
         unrolled = (
             depth - depth % loop_depth if loop_depth > step_depth else fn.coerce(0, depth.type)
         )

@@ -11,7 +11,15 @@ from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import Type, boolean, f32
 from matmill.jit.values import Operand, Value
-from matmill.jit.vectors import Count, first_lanes, interleave, store_vector, sweep, transpose
+from matmill.jit.vectors import (
+    Count,
+    first_lanes,
+    interleave,
+    store_vector,
+    sweep,
+    sweep_abreast,
+    transpose,
+)
 from matmill.layout.axes import CACHE_LINE
 from matmill.targets.target import Target
 
@@ -73,12 +81,15 @@ class _Copy(Window):
         self.spec, self.lanes = spec, spec.lanes
 
     def rows_from_rows(self) -> None:
+        is_dense = isinstance(self.spec.source, Strided) and self.spec.source.spacing == "dense"
+        # Floats narrow to bytes in fewer shuffles if they fill a whole vector with them.
+        abreast = f32.size if self.spec.quantizes and is_dense else 1
         with self.fn.loop(self.lines) as line:
 
-            def move(k: Value, count: Count) -> None:
-                self._write(line, k, self._read(line, k, self.lanes, count), count)
+            def move(k: Value, lanes: int, count: Count) -> None:
+                self._write(line, k, self._read(line, k, lanes, count), count)
 
-            sweep(self.fn, self.depth, self.lanes, move)
+            sweep_abreast(self.fn, self.depth, self.lanes, abreast, move)
 
     def panels_from_columns(self) -> None:
         step_depth, fn = self.spec.destination.step_depth, self.fn

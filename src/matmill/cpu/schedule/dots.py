@@ -3,6 +3,7 @@
 from matmill.cpu.kernels.block_dot import BlockDot
 from matmill.cpu.kernels.inner import InnerDot
 from matmill.cpu.kernels.outer import OuterDot
+from matmill.cpu.kernels.tamed import Tame, TamedDot
 from matmill.cpu.schedule.product import Plan
 from matmill.formats.blocks import Blocks
 from matmill.jit.compiler import Kernel
@@ -53,7 +54,7 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
     # One or two rows read as fast as the caches deliver, and prefetches only get in their way.
     if (method.stage_rhs and not plan.blocks.holds_rhs) or (plan.problem.rows <= 2 and not plain):
         prefetches = 0
-    return OuterDot(
+    outer = OuterDot(
         plan.target,
         method.dot,
         method.rhs._replace(width=0),  # Kernels take the stride at run time.
@@ -64,6 +65,7 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
         prefetches=prefetches,
         panels=ceil_div(columns, method.tile_columns),
     )
+    return TamedDot(outer) if isinstance(method.stage_lhs, Tame) else outer
 
 
 def _passes(plan: Plan, number: int) -> int:

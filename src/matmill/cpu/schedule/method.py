@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from matmill.cpu.kernels.block_dot import coded_rows
 from matmill.cpu.kernels.block_stage import QuantizeGroups
+from matmill.cpu.kernels.stage import Stage
+from matmill.cpu.kernels.tamed import Tame
 from matmill.cpu.schedule.problem import Product
 from matmill.cpu.schedule.staging import Stager, plan_stage, staging_cycles
 from matmill.formats.blocks import Blocks
@@ -73,6 +75,12 @@ def choose_method(product: Product, m: int, n: int, target: Target, caches: Cach
         return _coded(product, layout, m, n, target)
     if product.narrowed and target.dot(product.narrowed, rhs, product.accumulator).depth > 1:
         lhs = product.narrowed
+    if (
+        target.tame_dot
+        and product.lhs.quantizes
+        and _is_read_in_place(layout, target.tame_dot, target)
+    ):
+        return _tamed(product, m, n, target.tame_dot, target, caches)
     outer_dot = target.dot(lhs, rhs, product.accumulator)
     if product.rhs.in_panels:
         return _outer(product, m, n, outer_dot, target, caches)
@@ -166,6 +174,19 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
         streams=streams,
         span=max(1, _FEW_SUMS // (m * across)) if in_place and m <= most_rows else 1,
     )
+
+
+def _is_read_in_place(layout: Layout | None, dot: Dot, target: Target) -> bool:
+    width = target.lanes(dot.accumulator) * target.panel_vectors
+    return layout == Panels(dot.rhs, width, dot.depth)
+
+
+def _tamed(product: Product, m: int, n: int, dot: Dot, target: Target, caches: Caches) -> Method:
+    if product.lhs.gather:  # Its rows are staged in pieces, and the stage never sees a whole one.
+        return _outer(product, m, n, target.code_dot(8), target, caches)
+    method = _outer(product, m, n, dot, target, caches)
+    assert isinstance(method.stage_lhs, Stage)
+    return method._replace(stage_lhs=Tame(method.stage_lhs))
 
 
 def _inner(product: Product, m: int, n: int, dot: Dot, target: Target) -> Method:

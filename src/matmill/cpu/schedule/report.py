@@ -6,6 +6,7 @@ from typing import TypeAlias
 from matmill.cpu.drivers.picker import Checker, Picker
 from matmill.cpu.kernels.block_stage import QuantizeGroups
 from matmill.cpu.kernels.stage import Stage
+from matmill.cpu.kernels.tamed import Tame
 from matmill.cpu.schedule.attention import AttentionPlan
 from matmill.cpu.schedule.dots import dot_kernels
 from matmill.cpu.schedule.lookup import Lookup
@@ -91,7 +92,7 @@ def _gist(plan: Sweep | Lookup | AttentionPlan) -> tuple[str, str]:
     if isinstance(plan, Sweep):
         lines = f"{math.prod(plan.transfer.shape[:-2]) * len(plan.lines)} lines"
         size = f"{lines} of {plan.transfer.shape[-1]}"
-        if isinstance(plan.kernel, Stage | QuantizeGroups):
+        if isinstance(plan.kernel, Stage | QuantizeGroups | Tame):
             return "stage", f"{size}, {_source(plan.transfer.source, plan.kernel)}"
         return "survey", size
     indices = f"{plan.indices.length} indices into {plan.entries}"
@@ -127,6 +128,8 @@ def _source(factor: Factor, stage: Stager | None) -> str:
         stored += ", scaled line by line" if factor.quantizes else ", summed along k"
     if stage is None:
         return f"{stored}, read in place"
+    if isinstance(stage, Tame):
+        return f"{_source(factor, stage.rows)}, with their wild pairs apart"
     if isinstance(stage.destination, Panels):
         shape = "rows" if stage.destination.width == 1 else "panels"
         return f"{stored}, copied block by block into {stage.destination.element} {shape}"

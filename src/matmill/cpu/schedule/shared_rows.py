@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from matmill.cpu.kernels.tamed import Tame
 from matmill.cpu.schedule.problem import View
 from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.staging import Stager, staging_cycles
@@ -65,6 +66,8 @@ def shared_rows(plan: Plan, number: int) -> SharedRows | None:
     factor = product.lhs
     if stage is None or factor.gather or factor.layout or not product.depth:
         return None
+    if isinstance(stage, Tame) and plan.methods[number].chunk < product.depth:
+        return None  # Each chunk has a list of its own.
     *batch, _, _ = plan.problem.shape
     strides = factor.view.strides[:-1]
     distinct = [length if stride else 1 for length, stride in zip(batch, strides, strict=False)]

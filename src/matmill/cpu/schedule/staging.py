@@ -5,6 +5,7 @@ from typing import TypeAlias
 from matmill.cpu.kernels.block_stage import Expand, QuantizeGroups
 from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.kernels.survey import Survey
+from matmill.cpu.kernels.tamed import Tame
 from matmill.cpu.schedule.problem import Factor
 from matmill.formats.blocks import Blocks
 from matmill.formats.panels import Panels
@@ -13,7 +14,7 @@ from matmill.jit.types import Type
 from matmill.layout.axes import ceil_div, round_up
 from matmill.targets.target import Target
 
-Stager: TypeAlias = Stage | Expand | QuantizeGroups
+Stager: TypeAlias = Stage | Expand | QuantizeGroups | Tame
 
 
 def plan_stage(
@@ -44,6 +45,8 @@ def _reading(factor: Factor, line_stride: int, along_depth: bool) -> tuple[Strid
 
 
 def staging_cycles(stage: Stager | None, lines: int, depth: int) -> float:
+    if isinstance(stage, Tame):
+        return 1.5 * staging_cycles(stage.rows, lines, depth)
     if not isinstance(stage, Stage):
         return 0 if stage is None else lines * depth * 16 / stage.target.vector_bytes
     lanes = stage.lanes

@@ -26,13 +26,17 @@ SOURCE_SLOT, DESTINATION_SLOT, SCALES_SLOT = range(FIRST_SLOT, FIRST_SLOT + 3)
 _BLOCK_DEPTH = 512
 
 
-def choose_panels(element: Type, lines: int, depth: int, target: Target) -> Panels:
+def choose_panels(
+    element: Type, lines: int, depth: int, target: Target, format: str | None = None
+) -> Panels:
     sums = (i64 if element.bits == 64 else i32) if element.is_integer else arithmetic(element)
     lanes = target.lanes(sums)
     if 2 * lines <= lanes and depth >= 16 * lines:
         return Panels(element, 1)  # Too few lines to fill a vector: lanes will run along k.
     if element == bf16:  # Pairs suit its dot, and elsewhere they widen with one shift or one mask.
         step_depth = 2 if depth % 2 == 0 or depth > 50 else 1
+    elif format == "int8" and target.tame_dot:
+        step_depth = target.tame_dot.depth
     else:
         others = (element, flipped(element)) if element.bits == 8 else (element,)
         step_depth = max(target.dot(other, element, sums).depth for other in others)
