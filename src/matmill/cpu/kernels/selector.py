@@ -61,7 +61,12 @@ class Selector(NamedTuple):
         ends = (within + block.columns == job.strip) | (
             block.first_column + block.columns == job.length
         )
-        with fn.loop(block.rows) as number:
+        resumable = block.rows
+        if self.single:  # Where a block is a whole strip, nothing need be kept.
+            resumable = ((within == 0) & ends).select(0, block.rows)
+            with fn.loop(block.rows - resumable) as number:
+                _Search(self, Row(block, number), block.addresses[own].value).report_the_best()
+        with fn.loop(resumable) as number:
             search = _Search(self, Row(block, number), block.addresses[own].value)
             heap = Heap(fn, block.start(own + 1, number), count, search.type, self.ranking)
             with fn.when(within == 0):
@@ -89,23 +94,30 @@ class _Search:
         may_enter = self._may_beat(best, heap.threshold().splat(self.lanes))
         with fn.when((may_enter | has_nan).reduce("or") | ~heap.is_full()):
             if self.kernel.single:
-                self._offer(heap, self._find(halved(best, 1, self._better), has_nan.reduce("or")))
+                self._offer(heap, self._find(best, has_nan))
             else:
                 self._offer_many(heap)
 
     def report(self, heap: Heap) -> None:
         """The strip's best, in order."""
-        row, block = self.row, self.block
         with self.fn.loop(heap.size) as done:
             left = heap.size - 1 - done
-            value, index = heap.pop(left)
-            for position in self.indices:
-                source = int(self.terms[position].detail)
-                index = row.load(source, index - block.first_column, 1, None)
-            for output, position in block.results.items():
-                if position in self.folds:
-                    is_index = self.terms[position].name == BEST_INDEX
-                    row.store(output, left, index if is_index else value, None)
+            self._report(left, *heap.pop(left))
+
+    def report_the_best(self) -> None:
+        column = self._find(*self._compute())
+        value = self._at(column).load(self.type)
+        self._report(self.fn.constant(i64, 0), value, self.block.first_column + column)
+
+    def _report(self, rank: Value, value: Value, index: Value) -> None:
+        row, block = self.row, self.block
+        for position in self.indices:
+            source = int(self.terms[position].detail)
+            index = row.load(source, index - block.first_column, 1, None)
+        for output, position in block.results.items():
+            if position in self.folds:
+                is_index = self.terms[position].name == BEST_INDEX
+                row.store(output, rank, index if is_index else value, None)
 
     def _compute(self) -> tuple[Value, Value]:
         """Write the values, padded with the worst. Give each lane's best, and if NaN wins there."""
@@ -132,8 +144,9 @@ class _Search:
     def _find(self, best: Value, has_nan: Value) -> Value:
         """The first column with the best value, without a branch that could be mispredicted."""
         fn, columns, nowhere = self.fn, self.block.columns, u32.bounds[1]
+        best = halved(best, 1, self._better)
         if self.type.is_float:
-            best = has_nan.select(float("nan"), best)
+            best = has_nan.reduce("or").select(float("nan"), best)
         first = fn.variable(fn.constant(u32.vector(self.wide), nowhere))
         places = fn.variable(fn.table(u32, range(self.wide)))
         with fn.loop(columns, step=self.wide) as column:

@@ -60,7 +60,7 @@ def choose_blocks(
     lhs_chunk = sum(method.lhs_bytes for method in methods)
     rhs_chunk = sum(method.chunk * method.dot.rhs.size for method in methods if method.stage_rhs)
     lhs_whole = sum(_whole(p.depth, x, x.lhs_bytes) for p, x in pairs if x.stage_lhs)
-    rhs_whole = sum(_whole(p.depth, x, x.chunk * x.dot.rhs.size) for p, x in pairs if x.stage_rhs)
+    rhs_whole = _staged_column(problem, methods)
     segments = [ceil_div(max(p.depth, 1), method.segment) for p, method in pairs]
     sum_bytes = sum((s + 1) * p.accumulator.size for s, (p, _) in zip(segments, pairs, strict=True))
 
@@ -85,7 +85,7 @@ def choose_blocks(
         rows = _fit(m, min(rows, room), row_unit)
     if rhs_whole and m <= _MOST_ROWS:
         rows = round_up(m, row_unit)  # One block of rows: rhs is staged once, and need not be held.
-    holds_rhs = 0 < rhs_whole * column_unit <= _SHARE and (m > rows or problem.matrices > 1)
+    holds_rhs = can_hold_rhs(problem, methods, column_unit) and (m > rows or problem.matrices > 1)
     if rhs_whole:
         room = _SHARE // rhs_whole if holds_rhs and m > rows else caches.l2 // 2 // rhs_chunk
         most_columns = min(most_columns, room, _SHARE // rhs_whole if holds_rhs else room)
@@ -140,6 +140,16 @@ def block_units(problem: Problem, methods: Sequence[Method]) -> tuple[int, int]:
         *(min(p.lhs.layout.width, 16) for p in problem.products if p.lhs.layout),
     )
     return rows, math.lcm(*(method.tile_columns * method.span for method in methods))
+
+
+def can_hold_rhs(problem: Problem, methods: Sequence[Method], columns: int) -> bool:
+    """Whether rhs is staged, and scratch has room for all k of so many columns."""
+    return 0 < _staged_column(problem, methods) * columns <= _SHARE
+
+
+def _staged_column(problem: Problem, methods: Sequence[Method]) -> int:
+    pairs = zip(problem.products, methods, strict=True)
+    return sum(_whole(p.depth, x, x.chunk * x.dot.rhs.size) for p, x in pairs if x.stage_rhs)
 
 
 def _whole(depth: int, method: Method, chunk_bytes: int) -> int:

@@ -3,7 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from matmill.cpu.schedule.blocking import LONGEST_ITEM, Blocking, block_units, choose_blocks
+from matmill.cpu.schedule.blocking import (
+    LONGEST_ITEM,
+    Blocking,
+    block_units,
+    can_hold_rhs,
+    choose_blocks,
+)
 from matmill.cpu.schedule.method import Method
 from matmill.cpu.schedule.problem import Problem
 from matmill.layout.axes import ceil_div, round_up
@@ -13,6 +19,8 @@ from matmill.targets.host import Caches
 _ELEMENTS = 8192
 #: The columns of such a block, if it may choose. What is kept for them stays in the L1 cache.
 _COLUMNS = 1024
+#: From so many on, short rows are searched whole: a row costs more to resume than to read.
+_MANY_ROWS = 512
 #: Rows that lie side by side in memory are read together, so that each cache line is read once.
 _NEIGHBOURS = 32
 #: Each strip starts its search afresh, so there are fewer tasks than for other jobs.
@@ -32,6 +40,9 @@ def fold_blocks(
         blocks = choose_blocks(problem, methods, False, 1, cycles, caches)
         if fold.kind == "rows":
             return _whole_rows(problem, methods, blocks, threads, caches)
+        if fold.kind == "best" and fold.axis == -1 and n <= _COLUMNS and m >= _MANY_ROWS:
+            whole = _whole_rows(problem, methods, blocks, threads, caches)
+            blocks = whole if whole.holds_rhs or not any(x.stage_rhs for x in methods) else blocks
     else:
         columns = min(n, _COLUMNS if fold.kind == "best" else fold.size)
         rows = max(1, _ELEMENTS // columns)
@@ -56,7 +67,7 @@ def _whole_rows(
     most = min(blocks.rows, caches.l2 // 2 // row_bytes)
     count = round_up(ceil_div(problem.rows, max(most, row_unit)), threads * _TASKS_PER_THREAD)
     rows = min(round_up(ceil_div(problem.rows, count), row_unit), blocks.rows)
-    holds_rhs = blocks.holds_rhs and blocks.columns >= columns
+    holds_rhs = can_hold_rhs(problem, methods, columns)
     return Blocking(rows, columns, holds_rhs=holds_rhs, sideways=blocks.sideways)
 
 
