@@ -39,7 +39,10 @@ class Fold(NamedTuple):
 
 
 def join(total: str, a: Value, b: Value) -> Value:
-    return FUNCTIONS[TOTALS[total]].emit(a, b)
+    if total == "sum" or not a.type.is_float:
+        return FUNCTIONS[TOTALS[total]].emit(a, b)
+    # Were the NaN that of `b`, LLVM would merge the two choices, and lose the one-step maximum.
+    return (b != b).select(math.nan, a.at_least(b) if total == "max" else a.at_most(b))
 
 
 def neutral(total: str, type: Type) -> float:

@@ -99,9 +99,15 @@ def _times_the_inverse(builder: ExpressionBuilder, x: int, divisor: int) -> int:
         terms = (builder.constant(a, type) if isinstance(a, float) else a for a in arguments)
         return builder.apply(function, type, *terms)
 
-    if builder.term(divisor).name != "sqrt":  # A root's inverse is always in range.
+    if not _is_moderate(builder, divisor):
         size = step("absolute", divisor)
         shrink = step("where", step("greater", size, _EXTREME), 1 / _RELIEF, 1.0)
         factor = step("where", step("less", size, 1 / _EXTREME), _RELIEF, shrink)
         x, divisor = step("multiply", x, factor), step("multiply", divisor, factor)
     return step("multiply", x, step("reciprocal", divisor))
+
+
+def _is_moderate(builder: ExpressionBuilder, divisor: int) -> bool:
+    """Whether the inverse is always in range: that of a root, or of a sum that includes exp(0)."""
+    name, _, arguments, _ = builder.term(divisor)
+    return name == "sqrt" or (name == "sum" and builder.term(arguments[0]).name == "decay")
