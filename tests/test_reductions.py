@@ -183,3 +183,16 @@ def test_a_total_with_new_axes_is_a_new_array(index):
     for result, expected in zip(strictly(spread)(x), spread(x), strict=True):
         assert type(result) is type(expected)
         np.testing.assert_array_equal(result, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [(name, ()) for name in TOTALS + PLACES] + [("clip", (0, 2))]
+)
+def test_a_total_has_the_methods_of_a_scalar(name, arguments):
+    def method_of_total(x):
+        return getattr(x.sum(), name)(*arguments)
+
+    x = np.arange(5, dtype="f4") / 3
+    result, expected = strictly(method_of_total)(x), method_of_total(x)
+    assert type(result) is type(expected)
+    assert result == pytest.approx(expected)

@@ -109,18 +109,20 @@ def _rules() -> dict[Any, Rule]:
         rules[getattr(operator, f"__{name}__")] = rules[ufunc]
         if in_place := getattr(operator, f"__i{name}__", None):
             rules[in_place] = Rule(partial(arithmetic.in_place, rules[ufunc].build), None)
+    owner: Any
     for owner in (np, np.ndarray):
         for name in f"{_VIEWS} {_SPLITS}".split():
             if function := getattr(owner, name, None):
                 rules[function] = Rule(
                     partial(arranging.view, function), takes_lists=name in _SPLITS
                 )
-        rules[owner.clip] = Rule(arithmetic.clip, None)
         rules[owner.astype] = Rule(arithmetic.astype)
         rules[owner.round] = rules[np.around] = Rule(arithmetic.round)
         rules[owner.ravel] = Rule(arranging.ravel)
         rules[owner.take] = Rule(arranging.take)
         rules[owner.dot] = Rule(multiplying.dot)
+    for owner in (np, np.ndarray, np.generic):
+        rules[owner.clip] = Rule(arithmetic.clip, None)
         rules[owner.sum], rules[owner.mean] = Rule(reducing.total), Rule(reducing.mean)
         for like in (np.var, np.std):
             rules[getattr(owner, like.__name__)] = Rule(partial(reducing.spread, like))
