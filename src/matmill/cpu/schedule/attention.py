@@ -176,9 +176,12 @@ def _in_tiles(
         and (tiles <= 2 or (v.element == working and problem.keys <= 32))
     )
 
+    # One or two rows would ask for lines faster than memory sends them, and wait.
+    looks_ahead = tiles == 1 and tile_rows > 2
+
     def dots(rhs: Panels, columns: int, prefetches: int) -> tuple[OuterDot, ...]:
         dot, vectors = MULTIPLY_ADD[working], max(ceil_div(columns, lanes), 1)
-        kernel = OuterDot(target, dot, rhs, tile_rows, 1, prefetches=prefetches * (tiles == 1))
+        kernel = OuterDot(target, dot, rhs, tile_rows, 1, prefetches=prefetches * looks_ahead)
         return tuple(kernel._replace(vectors=width) for width in widths if width <= vectors)
 
     stage_k = plan_stage(Factor(k, k.strides[-1]), k.strides[-2], panels, target)
