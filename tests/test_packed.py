@@ -177,3 +177,13 @@ W = mm.pack(np.ones((3, 4)))
 def test_errors_name_their_cause(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "f2", "i1"])
+def test_few_rows_by_very_many_columns_have_the_bits_of_many_rows(target, rng, dtype):
+    a, b = random(rng, (9, 70), dtype), random(rng, (70, 4096 + 200), dtype)
+    w, wide = mm.pack(b), "i4" if dtype == "i1" else "f8"
+    whole = mm.matmul(a, w, dtype=wide)
+    np.testing.assert_allclose(whole, a.astype(wide) @ b.astype(wide), atol=1e-3)
+    for rows in (1, 2, 3, 4):
+        assert_same_bits(mm.matmul(a[:rows], w, dtype=wide), whole[:rows])

@@ -37,6 +37,8 @@ _STREAMS, _FEW_STREAMS = 32, 8
 _ROWS_FOR_FEW_STREAMS = ((0, 2), (4, 8))
 #: Enough sums to keep two pipelines with a latency of four cycles busy.
 _FEW_SUMS = 8
+#: A packed rhs of this many panels can spare more for each tile. Memory serves them a tenth faster.
+_MANY_PANELS = 64
 #: A result with at most this many lines a side has too few blocks for the threads, so k is split.
 SMALL_SIDE = 256
 _SHORTEST_SEGMENT = 4096
@@ -160,6 +162,8 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
     per_step = max(m * vectors * (1 + 0.2 / across**2), 4 * ceil_div(vectors, across))
     cycles = per_step * ceil_div(k, dot.depth) + 2 * m * vectors
     cycles += staging_cycles(stage_lhs, m, k) + staging_cycles(stage_rhs, n, k)
+    is_wide = rhs.layout and n >= _MANY_PANELS * layout.width and not small_rhs
+    sums = target.registers // 2 if is_wide else _FEW_SUMS
     return Method(
         dot,
         inner=False,
@@ -172,7 +176,7 @@ def _outer(product: Product, m: int, n: int, dot: Dot, target: Target, caches: C
         segment=segment,
         cycles=cycles,
         streams=streams,
-        span=max(1, _FEW_SUMS // (m * across)) if in_place and m <= most_rows else 1,
+        span=max(1, sums // (m * across)) if in_place and m <= most_rows else 1,
     )
 
 
