@@ -25,6 +25,8 @@ _ABREAST = 4
 _RUN = 16
 #: Short rows go through each pass together, as long as they have no more elements than this.
 _BAND = 2048
+#: The hardware streams rows from this length on, and prefetches in a short pass only hold it up.
+_STREAMED = 4096
 
 
 def kept_bytes(columns: int) -> int:
@@ -216,11 +218,14 @@ class _Band:
         zero, strides = self.rows.like(0), self.block.strides
         starts = {x: row.address(x, zero) + strides[x].row * down for x, down in self.ahead.items()}
 
+        helps = (self.block.columns < _STREAMED) | bool(self.lodger)
+
         def prefetch(column: Value, lanes: int) -> None:
-            for number, start in starts.items():
-                size = self.block.operands[number].element.size
-                for offset in range(0, lanes * size, CACHE_LINE):
-                    (start + (column * size + offset)).prefetch(level=2)
+            with self.fn.when(helps):
+                for number, start in starts.items():
+                    size = self.block.operands[number].element.size
+                    for offset in range(0, lanes * size, CACHE_LINE):
+                        (start + (column * size + offset)).prefetch(level=2)
 
         return prefetch
 
