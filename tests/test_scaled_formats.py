@@ -221,3 +221,11 @@ CODES = np.zeros((8, 3), "u1")
 def test_errors_name_their_cause(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("group_size", [32, 40, 64])
+def test_the_largest_sums_of_four_bit_groups_are_exact(group_size):
+    x = np.outer([127, -127, 127, -127], np.ones(2 * group_size, int))
+    codes = np.tile(np.int8([7, -8]), (2 * group_size, 10))
+    w = mm.from_quantized(codes, np.ones((2, 20)), bits=4, group_size=group_size)
+    assert_same_bits(x.astype("f4") @ w.with_activations("int8"), (x @ codes).astype("f4"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from matmill.jit.isa import Isa
 from matmill.jit.types import Type, f32, f64, i32, i64
@@ -9,6 +10,15 @@ from matmill.jit.values import Value
 
 #: emit(sum, x, w)
 Emit = Callable[[Value, Value, Value], Value]
+
+
+class Halves(NamedTuple):
+    """A dot of two instructions, between which lie int16 sums of two products each."""
+
+    #: multiply(x, w)
+    multiply: Callable[[Value, Value], Value]
+    #: widen(sum, pairs)
+    widen: Callable[[Value, Value], Value]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +39,7 @@ class Dot:
     temporaries: int = 0
     #: Steps in one turn of the inner loop, where the target's number does not suit.
     unroll: int | None = None
+    halves: Halves | None = None
 
     def __repr__(self) -> str:
         return self.name

@@ -2,7 +2,7 @@
 
 from matmill.jit.types import i8, i16, i32, u8
 from matmill.jit.values import Value
-from matmill.targets.target import Dot
+from matmill.targets.target import Dot, Halves
 
 
 def _pmaddwd(sum: Value, x: Value, w: Value) -> Value:
@@ -10,11 +10,18 @@ def _pmaddwd(sum: Value, x: Value, w: Value) -> Value:
     return sum + sum.code.intrinsic(name, sum.type, x, w)
 
 
-def _pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
-    """Its pairs saturate at 16 bits, which they reach only if w is above 128."""
-    name = "x86.avx2.pmadd.ub.sw" if sum.type.size == 32 else "x86.avx512.pmaddubs.w.512"
-    pairs = sum.code.intrinsic(name, i16.vector(2 * sum.type.lanes), w, x)
+def _pairs(x: Value, w: Value) -> Value:
+    """They saturate at 16 bits, which they reach only if w is above 128."""
+    name = "x86.avx2.pmadd.ub.sw" if x.type.size == 32 else "x86.avx512.pmaddubs.w.512"
+    return x.code.intrinsic(name, i16.vector(x.type.lanes // 2), w, x)
+
+
+def _widen(sum: Value, pairs: Value) -> Value:
     return _pmaddwd(sum, pairs, pairs.like(1))
+
+
+def _pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
+    return _widen(sum, _pairs(x, w))
 
 
 def _signed_pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
@@ -37,7 +44,7 @@ def _vnni(name: str, sum: Value, first: Value, second: Value) -> Value:
 #: Bytes are widened first, since vpmaddubsw would saturate.
 PAIRS = (Dot("vpmaddwd", i16, i16, i32, 2, _pmaddwd),)
 CODES = (
-    Dot("vpmaddubsw", i8, u8, i32, 4, _pmaddubsw, code_bits=7),
+    Dot("vpmaddubsw", i8, u8, i32, 4, _pmaddubsw, code_bits=7, halves=Halves(_pairs, _widen)),
     Dot("signed vpmaddubsw", i8, i8, i32, 4, _signed_pmaddubsw, temporaries=3, unroll=1),
 )
 # Unrolled, LLVM would regroup the additions of several steps, and run out of registers.

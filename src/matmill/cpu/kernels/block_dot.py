@@ -6,7 +6,7 @@ from matmill.cpu.kernels.tile import DOT, DotCall, Tile, each_tile
 from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Lanes
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.types import f32, i8, i32, u32
+from matmill.jit.types import f32, i8, i16, i32, u32
 from matmill.jit.values import Value
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.target import Dot, Target
@@ -23,6 +23,11 @@ def coded_rows(format: Blocks, dot: Dot) -> CodedRows:
 def _flips(format: Blocks, dot: Dot) -> bool:
     """Whether the codes must be moved into the range of int8."""
     return format.bits == 8 and dot.rhs == i8
+
+
+def _fits_int16(format: Blocks) -> bool:
+    """Whether half of a group's products do, so that they can be widened once, at its end."""
+    return format.padded // 2 * 127 * ((1 << format.bits) - 1) < 1 << 15
 
 
 class BlockDot(NamedTuple):
@@ -70,21 +75,9 @@ class BlockDot(NamedTuple):
     def _add_group(
         self, fn: Function, tile: Tile, rows: list[Value], weights: list[Lanes], group: Value
     ) -> None:
-        format, dot, lanes = self.format, self.dot, weights[0].lanes
-        scale, float_sum, start = (format.padded + 4 * word for word in range(3))
-        dots = Tile(fn, i32.vector(lanes), self.rows, self.vectors)
-        if coded_rows(format, dot).zero:
-            for row, column in dots.cells:
-                dots[row, column] = (rows[row] + start).load(i32).splat(lanes)
-
-        with fn.loop(format.padded, step=format.run) as k:
-            for step, words in enumerate(zip(*(w.steps(group, k) for w in weights), strict=True)):
-                codes = [(w ^ 0x80808080 * _flips(format, dot)).bitcast(dot.rhs) for w in words]
-                for row, address in enumerate(rows):
-                    x = (address + k + 4 * step).load(u32).splat(lanes).bitcast(i8)
-                    for column, w in enumerate(codes):
-                        dots[row, column] = dot.emit(dots[row, column], x, w)
-
+        format, lanes = self.format, weights[0].lanes
+        scale, float_sum = format.padded, format.padded + 4
+        dots = self._integer_sums(fn, rows, weights, group)
         for column, w in enumerate(weights):
             scales = w.scale(group)
             if format.offset:
@@ -100,6 +93,32 @@ class BlockDot(NamedTuple):
                 if format.offset == "minimum":
                     total = offsets.multiply_add(row_sum, total)
                 tile[row, column] = total
+
+    def _integer_sums(
+        self, fn: Function, rows: list[Value], weights: list[Lanes], group: Value
+    ) -> Tile:
+        format, dot, lanes = self.format, self.dot, weights[0].lanes
+        halves = dot.halves if _fits_int16(format) else None
+        dots = Tile(fn, i32.vector(lanes), self.rows, self.vectors)
+        pairs = Tile(fn, i16.vector(2 * lanes), self.rows, self.vectors)
+        if coded_rows(format, dot).zero:
+            for row, column in dots.cells:
+                dots[row, column] = (rows[row] + (format.padded + 8)).load(i32).splat(lanes)
+
+        with fn.loop(format.padded, step=format.run) as k:
+            for step, words in enumerate(zip(*(w.steps(group, k) for w in weights), strict=True)):
+                codes = [(w ^ 0x80808080 * _flips(format, dot)).bitcast(dot.rhs) for w in words]
+                for row, address in enumerate(rows):
+                    x = (address + k + 4 * step).load(u32).splat(lanes).bitcast(i8)
+                    for column, w in enumerate(codes):
+                        if halves:
+                            pairs[row, column] += halves.multiply(x, w)
+                        else:
+                            dots[row, column] = dot.emit(dots[row, column], x, w)
+        if halves:
+            for cell in dots.cells:
+                dots[cell] = halves.widen(dots[cell], pairs[cell])
+        return dots
 
     def _prefetch(self, blocks: list[Value], group: Value) -> None:
         share = ceil_div(self.format.step_stride(), self.format.groups)
