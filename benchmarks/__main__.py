@@ -3,8 +3,9 @@
 import argparse
 import re
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -15,34 +16,54 @@ from benchmarks import (
     chart,
     floats,
     fused,
+    ik_peer,
     permutations,
     quantized,
     rows,
     search,
+    sweep,
     tensors,
 )
 from benchmarks.harness import OURS, Case, race, wrong_results
 from matmill.targets import host, selection
 
-#: Each suite's cases, and its bars for the geometric mean and for the worst case.
+
+class Suite(NamedTuple):
+    #: From the number of threads.
+    cases: Callable[[int], Iterable[Case]] | None
+    #: The bars: for the geometric mean, the worst case, and the least share of a ceiling.
+    mean: float
+    worst: float
+    share: float = 0
+
+
 SUITES = {
-    "plain": (floats.plain, 1.3, 0.9),
-    "f32": (floats.f32, 1.1, 0.9),
-    "half": (floats.half, 1.25, 0.95),
-    "fused": (fused.fused, 1.2, 0.95),
-    "int8": (quantized.int8, 1.2, 0.9),
-    "blocks": (quantized.blocks, 1.8, 1.0),
-    "permute": (permutations.permute, 3.5, 1.0),
-    "contract": (tensors.contract, 1.3, 0.9),
-    "conv": (tensors.conv, 1.0, 0.7),
-    "rows": (rows.rows, 1.3, 1.0),
-    "attention": (rows.attention, 1.3, 1.0),
-    "search": (search.search, 1.7, 1.0),
+    "plain": Suite(floats.plain, 1.5, 0.95),
+    "f32": Suite(floats.f32, 1.1, 0.95),
+    "half": Suite(floats.half, 1.3, 1.0),
+    "fused": Suite(fused.fused, 1.25, 1.0),
+    "int8": Suite(quantized.int8, 1.25, 0.95),
+    "blocks": Suite(quantized.blocks, 1.15, 0.95),
+    "permute": Suite(permutations.permute, 4.5, 1.0, share=0.3),
+    "sweep": Suite(None, 1.4, 0.9),
+    "contract": Suite(tensors.contract, 1.2, 0.95),
+    "conv": Suite(tensors.conv, 1.0, 0.85),
+    "rows": Suite(rows.rows, 1.3, 1.0),
+    "attention": Suite(rows.attention, 1.3, 1.0),
+    "search": Suite(search.search, 1.7, 1.0),
 }
 
 
-def report(cases: Iterable[Case], threads: int, rounds: int) -> list[tuple[float, float]]:
-    """Print a row for each case. Give its ratio to the fastest peer and share of the ceiling."""
+class Result(NamedTuple):
+    case: str
+    #: The time of the fastest right peer, over ours.
+    ratio: float
+    #: Of the ceiling, if the suite measures one.
+    share: float | None = None
+
+
+def report(cases: Iterable[Case], threads: int, rounds: int) -> list[Result]:
+    """Print a row for each case. A peer that is wrong is shown, but sets no bar."""
     print("| case | matmill, us | fastest peer | its us | ratio | share of ceiling |")
     print("| --- | ---: | --- | ---: | ---: | ---: |")
     results = []
@@ -50,14 +71,17 @@ def report(cases: Iterable[Case], threads: int, rounds: int) -> list[tuple[float
         wrong = wrong_results(case)
         if OURS in wrong:
             raise SystemExit(f"{case.name}: matmill's error is {wrong[OURS]:.2g}")
-        times = race(case.contestants, rounds)
+        times = race(case.contestants, rounds, wrong)
         ours = times.pop(OURS)
-        peer = min(times, key=times.__getitem__)
+        peer = min(times.keys() - wrong.keys(), key=times.__getitem__)
         floor, ceiling = least_seconds(case, threads, rounds)
-        results.append((times[peer] / ours, floor / ours))
-        caveat = f" (wrong by {wrong[peer]:.0e})" if peer in wrong else ""
+        results.append(Result(case.name, times[peer] / ours, floor / ours))
+        others = "".join(
+            f"; {name} is wrong by {error:.0e} in {times[name] * 1e6:.1f} us"
+            for name, error in wrong.items()
+        )
         print(
-            f"| {case.name} | {ours * 1e6:.1f} | {peer}{caveat} | {times[peer] * 1e6:.1f} "
+            f"| {case.name} | {ours * 1e6:.1f} | {peer}{others} | {times[peer] * 1e6:.1f} "
             f"| {times[peer] / ours:.2f} | {floor / ours:.0%} of {ceiling} |",
             flush=True,
         )
@@ -72,18 +96,39 @@ def least_seconds(case: Case, threads: int, rounds: int) -> tuple[float, str]:
     return max((peak, "peak"), (ceilings.seconds_to_read(case.nbytes, threads), "memory"))
 
 
-def summarize(results: dict[tuple[str, int], list[tuple[float, float]]]) -> None:
-    """A figure that misses its bar is in italics."""
-    print("\n| suite | threads | geometric mean | bar | worst | bar | share of ceiling |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
-    for (name, threads), cases in results.items():
-        ratios, shares = zip(*cases, strict=True)
-        figures = zip(
-            (statistics.geometric_mean(ratios), min(ratios)), SUITES[name][1:], strict=True
-        )
-        cells = [(f"{x:.2f}" if x >= bar else f"*{x:.2f}*") + f" | {bar}" for x, bar in figures]
-        share = statistics.geometric_mean(shares)
-        print(f"| {name} | {threads} | {' | '.join(cells)} | {share:.0%} |")
+def standing(suite: Suite, results: list[Result]) -> tuple[float, str]:
+    """The least of a suite's figures over its bar, and its cells. A miss is in italics."""
+
+    def cell(figure: float, bar: float, style: str = ".2f") -> str:
+        mark = "*" * (figure < bar)
+        return f"{mark}{figure:{style}}{mark}" + f" ({bar:{style}})" * bool(bar)
+
+    mean = statistics.geometric_mean(result.ratio for result in results)
+    worst = min(results, key=lambda result: result.ratio)
+    least = min((result.share for result in results if result.share), default=0)
+    figures = [(mean, suite.mean), (worst.ratio, suite.worst), (least, suite.share)]
+    below = f"{sum(result.ratio < suite.worst for result in results)} of {len(results)}"
+    cells = [cell(*figures[0]), cell(*figures[1]), worst.case, below]
+    cells.append(cell(*figures[2], ".0%") if least else "")
+    return min(figure / bar for figure, bar in figures if bar), " | ".join(cells)
+
+
+def summarize(results: dict[tuple[str, int], list[Result]]) -> None:
+    """Every suite against its bars, the furthest behind first."""
+    print("\n| suite | threads | mean (bar) | worst (bar) | which | below it | least of ceiling |")
+    print("| --- | ---: | ---: | ---: | --- | ---: | ---: |")
+    standings = {key: standing(SUITES[key[0]], cases) for key, cases in results.items()}
+    for name, threads in sorted(standings, key=standings.__getitem__):
+        lacks = f", without {ik_peer.NAME}" if name == "blocks" and not ik_peer.library() else ""
+        print(f"| {name}{lacks} | {threads} | {standings[name, threads][1]} |")
+
+
+def run(suite: Suite, threads: int, arguments: argparse.Namespace) -> list[Result]:
+    if suite.cases is None:
+        shapes = sweep.report(arguments.only, arguments.shapes, arguments.rounds, arguments.seed)
+        return [Result(*pair) for pair in shapes.items()]
+    cases = (case for case in suite.cases(threads) if re.search(arguments.only, case.name))
+    return report(cases, threads, arguments.rounds)
 
 
 def main() -> None:
@@ -94,6 +139,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, mm.get_num_threads()}))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", metavar="REGEX", help="just the cases that match")
+    parser.add_argument("--shapes", type=int, default=100, help="of each type, in the sweep")
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep's shapes")
     parser.add_argument("--chart", type=Path, default="speed.svg", help="default: %(default)s")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -106,14 +153,12 @@ def main() -> None:
             print(f"\n### {name}, {threads} thread(s), {machine}\n")
             torch.set_num_threads(threads)
             with threadpool_limits(threads), mm.num_threads(threads):
-                suite = SUITES[name][0](threads)
-                cases = (case for case in suite if re.search(arguments.only, case.name))
-                if figures := report(cases, threads, arguments.rounds):
+                if figures := run(SUITES[name], threads, arguments):
                     results[name, threads] = figures
     if not results:
         parser.error(f"no case matches {arguments.only}")
     summarize(results)
-    ratios = {key: [ratio for ratio, _ in cases] for key, cases in results.items()}
+    ratios = {key: [result.ratio for result in cases] for key, cases in results.items()}
     chart.draw(ratios, f"matmill on {machine}", arguments.chart)
 
 

@@ -7,7 +7,7 @@ import torch
 
 import matmill as mm
 from benchmarks import peers
-from benchmarks.harness import OURS, Case, Contestant
+from benchmarks.harness import OURS, Case, Contestant, cold_bytes
 from matmill.formats.elements import BFLOAT16, arithmetic, element_of
 from matmill.targets import selection
 
@@ -47,6 +47,7 @@ def plain(threads: int) -> Iterator[Case]:
         ((4096,), 4, 4, 4, ""),
         ((12,), 128, 64, 128, ""),
         ((), 1000, 1000, 1000, "a.T"),
+        ((), 300, 20000, 64, "a.T"),
         ((), 256, 256, 256, "b.T"),
         ((), 8, 4096, 4096, "b.T"),
     ]
@@ -77,7 +78,8 @@ def _plain_case(name: str, a: np.ndarray, b: np.ndarray) -> Case:
 
 
 def f32(threads: int) -> Iterator[Case]:
-    for shape in LAYERS:
+    cold = (1, 4096, cold_bytes() // (4096 * 4))
+    for shape in (*LAYERS, cold):
         yield _layer_case(shape, np.dtype(np.float32), threads)
 
 

@@ -1,6 +1,7 @@
 """ggml's CPU kernels, with the weights repacked wherever it can do that."""
 
 import ctypes
+import weakref
 from pathlib import Path
 
 import ggml
@@ -34,7 +35,7 @@ def multiply(x: np.ndarray, data: np.ndarray, format: str, threads: int) -> dict
     context, repacks = _context(), format in _REPACKED
     w = ggml.ggml_new_tensor_2d(context, gguf.GGMLQuantizationType[format.upper()], k, n)
     buffer_type = _repack_buffer_type() if repacks else _cpu.ggml_backend_cpu_buffer_type()
-    ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
+    weights = ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
     ggml.ggml_backend_tensor_set(w, data.ctypes.data, 0, data.nbytes)
 
     context = _context()
@@ -52,6 +53,7 @@ def multiply(x: np.ndarray, data: np.ndarray, format: str, threads: int) -> dict
         ggml.ggml_backend_graph_plan_compute(backend, plan)
         return result
 
+    weakref.finalize(run, ggml.ggml_backend_buffer_free, weights)
     return {"ggml, repacked" if repacks else "ggml": run}
 
 

@@ -1,14 +1,16 @@
 """Checking and timing the contestants of one case."""
 
+import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from matmill.arguments import as_array
+from matmill.targets import host
 from matmill.targets.target import Dot
 
 OURS = "matmill"
@@ -34,6 +36,16 @@ class Case:
     copies: dict[str, Contestant] | None = None
     #: From a result to what is compared with `expected`.
     read: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+
+def cold_bytes() -> int:
+    """A size of weights that no cache here holds, and that ONNX's format still does."""
+    return min(max(4 * host.caches().l3, 192 << 20), 768 << 20)
+
+
+def is_held_to_avx2() -> bool:
+    """Whether this is a run of `make bench-avx2`."""
+    return "avx2_only" in os.environ.get("LD_PRELOAD", "")
 
 
 def wrong_results(case: Case) -> dict[str, float]:
@@ -69,13 +81,16 @@ def sample(run: Contestant, seconds: float = SAMPLE) -> float:
     return statistics.median(times)
 
 
-def race(contestants: dict[str, Contestant], rounds: int) -> dict[str, float]:
-    """Each contestant's median seconds. One over five times behind sits out later rounds."""
+def race(
+    contestants: dict[str, Contestant], rounds: int, wrong: Container[str] = ()
+) -> dict[str, float]:
+    """Each one's median seconds. A peer that takes twice as long as a right one runs no more."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
-        best = min(min(t, default=0) for name, t in times.items() if name != OURS)
+        right = [t for name, t in times.items() if name != OURS and name not in wrong]
+        best = min(min(t, default=0) for t in right)
         for name, run in contestants.items():
-            if name == OURS or min(times[name], default=0) <= 5 * best:
+            if name == OURS or min(times[name], default=0) <= 2 * best:
                 time.sleep(PAUSE)
                 times[name].append(sample(run))
     return {name: statistics.median(t) for name, t in times.items()}

@@ -65,13 +65,15 @@ def matmul_graph(x: np.ndarray, w: np.ndarray) -> onnx.ModelProto:
     return graph([helper.make_node("MatMul", ["x", "w"], ["y"])], x, {"w": w})
 
 
-def onnx_runtime(model: onnx.ModelProto, x: np.ndarray, threads: int) -> dict[str, Contestant]:
+def onnx_runtime(
+    model: onnx.ModelProto, x: np.ndarray, threads: int, name: str = "ONNX Runtime"
+) -> dict[str, Contestant]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     feed = {"x": x}
-    return {"ONNX Runtime": lambda: session.run(None, feed)[0]}
+    return {name: lambda: session.run(None, feed)[0]}
 
 
 def tract_runtime(model: onnx.ModelProto, x: np.ndarray, threads: int) -> dict[str, Contestant]:

@@ -1,22 +1,20 @@
-"""Random shapes against the fastest peer: `python -m benchmarks.sweep`. It lists the worst."""
+"""The suite sweep: random shapes, of which the worst are listed."""
 
-import argparse
+import re
 import statistics
 import time
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 
 import matmill as mm
 from benchmarks import peers
 from benchmarks.harness import OURS, PAUSE, sample
-from matmill.targets import host, selection
 
-BAR = 0.85
 TYPES = ("float32", "float64", "bfloat16", "float16", "int8")
 #: Shapes that take turns with each contestant between two pauses.
 _TOGETHER = 20
+_LISTED = 5
 
 
 def contestants_for(rng: np.random.Generator, values: np.ndarray) -> tuple[str, dict]:
@@ -63,33 +61,18 @@ def ratios_for(dtype: str, shapes: int, rounds: int, seed: int) -> dict[str, tup
     return results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
-    parser.add_argument("types", nargs="*", default=TYPES)
-    parser.add_argument("--threads", type=int, default=mm.get_num_threads())
-    for name, default in (("--shapes", 300), ("--rounds", 5), ("--seed", 0), ("--listed", 3)):
-        parser.add_argument(name, type=int, default=default)
-    given = parser.parse_args()
-    torch.set_num_threads(given.threads)
-    print(f"### sweep, {given.threads} thread(s), {selection.current()}, {host.name()}\n")
-    print(
-        f"| type | geometric mean | shapes below {BAR} | the worst: (m, k, n), orders, ratio, us |"
-    )
-    print("| --- | ---: | ---: | --- |")
-    for dtype in given.types:
-        with threadpool_limits(given.threads):
-            results = ratios_for(dtype, given.shapes, given.rounds, given.seed)
-        worst = sorted(results, key=results.__getitem__)[: given.listed]
+def report(only: str, shapes: int, rounds: int, seed: int) -> dict[str, float]:
+    """Print a row for each type that matches `only`, and give every shape's ratio."""
+    print("| type | geometric mean | the worst: (m, k, n), orders, ratio, us |")
+    print("| --- | ---: | --- |")
+    ratios = {}
+    for dtype in (dtype for dtype in TYPES if re.search(only, dtype)):
+        results = ratios_for(dtype, shapes, rounds, seed)
         listed = "; ".join(
-            f"{name} {results[name][0]:.2f}, {results[name][1] * 1e6:.1f}" for name in worst
+            f"{name} {results[name][0]:.2f}, {results[name][1] * 1e6:.1f}"
+            for name in sorted(results, key=results.__getitem__)[:_LISTED]
         )
-        ratios = [ratio for ratio, _ in results.values()]
-        below = f"{sum(ratio < BAR for ratio in ratios)} of {len(ratios)}"
-        print(
-            f"| {dtype} | {statistics.geometric_mean(ratios):.2f} | {below} | {listed} |",
-            flush=True,
-        )
-
-
-if __name__ == "__main__":
-    main()
+        mean = statistics.geometric_mean(ratio for ratio, _ in results.values())
+        print(f"| {dtype} | {mean:.2f} | {listed} |", flush=True)
+        ratios |= {f"{dtype} {name}": ratio for name, (ratio, _) in results.items()}
+    return ratios
