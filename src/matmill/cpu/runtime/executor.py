@@ -21,9 +21,9 @@ from matmill.cpu.abi.program import (
     StepRecord,
 )
 from matmill.cpu.runtime.cpython import FASTCALL
-from matmill.cpu.runtime.team import SPINS, Team, count_of, participate
+from matmill.cpu.runtime.team import SPINS, Participant, Team, count_of, hand_down
 from matmill.jit.atomics import Atomic, float_mode, pause
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, Signature, Variable
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import boolean, i32, i64, pointer
@@ -53,7 +53,6 @@ class Pool(Record):
     PyErr_CheckSignals = Field(pointer)
     PyEval_SaveThread = Field(pointer)
     PyEval_RestoreThread = Field(pointer)
-    PyThread_release_lock = Field(pointer)
     PyThread_acquire_lock_timed = Field(pointer)
     #: Null, unless OpenMP's threads are to be used in place of the workers.
     guest = Field(pointer)
@@ -154,29 +153,35 @@ class _Run:
         fn, pool, team = self.fn, self.pool, self.pool.team
         threads = job.threads.at_most(pool.threads)
         team.threads, team.float_mode = threads, float_mode(fn)
-        team.done.exchange(0)
-        with fn.loop(threads) as number:
-            first, end = job.tasks * number // threads, job.tasks * (number + 1) // threads
-            team.seat(number).tasks.exchange(first | end << 32)
-        borrowed = self._call_helpers(threads)
+        borrowed, elsewhere = self._call_helpers(threads), fn.variable(0)
 
         def before_task(done: Value) -> Value:
             looked = self._look_for_signals(job)
             with fn.when(self.raised.value), fn.loop(threads) as number:
-                team.done.add(count_of(team.seat(number).tasks.exchange(0)))
+                elsewhere.value += count_of(team.seat(number).tasks.exchange(0))
             return looked | (done == 0)
 
-        participate(fn, team, fn.constant(i64, 0), self.scratch, before_task)
+        me = Participant(fn, team, fn.constant(i64, 0), self.scratch, fn.variable(0), before_task)
+        me.work()
         with fn.when(borrowed):
             fn.call(pool.GOMP_parallel_end, Signature(()))
+        self._wait(me, job, elsewhere)
+        pool.busy.exchange(0)
+
+    def _wait(self, me: Participant, job: Job, elsewhere: Variable) -> None:
+        """Until all is done. Meanwhile go round the seats, since no worker need ever come."""
+        fn, pool, team = self.fn, self.pool, self.pool.team
         spins = fn.variable(0)
-        with fn.repeat(lambda: team.done.read() < job.tasks):
+        with fn.repeat(lambda: me.done.value + elsewhere.value < job.tasks):
+            with fn.loop(team.counters) as number, fn.when(team.seat(number).done.read() != 0):
+                elsewhere.value += team.seat(number).done.exchange(0)
+            me.empty(spins.value % team.threads)
             pause(fn)
             spins.value += 1
-            with fn.when(spins.value > SPINS // 8):  # The worker may be waiting for this very core.
+            # The worker may be waiting for this very core.
+            with fn.when((spins.value > SPINS // 8) & (spins.value % team.threads == 0)):
                 nap = Signature((pointer, i64, i32), i32)
                 fn.call(pool.PyThread_acquire_lock_timed, nap, pool.bed, 20, 0)
-        pool.busy.exchange(0)
 
     def _call_helpers(self, threads: Value) -> Value:
         """Start OpenMP's team if it is to be used and large enough, and tell. Else wake workers."""
@@ -187,14 +192,14 @@ class _Run:
             borrowed.value = available.cast(i64) >= threads
         with fn.branch(borrowed.value) as (openmp, own):
             with openmp:  # The whole team, since libgomp ends the threads that a region leaves out.
+                with fn.loop(threads) as number:
+                    first, end = team.first_task(number), team.first_task(number + 1)
+                    team.seat(number).tasks.exchange(first | end << 32)
                 team.guests.exchange(0)
                 start = Signature((pointer, pointer, i32))
                 fn.call(pool.GOMP_parallel_start, start, pool.guest, team.address, 0)
-            with own, fn.loop(threads, start=1) as number:
-                seat = team.seat(number)
-                seat.ticket.add(1)
-                with fn.when(seat.asleep.exchange(0) != 0):
-                    fn.call(pool.PyThread_release_lock, _TAKES_POINTER, seat.lock)
+            with own:
+                hand_down(fn, team, fn.constant(i64, 0), team.job.tasks << 32)
         return borrowed.value
 
     def _look_for_signals(self, job: Job) -> Value:

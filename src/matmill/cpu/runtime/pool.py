@@ -13,7 +13,7 @@ from matmill.cpu.abi.program import ProgramHead
 from matmill.cpu.runtime.cpython import builtin, function_address, held_lock
 from matmill.cpu.runtime.executor import Executor, Pool
 from matmill.cpu.runtime.memory import aligned_bytes, immortal, new_scratch
-from matmill.cpu.runtime.team import MAX_THREADS, Guest, Seat, Worker
+from matmill.cpu.runtime.team import MAX_THREADS, Guest, Seat, Team, Worker
 from matmill.formats.elements import Array
 from matmill.jit.compiler import BASELINE, address_of
 
@@ -43,6 +43,7 @@ class _Workers:
             bed=held_lock(),
             none=id(None),
             ndarray=id(np.ndarray),
+            team=Team.pack(PyThread_release_lock=function_address("PyThread_release_lock")),
             **functions,
         )
         self._write(0, pool)

@@ -1,9 +1,13 @@
 """How threads share a job, in generated code.
 
-Each participant has a seat with a range of tasks. It takes tasks from the front of its own range,
-and then from the back of the others'. It reads the invocation only after it has claimed a task, and
-reports its tasks only when it leaves, so that cannot change under it. A worker that comes late
-finds empty ranges, or tasks of a newer job that it may just as well do.
+Each participant has a seat with a range of tasks. The seats form a tree. A thread keeps its own
+share of the range that it is given, and passes the rest to its children as it wakes them. It takes
+tasks from the front of its own range, and then from the back of a few others'. So no thread's
+bookkeeping grows faster than the root of their number.
+
+A thread reads the invocation only after it has claimed a task, and reports its tasks only when it
+leaves, so that cannot change under it. A worker that comes late finds empty ranges, or tasks of a
+newer job that it may just as well do.
 """
 
 from collections.abc import Callable
@@ -11,7 +15,7 @@ from typing import NamedTuple
 
 from matmill.cpu.abi.job import JOB_SLOT, WORK, Integer, Invocation, Job
 from matmill.jit.atomics import Atomic, float_mode, pause, set_float_mode
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, Signature, Variable
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import boolean, i32, i64, pointer
@@ -23,6 +27,10 @@ MAX_THREADS = 512
 SPINS = 1 << 15
 
 ACQUIRE_LOCK = Signature((pointer, i32), i32)
+#: A seat's children on each level of the tree are one fewer than this.
+_FAN = 4
+#: So many threads report to one counter. More would queue for its cache line.
+_PER_COUNTER = 8
 
 
 class Seat(Record):
@@ -36,16 +44,19 @@ class Seat(Record):
     lock = Field(pointer)
     #: For a thread of OpenMP's. The seat's own worker may come late, with its own.
     guest_scratch = Field(pointer)
-    padding = Nested(Integer, 27)
+    padding = Nested(Integer, 11)
+    #: Tasks that some threads have done, and that the caller has not counted yet.
+    done = Nested(Atomic)
+    more_padding = Nested(Integer, 15)
 
 
 class Team(Record):
     """The threads on one job. Their seats follow this record."""
 
-    done = Nested(Atomic)
     #: How many of OpenMP's threads have come.
     guests = Nested(Atomic)
     padding = Nested(Integer, 14)
+    PyThread_release_lock = Field(pointer)
     threads = Field()
     float_mode = Field()
     invocation = Nested(Invocation)
@@ -54,26 +65,75 @@ class Team(Record):
     def seat(self, number: Value | int) -> Seat:
         return Seat(self.address + Team.size)[number]
 
+    @property
+    def job(self) -> Job:
+        return Job(self.invocation.arrays[JOB_SLOT].value)
 
-def participate(
-    fn: Function, team: Team, number: Value, scratch: Value, before: Callable[[Value], Value]
-) -> None:
-    """Do tasks until none is left. `before(tasks done)` precedes each, and gives its `fresh`."""
-    done, threads = fn.variable(0), team.threads
-    with fn.loop(threads) as distance:
-        tasks = team.seat((number + distance) % threads).tasks
+    @property
+    def counters(self) -> Value:
+        """How many seats have a `done` that is in use."""
+        return (self.threads + (_PER_COUNTER - 1)) // _PER_COUNTER
+
+    def first_task(self, number: Value) -> Value:
+        """Of a seat's own share."""
+        return self.job.tasks * number.at_most(self.threads) // self.threads
+
+
+def hand_down(fn: Function, team: Team, number: Value, tasks: Value) -> None:
+    """Seat a range of claimed tasks: in the subtrees of `number`, the largest first, and in it."""
+    first, end = tasks & 0xFFFFFFFF, fn.variable(tasks >> 32)
+    span = fn.variable(1)
+    with fn.repeat(lambda: (number % (span.value * _FAN) == 0) & (span.value < team.threads)):
+        span.value *= _FAN
+    with fn.repeat(lambda: span.value > 1):
+        span.value //= _FAN
+        with fn.loop(_FAN - 1) as turn:
+            child = number + span.value * (_FAN - 1 - turn)
+            with fn.when(child < team.threads):
+                start = team.first_task(child).at_least(first)
+                with fn.when(start < end.value):
+                    team.seat(child).tasks.exchange(start | end.value << 32)
+                    _wake(fn, team, team.seat(child))
+                    end.value = start
+    team.seat(number).tasks.exchange(first | end.value << 32)
+
+
+def _wake(fn: Function, team: Team, seat: Seat) -> None:
+    seat.ticket.add(1)
+    with fn.when(seat.asleep.exchange(0) != 0):
+        fn.call(team.PyThread_release_lock, Signature((pointer,)), seat.lock)
+
+
+class Participant(NamedTuple):
+    """One thread's part in a job."""
+
+    fn: Function
+    team: Team
+    number: Value
+    scratch: Value
+    #: How many tasks it has done.
+    done: Variable
+    #: `before(tasks done)` precedes each task, and gives its `fresh`.
+    before: Callable[[Value], Value]
+
+    def work(self) -> None:
+        """Empty its own seat, and then those that are a power of two further on."""
+        distance, threads = self.fn.variable(0), self.team.threads
+        with self.fn.repeat(lambda: distance.value < threads):
+            self.empty((self.number + distance.value) % threads)
+            distance.value = (2 * distance.value).at_least(1)
+
+    def empty(self, number: Value) -> None:
+        fn, team = self.fn, self.team
+        tasks, own = team.seat(number).tasks, number == self.number
         seen = fn.variable(tasks.read())
         with fn.repeat(lambda: count_of(seen.value) > 0):
-            own = distance == 0
             with fn.when(tasks.replace(seen.value, seen.value + own.select(1, -1 << 32))):
                 task = own.select(seen.value & 0xFFFFFFFF, (seen.value >> 32) - 1)
-                fresh = before(done.value).cast(i64)
-                job = Job(team.invocation.arrays[JOB_SLOT].value)
-                fn.call(job.work, WORK, team.invocation.address, task, scratch, fresh)
-                done.value += 1
+                fresh = self.before(self.done.value).cast(i64)
+                fn.call(team.job.work, WORK, team.invocation.address, task, self.scratch, fresh)
+                self.done.value += 1
             seen.value = tasks.read()
-    with fn.when(done.value > 0):
-        team.done.add(done.value)
 
 
 def count_of(tasks: Value) -> Value:
@@ -110,6 +170,10 @@ class Worker(NamedTuple):
                     with fn.when(sleeps.value):
                         fn.call(acquire_lock, ACQUIRE_LOCK, seat.lock, 1)
             served.value = seat.ticket.read()
+            with fn.when(number % _FAN == 0):
+                tasks = seat.tasks.exchange(0)
+                with fn.when(count_of(tasks) > 0):
+                    hand_down(fn, team, number, tasks)
             _help(fn, team, number, scratch)
 
 
@@ -136,4 +200,7 @@ def _help(fn: Function, team: Team, number: Value, scratch: Value) -> None:
             set_float_mode(fn, team.float_mode)
         return done == 0
 
-    participate(fn, team, number, scratch, adopt_mode)
+    done = fn.variable(0)
+    Participant(fn, team, number, scratch, done, adopt_mode).work()
+    with fn.when(done.value > 0):
+        team.seat(number % team.counters).done.add(done.value)
