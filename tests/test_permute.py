@@ -34,10 +34,10 @@ CASES = [
 ]
 
 
-@pytest.fixture(params=["cached", "streamed"])
+@pytest.fixture(params=["near", "far", "streamed"])
 def stores(request, monkeypatch, vector_target):
-    if request.param == "streamed":
-        monkeypatch.setattr(host, "caches", lambda: host.Caches(l3=0))
+    l2, l3 = {"near": (1 << 40, 1 << 40), "far": (0, 1 << 40), "streamed": (0, 0)}[request.param]
+    monkeypatch.setattr(host, "caches", lambda: host.Caches(l2=l2, l3=l3))
 
 
 @needs_posix

@@ -180,19 +180,38 @@ def interleave_any(vectors: Sequence[Value]) -> Value:
     )
 
 
-def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transpose a square of n vectors of n items with n log n two-source shuffles.
+def concatenate(vectors: Sequence[Value]) -> Value:
+    """Of a power of two of vectors."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = concatenate(vectors[: len(vectors) // 2]), concatenate(vectors[len(vectors) // 2 :])
+    return low.shuffle(range(2 * low.type.lanes), high)
+
+
+def transpose(rows: Sequence[Value], squares: int = 1) -> list[Value]:
+    """Transpose a square of n vectors of n items, or several side by side, in n log n shuffles.
 
     Each round is one plain instruction on x86 and Arm: the first rounds unpack within 128-bit
     pieces, and the later ones exchange whole pieces.
     """
     n = len(rows)
-    width = rows[0].type.lanes // n  # Lanes of one item, for those that are wider than any type.
+    width = rows[0].type.lanes // (
+        n * squares
+    )  # Lanes of one item, which may be wider than any type.
     piece = min(n, max(128 // (rows[0].type.bits * width), 1))
     rows = list(rows)
 
     def exchange(distance: int, *masks: list[int]) -> None:
-        low, high = ([item * width + i for item in mask for i in range(width)] for mask in masks)
+        # In a mask, the second vector's items follow the first's n.
+        places = (
+            [
+                (item // n * squares + square) * n + item % n
+                for square in range(squares)
+                for item in mask
+            ]
+            for mask in masks
+        )
+        low, high = ([item * width + i for item in mask for i in range(width)] for mask in places)
         for first in range(n):
             if not first & distance:
                 a, b = rows[first], rows[first + distance]

@@ -14,7 +14,15 @@ from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
 from matmill.jit.types import Type, f32, u8
 from matmill.jit.values import Operand, Value
-from matmill.jit.vectors import Count, interleave_any, load_vector, store_vector, sweep, transpose
+from matmill.jit.vectors import (
+    Count,
+    concatenate,
+    interleave_any,
+    load_vector,
+    store_vector,
+    sweep,
+    transpose,
+)
 from matmill.layout.axes import CACHE_LINE
 from matmill.targets.target import Target
 
@@ -55,6 +63,12 @@ class Mover(NamedTuple):
     conversion: tuple[Type, Type] | None = None
     dense: bool = True
     streams: bool = False
+    #: Whether a transposed square goes straight to the destination, and not through scratch.
+    straight: bool = False
+    #: Whether the arrays lie beyond the L2 cache, so that a transposition fetches its next tile.
+    prefetches: bool = False
+    #: Squares that one vector spans, along a row.
+    squares: int = 1
 
     @property
     def isa(self) -> Isa:
@@ -63,11 +77,6 @@ class Mover(NamedTuple):
     @property
     def signature(self) -> Signature:
         return WORK
-
-    @property
-    def buffered(self) -> bool:
-        """Within the caches, a transposed square can go straight to the destination."""
-        return self.fill != "transposed" or self.streams or self.conversion is not None
 
     @property
     def word(self) -> Type:
@@ -80,7 +89,7 @@ class Mover(NamedTuple):
             tile = _Tile(self, item)
             if self.fill != "direct":
                 getattr(tile, f"fill_{self.fill}")()
-            if self.buffered:
+            if not self.straight:
                 tile.drain()
         if self.streams:
             finish_streaming(fn)
@@ -104,14 +113,17 @@ class _Tile:
 
     def fill_transposed(self) -> None:
         fn, spec = self.fn, self.spec
-        side, size, abreast = spec.side, spec.size, max(spec.side, 4)
+        side, size, abreast = spec.side, spec.size, max(spec.side * spec.squares, 4)
+        rows_each = (self.rows * abreast + self.columns - 1) // self.columns
         with fn.loop(self.columns, step=abreast) as nominal_column:
+            if spec.prefetches and not spec.streams:
+                self._prefetch_rows(nominal_column // abreast * rows_each, rows_each)
             column = nominal_column.at_most(self.columns - abreast)
             starts = [self._column(column + i) for i in range(abreast)]
             with fn.loop(self.rows, step=side) as nominal:
                 row = nominal.at_most(self.rows - side) if side > 1 else nominal
-                for first in range(0, abreast, side):
-                    sources = [start + row * size for start in starts[first : first + side]]
+                for first in range(0, abreast, side * spec.squares):
+                    sources = [x + row * size for x in starts[first:][: side * spec.squares]]
                     places = [self._target(row + i, column + first) for i in range(side)]
                     if side == 1:
                         self._move_item(sources[0], places[0])
@@ -119,14 +131,16 @@ class _Tile:
                         self._move_square(sources, places)
 
     def _target(self, row: Value, column: Value) -> Value:
-        if self.spec.buffered:
+        if not self.spec.straight:
             return self._cell(row, column)
         return self.destination + (self.destination_rows[row].value + column * self.spec.size)
 
     def _move_square(self, sources: list[Value], destinations: list[Value]) -> None:
         side, size, word = self.spec.side, self.spec.size, self.spec.word
         if size & size - 1 == 0:
-            vectors = transpose([x.load(word.vector(side * size // word.size)) for x in sources])
+            pieces = [x.load(word.vector(side * size // word.size)) for x in sources]
+            columns = [concatenate(pieces[first::side]) for first in range(side)]
+            vectors = transpose(columns, self.spec.squares)
         else:  # Items such as pixels are spread to a power of two, and closed up again.
             room = 1 << size.bit_length()
             spread = [i // room * size + min(i % room, size - 1) for i in range(side * room)]
@@ -167,21 +181,30 @@ class _Tile:
                         self._move_item(self._column(column) + offset, self._cell(row, column))
 
     def drain(self) -> None:
+        columns_each = (self.columns + self.rows - 1) // self.rows
         with self.fn.loop(self.rows) as row:
-            if self.spec.streams and self.spec.fill == "transposed":
-                self._prefetch_share(row)
+            if self.spec.prefetches:
+                self._prefetch_columns(row * columns_each, columns_each)
             direct = self.spec.fill == "direct"
             source = self.source + self.source_rows[row].value if direct else self._cell(row, 0)
             destination = self.destination + self.destination_rows[row].value
             (self._write_dense if self.spec.dense else self._write_spaced)(source, destination)
 
-    def _prefetch_share(self, row: Value) -> None:
-        """Each row fetches some of the next tile, so that reading and writing overlap."""
-        share, length = (self.columns + self.rows - 1) // self.rows, self.rows * self.spec.size
-        with self.fn.loop(((row + 1) * share).at_most(self.columns), start=row * share) as column:
-            start = self._column(column) + self.following
-            with self.fn.loop(length + (CACHE_LINE - 1), step=CACHE_LINE) as offset:
-                (start + offset.at_most(length - 1)).prefetch(level=2)
+    def _prefetch_columns(self, first: Value, count: Operand) -> None:
+        """Some of the next tile's source."""
+        with self.fn.loop((first + count).at_most(self.columns), start=first) as column:
+            self._prefetch(self._column(column) + self.following, self.rows * self.spec.size)
+
+    def _prefetch_rows(self, first: Value, count: Value) -> None:
+        """Some of this tile's destination."""
+        with self.fn.loop((first + count).at_most(self.rows), start=first) as row:
+            self._prefetch(
+                self.destination + self.destination_rows[row].value, self.columns * self.step
+            )
+
+    def _prefetch(self, start: Value, length: Value) -> None:
+        with self.fn.loop(length + (CACHE_LINE - 1), step=CACHE_LINE) as offset:
+            (start + offset.at_most(length - 1)).prefetch(level=2)
 
     def _move_item(self, source: Value, destination: Value) -> None:
         """In pieces that one instruction moves. The last may overlap the one before."""

@@ -24,17 +24,18 @@ def encode_tiling(tiling: Tiling) -> EncodedJob:
 
     by_column = b"" if mover.fill in ("direct", "deinterleaved") else columns.offsets(SOURCE)
     tables = (by_column, rows.offsets(SOURCE), rows.offsets(DESTINATION))
-    pitch = padded_pitch(round_up(columns.tile, max(mover.side, 4)) * mover.size)
+    pitch = padded_pitch(round_up(columns.tile, max(mover.side * mover.squares, 4)) * mover.size)
     start = Move.size + LONGEST_SIDE * WORD
+    following = next((a.strides for a in reversed((*others, *steps)) if a.length > 1), (0, 0))
     move = Move.pack(
         rows=rows.length,
         columns=columns.length,
         tile_rows=rows.tile,
         tile_columns=columns.tile,
-        buffer=LONGEST_SIDE * pitch + 4 * LARGEST_ITEM[True],
+        buffer=LONGEST_SIDE * pitch + 4 * LARGEST_ITEM["streamed"],
         pitch=pitch,
         step=permutation.axes[-1].strides[DESTINATION],
-        following=next((a.strides[SOURCE] for a in reversed((*others, *steps)) if a.length > 1), 0),
+        following=following[SOURCE],
         source_columns=start,
         source_rows=start + len(tables[0]),
         destination_rows=start + len(tables[0]) + len(tables[1]),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,14 +15,23 @@ from matmill.layout.permutation import DESTINATION, SOURCE, Permutation
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
-#: A shorter run that both arrays share is moved as one item: in cache, and beyond it.
-LARGEST_ITEM = {False: 96, True: 512}
-#: Larger squares would only spill.
-LONGEST_SIDE = 32
+#: Where both arrays are: in the L2 cache, in L3, or in memory.
+Reach = Literal["near", "far", "streamed"]
+
+#: A shorter run that both arrays share is moved as one item.
+LARGEST_ITEM = {"near": 96, "far": 96, "streamed": 512}
+#: The most columns that are transposed together.
+LONGEST_SIDE = 64
+#: Shuffles within so many bytes are the cheapest. Narrow items are put in place by the loads.
+_PIECE = 16
 _MOST_INTERLEAVED = 7
 _TILE_BYTES = 16 << 10
-#: A transposed tile's runs in the source and the destination: in cache, and beyond it.
-_RUNS = {False: (128, 256), True: (256, 1024)}
+#: A transposed tile's runs in the source and the destination, in bytes.
+_RUNS = {"near": (64, 1024), "far": (128, 256), "streamed": (512, 1024)}
+#: And in items, so that a tile of bytes is not many times as large as others.
+_MOST_ITEMS = (256, 512)
+#: Larger squares would only spill.
+_LARGEST_SQUARE = 32
 _BYTES_PER_CYCLE = 16
 
 
@@ -84,25 +93,31 @@ def plan_tiling(
     thread_limit: int,
 ) -> Tiling:
     moved = permutation.items * sum(permutation.sizes)
-    streams = moved > caches.l3 // 2
+    reach: Reach = (
+        "near" if moved <= caches.l2 else "far" if moved <= caches.l3 // 2 else "streamed"
+    )
     length, strides = permutation.axes[-1]
     if (
         strides == permutation.sizes
-        and length * strides[0] <= LARGEST_ITEM[streams]
+        and length * strides[0] <= LARGEST_ITEM[reach]
         and not conversion
     ):
         permutation = permutation.widened(length)
     size, written = permutation.sizes
-    fill, side, rows, columns = _choose(permutation, target, streams)
+    fill, side, rows, columns = _choose(permutation, target, reach)
     dense = permutation.axes[-1].strides[DESTINATION] == written
-    mover = Mover(target, fill, size, side, conversion, dense, streams)
+    mover = Mover(target, fill, size, side, conversion, dense, streams=reach == "streamed")
+    if fill == "transposed":
+        straight = reach == "near" and not conversion
+        mover = mover._replace(straight=straight, prefetches=reach != "near")
+        if size in (1, 2) and side * size >= _PIECE:
+            width = min(target.vector_bytes, 1 << (columns.tile * size).bit_length() - 1)
+            mover = mover._replace(side=_PIECE // size, squares=width // _PIECE)
     cycles = moved / _BYTES_PER_CYCLE + (permutation.items if fill == "gathered" else 0)
     return Tiling(permutation, mover, rows, columns, cycles, threads_for(cycles, thread_limit))
 
 
-def _choose(
-    permutation: Permutation, target: Target, streams: bool
-) -> tuple[Fill, int, Span, Span]:
+def _choose(permutation: Permutation, target: Target, reach: Reach) -> tuple[Fill, int, Span, Span]:
     """The fill, its side, the rows and the columns."""
     size, inward = permutation.sizes[SOURCE], permutation.axes[::-1]
     in_tile = ceil_div(_TILE_BYTES, size)
@@ -123,8 +138,9 @@ def _choose(
             columns = Span.of([inner], in_tile // across.length, CACHE_LINE)
             return "deinterleaved", across.length, Span((across,), across.length), columns
 
-        most = {3: 4, 6: 2}.get(size) or min(lanes, LONGEST_SIDE)
-        wanted = [max(run // size, most, 8) for run in _RUNS[streams]]
+        most = {3: 4, 6: 2}.get(size) or min(lanes, _LARGEST_SQUARE)
+        limits = zip(_RUNS[reach], _MOST_ITEMS, strict=True)
+        wanted = [max(min(run // size, items), most, 8) for run, items in limits]
         read, apart = _share(read, written, wanted)
         side = min(most, 1 << min(_items(read), _items(apart)).bit_length() - 1)
         if side >= min(4, most) and min(_items(read), _items(apart)) >= 4:
