@@ -30,7 +30,7 @@ def weights(rng, format, k, n, group_size=24):
         ), group_size
     if format == "int8":
         return mm.pack(random(rng, (k, n), "f4"), format), k
-    return mm.from_blocks(ggml_blocks(rng, format, k, n), format), GGML[format].blocks.group_size
+    return mm.from_blocks(ggml_blocks(rng, format, k, n), format), GGML[format].blocks.step_depth
 
 
 def on_the_grid(rng, m, k, group):
@@ -229,3 +229,19 @@ def test_the_largest_sums_of_four_bit_groups_are_exact(group_size):
     codes = np.tile(np.int8([7, -8]), (2 * group_size, 10))
     w = mm.from_quantized(codes, np.ones((2, 20)), bits=4, group_size=group_size)
     assert_same_bits(x.astype("f4") @ w.with_activations("int8"), (x @ codes).astype("f4"))
+
+
+@pytest.mark.parametrize("format", GGML)
+@pytest.mark.parametrize("byte", [0x00, 0xFF])
+@pytest.mark.parametrize("m", [1, 40])
+def test_the_largest_codes_overflow_no_16_bit_sum(format, byte, m):
+    kind = GGML[format]
+    data = np.full((20, 2, kind.block_bytes), byte, "u1")
+    scales = slice(-2, None) if format == "q6_k" else slice(4 if kind.blocks.offset else 2)
+    data[..., scales].view("f2")[:] = 1
+    if format == "q6_k":
+        data[..., 192:208] = 0x80  # The groups' scales, at -128.
+    w = mm.from_blocks(data.reshape(20, -1), format)
+    for signs in ([1], [-1], [1, 1, -1, -1]):
+        x = np.resize(127 * np.array(signs, "f4"), (m, w.shape[0]))
+        assert_product(x @ w, x, w.unpack(), slack=4)

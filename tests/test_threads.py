@@ -151,7 +151,7 @@ def test_scratch_does_not_grow_with_the_operands():
         mm.matmul(a.T, a, out)
         print(tracemalloc.get_traced_memory()[1])
     """
-    assert int(run_python(code)) < 100_000
+    assert int(run_python(code, MATMILL_NUM_THREADS="2")) < 100_000
 
 
 def test_threadpoolctl_sees_and_limits_us():
@@ -162,3 +162,19 @@ def test_threadpoolctl_sees_and_limits_us():
         ]
         assert info["num_threads"] == mm.get_num_threads() == before + 1
     assert mm.get_num_threads() == before
+
+
+@pytest.mark.parametrize("threads", [3, 4, 5, 17, 70])
+def test_each_task_is_done_once_however_the_tree_is_cut(threads):
+    a, b = np.ones((700, 200), "f4"), np.ones((200, 700), "f4")
+
+    @mm.fuse(strict=True)
+    def add_to(total, a, b):
+        total += a @ b
+
+    total = np.zeros((700, 700), "f4")
+    with mm.num_threads(threads):
+        assert mm.explain(add_to, total, a, b).plans[-1].threads == threads
+        for _ in range(20):
+            add_to(total, a, b)
+    assert (total == 20 * 200).all()

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from matmill.jit.types import Type, f16, f32, i8, u8, u32
+from matmill.jit.types import Type, f16, f32, i8, i32, u8, u32
 from matmill.jit.values import Operand, Value
 from matmill.layout.axes import ceil_div, round_up
 
@@ -41,6 +41,12 @@ class Blocks(NamedTuple):
     offset: Literal["minimum", "zero point"] | None = None
     #: Groups in a block. If several, their scales and minima are integer multiples of the block's.
     groups: int = 1
+    #: Whether each code has a byte to itself, as in scratch.
+    in_bytes: bool = False
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        return _PLANES[8 if self.in_bytes else self.bits]
 
     @property
     def width(self) -> int:
@@ -76,7 +82,7 @@ class Blocks(NamedTuple):
             "group scale": (i8, nested),
             "group minimum": (u8, nested * has_minimum),
             "zero point": (u8, self.offset == "zero point"),
-            "codes": (u32, self.groups * self.padded * self.bits // 32),
+            "codes": (u32, self.groups * self.padded * sum(self.planes) // 32),
         }
 
     @property
@@ -106,7 +112,7 @@ class Blocks(NamedTuple):
         words = []
         for first in range(0, len(content.steps), self.run // 4):
             run, below = content.steps[first : first + self.run // 4], 0
-            for plane in _PLANES[self.bits]:
+            for plane in self.planes:
                 parts = [step >> below & _mask(plane) for step in run]
                 for start in range(0, len(parts), 8 // plane):
                     shifted = [parts[start + i] << i * plane for i in range(8 // plane)]
@@ -128,6 +134,13 @@ class Lanes(NamedTuple):
     def scale(self, group: Operand) -> Value:
         return self._two_levels("scale", group)
 
+    def block_scale(self) -> Value:
+        return self._load("scale", 0).cast(f32)
+
+    def group_scale(self, group: Operand) -> Value:
+        """The integer by which the block's scale is multiplied."""
+        return self._load("group scale", group)
+
     def minimum(self, group: Operand) -> Value:
         return self._two_levels("minimum", group)
 
@@ -137,11 +150,11 @@ class Lanes(NamedTuple):
     def steps(self, group: Operand, first_k: Operand) -> Iterator[Value]:
         """The words of four codes for each step of a run, loaded as they are needed."""
         format = self.format
-        first_word = (group * format.padded + first_k) * format.bits // 32
+        first_word = (group * format.padded + first_k) * sum(format.planes) // 32
         words: dict[int, Value] = {}
         for step in range(format.run // 4):
             parts, below = [], 0
-            for plane in _PLANES[format.bits]:
+            for plane in format.planes:
                 index, part = divmod(step, 8 // plane)
                 index += format.run * below // 32
                 if index not in words:
@@ -166,15 +179,23 @@ class Lanes(NamedTuple):
 class CodedRows(NamedTuple):
     """Activations quantized for a block format.
 
-    Each group is its int8 codes and then three words: the scale; the codes' sum as a float; and
-    that sum times `-zero`, from which the integer dot starts.
+    Each group is its int8 codes and then three words: the "scale" of its block; the codes' "sum"
+    as a float; and that sum times `-zero`, from which the integer dot must "start".
     """
 
     group_size: int
     padded: int
+    #: In a block.
+    groups: int
     zero: int
     #: Whether the float sum is multiplied by the scale, as a format with minima needs.
     scales_sum: bool
+    #: Whether the start is two int16: for the first two codes of each step, and for the others.
+    is_halved: bool
+
+    def word(self, group: Value, name: str) -> Value:
+        offset = self.padded + 4 * ("scale", "sum", "start").index(name)
+        return (group + offset).load(i32 if name == "start" else f32)
 
     @property
     def group_bytes(self) -> int:

@@ -172,6 +172,13 @@ class Value:
         """The larger of the two. A NaN in `self` stays."""
         return (self < limit).select(self.like(limit), self)
 
+    def settled(self) -> Value:
+        """This vector, hidden from LLVM, which would regroup integer sums until they spill."""
+        type, register = llvm_type(self.type), "v" if self.code.isa.arch == "x86_64" else "w"
+        signature = ir.FunctionType(type, [type])
+        same = self.code.builder.asm(signature, "", f"={register},0", [self.ir], side_effect=False)
+        return Value(self.code, same, self.type)
+
     # Comparison
 
     def _compare(self, relation: str, other: Operand) -> Value:

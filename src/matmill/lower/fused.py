@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from matmill.cpu.abi.job import FIRST_SLOT
 from matmill.cpu.schedule.product import Plan
+from matmill.cpu.schedule.segments import in_two_phases
 from matmill.cpu.schedule.strips import in_two_rounds
 from matmill.expr.folds import BEST_INDEX, BEST_VALUE, FOLDS
 from matmill.formats.elements import DType
@@ -56,19 +57,24 @@ def lower_part(part: Part, stored: set[Node], storage: Storage, machine: Machine
     stores_into = tuple([store.inputs[0].node for store in part.stores])
     donations = _donations([x for x in kept if not is_final(x.node)], part, storage)
     planned = plan_recipe(recipe, machine)
-    if not (rounds := part.fold and _in_rounds(planned, machine)):
+    if not (rounds := _in_rounds(planned, machine)):
         return [Action(planned, locations, stores_into, donations)]
     first, second, size = rounds
     locations.append((Buffer(size), 0))
-    return [Action(first, locations, stores_into), Action(second, locations)]
+    return [Action(first, locations, stores_into), Action(second, locations, stores_into)]
 
 
 @lru_cache(MOST_PLANS)
 def _in_rounds(planned: Planned, machine: Machine) -> tuple[Planned, Planned, int] | None:
     assert isinstance(planned.plan, Plan)
-    if planned.plan.strips == 1:
+    if planned.plan.blocks.split:
+        first, second, size = in_two_phases(planned.plan, FIRST_SLOT + planned.arrays)
+    elif planned.plan.strips > 1:
+        first, second, size = in_two_rounds(
+            planned.plan, FIRST_SLOT + planned.arrays, machine.caches
+        )
+    else:
         return None
-    first, second, size = in_two_rounds(planned.plan, FIRST_SLOT + planned.arrays, machine.caches)
     return Planned(first, planned.arrays + 1), Planned(second, planned.arrays + 1), size
 
 

@@ -20,6 +20,8 @@ from matmill.targets.target import Target
 #: The longest sums that always fit int32: of bytes less zero points, and of quantized activations.
 _EXACT_BYTES = 1 << 15
 _EXACT_QUANTIZED = 1 << 17
+#: A shorter sum saves less by the faster dot than the survey of the other operand costs.
+_WORTH_FLIPPING = 16
 
 
 class Argument(NamedTuple):
@@ -116,7 +118,10 @@ class Lowering:
 
         value = self._input(0, sums)
         if sums.is_integer:
-            value = self._corrected(value, (lhs, rhs), other, zero_points)
+            # Of two plain operands the larger is moved, since the other must then be summed.
+            is_taller = self.frame.full_shape[-2] >= self.frame.full_shape[-1]
+            movable = other if weights.packed else lhs if is_taller else rhs
+            value = self._corrected(value, (lhs, rhs), movable, zero_points)
         self._products.append(Product(lhs.factor, rhs.factor, depth, sums, narrowed))
         for scale in scales:
             value = self.expression.apply("multiply", final, value, scale)
@@ -153,18 +158,14 @@ class Lowering:
             value = expression.apply("add", sums, value, both)
 
         moved = sides.index(movable)
-        element, partner, target = (
-            movable.factor.element,
-            sides[1 - moved].factor.element,
-            self.target,
-        )
-        if element.bits == 8 and (
-            target.dot(flipped(element), partner, sums).depth
-            > target.dot(element, partner, sums).depth
-        ):
+        other = sides[1 - moved]
+        if self._gains_by_flipping(movable, other, sums, sides[0].operand.shape[-1]):
+            shift = 128 if movable.factor.element == i8 else -128
             movable.factor = movable.factor._replace(flips=True)
-            shift, point = expression.constant(128 if element == i8 else -128, sums), points[moved]
-            points[moved] = shift if point is None else expression.apply("add", sums, point, shift)
+            if points == [None, None] and not other.packed:  # The dot kernel can add this.
+                return expression.apply("add", sums, value, self._survey(other, sums, -shift))
+            point, more = points[moved], expression.constant(shift, sums)
+            points[moved] = more if point is None else expression.apply("add", sums, point, more)
 
         for point, opposite in zip(points, reversed(sides), strict=True):
             if point is not None:
@@ -172,13 +173,20 @@ class Lowering:
                 value = expression.apply("subtract", sums, value, excess)
         return value
 
+    def _gains_by_flipping(self, movable: _Side, other: _Side, sums: Type, depth: int) -> bool:
+        element, partner = movable.factor.element, other.factor.element
+        if element.bits != 8 or (depth < _WORTH_FLIPPING and not other.packed):
+            return False
+        plain, moved = (self.target.dot(x, partner, sums) for x in (element, flipped(element)))
+        return moved.depth > plain.depth
+
     def _line_sums(self, side: _Side, sums: Type) -> int:
         if side.packed and side.packed.has_sums and sums == i32:
             return self._operand(side.per_line(i32, side.packed.sums_offset))
         return self._survey(side, sums)
 
-    def _survey(self, side: _Side, result: Type) -> int:
-        side.factor = side.factor._replace(surveyed=Surveyed(result, self._kinds.count(1)))
+    def _survey(self, side: _Side, result: Type, times: int = 1) -> int:
+        side.factor = side.factor._replace(surveyed=Surveyed(result, self._kinds.count(1), times))
         return self._input(1, result)
 
     def _operand(self, view: View) -> int:

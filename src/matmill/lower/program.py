@@ -34,7 +34,7 @@ class Lowered:
             else:
                 actions += lower_move(part.nodes[0], storage, machine)
 
-        shares = sum(part.products for part in parts) > 1
+        shares = sum(part.products for part in parts) > 1 or machine.threads > 1
         self.actions = share_inputs(graph, actions, only_small=False) if shares else actions
         self._place()
         if any(type(x) is Buffer and x.size > SMALL_BYTES for x in self._buffers):
@@ -46,7 +46,7 @@ class Lowered:
     def program(self) -> tuple[Program, int]:
         """With its kernels compiled, and the size of the array that it wants as its arena, or 0."""
         first_result = FIRST_ARGUMENT + self.graph.arity + len(self.graph.numbers)
-        arena, steps, sums_bytes = first_result + len(self.results), [], 0
+        arena, steps, heaps_bytes = first_result + len(self.results), [], 0
         for action in self.actions:
             job, bindings = action.planned.job(), list[int]()
             for owner, offset in action.locations:
@@ -60,11 +60,11 @@ class Lowered:
                     bindings += PROGRAM_ARGUMENT, LITERALS_OFFSET + owner.detail + offset
             if job.shared_bytes:
                 bindings += arena, self.arena_bytes
-                sums_bytes = max(sums_bytes, job.shared_bytes)
+                heaps_bytes = max(heaps_bytes, job.shared_bytes)
             steps.append(Step(job, bindings, action.complaint))
         program = Program(steps, bytes(self.graph.literals), arena)
-        uses_arena = sums_bytes or any(x.result is None for x in self._buffers.values())
-        return program, self.arena_bytes + sums_bytes + CACHE_LINE if uses_arena else 0
+        uses_arena = heaps_bytes or any(x.result is None for x in self._buffers.values())
+        return program, self.arena_bytes + heaps_bytes + CACHE_LINE if uses_arena else 0
 
     def _place(self) -> None:
         last_uses: dict[Node | Buffer, int] = {}

@@ -1,15 +1,14 @@
-"""Products that read the same input stage it, and quantize it, once."""
+"""An input that several products or many threads read is staged, and quantized, once."""
 
 import dataclasses
 import math
-from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
 from matmill.cpu.abi.job import FIRST_SLOT
 from matmill.cpu.schedule.product import Plan
-from matmill.cpu.schedule.shared_rows import SharedRows, shared_rows
+from matmill.cpu.schedule.shared import Shared, shared_factor
 from matmill.graph.lifetimes import Buffer
 from matmill.graph.nodes import Graph, Node
 from matmill.lower.actions import MOST_PLANS, Action, Location, Planned
@@ -18,9 +17,9 @@ from matmill.lower.actions import MOST_PLANS, Action, Location, Planned
 SMALL_BYTES = 256 << 10
 
 
-@dataclasses.dataclass(frozen=True, eq=False)  # Hashing the rows themselves would be slow.
+@dataclasses.dataclass(frozen=True, eq=False)  # Hashing the factor itself would be slow.
 class _Staging:
-    rows: SharedRows
+    factor: Shared
     steps: list[Planned]
 
 
@@ -31,68 +30,81 @@ class _Use(NamedTuple):
     version: int
 
 
+class _Reader(NamedTuple):
+    """A factor of one of a plan's products that could be shared."""
+
+    product: int
+    side: int
+    slot: int
+    staging: _Staging
+    #: Whether the plan counts on that.
+    insists: bool
+
+
 def share_inputs(graph: Graph, actions: list[Action], only_small: bool) -> list[Action]:
     versions: Counter[Node | None] = Counter()
-    uses: list[dict[int, _Use]] = []
+    uses: list[list[tuple[_Reader, _Use]]] = []
     for action in actions:
-        uses.append({})
-        for product, slot, staging in _stagings(action.planned):
-            node, _ = source = action.locations[slot - FIRST_SLOT]
-            if isinstance(node, Node) and not (only_small and staging.rows.nbytes > SMALL_BYTES):
-                uses[-1][product] = _Use(staging, source, versions[graph.memory_of(node)])
+        uses.append([])
+        for reader in _readers(action.planned):
+            node, _ = source = action.locations[reader.slot - FIRST_SLOT]
+            is_too_large = only_small and reader.staging.factor.nbytes > SMALL_BYTES
+            if isinstance(node, Node) and (reader.insists or not is_too_large):
+                use = _Use(reader.staging, source, versions[graph.memory_of(node)])
+                uses[-1].append((reader, use))
         for node in action.stores_into:
             versions[graph.memory_of(node)] += 1
 
-    counts: defaultdict[Hashable, int] = defaultdict(int)
-    for own in uses:
-        for use in own.values():
-            counts[use] += 1
+    counts = Counter(use for own in uses for _, use in own)
     buffers: dict[_Use, Buffer] = {}
     result = []
     for action, own in zip(actions, uses, strict=True):
-        if shared := {product: use for product, use in own.items() if counts[use] > 1}:
-            for use in shared.values():
-                if use not in buffers:
-                    buffers[use] = Buffer(use.staging.rows.nbytes)
+        if shared := [(reader, use) for reader, use in own if reader.insists or counts[use] > 1]:
+            for reader, use in shared:
+                # Weights that many layers use are staged for each, or all would be kept at once.
+                if use not in buffers or reader.side:
+                    buffers[use] = Buffer(use.staging.factor.nbytes)
                     result += _stage(use, buffers[use])
-            locations = [*action.locations, *[(buffers[use], 0) for use in shared.values()]]
-            action = action._replace(
-                planned=_reading_shared(action.planned, *shared), locations=locations
-            )
+                action = action._replace(locations=[*action.locations, (buffers[use], 0)])
+            factors = [reader[:2] for reader, _ in shared]
+            action = action._replace(planned=_reading_shared(action.planned, *factors))
         result.append(action)
     return result
 
 
 def _stage(use: _Use, buffer: Buffer) -> list[Action]:
-    locations = [use.source, (buffer, 0), (buffer, use.staging.rows.survey_offset)]
+    locations = [use.source, (buffer, 0), (buffer, use.staging.factor.survey_offset)]
     return [Action(planned, locations) for planned in use.staging.steps]
 
 
 @lru_cache(MOST_PLANS)
-def _stagings(planned: Planned) -> list[tuple[int, int, _Staging]]:
-    """For each product whose lhs would be worth sharing: its number, that lhs's slot, and how."""
-    plan, found = planned.plan, []
-    if isinstance(plan, Plan):
-        for number, product in enumerate(plan.problem.products):
-            if rows := shared_rows(plan, number):
-                source_bytes = math.prod(rows.transfer.shape) * product.lhs.view.element.size
-                if rows.nbytes <= SMALL_BYTES or rows.nbytes < source_bytes:
-                    found.append((number, product.lhs.view.slot, _staging(rows)))
+def _readers(planned: Planned) -> list[_Reader]:
+    """The factors that the plan shares, and each lhs that another product could be glad of."""
+    plan = planned.plan
+    if not isinstance(plan, Plan) or plan.phase == "total":
+        return []
+    found = []
+    for number, product in enumerate(plan.problem.products):
+        for side, insists in enumerate(plan.blocks.shares):
+            view, layout = product.factors[side].view, product.factors[side].layout
+            is_wanted = insists or not (side or layout)
+            if is_wanted and (factor := shared_factor(plan, number, side)):
+                has_shrunk = factor.nbytes < math.prod(factor.transfer.shape) * view.element.size
+                if insists or factor.nbytes <= SMALL_BYTES or has_shrunk:
+                    found.append(_Reader(number, side, view.slot, _staging(factor), insists))
     return found
 
 
 @lru_cache(MOST_PLANS)
-def _staging(rows: SharedRows) -> _Staging:
-    return _Staging(rows, [Planned(sweep, 3) for sweep in rows.sweeps()])
+def _staging(factor: Shared) -> _Staging:
+    return _Staging(factor, [Planned(sweep, 3) for sweep in factor.sweeps()])
 
 
 @lru_cache(MOST_PLANS)
-def _reading_shared(planned: Planned, *products: int) -> Planned:
-    """The same plan, with one more array for each of those products."""
+def _reading_shared(planned: Planned, *factors: tuple[int, int]) -> Planned:
+    """The same plan, with one more array for each of those products' sides."""
     assert isinstance(planned.plan, Plan)
-    slots = tuple(
-        (product, slot) for slot, product in enumerate(products, FIRST_SLOT + planned.arrays)
-    )
+    slots = tuple((*x, slot) for slot, x in enumerate(factors, FIRST_SLOT + planned.arrays))
     return Planned(
         dataclasses.replace(planned.plan, staged_before=slots), planned.arrays + len(slots)
     )

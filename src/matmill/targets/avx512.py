@@ -19,7 +19,7 @@ AVX512 = Target(
     vector_bytes=64,
     registers=32,
     panel_vectors=4,
-    unroll=1,
+    unroll=4,
     dots=x86.PAIRS,
     code_dots=x86.CODES,
 )

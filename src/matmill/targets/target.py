@@ -17,8 +17,8 @@ class Halves(NamedTuple):
 
     #: multiply(x, w)
     multiply: Callable[[Value, Value], Value]
-    #: widen(sum, pairs)
-    widen: Callable[[Value, Value], Value]
+    #: widen(sum, pairs, factors)
+    widen: Emit
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,16 +37,22 @@ class Dot:
     code_bits: int = 8
     #: Registers that a sequence of instructions needs for itself.
     temporaries: int = 0
-    #: Steps in one turn of the inner loop, where the target's number does not suit.
-    unroll: int | None = None
     halves: Halves | None = None
+    #: Its time, over that of a multiply-add.
+    cycles: float = 1
 
     def __repr__(self) -> str:
         return self.name
 
 
 def _multiply_add(type: Type) -> Dot:
-    return Dot(f"{type} multiply-add", type, type, type, 1, lambda s, x, w: x.multiply_add(w, s))
+    def emit(sum: Value, x: Value, w: Value) -> Value:
+        total = x.multiply_add(w, sum)
+        is_unrolled = sum.type.size > 16
+        return total.settled() if type.is_integer and is_unrolled else total
+
+    cycles = {i32: 2.5, i64: 5}.get(type, 1)
+    return Dot(f"{type} multiply-add", type, type, type, 1, emit, cycles=cycles)
 
 
 #: The dots that every target has: operands are converted to the accumulator's type.

@@ -7,7 +7,7 @@ from matmill.targets.target import Dot, Halves
 
 def _pmaddwd(sum: Value, x: Value, w: Value) -> Value:
     name = "x86.avx2.pmadd.wd" if sum.type.size == 32 else "x86.avx512.pmaddw.d.512"
-    return sum + sum.code.intrinsic(name, sum.type, x, w)
+    return (sum + sum.code.intrinsic(name, sum.type, x, w)).settled()
 
 
 def _pairs(x: Value, w: Value) -> Value:
@@ -16,12 +16,9 @@ def _pairs(x: Value, w: Value) -> Value:
     return x.code.intrinsic(name, i16.vector(x.type.lanes // 2), w, x)
 
 
-def _widen(sum: Value, pairs: Value) -> Value:
-    return _pmaddwd(sum, pairs, pairs.like(1))
-
-
 def _pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
-    return _widen(sum, _pairs(x, w))
+    pairs = _pairs(x, w)
+    return _pmaddwd(sum, pairs, pairs.like(1))
 
 
 def _signed_pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
@@ -42,13 +39,22 @@ def _vnni(name: str, sum: Value, first: Value, second: Value) -> Value:
 
 
 #: Bytes are widened first, since vpmaddubsw would saturate.
-PAIRS = (Dot("vpmaddwd", i16, i16, i32, 2, _pmaddwd),)
+PAIRS = (Dot("vpmaddwd", i16, i16, i32, 2, _pmaddwd, cycles=1.4),)
 CODES = (
-    Dot("vpmaddubsw", i8, u8, i32, 4, _pmaddubsw, code_bits=7, halves=Halves(_pairs, _widen)),
-    Dot("signed vpmaddubsw", i8, i8, i32, 4, _signed_pmaddubsw, temporaries=3, unroll=1),
+    Dot(
+        "vpmaddubsw",
+        i8,
+        u8,
+        i32,
+        4,
+        _pmaddubsw,
+        code_bits=7,
+        halves=Halves(_pairs, _pmaddwd),
+        cycles=2,
+    ),
+    Dot("signed vpmaddubsw", i8, i8, i32, 4, _signed_pmaddubsw, temporaries=3, cycles=3),
 )
-# Unrolled, LLVM would regroup the additions of several steps, and run out of registers.
-TAME = Dot("tamed vpmaddubsw", i8, i8, i32, 4, _offset_pmaddubsw, temporaries=3, unroll=1)
+TAME = Dot("tamed vpmaddubsw", i8, i8, i32, 4, _offset_pmaddubsw, temporaries=3, cycles=2)
 VNNI = (
     Dot("vpdpbusd, unsigned rhs", i8, u8, i32, 4, lambda s, x, w: _vnni("vpdpbusd", s, w, x)),
     Dot("vpdpbusd", u8, i8, i32, 4, lambda s, x, w: _vnni("vpdpbusd", s, x, w)),

@@ -6,7 +6,6 @@ along each axis of the grid. An operand is usually an array, and its position an
 belongs to no array serves to count, say, an item's first row.
 """
 
-from matmill.jit.atomics import Atomic
 from matmill.jit.function import Signature
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import i64, pointer
@@ -35,8 +34,6 @@ class Integer(Record):
 class Invocation(Record):
     """What differs between two runs of one job."""
 
-    #: Zero at the start, for a driver's own use.
-    counter = Nested(Atomic)
     #: Set by a job that finds an index out of range, with that index. It stops the program.
     failed = Field()
     culprit = Field()

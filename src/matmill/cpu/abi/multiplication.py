@@ -83,11 +83,14 @@ class Product(Record):
     addend = Nested(Place)
     #: Prefetch this far beyond what is being read. Zero: prefetch the panel that comes next.
     lookahead = Field()
+    #: As in `DotCall`.
+    warms = Field()
     #: From the start of rhs to its start for the next item.
     next_block = Field()
-    #: Between two segments' sums; their length as a flat row; the kernel that adds two.
+    #: From the total of the earlier segments, in `sums`, to the sums of the current one.
     segment_stride = Field()
-    segment_length = Field()
+    #: For a job that only totals segments: where they lie, and the kernel that adds two blocks.
+    segments = Nested(Place)
     add = Field(pointer)
     #: Transposes the sums, for a finish that runs down the columns.
     turn = Nested(Staging)
@@ -102,7 +105,7 @@ class Multiplication(Record):
     block_rows = Field()
     block_columns = Field()
     products = Field()
-    #: The number of segments, if each is an item of its own. Whoever ends last adds them up.
+    #: Whether each segment of k is an item of its own.
     split = Field()
     finish = Field(pointer)
     finish_turned = Field()

@@ -38,6 +38,7 @@ class AttendedRows:
         #: For each tile, the most keys of the current block that one of its rows sees.
         self.depths = Integer(self.fn.stack(MOST_ROWS * WORD))
         self.call = DotCall(self.fn.stack(DotCall.size))
+        self.call.warms = 0
         self._number_rows()
         self.blocks = ((self.rows[self.count - 1].limit + (KEY_BLOCK - 1)) // KEY_BLOCK).at_least(1)
 

@@ -57,10 +57,7 @@ class Multiplier(NamedTuple):
             with fn.loop(is_inside.select(job.products, 0)) as index:
                 _Block(item, products[index], rows, columns).multiply(job.split, self.sideways)
 
-            complete = fn.variable(is_inside & (job.finish != 0))
-            with fn.when(job.split != 0):
-                complete.value = item.invocation.counter.add(1) == job.split - 1
-            with fn.when(complete.value):
+            with fn.when(is_inside & (job.finish != 0)):
                 with fn.loop(job.products) as index:
                     _Block(item, products[index], rows, columns).gather_sums()
                 turned = job.finish_turned != 0
@@ -89,8 +86,10 @@ class _Block:
             with fn.when(self._is_stale(side.survey, counter)):
                 self._survey(side, (item.number(counter), lines, 0, product.depth))
         stale = [self._is_stale(side.stage, counter) for side, _, counter, _ in sides]
-        # An empty sum is one chunk too.
-        with fn.loop(end.at_least(1), start=first, step=product.chunk) as k:
+        # An empty sum is one chunk too. A job that only totals segments has none.
+        with fn.loop(
+            (product.add != 0).select(0, end.at_least(1)), start=first, step=product.chunk
+        ) as k:
             depth = (end - k).at_most(product.chunk)
             chunk = k // product.chunk
             for (side, place, counter, lines), needed in zip(sides, stale, strict=True):
@@ -98,27 +97,39 @@ class _Block:
                     part = (item.number(counter), lines, k, depth)
                     destination = item.address(place.operand) + chunk * place.chunk
                     self._stage(side, part, destination)
-            walk = Walk(item, product, (self.rows, self.columns), k, depth)
+            walk = Walk(item, product, (self.rows, self.columns), (first, k, end))
             walk.sideways() if sideways else walk.downwards()
 
     def gather_sums(self) -> None:
-        """Add the segments in order, and transpose the total if the finish wants that."""
+        """Total the segments of an earlier job, and transpose the sums, if those are needed."""
         fn, product = self.fn, self.product
         total = self.item.address(product.sums.operand)
-        addresses = Address(fn.stack(3 * WORD))
-        strides = Integer(fn.stack(3 * BlockStrides.size))
-        for index in range(3 * BlockStrides.size // WORD):
-            strides[index].value = 0
-        with fn.loop(product.depth, start=product.segment, step=product.segment) as k:
-            addend = total + k // product.segment * product.segment_stride
-            for index, address in enumerate((total, addend, total)):
-                addresses[index].value = address
-            shape = 1, product.segment_length
-            fn.call(product.add, FINISH, addresses.address, strides.address, *shape, 0)
+        with fn.when(product.add != 0):
+            self._add_segments(total)
         with fn.when(product.turn.kernel != 0):
             turned = self.item.address(product.turned)
             window = (0, self.columns, 0, self.rows)
             fn.call(product.turn.kernel, STAGE, product.turn.address, total, *window, turned, 0)
+
+    def _add_segments(self, total: Value) -> None:
+        """In the order in which one thread would."""
+        fn, product, segments = self.fn, self.product, self.product.segments
+        by_rows = product.sums.step < product.sums.stride
+        shape = by_rows.select(self.rows, self.columns), by_rows.select(self.columns, self.rows)
+        addresses, strides = (
+            Address(fn.stack(3 * WORD)),
+            BlockStrides(fn.stack(3 * BlockStrides.size)),
+        )
+        first, pitch = (
+            self.item.address(segments.operand),
+            product.sums.stride.at_least(product.sums.step),
+        )
+        addresses[0].value, strides[0].row = first, segments.stride
+        addresses[2].value, strides[1].row, strides[2].row = total, segments.stride, pitch
+        with fn.loop(product.depth, start=product.segment, step=product.segment) as k:
+            addresses[1].value = first + k // product.segment * segments.next
+            fn.call(product.add, FINISH, addresses.address, strides.address, *shape, 0)
+            addresses[0].value, strides[0].row = total, pitch
 
     def _is_stale(self, source: Source, counter: int) -> Value:
         """Whether the kernel must run for this item. From here on it counts as having run."""

@@ -10,17 +10,26 @@ class Walk:
     """Down each panel, its weights stay in L1. Sideways, the result is written in long runs."""
 
     def __init__(
-        self, item: Item, product: Product, shape: tuple[Value, Value], k: Value, depth: Value
+        self,
+        item: Item,
+        product: Product,
+        shape: tuple[Value, Value],
+        along_k: tuple[Value, Value, Value],
     ) -> None:
+        """`along_k` is where the item starts, where this chunk does, and where the item ends."""
+        first, k, end = along_k
         self.fn, self.item, self.product = item.fn, item, product
         rows, self.columns = shape
         self.tiles = rows // product.tile_rows
         self.passes = (rows + product.tile_rows - 1) // product.tile_rows
-        self.chunk, self.last = k // product.chunk, k + depth >= product.depth
+        self.chunk, self.last = k // product.chunk, k + product.chunk >= end
         self.call = DotCall(self.fn.stack(DotCall.size))
-        self.call.depth = depth
+        self.call.depth, self.call.warms = (end - k).at_most(product.chunk), product.warms
 
-        sums = item.address(product.sums.operand) + k // product.segment * product.segment_stride
+        # A later segment has sums of its own, and its last chunk adds them to the total.
+        total, is_later = item.address(product.sums.operand), k >= first + product.segment
+        sums = total + is_later.select(product.segment_stride, 0)
+        joins = is_later & (self.last | ((k + product.chunk) % product.segment == 0))
         stores = self.last & (product.out.operand != NO_OPERAND)
         adds = self.last & (product.addend.operand != NO_OPERAND)
         out = Place(stores.select(product.out.address, product.sums.address))
@@ -29,8 +38,8 @@ class Walk:
         self.operands = [
             (self.call.lhs, product.lhs, self._start(product.lhs, self.chunk)),
             (self.call.partial, product.sums, (k % product.segment != 0).select(sums, 0)),
-            (self.call.addend, addend, adds.select(item.address(addend.operand), 0)),
-            (self.call.out, out, stores.select(item.address(out.operand), sums)),
+            (self.call.addend, addend, (adds | joins).select(item.address(addend.operand), 0)),
+            (self.call.out, out, (stores | joins).select(item.address(out.operand), sums)),
         ]
         for rows_of, place, _ in self.operands:
             rows_of.stride, rows_of.step, rows_of.next = place.stride, place.step, place.next

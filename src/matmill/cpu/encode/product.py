@@ -24,17 +24,19 @@ from matmill.cpu.kernels.heap import ENTRY
 from matmill.cpu.kernels.row_totals import RowTotals, kept_bytes
 from matmill.cpu.kernels.selector import ABREAST, Selecting, Selector
 from matmill.cpu.kernels.stage import Stage
-from matmill.cpu.schedule.dots import dot_kernels, lookahead
+from matmill.cpu.schedule.dots import dot_kernels, lookahead, warms
 from matmill.cpu.schedule.method import Method
 from matmill.cpu.schedule.problem import DEPTH_SLOT, Factor, Product, Surveyed, View
 from matmill.cpu.schedule.product import Plan
-from matmill.cpu.schedule.shared_rows import SharedRows, shared_rows
+from matmill.cpu.schedule.segments import segments_of
+from matmill.cpu.schedule.shared import Shared, shared_factor
 from matmill.cpu.schedule.staging import Stager, plan_survey
 from matmill.expr.expression import ExpressionBuilder
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import BASELINE, Kernel, address_of
 from matmill.jit.records import WORD
+from matmill.jit.types import Type
 from matmill.layout.axes import (
     CACHE_LINE,
     Gather,
@@ -45,6 +47,7 @@ from matmill.layout.axes import (
     padded_pitch,
     round_up,
 )
+from matmill.targets.target import Target
 
 #: Heaps up to this size lie in scratch, within the room that blocks leave.
 _SMALL_HEAPS = 256 << 10
@@ -60,14 +63,13 @@ def encode_product(plan: Plan, free_slot: int) -> EncodedJob:
 
 
 class _Sums(NamedTuple):
-    """Where a product's sums lie."""
+    """Where in scratch a product's sums lie."""
 
-    slot: int
     offset: int
     stride: int
     step: int
-    #: Bytes for one segment.
-    size: int
+    #: From the total of the earlier segments to the current one.
+    segment_stride: int
     #: Where the finish finds them, and its stride there.
     final_offset: int
     final_stride: int
@@ -78,9 +80,9 @@ class _Encoder:
         self.plan, self.problem, self.blocks = plan, plan.problem, plan.blocks
         self.free_slot = free_slot
         self.shared = {
-            number: (rows, slot)
-            for number, slot in plan.staged_before
-            if (rows := shared_rows(plan, number))
+            (number, side): (factor, slot)
+            for number, side, slot in plan.staged_before
+            if (factor := shared_factor(plan, number, side))
         }
         self.shared_bytes = self.tables_offset = 0
         self.tables = b""
@@ -89,12 +91,10 @@ class _Encoder:
         *self.batch, self.rows, self.columns = plan.problem.shape
         if plan.stacked:
             self.rows *= self.batch.pop()
-        self.segments = 1
-        if self.blocks.split:
-            self.segments = ceil_div(plan.problem.products[0].depth, plan.methods[0].segment)
         counts = ceil_div(self.rows, self.blocks.rows), ceil_div(self.columns, self.blocks.columns)
         outer, inner = counts[::-1] if self.blocks.downwards else counts
-        last = (plan.strips, self.blocks.strip) if self.blocks.strip else (inner, self.segments)
+        segments = segments_of(plan).number if plan.phase == "segments" else 1
+        last = (plan.strips, self.blocks.strip) if self.blocks.strip else (inner, segments)
         self.grid = Grid((*self.batch, outer, *last))
 
     def job(self) -> EncodedJob:
@@ -107,14 +107,15 @@ class _Encoder:
         pairs = list(zip(problem.products, plan.methods, strict=True))
         sums = [self._place_sums(*pair) for pair in pairs]
         finish_strides = []
-        if plan.finish:
+        if plan.finish or problem.surveys:
             for each in sums:
-                self.grid.operand(each.slot, each.final_offset)
+                self.grid.operand(SCRATCH_SLOT, each.final_offset)
                 finish_strides.append(BlockStrides.pack(row=each.final_stride))
             for surveyed, of_rows in problem.surveys:
                 size = surveyed.result.size
                 self._place_survey(surveyed, blocks.rows if of_rows else blocks.columns)
                 finish_strides.append(BlockStrides.pack(row=0 if of_rows == plan.turned else size))
+        if plan.finish:
             folded = [False] * len(problem.operands) + problem.folded_outputs
             for view, is_folded in zip((*problem.operands, *problem.outputs), folded, strict=True):
                 self._folded(view) if is_folded else self._moving(view)
@@ -131,7 +132,7 @@ class _Encoder:
             block_rows=blocks.rows,
             block_columns=blocks.columns,
             products=len(products),
-            split=self.segments if blocks.split else 0,
+            split=blocks.split,
             finish=_address(plan.finish),
             finish_turned=plan.turned,
         )
@@ -161,27 +162,25 @@ class _Encoder:
         return [BlockStrides.pack(), BlockStrides.pack(row=heap), record]
 
     def _product(self, number: int, product: Product, method: Method, sums: _Sums) -> bytes:
-        plan, problem, size = self.plan, self.problem, product.accumulator.size
-        if number in self.shared:
-            lhs_side, lhs = _NO_SIDE, self._shared_lhs(*self.shared[number], method)
-        else:
-            lhs_side, lhs = self._lhs(product, method)
-        rhs_side, rhs, next_block = self._rhs(product, method)
-        out = addend = _NOWHERE
-        if (
-            not plan.finish
-        ):  # The dot kernel stores the result, and adds an operand if there is one.
+        plan, problem = self.plan, self.problem
+        lhs_side, lhs = self._lhs(number, product, method)
+        rhs_side, rhs, next_block = self._rhs(number, product, method)
+        out = addend = segments = _NOWHERE
+        add = turn = None
+        if plan.phase == "segments":
+            view, stride, _ = segments_of(plan)
+            out = self._in_place(view, method, stride)
+        elif plan.phase == "total":
+            view, stride, _ = segments_of(plan)
+            pitch = view.strides[-1 if plan.turned and method.inner else -2]
+            segments = Place.pack(operand=self._moving(view), stride=pitch, next=stride)
+            add = _adder(product.accumulator, plan.target)
+        elif not plan.finish:  # The dot kernel stores the result, and adds any operand.
             out = self._in_place(problem.outputs[0], method)
             if problem.operands:
                 addend = self._in_place(problem.operands[0], method)
-
-        add = turn = None
-        if method.segment < product.depth:
-            expression = ExpressionBuilder()
-            terms = [expression.input(i, product.accumulator) for i in range(2)]
-            dense = Strided(product.accumulator)
-            total = expression.build(expression.apply("add", product.accumulator, *terms))
-            add = Finish(plan.target, total, (dense, dense), (dense,))
+            elif problem.surveys:
+                addend = self._survey_in_place(method)
         if sums.final_offset != sums.offset:
             turn = Stage(
                 plan.target, Strided(product.accumulator), False, Panels(product.accumulator, 1)
@@ -201,7 +200,7 @@ class _Encoder:
             lhs=lhs,
             rhs=rhs,
             sums=Place.pack(
-                operand=self.grid.operand(sums.slot, sums.offset),
+                operand=self.grid.operand(SCRATCH_SLOT, sums.offset),
                 stride=sums.stride,
                 step=sums.step,
                 next=sums.stride * method.tile_rows,
@@ -210,9 +209,10 @@ class _Encoder:
             out=out,
             addend=addend,
             lookahead=lookahead(plan, number),
+            warms=warms(plan, number),
             next_block=next_block,
-            segment_stride=sums.size,
-            segment_length=sums.size // size,
+            segment_stride=sums.segment_stride,
+            segments=segments,
             add=_address(add),
             turn=Staging.pack(
                 kernel=_address(turn),
@@ -233,35 +233,33 @@ class _Encoder:
         if not self.plan.finish and product.depth <= method.chunk:
             length = 0
         turns = self.plan.turned and not method.inner
-        segments = ceil_div(max(product.depth, 1), method.segment)
-        needed = segments * length + (down * columns if turns else 0)
-        if self.blocks.split:
-            slot, offset, self.shared_bytes = self.free_slot, 0, needed
-        else:
-            slot, offset = SCRATCH_SLOT, self._allocate(needed)
-        final = offset + (segments * length if turns else 0)
-        return _Sums(
-            slot, offset, stride, step, length, final, down if self.plan.turned else across
-        )
+        size = length * (2 if method.chunk < method.segment < product.depth else 1)
+        offset = self._allocate(size + (down * columns if turns else 0))
+        final = (offset + size * turns, down if self.plan.turned else across)
+        return _Sums(offset, stride, step, size - length, *final)
 
     def _place_survey(self, surveyed: Surveyed, lines: int) -> None:
         result = surveyed.result
-        for number, (rows, slot) in self.shared.items():
-            if self.problem.products[number].lhs.surveyed == surveyed:
-                self._moving(rows.view(slot, result, result.size, rows.survey_offset))
+        for (number, side), (factor, slot) in self.shared.items():
+            if self.problem.products[number].factors[side].surveyed == surveyed:
+                self._moving(factor.survey(slot, result, side))
                 return
         self.grid.operand(SCRATCH_SLOT, self._allocate(lines * result.size + CACHE_LINE))
 
-    def _shared_lhs(self, rows: SharedRows, slot: int, method: Method) -> bytes:
-        line_bytes = rows.stage.destination.line_bytes
+    def _shared(self, factor: Shared, slot: int, side: int, method: Method) -> bytes:
+        step = factor.width * method.rhs.step_bytes if factor.width > 1 else factor.pitch
         return Place.pack(
-            operand=self._moving(rows.view(slot, method.dot.lhs, rows.pitch)),
-            stride=rows.pitch,
-            next=rows.pitch * method.tile_rows,
-            chunk=line_bytes(method.chunk) - line_bytes(0),  # Less the slack at a row's end.
+            operand=self._moving(factor.staged(slot, method.dot.lhs, side)),
+            stride=step,
+            step=factor.pitch * factor.width,
+            next=0 if side else factor.pitch * method.tile_rows,
+            panel=factor.pitch * method.tile_columns if side else 0,
+            chunk=factor.bytes_along(method.chunk),
         )
 
-    def _lhs(self, product: Product, method: Method) -> tuple[bytes, bytes]:
+    def _lhs(self, number: int, product: Product, method: Method) -> tuple[bytes, bytes]:
+        if shared := self.shared.get((number, 0)):
+            return _NO_SIDE, self._shared(*shared, 0, method)
         factor, view = product.lhs, product.lhs.view
         if not method.stage_lhs:
             place = Place.pack(
@@ -273,34 +271,36 @@ class _Encoder:
             )
             return self._side(product, -2, None), place
         pitch = _row_pitch(method.lhs_bytes, factor)
-        held = self.blocks.holds_lhs
+        held = self.blocks.holds[0]
         operand, chunk = self._staged(pitch * self.blocks.rows, held, product, method)
         source = self._side(product, -2, method.stage_lhs, held, pitch, 0)
         return source, Place.pack(
             operand=operand, stride=pitch, next=pitch * method.tile_rows, chunk=chunk
         )
 
-    def _rhs(self, product: Product, method: Method) -> tuple[bytes, bytes, int]:
+    def _rhs(self, number: int, product: Product, method: Method) -> tuple[bytes, bytes, int]:
+        moves_on = not self.blocks.downwards and self.columns > self.blocks.columns
+        if shared := self.shared.get((number, 1)):
+            next_block = self.blocks.columns * shared[0].pitch * moves_on
+            return _NO_SIDE, 2 * self._shared(*shared, 1, method), next_block
         factor, view, layout, width = product.rhs, product.rhs.view, method.rhs, method.tile_columns
         if method.stage_rhs:
-            stride = (
-                _row_pitch(method.chunk * layout.element.size, factor)
-                if method.inner
-                else width * layout.step_bytes
-            )
-            steps = method.chunk // layout.step_depth
-            panel = stride * width if method.inner else padded_pitch(stride * steps)
-            held = self.blocks.holds_rhs
+            if method.inner:
+                stride = panel = _row_pitch(method.rhs_bytes, factor)
+            else:
+                stride, panel = (
+                    layout.step_stride(layout.width),
+                    padded_pitch(layout.width * method.rhs_bytes),
+                )
+            held, tile = self.blocks.holds[1], panel * (width // layout.width)
             operand, chunk = self._staged(
-                panel * (self.blocks.columns // width), held, product, method
+                tile * (self.blocks.columns // width), held, product, method
             )
-            strides = (stride, 0) if method.inner else (panel, stride)
-            source = self._side(product, -1, method.stage_rhs, held, *strides)
-            return (
-                source,
-                2 * Place.pack(operand=operand, stride=stride, panel=panel, chunk=chunk),
-                0,
+            source = self._side(
+                product, -1, method.stage_rhs, held, panel, stride * (not method.inner)
             )
+            place = Place.pack(operand=operand, stride=stride, step=panel, panel=tile, chunk=chunk)
+            return source, 2 * place, 0
 
         operand, line = self._moving(view), view.strides[-1]
         next_tile = view.strides[-3] if self.plan.stacked else 0
@@ -315,7 +315,6 @@ class _Encoder:
                 panel=width * line,
                 chunk=method.chunk // layout.step_depth * step,
             )
-        moves_on = not self.blocks.downwards and self.columns > self.blocks.columns
         return self._side(product, -1, None), places, self.blocks.columns * line if moves_on else 0
 
     def _staged(self, size: int, held: bool, product: Product, method: Method) -> tuple[int, int]:
@@ -334,6 +333,8 @@ class _Encoder:
     ) -> bytes:
         factor = product.lhs if axis == -2 else product.rhs
         view, surveyed = factor.view, factor.surveyed
+        if self.plan.phase == "segments":  # The next job has the finish, which wants the survey.
+            surveyed = None
         if not (stage or surveyed):
             return _NO_SIDE
         matrix = self.grid.operand(view.slot, view.offset, (*view.strides[:-2], 0, 0, 0))
@@ -369,21 +370,29 @@ class _Encoder:
         line_run, line_jump = gather.line_run or lines, gather.line_jump
         return {"run": gather.run, "runs": runs, "line_run": line_run, "line_jump": line_jump}
 
-    def _in_place(self, view: View, method: Method) -> bytes:
+    def _in_place(self, view: View, method: Method, segment: int = 0) -> bytes:
         stride, step = view.strides[-2:]
         return Place.pack(
-            operand=self._moving(view),
+            operand=self._moving(view, segment),
             stride=stride,
             step=step,
             next=self._next_tile(view, method),
             panel=step * method.tile_columns,
         )
 
+    def _survey_in_place(self, method: Method) -> bytes:
+        """The only survey of the only product, as an addend."""
+        ((surveyed, of_rows),) = self.problem.surveys
+        stride, step = (surveyed.result.size, 0) if of_rows else (0, surveyed.result.size)
+        moves = {"next": stride * method.tile_rows, "panel": step * method.tile_columns}
+        operand = multiplication.FINISH_OPERANDS + 1
+        return Place.pack(operand=operand, stride=stride, step=step, **moves)
+
     def _next_tile(self, view: View, method: Method) -> int:
         return view.strides[-3] if self.plan.stacked else view.strides[-2] * method.tile_rows
 
-    def _moving(self, view: View) -> int:
-        """An operand that points to the corner of each block of `view`."""
+    def _moving(self, view: View, segment: int = 0) -> int:
+        """An operand that points to the corner of each block of `view`, and to each segment's."""
         if view.slot == DEPTH_SLOT:
             record = Job.size + Multiplication.size + view.offset * multiplication.Product.size
             return self.grid.operand(JOB_SLOT, record + multiplication.Product.offset_of("depth"))
@@ -393,7 +402,7 @@ class _Encoder:
             if self.plan.stacked
             else row * self.blocks.rows
         )
-        strides = (*batch, *self._in_order(down, column * self.blocks.columns))
+        strides = (*batch, *self._in_order(down, column * self.blocks.columns, segment))
         return self.grid.operand(view.slot, view.offset, strides)
 
     def _folded(self, view: View) -> int:
@@ -406,11 +415,11 @@ class _Encoder:
         steps = (results, lines) if fold.kind == "columns" else (lines, results)
         return self.grid.operand(view.slot, view.offset, (*view.strides[:-2], *steps, 0))
 
-    def _in_order(self, down: int, across: int) -> Strides:
+    def _in_order(self, down: int, across: int, segment: int = 0) -> Strides:
         """The grid's last three strides, for an operand that moves so far from block to block."""
         outer, inner = (across, down) if self.blocks.downwards else (down, across)
         strip = self.blocks.strip
-        return (outer, inner * strip, inner) if strip else (outer, inner, 0)
+        return (outer, inner * strip, inner) if strip else (outer, inner, segment)
 
     def _allocate(self, size: int) -> int:
         offset = self.scratch_used
@@ -418,6 +427,12 @@ class _Encoder:
         if self.scratch_used > SCRATCH_BYTES:
             raise MemoryError(f"the plan needs more scratch than a thread has: {self.plan}")
         return offset
+
+
+def _adder(type: Type, target: Target) -> Finish:
+    expression, dense = ExpressionBuilder(), Strided(type)
+    total = expression.apply("add", type, expression.input(0, type), expression.input(1, type))
+    return Finish(target, expression.build(total), (dense, dense), (dense,))
 
 
 def _row_pitch(size: int, factor: Factor) -> int:

@@ -1,4 +1,4 @@
-"""The dot kernel for block formats: integer sums within a group, and float sums across groups."""
+"""The dot kernel for block formats: integer sums within a group, and float sums across blocks."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ from matmill.cpu.kernels.tile import DOT, DotCall, Tile, each_tile
 from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Lanes
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.types import f32, i8, i16, i32, u32
-from matmill.jit.values import Value
+from matmill.jit.types import Type, f32, i8, i16, i32, i64, u32
+from matmill.jit.values import Operand, Value
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.target import Dot, Target
 
@@ -17,7 +17,10 @@ _PREFETCH_DISTANCE = 1024
 def coded_rows(format: Blocks, dot: Dot) -> CodedRows:
     """The activations that go with `format`."""
     zero = format.zero - 128 * _flips(format, dot)
-    return CodedRows(format.group_size, format.padded, zero, format.offset == "minimum")
+    # Sums of 16 bits may wrap on the way, if they start from the zero's share and end in range.
+    is_halved = dot.halves is not None and 4 * _steps_in_16_bits(zero) >= format.padded
+    scales_sum = format.offset == "minimum"
+    return CodedRows(format.group_size, format.padded, format.groups, zero, scales_sum, is_halved)
 
 
 def _flips(format: Blocks, dot: Dot) -> bool:
@@ -25,13 +28,13 @@ def _flips(format: Blocks, dot: Dot) -> bool:
     return format.bits == 8 and dot.rhs == i8
 
 
-def _fits_int16(format: Blocks) -> bool:
-    """Whether half of a group's products do, so that they can be widened once, at its end."""
-    return format.padded // 2 * 127 * ((1 << format.bits) - 1) < 1 << 15
+def _steps_in_16_bits(largest_code: int) -> int:
+    """Each step adds two products to such a sum."""
+    return (1 << 15) // (2 * 127 * largest_code) if largest_code else 0
 
 
 class BlockDot(NamedTuple):
-    """Tiles of `rows` x `vectors` sums. Codes are expanded in registers, once for all the rows."""
+    """Tiles of `rows` x `vectors` sums. Codes are decoded in registers, once for all the rows."""
 
     target: Target
     dot: Dot
@@ -51,7 +54,7 @@ class BlockDot(NamedTuple):
 
     def generate(self, fn: Function) -> None:
         call, format, lanes = DotCall(fn.arguments[0]), self.format, self.target.lanes(f32)
-        group_bytes = coded_rows(format, self.dot).group_bytes
+        block_bytes = format.groups * coded_rows(format, self.dot).group_bytes
         with each_tile(fn, call) as start_of:
             tile = Tile(fn, f32.vector(lanes), self.rows, self.vectors)
             rows = [start_of(call.lhs) + call.lhs.stride * row for row in range(self.rows)]
@@ -59,69 +62,135 @@ class BlockDot(NamedTuple):
             panels = [start_of(call.rhs) + call.rhs.step * panel for panel in range(count)]
 
             with fn.loop((call.depth + (format.step_depth - 1)) // format.step_depth) as number:
-                blocks = [panel + number * format.step_stride() for panel in panels]
-                weights = [
-                    Lanes(format, blocks[line // WIDTH], line % WIDTH, lanes)
-                    for line in range(0, self.vectors * lanes, lanes)
-                ]
-                with fn.loop(format.groups) as group:
-                    self._prefetch(blocks, group)
-                    offset = (number * format.groups + group) * group_bytes
-                    self._add_group(fn, tile, [row + offset for row in rows], weights, group)
+                starts = [panel + number * format.step_stride() for panel in panels]
+                block = _Block(fn, self, [row + number * block_bytes for row in rows], starts)
+                block.add_to(tile) if format.groups == 1 else block.add_nested_to(tile)
 
             last = None if self.whole else call.columns - (self.vectors - 1) * lanes
             tile.store(fn, call, start_of, last)
 
-    def _add_group(
-        self, fn: Function, tile: Tile, rows: list[Value], weights: list[Lanes], group: Value
+
+class _Block:
+    """One block of each of a tile's rows and panels."""
+
+    def __init__(
+        self, fn: Function, spec: BlockDot, rows: list[Value], panels: list[Value]
     ) -> None:
-        format, lanes = self.format, weights[0].lanes
-        scale, float_sum = format.padded, format.padded + 4
-        dots = self._integer_sums(fn, rows, weights, group)
-        for column, w in enumerate(weights):
-            scales = w.scale(group)
-            if format.offset:
-                offsets = w.minimum(group) if format.offset == "minimum" else -w.zero_point()
-            for row, address in enumerate(rows):
-                both = scales * (address + scale).load(f32).splat(lanes)
+        self.fn, self.spec, self.format, self.rows, self.panels = (
+            fn,
+            spec,
+            spec.format,
+            rows,
+            panels,
+        )
+        self.lanes, self.coded = spec.target.lanes(f32), coded_rows(spec.format, spec.dot)
+        self.weights = [
+            Lanes(spec.format, panels[line // WIDTH], line % WIDTH, self.lanes)
+            for line in range(0, spec.vectors * self.lanes, self.lanes)
+        ]
+
+    def add_to(self, tile: Tile) -> None:
+        """A block of one group."""
+        offset, group = self.format.offset, self.fn.constant(i64, 0)
+        dots = self._integer_sums(group)
+        for column, w in enumerate(self.weights):
+            scales = w.block_scale()
+            if offset:
+                offsets = w.minimum(0) if offset == "minimum" else -w.zero_point()
+            for row in range(self.spec.rows):
                 sums = dots[row, column].cast(f32)
-                if format.offset:
-                    row_sum = (address + float_sum).load(f32).splat(lanes)
-                if format.offset == "zero point":  # Before scaling it is exact: all is below 2**24.
-                    sums = offsets.multiply_add(row_sum, sums)
-                total = sums.multiply_add(both, tile[row, column])
-                if format.offset == "minimum":
-                    total = offsets.multiply_add(row_sum, total)
+                if offset == "zero point":  # Before scaling it is exact: all is below 2**24.
+                    sums = offsets.multiply_add(self._word(row, group, "sum"), sums)
+                total = sums.multiply_add(
+                    scales * self._word(row, group, "scale"), tile[row, column]
+                )
+                if offset == "minimum":
+                    total = offsets.multiply_add(self._word(row, group, "sum"), total)
                 tile[row, column] = total
 
-    def _integer_sums(
-        self, fn: Function, rows: list[Value], weights: list[Lanes], group: Value
-    ) -> Tile:
-        format, dot, lanes = self.format, self.dot, weights[0].lanes
-        halves = dot.halves if _fits_int16(format) else None
-        dots = Tile(fn, i32.vector(lanes), self.rows, self.vectors)
-        pairs = Tile(fn, i16.vector(2 * lanes), self.rows, self.vectors)
-        if coded_rows(format, dot).zero:
-            for row, column in dots.cells:
-                dots[row, column] = (rows[row] + (format.padded + 8)).load(i32).splat(lanes)
+    def add_nested_to(self, tile: Tile) -> None:
+        """Groups with integer scales. Where 16-bit sums are widened, those multiply for free."""
+        fn, spec = self.fn, self.spec
+        sums = self._tile(i32 if spec.dot.halves else f32)
+        with fn.loop(self.format.groups) as group:
+            if spec.dot.halves:
+                self._add_products(group, sums)
+            else:
+                dots = self._integer_sums(group)
+                scales = [w.group_scale(group).cast(f32) for w in self.weights]
+                for cell in sums.cells:
+                    sums[cell] = dots[cell].cast(f32).multiply_add(scales[cell[1]], sums[cell])
+        scales = [w.block_scale() for w in self.weights]
+        for row, column in tile.cells:
+            both = scales[column] * self._word(row, 0, "scale")
+            tile[row, column] = sums[row, column].cast(f32).multiply_add(both, tile[row, column])
+        if self.format.offset:
+            with fn.loop(self.format.groups) as group:
+                minima = [w.minimum(group) for w in self.weights]
+                for row, column in tile.cells:
+                    total = self._word(row, group, "sum")
+                    tile[row, column] = minima[column].multiply_add(total, tile[row, column])
 
-        with fn.loop(format.padded, step=format.run) as k:
-            for step, words in enumerate(zip(*(w.steps(group, k) for w in weights), strict=True)):
-                codes = [(w ^ 0x80808080 * _flips(format, dot)).bitcast(dot.rhs) for w in words]
-                for row, address in enumerate(rows):
-                    x = (address + k + 4 * step).load(u32).splat(lanes).bitcast(i8)
-                    for column, w in enumerate(codes):
-                        if halves:
-                            pairs[row, column] += halves.multiply(x, w)
-                        else:
-                            dots[row, column] = dot.emit(dots[row, column], x, w)
-        if halves:
-            for cell in dots.cells:
-                dots[cell] = halves.widen(dots[cell], pairs[cell])
+    def _integer_sums(self, group: Value) -> Tile:
+        dots = self._tile(i32)
+        if self.coded.zero and not self.coded.is_halved:
+            for row, column in dots.cells:
+                dots[row, column] = self._word(row, group, "start")
+        self._add_products(group, dots)
         return dots
 
-    def _prefetch(self, blocks: list[Value], group: Value) -> None:
+    def _add_products(self, group: Value, dots: Tile) -> None:
+        fn, format, dot = self.fn, self.format, self.spec.dot
+        self._prefetch(group)
+        pairs, steps = self._tile(i16), format.run // 4
+        if self.coded.is_halved:
+            for row, column in pairs.cells:
+                pairs[row, column] = self._word(row, group, "start").bitcast(i16)
+        between_widenings = min(steps, _steps_in_16_bits((1 << format.bits) - 1))
+
+        with fn.loop(format.padded, step=format.run) as k:
+            decoded = zip(*(w.steps(group, k) for w in self.weights), strict=True)
+            for step, words in enumerate(decoded):
+                codes = [(w ^ 0x80808080 * _flips(format, dot)).bitcast(dot.rhs) for w in words]
+                for row, start in enumerate(self.rows):
+                    address = start + (group * self.coded.group_bytes + k + 4 * step)
+                    x = address.load(u32).splat(self.lanes).bitcast(i8)
+                    for cell, w in (((row, column), w) for column, w in enumerate(codes)):
+                        if dot.halves:
+                            pairs[cell] = (pairs[cell] + dot.halves.multiply(x, w)).settled()
+                        else:
+                            dots[cell] = dot.emit(dots[cell], x, w)
+                is_due = step + 1 == steps or (step + 1) % max(between_widenings, 1) == 0
+                if dot.halves and not self.coded.is_halved and is_due:
+                    self._widen(group, pairs, dots)
+        if self.coded.is_halved:
+            self._widen(group, pairs, dots)
+
+    def _widen(self, group: Value, pairs: Tile, dots: Tile) -> None:
+        """Move `pairs` into `dots`, times the group's scale if it has one."""
+        halves = self.spec.dot.halves
+        assert halves
+        for column, w in enumerate(self.weights):
+            factors = pairs[0, 0].like(1)
+            if self.format.groups > 1:
+                factors = w.group_scale(group).cast(i16)
+                factors = factors.shuffle([lane // 2 for lane in range(2 * self.lanes)])
+            for row in range(self.spec.rows):
+                dots[row, column] = halves.widen(dots[row, column], pairs[row, column], factors)
+                pairs[row, column] = factors.like(0)
+
+    def _word(self, row: int, group: Operand, name: str) -> Value:
+        return self.coded.word(self.rows[row] + group * self.coded.group_bytes, name).splat(
+            self.lanes
+        )
+
+    def _tile(self, type: Type) -> Tile:
+        return Tile(
+            self.fn, type.vector(self.spec.target.lanes(type)), self.spec.rows, self.spec.vectors
+        )
+
+    def _prefetch(self, group: Value) -> None:
         share = ceil_div(self.format.step_stride(), self.format.groups)
-        for block in blocks:
+        for panel in [] if self.format.in_bytes else self.panels:
             for offset in range(0, share, CACHE_LINE):
-                (block + group * share + (_PREFETCH_DISTANCE + offset)).prefetch()
+                (panel + group * share + (_PREFETCH_DISTANCE + offset)).prefetch()

@@ -4,6 +4,7 @@ import operator
 from typing import NamedTuple
 
 from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, if_present
+from matmill.formats.elements import flipped
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import Type
@@ -21,6 +22,9 @@ class InnerDot(NamedTuple):
     rhs: Type
     rows: int
     columns: int
+    #: Whether each side's bytes are moved by 128, to the other signedness.
+    flips_lhs: bool = False
+    flips_rhs: bool = False
 
     @property
     def isa(self) -> Isa:
@@ -41,12 +45,14 @@ class InnerDot(NamedTuple):
             columns = [start_of(call.rhs) + call.rhs.stride * c for c in range(self.columns)]
 
             def step(k: Value, count: Count) -> None:
-                def load(line: Value, stored: Type) -> Value:
-                    return load_vector(fn, line + k * stored.size, stored.vector(step_depth), count)
+                def load(line: Value, stored: Type, flips: bool) -> Value:
+                    x = load_vector(fn, line + k * stored.size, stored.vector(step_depth), count)
+                    # Lanes beyond the end need not stay zero, since the other side's do.
+                    return (x ^ -128).bitcast(flipped(stored)) if flips else x
 
-                weights = [load(column, self.rhs).cast(dot.rhs) for column in columns]
+                weights = [load(x, self.rhs, self.flips_rhs).cast(dot.rhs) for x in columns]
                 for row, start in enumerate(rows):
-                    x = load(start, self.lhs).cast(dot.lhs)
+                    x = load(start, self.lhs, self.flips_lhs).cast(dot.lhs)
                     for column, w in enumerate(weights):
                         tile[row, column] = dot.emit(tile[row, column], x, w)
 

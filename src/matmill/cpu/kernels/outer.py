@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile
+from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, warm
 from matmill.formats.panels import Panels
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
@@ -26,10 +26,13 @@ class OuterDot(NamedTuple):
     #: whole, else "cut".
     edge: Literal["whole", "padded", "cut"] = "whole"
     dense_lhs: bool = True
-    #: Cache lines to prefetch in each step.
+    #: Cache lines to prefetch in each step, or else in each turn of the unrolled loop.
     prefetches: int = 0
+    each_step: bool = True
     #: Neighbouring panels that the vectors are spread over, `rhs.step` bytes apart.
     panels: int = 1
+    #: Whether the rows of lhs lie side by side, so that one address serves them all.
+    adjacent_rows: bool = False
 
     @property
     def isa(self) -> Isa:
@@ -43,12 +46,18 @@ class OuterDot(NamedTuple):
     def lanes(self) -> int:
         return self.target.lanes(self.dot.accumulator)
 
+    @property
+    def turn(self) -> int:
+        """The steps of rhs in one turn of the loop."""
+        return ceil_div(self.target.unroll * self.dot.depth, self.rhs.step_depth)
+
     def generate(self, fn: Function) -> None:
         call, dot = DotCall(fn.arguments[0]), self.dot
         type = dot.accumulator.vector(self.lanes)
         with each_tile(fn, call) as start_of:
             last = self.last_lanes(call)
             tile = Tile(fn, type, ceil_div(self.rows, dot.rows), self.vectors * dot.rows)
+            warm(fn, call, start_of, self.rows, self.vectors * type.size)
             self.accumulate(fn, call, tile, self.row_starts(call, start_of), start_of, last)
             (tile if dot.rows == 1 else self._as_rows(fn, tile)).store(fn, call, start_of, last)
 
@@ -57,7 +66,8 @@ class OuterDot(NamedTuple):
 
     def row_starts(self, call: DotCall, start_of: Callable[[Rows], Value]) -> list[Value]:
         lhs = start_of(call.lhs)
-        return [lhs + call.lhs.stride * row for row in range(self.rows)]
+        stride = self.dot.lhs.size if self.adjacent_rows else call.lhs.stride
+        return [lhs + stride * row for row in range(self.rows)]
 
     def panel_starts(self, call: DotCall, start_of: Callable[[Rows], Value]) -> list[Value]:
         rhs = start_of(call.rhs)
@@ -97,7 +107,7 @@ class OuterDot(NamedTuple):
                 x = x.with_lane(lane, address.load(word))
             return x.bitcast(dot.lhs)
 
-        def step(first: Value) -> None:
+        def step(first: Value, prefetches: bool) -> None:
             for k in range(0, step_depth, dot.depth):
                 weights = self.weights(fn, [panel.value for panel in panels], k, last)
                 offset = (first + k) * lhs_step
@@ -107,20 +117,20 @@ class OuterDot(NamedTuple):
                         tile[row, column] = dot.emit(tile[row, column], x, w)
             for panel in panels:
                 panel.value += rhs_stride
-            for line in range(self.prefetches):
+            for line in range(self.prefetches * prefetches):
                 (ahead.value + line * CACHE_LINE).prefetch(level=2)
             ahead.value += ahead_step
 
-        depth, loop_depth = call.depth, (dot.unroll or self.target.unroll) * step_depth
+        depth, loop_depth = call.depth, self.turn * step_depth
         unrolled = (
             depth - depth % loop_depth if loop_depth > step_depth else fn.coerce(0, depth.type)
         )
         if loop_depth > step_depth:
             with fn.loop(unrolled, step=loop_depth) as k:
                 for offset in range(0, loop_depth, step_depth):
-                    step(k + offset)
+                    step(k + offset, self.each_step or not offset)
         with fn.loop(depth, start=unrolled, step=step_depth) as k:
-            step(k)
+            step(k, self.each_step or self.turn == 1)
 
     def _as_rows(self, fn: Function, squares: Tile) -> Tile:
         """The sums of a 2 x 2 matrix instruction, with one row in each register."""

@@ -1,5 +1,6 @@
 """Staging: copying part of an operand into the type and layout that a dot kernel reads."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -58,12 +59,13 @@ class Stage(NamedTuple):
     def lanes(self) -> int:
         """The side of the squares that the kernel moves."""
         types = [self.source.element, self.destination.element]
-        copies_rows = self.along_depth and self.destination.width == 1
-        if not (copies_rows and all(type.is_integer for type in types)) or self.quantizes:
+        turns = self.along_depth != (self.destination.width == 1)
+        is_plain = self.along_depth or isinstance(self.source, Strided)
+        if turns or not is_plain or self.quantizes or not all(x.is_integer for x in types):
             types.append(f32)
         widest = max(types, key=lambda type: type.bits)
         widths = [p.width for p in (self.source, self.destination) if isinstance(p, Panels)]
-        return min([self.target.lanes(widest), *(width for width in widths if width > 1)])
+        return math.gcd(self.target.lanes(widest), *(width for width in widths if width > 1))
 
     def generate(self, fn: Function) -> None:
         copy = _Copy(fn, self)

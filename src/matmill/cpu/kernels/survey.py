@@ -31,6 +31,8 @@ class Survey(NamedTuple):
     along_depth: bool
     #: An integer type for sums, which wrap. float32 for scales.
     result: Type
+    #: A factor for sums.
+    times: int = 1
 
     @property
     def isa(self) -> Isa:
@@ -52,7 +54,9 @@ class Survey(NamedTuple):
             return total + x.cast(self.result) if sums else total.at_least(magnitude(x))
 
         def merged(total: Value, earlier: Value) -> Value:
-            return total + earlier if sums else scale_for(total).bitcast(u32).at_least(earlier)
+            if sums:
+                return total * self.times + earlier
+            return scale_for(total).bitcast(u32).at_least(earlier)
 
         resumes = window.scales != 0
         if self.along_depth:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from matmill.cpu.abi.window import STAGE, Window
 from matmill.cpu.kernels.outer import OuterDot
 from matmill.cpu.kernels.stage import Stage
-from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile
+from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, warm
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import Type, boolean, i8, i16, i32, i64, u16, u32
@@ -111,6 +111,7 @@ class TamedDot(NamedTuple):
         with each_tile(fn, call) as start_of:
             last = outer.last_lanes(call)
             tile = Tile(fn, i32.vector(outer.lanes), outer.rows, outer.vectors)
+            warm(fn, call, start_of, outer.rows, outer.vectors * outer.target.vector_bytes)
             starts = outer.row_starts(call, start_of)
             rows = [_Row(start, call.depth) for start in starts]
             wild = sum((row.count.load(i32).cast(i64) for row in rows), fn.constant(i64, 0))

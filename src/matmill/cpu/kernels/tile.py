@@ -8,6 +8,7 @@ from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import Type, pointer
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, load_vector, store_vector
+from matmill.layout.axes import CACHE_LINE
 
 DOT = Signature((pointer,))
 
@@ -37,6 +38,8 @@ class DotCall(Record):
     columns = Field()
     #: Memory to prefetch: a little for each step along k.
     ahead = Nested(Rows)
+    #: Whether `partial` and `out` are far away, and worth asking for before a tile is summed.
+    warms = Field()
 
 
 @contextmanager
@@ -50,6 +53,19 @@ def each_tile(fn: Function, call: DotCall) -> Iterator[Callable[[Rows], Value]]:
 def if_present(fn: Function, rows: Rows) -> Iterator[None]:
     with fn.when(rows.start != 0):
         yield
+
+
+def warm(
+    fn: Function, call: DotCall, start_of: Callable[[Rows], Value], rows: int, row_bytes: int
+) -> None:
+    """Prefetch the tile's places in memory, if the call asks for that."""
+    with fn.when(call.warms != 0):
+        for operand in (call.partial, call.out):
+            with if_present(fn, operand):
+                start, stride = start_of(operand), operand.stride
+                for row in range(rows):
+                    for offset in (*range(0, row_bytes, CACHE_LINE), row_bytes - 1):
+                        (start + stride * row + offset).prefetch()
 
 
 class Tile:
@@ -77,9 +93,19 @@ class Tile:
                 count = last if vector == last_vector else None
                 yield (row, vector), start + stride * row + vector * size, count
 
-        for rows in (call.partial, call.addend):
-            with if_present(fn, rows):
-                for cell, address, count in places(rows):
-                    self[cell] += load_vector(fn, address, self[cell].type, count)
+        def add(rows: Rows) -> None:
+            for cell, address, count in places(rows):
+                self[cell] += load_vector(fn, address, self[cell].type, count)
+
+        with if_present(fn, call.partial):
+            add(call.partial)
+        with if_present(fn, call.addend), fn.branch(call.addend.step != 0) as (dense, uniform):
+            with dense:
+                add(call.addend)
+            with uniform:
+                type = self[0, 0].type
+                for row, vector in self.cells:
+                    address = start_of(call.addend) + call.addend.stride * row
+                    self[row, vector] += address.load(type.scalar).splat(type.lanes)
         for cell, address, count in places(call.out):
             store_vector(fn, address, self[cell], count)

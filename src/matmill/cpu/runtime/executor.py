@@ -8,7 +8,6 @@ from matmill.cpu.abi.job import (
     JOB_SLOT,
     WORK,
     Address,
-    Integer,
     Invocation,
     Job,
 )
@@ -131,7 +130,6 @@ class _Run:
 
     def _bind(self, step: StepRecord, invocation: Invocation) -> None:
         bindings = Binding(self.program.address + step.first_binding)
-        Integer(invocation.counter.address).value = 0
         invocation.arrays[JOB_SLOT].value = step.job
         with self.fn.loop(step.bindings) as number:
             binding = bindings[number]

@@ -60,7 +60,7 @@ class Team(Record):
     threads = Field()
     float_mode = Field()
     invocation = Nested(Invocation)
-    more_padding = Nested(Integer, 11)
+    more_padding = Nested(Integer, 12)
 
     def seat(self, number: Value | int) -> Seat:
         return Seat(self.address + Team.size)[number]

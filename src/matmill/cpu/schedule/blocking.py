@@ -1,27 +1,25 @@
-"""How the result is cut into blocks, so that operands stay in cache and every thread has work."""
+"""The ways to cut a result into blocks. `cost` decides between them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from matmill.cpu.abi.job import SCRATCH_BYTES
-from matmill.cpu.schedule.method import SMALL_SIDE, Method
-from matmill.cpu.schedule.problem import Problem
-from matmill.cpu.schedule.tasks import TASKS_PER_THREAD
-from matmill.layout.axes import ceil_div, round_up
+from matmill.cpu.schedule.method import Method
+from matmill.cpu.schedule.problem import Factor, Problem
+from matmill.layout.axes import ceil_div, even_share, round_up
 from matmill.targets.host import Caches
 
 #: Scratch for each of: staged lhs, staged rhs, and sums. The rest is for padding.
-_SHARE = SCRATCH_BYTES // 3 - (256 << 10)
+SHARE = SCRATCH_BYTES // 3 - (256 << 10)
 _MOST_ROWS = 256
 _MOST_COLUMNS = 512
 #: Of a row that is streamed, or that has no product: long enough for the hardware's prefetcher.
 _LONG_ROW = 4096
-#: With so few bytes in a column of rhs, it is the writing of the result that takes the time.
-_SHALLOW = 256
 #: No item takes more cycles than this, so that Ctrl-C is noticed soon.
 LONGEST_ITEM = 100_000_000
-_SHORTEST_ITEM = 6_000
+#: What a staged line may take beyond its values: whole vectors, and an odd number of cache lines.
+_PADDING = 192
 
 
 class Blocking(NamedTuple):
@@ -29,135 +27,137 @@ class Blocking(NamedTuple):
     columns: int
     #: Whether consecutive items go down a column of blocks, sharing rhs, or along a row of them.
     downwards: bool = False
-    #: Whether all of k stays staged, for the next item.
-    holds_lhs: bool = False
-    holds_rhs: bool = False
-    #: Whether each segment of k is an item of its own.
-    split: bool = False
     #: Whether the tiles of a block are taken row by row, or else panel by panel.
     sideways: bool = False
+    #: Whether each segment of k is an item of its own. A second job then adds them up.
+    split: bool = False
+    #: For lhs and rhs: whether all of k stays staged, for the thread's next item.
+    holds: tuple[bool, bool] = (False, False)
+    #: For lhs and rhs: whether an earlier job stages all of it, for every thread.
+    shares: tuple[bool, bool] = (False, False)
     #: How many blocks along a fold's axis one thread takes in turn, if it selects the best.
     strip: int = 0
 
 
-def choose_blocks(
-    problem: Problem,
-    methods: Sequence[Method],
-    direct: bool,
-    threads: int,
-    cycles: float,
-    caches: Caches,
-) -> Blocking:
-    m, n = problem.rows, problem.columns
-    if not methods:
-        columns = min(n, _LONG_ROW)
-        return Blocking(max(1, _LONG_ROW // columns), columns)
+def elementwise_blocks(problem: Problem) -> Blocking:
+    columns = min(problem.columns, _LONG_ROW)
+    return Blocking(max(1, _LONG_ROW // columns), columns)
 
-    pairs = list(zip(problem.products, methods, strict=True))
-    row_unit, column_unit = block_units(problem, methods)
 
-    # Bytes for one line: of one chunk, and of all k.
-    lhs_chunk = sum(method.lhs_bytes for method in methods)
-    rhs_chunk = sum(method.chunk * method.dot.rhs.size for method in methods if method.stage_rhs)
-    lhs_whole = sum(_whole(p.depth, x, x.lhs_bytes) for p, x in pairs if x.stage_lhs)
-    rhs_whole = _staged_column(problem, methods)
-    segments = [ceil_div(max(p.depth, 1), method.segment) for p, method in pairs]
-    sum_bytes = sum((s + 1) * p.accumulator.size for s, (p, _) in zip(segments, pairs, strict=True))
+class Cutter:
+    """Makes blocks that are whole tiles, and that fit in scratch."""
 
-    rhs_column = sum(max(p.depth, 1) * p.rhs.element.size for p in problem.products)
-    out = problem.outputs[0]
-    shallow = rhs_column <= (_SHALLOW if direct else _SHALLOW // 2) and n >= 4 * column_unit
-    shallow &= problem.fold.axis == -1 if problem.fold else out.strides[-1] == out.element.size
-    sideways = shallow or all(m == method.tile_rows for method in methods)
-    alone = len(methods) == 1 and problem.matrices == 1 and max(m, n) <= SMALL_SIDE
-    fits = max(m * lhs_chunk, n * rhs_chunk) <= _SHARE
-    if alone and fits and segments[0] > 1 and threads > 1:
-        return Blocking(
-            round_up(m, row_unit), round_up(n, column_unit), split=True, sideways=sideways
+    def __init__(self, problem: Problem, methods: Sequence[Method]) -> None:
+        self.problem, self.methods = problem, methods
+        self.m, self.n = problem.rows, problem.columns
+        #: Blocks may start at multiples of these.
+        self.row_unit = self.column_unit = self.span_unit = 1
+        #: Bytes for one line of lhs and of rhs: of one chunk, and staged for all k.
+        self.chunk_bytes, self.whole_bytes = [0, 0], [0, 0]
+        self.sum_bytes = 0
+        for product, method in zip(problem.products, methods, strict=True):
+            packed_rows = min(product.lhs.layout.width, 16) if product.lhs.layout else 1
+            self.row_unit = math.lcm(self.row_unit, method.tile_rows, packed_rows)
+            self.column_unit = math.lcm(self.column_unit, method.tile_columns)
+            self.span_unit = math.lcm(self.span_unit, method.tile_columns * method.span)
+            chunks = ceil_div(max(product.depth, 1), method.chunk)
+            for side, size in enumerate((method.lhs_bytes, method.rhs_bytes)):
+                self.chunk_bytes[side] += size
+                self.whole_bytes[side] += chunks * (size + _PADDING) if method.stages[side] else 0
+            # The sums, those of the current segment, and the transposed ones.
+            self.sum_bytes += (2 + (method.segment < product.depth)) * product.accumulator.size
+
+    def for_one_thread(self, caches: Caches) -> list[Blocking]:
+        """The usual choice comes first."""
+        room, (lhs_chunk, rhs_chunk) = caches.l2 // 2, self.chunk_bytes
+        rows, columns = min(_MOST_ROWS, room // lhs_chunk), min(_MOST_COLUMNS, room // rhs_chunk)
+        held_rows, held_columns = (SHARE // max(size, 1) for size in self.whole_bytes)
+        few_rows = room // (min(self.n, _LONG_ROW) * self.sum_bytes)
+        one_tile = self.m <= self.row_unit
+        shapes = [
+            (min(rows, held_rows), _MOST_COLUMNS, False, one_tile),
+            (rows, min(columns, held_columns), True, one_tile),
+            (4 * _MOST_ROWS, columns // 2, False, one_tile),
+            (4 * _MOST_ROWS, columns, False, True),
+            (rows // 4, min(columns, held_columns), True, True),
+            (min(rows, few_rows), _LONG_ROW, False, True),
+            (rows, _LONG_ROW, False, one_tile),
+        ]
+        return list(dict.fromkeys(self.blocks(*shape) for shape in shapes))
+
+    def thinner(self, base: Blocking, items: int, threads: int) -> Iterator[Blocking]:
+        """`base` cut into at least so many items: by rows, by columns, by both, and along k too."""
+        for segments in dict.fromkeys((1, self._segments())):
+            wanted = ceil_div(items, self.problem.matrices * segments)
+            others = self.problem.matrices * segments
+            down, across = ceil_div(self.m, base.rows), ceil_div(self.n, base.columns)
+            most_down = ceil_div(self.m, self.row_unit)
+            most_across = ceil_div(self.n, self.column_unit)
+            square = min(max(math.isqrt(wanted * self.m // self.n), down), most_down)
+            for first in dict.fromkeys((down, square, min(ceil_div(wanted, across), most_down))):
+                columns = min(max(ceil_div(wanted, max(first, down)), across), most_across)
+                rows = min(max(ceil_div(wanted, columns), down), most_down)
+                # With an item or two for each thread, their number must be a multiple.
+                if columns > across or rows == most_down:
+                    columns = round_up(columns, threads // math.gcd(threads, others * rows))
+                else:
+                    rows = round_up(rows, threads // math.gcd(threads, others * columns))
+                downwards = base.downwards if rows == down else columns == across
+                shape = ceil_div(self.m, rows), ceil_div(self.n, columns)
+                yield self._rounded(*shape, downwards, base.sideways, segments > 1)
+
+    def blocks(self, rows: int, columns: int, downwards: bool, sideways: bool) -> Blocking:
+        """Equal blocks of at most that size, if a tile allows it."""
+        rows = _fit(self.m, min(rows, SHARE // (self.chunk_bytes[0] + _PADDING)), self.row_unit)
+        if self.whole_bytes[1]:
+            columns = min(columns, SHARE // (self.chunk_bytes[1] + _PADDING))
+        columns = _fit(self.n, min(columns, SHARE // (rows * self.sum_bytes)), self.span_unit)
+        return self._rounded(rows, columns, downwards, sideways, False)
+
+    def can_hold(self, side: int, lines: int) -> bool:
+        """Whether that side is staged, and scratch has room for all k of so many lines."""
+        return 0 < self.whole_bytes[side] * lines <= SHARE
+
+    def _rounded(
+        self, rows: int, columns: int, downwards: bool, sideways: bool, split: bool
+    ) -> Blocking:
+        rows = round_up(rows, self.row_unit)
+        columns = round_up(
+            columns, self.span_unit if columns > self.span_unit else self.column_unit
+        )
+        many_down, many_across = rows < self.m, columns < self.n
+        downwards = downwards and many_down and many_across and not self.problem.fold
+        # A side is met again at once if the items move along the other, or only through a stack.
+        again = (
+            (many_across and not downwards) or (not many_down and self._is_broadcast(0)),
+            (downwards or not many_across) and (many_down or self._is_broadcast(1)),
+        )
+        holds = (
+            again[0] and not split and self.can_hold(0, rows),
+            again[1] and not split and self.can_hold(1, columns),
+        )
+        return Blocking(rows, columns, downwards, sideways, split, holds)
+
+    def _is_broadcast(self, side: int) -> bool:
+        matrices = self.problem.matrices
+        return matrices > 1 and any(
+            distinct_matrices(self.problem, p.factors[side]) < matrices
+            for p in self.problem.products
         )
 
-    # A chunk of the block's lhs stays in L2 while panels pass through it.
-    rows = _fit(m, min(_MOST_ROWS, caches.l2 // 2 // lhs_chunk), row_unit)
-    most_columns = _LONG_ROW if any(method.streams for method in methods) else _MOST_COLUMNS
-    if shallow:
-        most_columns = min(n + column_unit, _LONG_ROW, caches.l2 // 2 // rhs_column)
-        room = rows if direct else caches.l2 // 4 // (most_columns * sum_bytes)
-        rows = _fit(m, min(rows, room), row_unit)
-    if rhs_whole and m <= _MOST_ROWS:
-        rows = round_up(m, row_unit)  # One block of rows: rhs is staged once, and need not be held.
-    holds_rhs = can_hold_rhs(problem, methods, column_unit) and (m > rows or problem.matrices > 1)
-    if rhs_whole:
-        room = _SHARE // rhs_whole if holds_rhs and m > rows else caches.l2 // 2 // rhs_chunk
-        most_columns = min(most_columns, room, _SHARE // rhs_whole if holds_rhs else room)
-    if not direct:  # The finish should find the sums in cache.
-        most_columns = min(most_columns, caches.l2 // 2 // (rows * sum_bytes))
-    columns = _fit(n, most_columns, column_unit)
-
-    downwards = holds_rhs and m > rows and not problem.fold
-    if lhs_whole and not downwards and n > columns and lhs_whole * row_unit * 8 <= _SHARE:
-        rows = _fit(m, min(rows, _SHARE // lhs_whole), row_unit)
-
-    wanted = max(
-        cycles / LONGEST_ITEM,
-        min(TASKS_PER_THREAD * threads, cycles / _SHORTEST_ITEM) if threads > 1 else 1,
-    )
-    # Thinner blocks cost nothing in the direction in which items follow each other. Otherwise an
-    # operand is read or staged again, which is only worth it to give every thread a block.
-    least = max(threads, cycles / LONGEST_ITEM)
-    if any(method.streams for method in methods):
-        wanted = least
-
-    def count() -> int:
-        return problem.matrices * ceil_div(m, rows) * ceil_div(n, columns)
-
-    def thinner(length: int, block: int, unit: int, items: float) -> int:
-        if count() >= items and (count() % threads == 0 or count() >= TASKS_PER_THREAD * threads):
-            return block
-        others = count() // ceil_div(length, block)
-        parts = max(math.ceil(items / others), ceil_div(length, block))
-        parts = round_up(parts, threads // math.gcd(threads, others))
-        return round_up(ceil_div(length, parts), unit)
-
-    if downwards or (n <= columns and not rhs_whole and n <= 2 * column_unit):
-        rows = thinner(m, rows, row_unit, wanted)
-        columns = thinner(n, columns, column_unit, least)
-    else:
-        columns = thinner(n, columns, column_unit, wanted)
-        rows = thinner(m, rows, row_unit, least)
-
-    while rows > row_unit and rows * max(columns * sum_bytes, lhs_chunk) > _SHARE:
-        rows = round_up(rows // 2, row_unit)
-    holds_lhs = (
-        0 < lhs_whole * rows <= _SHARE and not downwards and (n > columns or problem.matrices > 1)
-    )
-    return Blocking(rows, columns, downwards, holds_lhs, holds_rhs, sideways=sideways)
+    def _segments(self) -> int:
+        """How many items k may be split into."""
+        product, *others = self.problem.products
+        if others or self.problem.fold or product.lhs.quantizes:  # A scale needs all of k.
+            return 1
+        return ceil_div(max(product.depth, 1), self.methods[0].segment)
 
 
-def block_units(problem: Problem, methods: Sequence[Method]) -> tuple[int, int]:
-    """The numbers of rows and of columns at whose multiples a block may start."""
-    rows = math.lcm(
-        *(method.tile_rows for method in methods),
-        *(min(p.lhs.layout.width, 16) for p in problem.products if p.lhs.layout),
-    )
-    return rows, math.lcm(*(method.tile_columns * method.span for method in methods))
-
-
-def can_hold_rhs(problem: Problem, methods: Sequence[Method], columns: int) -> bool:
-    """Whether rhs is staged, and scratch has room for all k of so many columns."""
-    return 0 < _staged_column(problem, methods) * columns <= _SHARE
-
-
-def _staged_column(problem: Problem, methods: Sequence[Method]) -> int:
-    pairs = zip(problem.products, methods, strict=True)
-    return sum(_whole(p.depth, x, x.chunk * x.dot.rhs.size) for p, x in pairs if x.stage_rhs)
-
-
-def _whole(depth: int, method: Method, chunk_bytes: int) -> int:
-    """An upper bound on the bytes that a staged line takes, padding included."""
-    return ceil_div(max(depth, 1), method.chunk) * (chunk_bytes + 192)
+def distinct_matrices(problem: Problem, factor: Factor) -> int:
+    pairs = zip(problem.shape[:-2], factor.view.strides, strict=False)
+    return math.prod(length for length, stride in pairs if stride)
 
 
 def _fit(length: int, most: int, unit: int) -> int:
     """A multiple of `unit`, not above `most` if it can be helped, that cuts `length` evenly."""
-    most = max(unit, most - most % unit)
-    return round_up(ceil_div(length, ceil_div(length, most)), unit)
+    return round_up(even_share(length, max(unit, most - most % unit)), unit)

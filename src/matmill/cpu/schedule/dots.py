@@ -1,5 +1,7 @@
 """Which dot kernels a plan needs, and how they prefetch."""
 
+import math
+
 from matmill.cpu.kernels.block_dot import BlockDot
 from matmill.cpu.kernels.inner import InnerDot
 from matmill.cpu.kernels.outer import OuterDot
@@ -11,11 +13,14 @@ from matmill.layout.axes import CACHE_LINE, ceil_div
 
 # Less rhs than this is in the L2 cache already.
 _WORTH_PREFETCHING = 256 << 10
+_WORTH_WARMING = 512 << 10
 _STREAM_AHEAD = 4 * CACHE_LINE
 
 
 def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
     """The driver's table of dot kernels, with None for those that are not needed."""
+    if plan.phase == "total":
+        return []
     method, m, n = plan.methods[number], plan.problem.rows, plan.problem.columns
     heights = (method.tile_rows, m % method.tile_rows)
     widths = (method.tile_columns if n >= method.tile_columns else 0, n % method.tile_columns)
@@ -35,11 +40,24 @@ def lookahead(plan: Plan, number: int) -> int:
     return 0
 
 
+def warms(plan: Plan, number: int) -> bool:
+    """Whether the kernel writes far away, and in more runs than the hardware would prefetch."""
+    problem, product = plan.problem, plan.problem.products[number]
+    if plan.finish is None and plan.phase == "whole":
+        written = math.prod(problem.shape)
+    else:
+        written = plan.blocks.rows * plan.blocks.columns
+    is_wide = problem.columns > plan.methods[number].tile_columns
+    return is_wide and written * product.accumulator.size > _WORTH_WARMING
+
+
 def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
     product, method = plan.problem.products[number], plan.methods[number]
     lhs = method.dot.lhs if method.stage_lhs else product.lhs.view.element
     if method.inner:
-        return InnerDot(plan.target, method.dot, lhs, method.rhs.element, rows, columns)
+        pairs = zip(product.factors, method.stages, strict=True)
+        flips = [factor.flips and not stage for factor, stage in pairs]
+        return InnerDot(plan.target, method.dot, lhs, method.rhs.element, rows, columns, *flips)
 
     lanes = plan.target.lanes(product.accumulator)
     vectors = ceil_div(columns, lanes)
@@ -47,13 +65,6 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
         return BlockDot(plan.target, method.dot, method.rhs, rows, vectors, columns % lanes == 0)
 
     plain = not (method.stage_rhs or product.rhs.layout)
-    prefetches = 0
-    if product.depth * plan.problem.columns * method.rhs.element.size > _WORTH_PREFETCHING:
-        lines = ceil_div(columns * method.rhs.step_bytes, CACHE_LINE)
-        prefetches = lines if plain else ceil_div(lines, _passes(plan, number))
-    # One or two rows read as fast as the caches deliver, and prefetches only get in their way.
-    if (method.stage_rhs and not plan.blocks.holds_rhs) or (plan.problem.rows <= 2 and not plain):
-        prefetches = 0
     outer = OuterDot(
         plan.target,
         method.dot,
@@ -62,10 +73,28 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
         vectors,
         edge="whole" if columns % lanes == 0 else "cut" if plain else "padded",
         dense_lhs=bool(method.stage_lhs) or product.lhs.depth_stride == lhs.size,
-        prefetches=prefetches,
         panels=ceil_div(columns, method.tile_columns),
+        adjacent_rows=not method.stage_lhs and product.lhs.view.strides[-2] == lhs.size,
     )
+    passes = 1 if plain else _passes(plan, number)
+    if _prefetches(plan, number):  # The passes over a panel share the prefetching of the next.
+        steps = outer.turn if passes > 1 else 1
+        lines = ceil_div(steps * columns * method.rhs.step_bytes, passes * CACHE_LINE)
+        outer = outer._replace(prefetches=lines, each_step=passes == 1)
     return TamedDot(outer) if isinstance(method.stage_lhs, Tame) else outer
+
+
+def _prefetches(plan: Plan, number: int) -> bool:
+    product, method, blocks = plan.problem.products[number], plan.methods[number], plan.blocks
+    if product.depth * plan.problem.columns * method.rhs.element.size <= _WORTH_PREFETCHING:
+        return False
+    if not (method.stage_rhs or product.rhs.layout):
+        return True
+    if method.stage_rhs and not (blocks.holds[1] or blocks.shares[1]):
+        return False
+    # One or two rows read as fast as the caches deliver, and prefetches only get in their way.
+    # Sideways, only the first pass would gain.
+    return plan.problem.rows > 2 and not (blocks.sideways and _passes(plan, number) > 1)
 
 
 def _passes(plan: Plan, number: int) -> int:

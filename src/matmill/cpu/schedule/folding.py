@@ -3,13 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from matmill.cpu.schedule.blocking import (
-    LONGEST_ITEM,
-    Blocking,
-    block_units,
-    can_hold_rhs,
-    choose_blocks,
-)
+from matmill.cpu.schedule.blocking import LONGEST_ITEM, Blocking, Cutter
 from matmill.cpu.schedule.method import Method
 from matmill.cpu.schedule.problem import Problem
 from matmill.layout.axes import ceil_div, round_up
@@ -30,19 +24,24 @@ _WASTE = 0.03
 
 
 def fold_blocks(
-    problem: Problem, methods: Sequence[Method], threads: int, cycles: float, caches: Caches
+    problem: Problem,
+    methods: Sequence[Method],
+    blocks: Blocking,
+    threads: int,
+    cycles: float,
+    caches: Caches,
 ) -> Blocking:
+    """`blocks` are those that would suit its products, on one thread."""
     fold, m, n = problem.fold, problem.rows, problem.columns
     assert fold
     if fold.kind == "columns":
         return Blocking(fold.size, min(n, max(_COLUMNS, _ELEMENTS // min(m, fold.size))))
     if methods:
-        blocks = choose_blocks(problem, methods, False, 1, cycles, caches)
         if fold.kind == "rows":
             return _whole_rows(problem, methods, blocks, threads, caches)
         if fold.kind == "best" and fold.axis == -1 and n <= _COLUMNS and m >= _MANY_ROWS:
             whole = _whole_rows(problem, methods, blocks, threads, caches)
-            blocks = whole if whole.holds_rhs or not any(x.stage_rhs for x in methods) else blocks
+            blocks = whole if whole.holds[1] or not any(x.stage_rhs for x in methods) else blocks
     else:
         columns = min(n, _COLUMNS if fold.kind == "best" else fold.size)
         rows = max(1, _ELEMENTS // columns)
@@ -61,14 +60,14 @@ def selection_cycles(count: int, length: float) -> float:
 def _whole_rows(
     problem: Problem, methods: Sequence[Method], blocks: Blocking, threads: int, caches: Caches
 ) -> Blocking:
-    row_unit, column_unit = block_units(problem, methods)
-    columns = round_up(problem.columns, column_unit)
+    cutter = Cutter(problem, methods)
+    row_unit, columns = cutter.row_unit, round_up(problem.columns, cutter.span_unit)
     row_bytes = columns * sum(product.accumulator.size for product in problem.products)
     most = min(blocks.rows, caches.l2 // 2 // row_bytes)
     count = round_up(ceil_div(problem.rows, max(most, row_unit)), threads * _TASKS_PER_THREAD)
     rows = min(round_up(ceil_div(problem.rows, count), row_unit), blocks.rows)
-    holds_rhs = can_hold_rhs(problem, methods, columns)
-    return Blocking(rows, columns, holds_rhs=holds_rhs, sideways=blocks.sideways)
+    holds = False, cutter.can_hold(1, columns)
+    return Blocking(rows, columns, sideways=blocks.sideways, holds=holds)
 
 
 def _in_strips(
@@ -85,7 +84,8 @@ def _in_strips(
 
     per_line = cycles / (problem.matrices * lines)
     cheap = 1 + int(_WASTE * per_line / selection_cycles(count, length / wanted))
-    unit = block_units(problem, methods)[across]
+    cutter = Cutter(problem, methods)
+    unit = (cutter.row_unit, cutter.span_unit)[across]
     # Fewer lines than this in a block would leave a product waiting for its other operand.
     thinnest = round_up(_NEIGHBOURS, unit) if methods else 1
     needed = ceil_div(threads, problem.matrices * ceil_div(lines, thinnest))

@@ -37,6 +37,8 @@ class Surveyed(NamedTuple):
     result: Type
     #: Its place among the problem's surveys.
     number: int
+    #: A factor for a sum.
+    times: int = 1
 
 
 class Factor(NamedTuple):
@@ -80,6 +82,11 @@ class Product(NamedTuple):
     accumulator: Type
     #: The type to which lhs may be rounded, where that allows a faster instruction.
     narrowed: Type | None = None
+
+    @property
+    def factors(self) -> tuple[Factor, Factor]:
+        """A *side* is an index into this."""
+        return self.lhs, self.rhs
 
 
 class Problem(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from typing import TypeAlias
 
 from matmill.cpu.drivers.picker import Checker, Picker
-from matmill.cpu.kernels.block_stage import QuantizeGroups
+from matmill.cpu.kernels.block_stage import Decode, Expand, QuantizeGroups
 from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.kernels.tamed import Tame
 from matmill.cpu.schedule.attention import AttentionPlan
@@ -42,23 +42,25 @@ def facts(plan: AnyPlan) -> list[tuple[str, str]]:
         ("target", plan.target.name),
         ("result", f"{stack}{problem.rows} x {problem.columns}{how}"),
     ]
+    if plan.phase == "total":
+        total = f"{problem.expression}, on the total of the segments"
+        return [*rows, ("finish", total), ("threads", str(plan.threads))]
     sides = ("b", "a") if plan.transposed else ("a", "b")
     for number, (product, method) in enumerate(zip(problem.products, plan.methods, strict=True)):
-        shared = number in dict(plan.staged_before)
+        sources = list(map(_source, product.factors, method.stages))
+        for side in (side for owner, side, _ in plan.staged_before if owner == number):
+            sources[side] = "staged by an earlier step"
         segments = ceil_div(max(product.depth, 1), method.segment)
         cuts = f"chunks of {method.chunk}" + (f" in {segments} segments" if segments > 1 else "")
         lanes = "along k" if method.inner else "across columns"
         rows += [
             ("product", f"k = {product.depth} in {cuts}, by {method.dot}"),
             ("  tile", f"{method.tile_rows} x {method.tile_columns * method.span}, lanes {lanes}"),
-            (
-                f"  {sides[0]}",
-                "staged by an earlier step" if shared else _source(product.lhs, method.stage_lhs),
-            ),
-            (f"  {sides[1]}", _source(product.rhs, method.stage_rhs)),
+            *((f"  {name}", source) for name, source in zip(sides, sources, strict=True)),
         ]
     size = f"{min(blocks.rows, problem.rows)} x {min(blocks.columns, problem.columns)}"
     finish = "stored by the dot kernel" if plan.finish is None else "after each block"
+    finish = "by the next step" if plan.phase == "segments" else finish
     return [
         *rows,
         ("blocks", f"{blocks.rows // problem.rows} matrices" if plan.stacked else size),
@@ -77,6 +79,8 @@ def summary(plan: AnyPlan) -> str:
     size = " x ".join(map(str, problem.shape))
     depths = ", ".join(str(product.depth) for product in problem.products)
     work = f"product {size}, k = {depths}" if depths else f"element-wise {size}"
+    if plan.phase == "total":
+        return f"total {size}, of the segments"
     if fold := problem.fold:
         return f"{work}, " + (f"the best {fold.size}" if fold.ranking else f"totals of {fold.kind}")
     return work
@@ -92,7 +96,7 @@ def _gist(plan: Sweep | Lookup | AttentionPlan) -> tuple[str, str]:
     if isinstance(plan, Sweep):
         lines = f"{math.prod(plan.transfer.shape[:-2]) * len(plan.lines)} lines"
         size = f"{lines} of {plan.transfer.shape[-1]}"
-        if isinstance(plan.kernel, Stage | QuantizeGroups | Tame):
+        if isinstance(plan.kernel, Stage | Decode | Expand | QuantizeGroups | Tame):
             return "stage", f"{size}, {_source(plan.transfer.source, plan.kernel)}"
         return "survey", size
     indices = f"{plan.indices.length} indices into {plan.entries}"
@@ -130,6 +134,8 @@ def _source(factor: Factor, stage: Stager | None) -> str:
         return f"{stored}, read in place"
     if isinstance(stage, Tame):
         return f"{_source(factor, stage.rows)}, with their wild pairs apart"
+    if isinstance(stage, Decode):
+        return f"{stored}, decoded block by block into bytes"
     if isinstance(stage.destination, Panels):
         shape = "rows" if stage.destination.width == 1 else "panels"
         return f"{stored}, copied block by block into {stage.destination.element} {shape}"

@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from matmill.cpu.kernels.block_stage import Expand, QuantizeGroups
+from matmill.cpu.kernels.block_stage import Decode, Expand, QuantizeGroups
 from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.kernels.survey import Survey
 from matmill.cpu.kernels.tamed import Tame
@@ -14,7 +14,7 @@ from matmill.jit.types import Type
 from matmill.layout.axes import ceil_div, round_up
 from matmill.targets.target import Target
 
-Stager: TypeAlias = Stage | Expand | QuantizeGroups | Tame
+Stager: TypeAlias = Stage | Decode | Expand | QuantizeGroups | Tame
 
 
 def plan_stage(
@@ -29,7 +29,8 @@ def plan_stage(
 
 
 def plan_survey(factor: Factor, line_stride: int, result: Type, target: Target) -> Survey:
-    return Survey(target, *_reading(factor, line_stride, True), result)
+    times = factor.surveyed.times if factor.surveyed else 1
+    return Survey(target, *_reading(factor, line_stride, True), result, times)
 
 
 def _reading(factor: Factor, line_stride: int, along_depth: bool) -> tuple[Strided | Panels, bool]:
@@ -44,15 +45,24 @@ def _reading(factor: Factor, line_stride: int, along_depth: bool) -> tuple[Strid
     return Strided(element, "dense" if dense else "spaced", factor.view.swapped), along_depth
 
 
+def is_turning(stage: Stager | None) -> bool:
+    """Whether it transposes."""
+    return isinstance(stage, Stage) and stage.along_depth != (stage.destination.width == 1)
+
+
 def staging_cycles(stage: Stager | None, lines: int, depth: int) -> float:
     if isinstance(stage, Tame):
         return 1.5 * staging_cycles(stage.rows, lines, depth)
+    if isinstance(stage, Decode):
+        return lines * depth / stage.target.vector_bytes * (1 + 2 * len(stage.source.planes))
     if not isinstance(stage, Stage):
         return 0 if stage is None else lines * depth * 16 / stage.target.vector_bytes
     lanes = stage.lanes
     gathers = isinstance(stage.source, Strided) and stage.source.spacing == "spaced"
     per_vector = 1.5 * lanes if gathers else 3
-    if stage.along_depth != (stage.destination.width == 1):
-        return ceil_div(lines, lanes) * round_up(depth, lanes) * (per_vector + lanes.bit_length())
+    if is_turning(stage):
+        steps = round_up(ceil_div(depth, stage.destination.step_depth), lanes)
+        return ceil_div(lines, lanes) * steps * (per_vector + lanes.bit_length())
     along, across = (depth, lines) if stage.along_depth else (lines, depth)
-    return ceil_div(along, lanes) * across * per_vector
+    interleaving = 2 * (stage.destination.step_depth > 1 and not stage.along_depth)
+    return ceil_div(along, lanes) * across * (per_vector + interleaving)

@@ -1,0 +1,400 @@
+"""The cost model: what a plan does is counted, and each count has a price.
+
+A *cycle*, here and in all plans, is the time of one vector multiply-add at the peak rate.
+`python -m benchmarks.planner` times the candidate plans, and fits the prices.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from matmill.cpu.schedule.blocking import SHARE, Blocking, distinct_matrices
+from matmill.cpu.schedule.folding import selection_cycles
+from matmill.cpu.schedule.method import Method, widening_cycles
+from matmill.cpu.schedule.problem import Factor, Problem, Product
+from matmill.cpu.schedule.staging import is_turning, staging_cycles
+from matmill.layout.axes import CACHE_LINE, ceil_div
+from matmill.targets.host import Caches
+from matmill.targets.target import Target
+
+
+@dataclass
+class Work:
+    """Counts for a whole problem. *Far* bytes come from beyond the L2 cache."""
+
+    #: In the dot kernel: cycles of its busiest ports, and loads.
+    dots: float = 0
+    loads: float = 0
+    #: The loads that may straddle two cache lines, and those of an lhs with gaps along k.
+    loose_loads: float = 0
+    spaced_loads: float = 0
+    #: After each chunk: tiles, their vectors, those stored in pieces, and sums across lanes.
+    tiles: float = 0
+    sums: float = 0
+    edges: float = 0
+    joins: float = 0
+    #: In the driver.
+    calls: float = 0
+    items: float = 0
+    #: Instructions of the stage kernels, without and with a transposition, and of the finish.
+    copying: float = 0
+    turning: float = 0
+    finishing: float = 0
+    finished_rows: float = 0
+    #: Bytes that the dot kernel reads from the L2 cache, and those that it finds in short runs.
+    near_lhs: float = 0
+    near_rhs: float = 0
+    near_strided: float = 0
+    #: Far bytes: for a stage kernel, for the dot kernel, and of the result.
+    far_staged: float = 0
+    far_read: float = 0
+    far_written: float = 0
+    #: Of `far_read`, what the arithmetic is too short to hide.
+    awaited: float = 0
+    #: Also of it: rhs, where a block's first row of tiles must bring it all.
+    at_once: float = 0
+    #: The runs in which those three lie. The prefetcher starts anew with each.
+    staged_runs: float = 0
+    read_runs: float = 0
+    written_runs: float = 0
+
+    @property
+    def cycles(self) -> float:
+        return float(sum(map(operator.mul, vars(self).values(), vars(PRICES).values())))
+
+
+PRICES = Work(
+    dots=0.79,
+    loads=0.43,
+    loose_loads=1.7,
+    spaced_loads=0.46,
+    tiles=15,
+    sums=6.1,
+    edges=7,
+    joins=5.3,
+    calls=130,
+    items=320,
+    copying=2.7,
+    turning=1.7,
+    finishing=1.8,
+    finished_rows=3.9,
+    near_lhs=0.018,
+    near_rhs=0.0021,
+    near_strided=0.027,
+    far_staged=0.25,
+    far_read=0.08,
+    far_written=0.3,
+    awaited=0.076,
+    at_once=0.12,
+    staged_runs=71,
+    read_runs=57,
+    written_runs=27,
+)
+
+#: Starting a job on the workers and waiting for its end.
+_JOB = 6_000
+#: The share of one more item that the slowest thread adds: cores and their neighbours differ.
+_LAG = 0.3
+#: Bytes from beyond L2 that arrive during one cycle of arithmetic.
+_HIDDEN = 1.0
+#: Enough sums to keep two pipelines with a latency of four cycles busy.
+_BUSY = 8
+#: Rows of an operand that the hardware can prefetch side by side.
+_STREAMS = 32
+#: Addresses that are a multiple of this apart compete for a set of the L1 cache, and of L2.
+_WAYS = (4 << 10, 64 << 10)
+
+
+class _Side(NamedTuple):
+    """One factor, as it lies in memory. A *run* is what it has without a gap."""
+
+    lines: int
+    depth: int
+    matrices: int
+    #: Bytes of one element: in memory, and as the dot kernel reads it.
+    stored: float
+    used: float
+    #: Whether runs go along k, and from one to the next. Zero if it is all one.
+    along_k: bool
+    stride: int
+    #: Instructions that stage one line, and that survey it.
+    staging: float
+    surveying: float
+    turns: bool
+
+    @classmethod
+    def of(cls, problem: Problem, product: Product, method: Method, side: int) -> "_Side":
+        factor: Factor = product.factors[side]
+        lines, depth, stage = problem.shape[side - 2], max(product.depth, 1), method.stages[side]
+        across, along = abs(factor.view.strides[side - 2]), abs(factor.depth_stride)
+        along_k = lines == 1 or (along <= across and depth > 1)
+        stored: float = min(along if along_k else across, CACHE_LINE)
+        stride = across if along_k else along
+        if factor.layout and factor.in_panels:
+            stored, stride = factor.layout.line_bytes(depth) / depth, 0
+        used = (method.lhs_bytes, method.rhs_bytes)[side] / method.chunk
+        staging = staging_cycles(stage, lines, depth) / lines
+        surveying = depth / 4 if factor.surveyed else 0
+        matrices = distinct_matrices(problem, factor)
+        described = stored, used, along_k, stride, staging, surveying, is_turning(stage)
+        return cls(lines, depth, matrices, *described)
+
+    def reading(self, lines: int, depth: int) -> tuple[float, float]:
+        """The bytes and the runs of a whole matrix, if it is read in rectangles of that size."""
+        size = self.lines * self.depth * self.stored
+        run = (depth if self.along_k else lines) * self.stored
+        if self.stride <= run + CACHE_LINE or not run:
+            return size, 0
+        return size * (1 + CACHE_LINE * 0.75 / run), size / run
+
+    def footprint(self, lines: int, depth: int, level: int) -> float:
+        """The room that a rectangle needs in a cache, whose sets it may fill unevenly."""
+        runs, length = (lines, depth) if self.along_k else (depth, lines)
+        crowding = min(self.stride & -self.stride, _WAYS[level])
+        return runs * max(length * self.stored, crowding, min(self.stride, CACHE_LINE))
+
+
+class Model:
+    """Estimates for one problem with its methods, for any blocks."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        methods: Sequence[Method],
+        turned: bool,
+        direct: bool,
+        target: Target,
+        caches: Caches,
+    ) -> None:
+        self.problem, self.methods, self.turned, self.direct = problem, methods, turned, direct
+        self.target, self.caches = target, caches
+        self.m, self.n, self.matrices = problem.rows, problem.columns, problem.matrices
+        self.sides = [
+            (_Side.of(problem, p, method, 0), _Side.of(problem, p, method, 1))
+            for p, method in zip(problem.products, methods, strict=True)
+        ]
+        self.element_bytes = sum(x.element.size for x in problem.outputs) * (not problem.fold)
+        self.element_bytes += sum(x.element.size for x in problem.operands if all(x.strides[-2:]))
+        self.bytes = self.matrices * self.m * self.n * self.element_bytes + sum(
+            x.matrices * x.lines * x.depth * x.stored for pair in self.sides for x in pair
+        )
+
+    def floor(self) -> float:
+        """The cycles that no choice of blocks can save."""
+        staging = sum(x.matrices * x.lines * x.staging for pair in self.sides for x in pair)
+        work = Work(copying=staging)
+        whole = Blocking(self.m, self.n, sideways=True)
+        for product, method in zip(self.problem.products, self.methods, strict=True):
+            self._multiply(work, product, method, whole, (1, 1))
+        work.calls = 0
+        return work.cycles
+
+    def duration(self, blocks: Blocking, threads: int) -> float:
+        """The cycles until the last of so many threads has finished."""
+        total = self.work(blocks, threads).cycles
+        if threads == 1:
+            return total
+        parts = self.matrices * self._segments(blocks)
+        items = parts * ceil_div(self.m, blocks.rows) * ceil_div(self.n, blocks.columns)
+        largest = total / parts * min(blocks.rows / self.m, 1) * min(blocks.columns / self.n, 1)
+        busiest = min(ceil_div(items, threads) * largest, total / threads + largest)
+        return busiest + _LAG * largest + _JOB * (1 + blocks.split + sum(blocks.shares))
+
+    def work(self, blocks: Blocking, threads: int = 1) -> Work:
+        work = Work()
+        rows, columns = min(blocks.rows, self.m), min(blocks.columns, self.n)
+        counts = ceil_div(self.m, rows), ceil_div(self.n, columns)
+        work.items = self.matrices * counts[0] * counts[1] * self._segments(blocks)
+        cold = _missed(self.bytes / threads, self.caches.l2)
+        for product, method, sides in zip(
+            self.problem.products, self.methods, self.sides, strict=True
+        ):
+            self._multiply(work, product, method, blocks, counts)
+            self._fetch(work, method, sides, blocks, (rows, columns), threads, cold)
+            self._reread(work, product, method, sides, blocks, (rows, columns))
+        self._finish(work, blocks, counts, cold)
+        work.awaited = max(0, work.far_read - _HIDDEN * work.dots)
+        return work
+
+    def stagings(self, blocks: Blocking, side: int, threads: int) -> float:
+        """How often each line of that side is staged, or else read, in a matrix of the result."""
+        counts = ceil_div(self.m, blocks.rows), ceil_div(self.n, blocks.columns)
+        distinct = self.sides[0][side].matrices
+        if blocks.shares[side]:
+            return distinct / self.matrices
+        if not blocks.holds[side]:
+            return counts[1 - side]
+        own = distinct if counts[side] == 1 else self.matrices * counts[side]
+        return min(counts[1 - side], (own + threads - 1) / (self.matrices * counts[side]))
+
+    def can_share(self, side: int, threads: int) -> bool:
+        """Whether it is staged, and takes no more memory than the threads' scratch would."""
+        sizes = [pair[side] for pair in self.sides if pair[side].staging]
+        is_gathered = any(p.factors[side].gather for p in self.problem.products)
+        size = sum(x.matrices * x.lines * x.depth * x.used for x in sizes)
+        return 0 < size <= threads * SHARE and not is_gathered
+
+    def _segments(self, blocks: Blocking) -> int:
+        return ceil_div(self.sides[0][0].depth, self.methods[0].segment) if blocks.split else 1
+
+    def _multiply(
+        self,
+        work: Work,
+        product: Product,
+        method: Method,
+        blocks: Blocking,
+        counts: tuple[int, int],
+    ) -> None:
+        m, n, dot, depth = self.m, self.n, method.dot, max(product.depth, 1)
+        lanes, chunks = self.target.lanes(dot.accumulator), ceil_div(depth, method.chunk)
+        passes, width = ceil_div(m, method.tile_rows), method.tile_columns
+        if blocks.sideways and min(blocks.columns, n) >= width * method.span:
+            width *= method.span
+        panels = ceil_div(n, width)
+        if method.inner:
+            vectors, steps = n, chunks * ceil_div(min(method.chunk, depth), lanes * dot.depth)
+            work.joins += self.matrices * m * n * chunks
+        else:
+            vectors, steps = ceil_div(n, lanes), ceil_div(depth, dot.depth)
+            work.sums += self.matrices * m * vectors * chunks
+            in_pieces = n % lanes and not self.target.isa.masks_stores
+            work.edges += self.matrices * m * chunks if in_pieces else 0
+        steps *= self.matrices
+        arithmetic = vectors * (m * dot.cycles + passes * widening_cycles(method, self.target))
+        loads = m * panels + vectors * passes
+        work.dots += steps * max(arithmetic, loads, _BUSY * passes * panels)
+        work.loads += steps * loads
+        if not method.stage_lhs and abs(product.lhs.depth_stride) > product.lhs.element.size:
+            work.spaced_loads += steps * m * panels
+        straddling = steps * self.target.vector_bytes / CACHE_LINE
+        if not (method.stage_rhs or product.rhs.layout):
+            work.loose_loads += (
+                straddling * vectors * passes * min(method.rhs.element.size / dot.rhs.size, 1)
+            )
+        if method.inner and not method.stage_lhs:
+            work.loose_loads += straddling * m * panels
+        work.tiles += self.matrices * passes * panels * chunks
+        walks = passes * counts[1] if blocks.sideways else panels * counts[0]
+        work.calls += self.matrices * chunks * (walks + counts[0] * counts[1])
+
+    def _fetch(
+        self,
+        work: Work,
+        method: Method,
+        sides: tuple[_Side, _Side],
+        blocks: Blocking,
+        shape: tuple[int, int],
+        threads: int,
+        cold: float,
+    ) -> None:
+        """What each item does once: it stages its lines, or finds them where they were left."""
+        l2, chunk = self.caches.l2, min(method.chunk, sides[0].depth)
+        is_hurried = blocks.sideways and shape[0] > method.tile_rows
+        of_item = sum(x.depth * x.used * lines for x, lines in zip(sides, shape, strict=True))
+        for number, (side, lines) in enumerate(zip(sides, shape, strict=True)):
+            other, before = 1 - number, work.far_read
+            visits = ceil_div(sides[other].lines, shape[other])
+            is_kept = blocks.downwards == bool(number) or lines == side.lines
+            evicted = _missed(of_item, l2) if is_kept else cold
+            stagings = self.stagings(blocks, number, threads)
+            first = min(stagings, side.matrices / self.matrices)
+            far = self.matrices * (first * cold + (stagings - first) * evicted)
+            all_lines = self.matrices * side.lines
+            work.copying += all_lines * side.surveying * (first if is_kept else stagings)
+            if not side.staging:
+                tile = (method.tile_rows, method.tile_columns)[number]
+                tile = max(tile, min(lines, int(2 * CACHE_LINE / max(side.stored, 1))))
+                size, runs = side.reading(lines if chunk <= _STREAMS else tile, chunk)
+                work.far_read += far * size
+                work.read_runs += far * runs * (min(chunk / _STREAMS, 1) if not side.along_k else 1)
+                work.at_once += (work.far_read - before) * number * is_hurried
+                continue
+            size, runs = side.reading(lines, chunk)
+            work.far_staged += far * size
+            work.staged_runs += far * runs
+            instructions = all_lines * stagings * side.staging
+            work.turning += instructions * side.turns
+            work.copying += instructions * (not side.turns)
+            staged = all_lines * side.depth * side.used
+            if blocks.shares[number]:
+                work.far_written += staged * stagings
+                work.far_read += staged * max(visits * evicted, min(visits, threads))
+            elif blocks.holds[number]:
+                work.far_written += staged * stagings * evicted
+                work.far_read += staged * visits * evicted
+            else:
+                work.far_written += staged * stagings * _missed(of_item * chunk / side.depth, l2)
+            work.at_once += (work.far_read - before) * number * is_hurried
+
+    def _reread(
+        self,
+        work: Work,
+        product: Product,
+        method: Method,
+        sides: tuple[_Side, _Side],
+        blocks: Blocking,
+        shape: tuple[int, int],
+    ) -> None:
+        """Within a chunk, a tile's lines of one side stay, while all those of the other pass."""
+        depth, tile = sides[0].depth, (method.tile_rows, method.tile_columns)
+        chunk, stays = min(method.chunk, depth), int(not blocks.sideways)
+
+        def room(number: int, lines: int, level: int) -> float:
+            side, lines = sides[number], min(lines, shape[number])
+            return (
+                lines * chunk * side.used if side.staging else side.footprint(lines, chunk, level)
+            )
+
+        def reread(number: int) -> float:
+            side, other = sides[number], 1 - number
+            times = ceil_div(sides[other].lines, tile[other])
+            times -= ceil_div(sides[other].lines, shape[other]) * (not side.staging)
+            is_scattered = not (side.staging or side.along_k) and side.stride > CACHE_LINE
+            used = max(side.used, CACHE_LINE / tile[number] * is_scattered)
+            return self.matrices * times * side.lines * depth * used
+
+        passes, (l1, l2, _) = 1 - stays, self.caches
+        staying, passing = reread(stays), reread(passes)
+        kept = [room(stays, tile[stays], level) for level in range(2)]
+        moving = [room(passes, shape[passes], level) for level in range(2)]
+        near = [0.0, 0.0]
+        near[stays] = staying * _missed(kept[0] + room(passes, tile[passes], 0), l1)
+        near[passes] = passing * _missed(kept[0] + moving[0], l1)
+        is_strided = [not (x.staging or x.along_k) and x.stride > 4 * CACHE_LINE for x in sides]
+        work.near_lhs += near[0]
+        work.near_rhs += near[1]
+        work.near_strided += sum(map(operator.mul, near, is_strided))
+        work.far_read += staying * _missed(kept[1], l2) + passing * _missed(kept[1] + moving[1], l2)
+
+        trips = ceil_div(depth, chunk) - self.direct
+        size = product.accumulator.size
+        crowd = shape[0] * shape[1] * size + moving[1] + room(stays, shape[stays], 1)
+        work.far_written += self.matrices * self.m * self.n * size * trips * _missed(crowd, l2)
+
+    def _finish(self, work: Work, blocks: Blocking, counts: tuple[int, int], cold: float) -> None:
+        problem, method = self.problem, self.methods[0]
+        elements = self.matrices * self.m * self.n
+        lines, pieces = (self.n, counts[0]) if self.turned else (self.m, counts[1])
+        if self.direct and not blocks.sideways:
+            pieces = ceil_div(self.n, method.tile_columns)
+        work.far_written += cold * elements * self.element_bytes
+        work.written_runs += cold * self.matrices * lines * (pieces - 1)
+        if self.direct and not blocks.split:
+            return
+        rows = self.matrices * lines * (counts[0] if self.turned else counts[1])
+        vectors = rows + elements * 4 / self.target.vector_bytes
+        work.finished_rows += rows
+        work.finishing += vectors * (problem.expression.cost + 2)
+        work.turning += vectors * 8 * (self.turned and not method.inner)
+        if problem.fold and problem.fold.kind == "best":
+            length = self.m * self.n // lines
+            work.finishing += self.matrices * lines * selection_cycles(problem.fold.size, length)
+        if blocks.split:
+            work.far_staged += 2 * self._segments(blocks) * elements * method.dot.accumulator.size
+
+
+def _missed(footprint: float, cache: int) -> float:
+    """The share of a working set that has left the cache when it is needed again."""
+    share = footprint / cache - 0.5
+    return 0 if share < 0 else 1 if share > 1 else share
