@@ -20,6 +20,19 @@ LAYERS = [
     ),
     (37, 1000, 1003),
 ]
+#: The stack, m, k, n, and which operand is a transposed view.
+PLAIN = [
+    *(((), s, s, s, "") for s in (64, 100, 256, 1000, 2048)),
+    ((), 8, 4096, 4096, ""),
+    ((), 50000, 32, 32, ""),
+    ((), 32, 50000, 32, ""),
+    ((4096,), 4, 4, 4, ""),
+    ((12,), 128, 64, 128, ""),
+    ((), 1000, 1000, 1000, "a.T"),
+    ((), 300, 20000, 64, "a.T"),
+    ((), 256, 256, 256, "b.T"),
+    ((), 8, 4096, 4096, "b.T"),
+]
 TOLERANCES = {"float64": 1e-13, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
 
@@ -39,32 +52,19 @@ def product_case(
 
 
 def plain(threads: int) -> Iterator[Case]:
-    shapes = [
-        *(((), s, s, s, "") for s in (64, 100, 256, 1000, 2048)),
-        ((), 8, 4096, 4096, ""),
-        ((), 50000, 32, 32, ""),
-        ((), 32, 50000, 32, ""),
-        ((4096,), 4, 4, 4, ""),
-        ((12,), 128, 64, 128, ""),
-        ((), 1000, 1000, 1000, "a.T"),
-        ((), 300, 20000, 64, "a.T"),
-        ((), 256, 256, 256, "b.T"),
-        ((), 8, 4096, 4096, "b.T"),
-    ]
     for dtype in (np.float32, np.float64):
-        for batch, m, k, n, views in shapes:
-            a = (
-                random((*batch, k, m), dtype).mT
-                if views == "a.T"
-                else random((*batch, m, k), dtype)
-            )
-            b = (
-                random((*batch, n, k), dtype, 1).mT
-                if views == "b.T"
-                else random((*batch, k, n), dtype, 1)
-            )
-            stack = f"{batch[0]} x " if batch else ""
-            yield _plain_case(f"{a.dtype} {stack}{m, k, n} {views}".strip(), a, b)
+        for case in PLAIN:
+            yield _plain_case(*plain_operands(dtype, *case))
+
+
+def plain_operands(
+    dtype, batch: tuple[int, ...], m: int, k: int, n: int, views: str
+) -> tuple[str, np.ndarray, np.ndarray]:
+    """With the case's name first."""
+    a = random((*batch, k, m), dtype).mT if views == "a.T" else random((*batch, m, k), dtype)
+    b = random((*batch, n, k), dtype, 1).mT if views == "b.T" else random((*batch, k, n), dtype, 1)
+    stack = f"{batch[0]} x " if batch else ""
+    return f"{a.dtype} {stack}{m, k, n} {views}".strip(), a, b
 
 
 def _plain_case(name: str, a: np.ndarray, b: np.ndarray) -> Case:

@@ -1,0 +1,178 @@
+"""How the plans for many threads behave, as far as a machine with few cores can tell.
+
+For the products of the suites, and for each number of threads:
+
+- measured: the plan's time on one thread, over that of the plan for one thread;
+- counted: the bytes that its stage kernels read, over the operands';
+- simulated: the share of the time in which the threads are busy, if tasks are dealt and stolen as
+  the executor does it, and take the time that their sizes suggest. *Unequal* has every second
+  core at half speed.
+"""
+
+import argparse
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import matmill as mm
+from benchmarks.floats import LAYERS, PLAIN, plain_operands, random
+from benchmarks.plans import problem_of, relative_seconds, steered
+from matmill.api.matmul import matmul_request
+from matmill.cpu.abi.job import Job
+from matmill.cpu.encode.job import EncodedJob
+from matmill.cpu.schedule.cost import Model
+from matmill.cpu.schedule.product import Plan
+from matmill.layout.axes import ceil_div
+from matmill.lower.actions import this_machine
+from matmill.targets import host, selection
+
+SLOWER, STAGED, BUSY = 1.15, 2, 0.85
+#: There is enough work if each thread gets so many cycles: some 40 us.
+_ENOUGH = 200_000
+
+
+class Row(NamedTuple):
+    name: str
+    slower: float
+    staged: float
+    #: With equal and with unequal cores. None if there is not enough work.
+    busy: tuple[float, float] | None
+
+
+def products() -> Iterator[tuple[str, Any, Any]]:
+    for dtype, case in itertools.product((np.float32, np.float64), PLAIN):
+        yield plain_operands(dtype, *case)
+    for format, (m, k, n) in itertools.product(("f32", "f16", "int8"), LAYERS):
+        x = random((m, k), np.float16 if format == "f16" else np.float32)
+        yield f"{format} {m, k, n}", x, mm.pack(random((k, n), seed=1), format)
+    for format, m in itertools.product(("q4_0", "q5_1", "q8_0"), (1, 8, 256)):
+        w = mm.pack(random((2048, 5632), seed=1), format)
+        yield f"{format} {m, *w.shape}", random((m, 2048)), w
+
+
+def member(job: EncodedJob, name: str) -> int:
+    return int(job.memory[Job.offset_of(name) :][:8].view(np.int64)[0])
+
+
+def staged_share(plan: Plan) -> float:
+    model = Model(plan.problem, plan.methods, plan.turned, False, plan.target, host.caches())
+    (sides,) = model.sides
+    sizes = [side.lines * side.depth * side.stored for side in sides]
+    staged = sum(
+        plan.problem.matrices * size * model.stagings(plan.blocks, number, plan.threads)
+        for number, size in enumerate(sizes)
+        if plan.methods[0].stages[number]
+    )
+    return staged / sum(size * side.matrices for size, side in zip(sizes, sides, strict=True))
+
+
+def item_sizes(plan: Plan) -> np.ndarray:
+    """Of the product's own job, in its order."""
+
+    def parts(length: int, block: int) -> np.ndarray:
+        return np.minimum(block, length - np.arange(0, length, block))
+
+    problem, blocks, depth = plan.problem, plan.blocks, plan.problem.products[0].depth
+    sizes = np.outer(parts(problem.rows, blocks.rows), parts(problem.columns, blocks.columns))
+    segments = parts(depth, plan.methods[0].segment if blocks.split else depth)
+    matrix = np.outer(sizes.T if blocks.downwards else sizes, segments)
+    return np.tile(matrix.ravel(), problem.matrices)
+
+
+def finishing_time(tasks: Sequence[float], speeds: Sequence[float]) -> float:
+    """Each thread empties its own range from the front, and then others' from the back."""
+    threads = len(speeds)
+    bounds = [len(tasks) * number // threads for number in range(threads + 1)]
+    ranges = [deque(tasks[first:end]) for first, end in itertools.pairwise(bounds)]
+    near = [0, *(1 << bit for bit in range((threads - 1).bit_length()))]
+    free, end = [(0.0, number) for number in range(threads)], 0.0
+    while free:
+        now, number = heapq.heappop(free)
+        distances = near if number else [*near, *range(threads)]
+        victims = (ranges[(number + distance) % threads] for distance in distances)
+        if victim := next(filter(None, victims), None):
+            task = victim.popleft() if victim is ranges[number] else victim.pop()
+            heapq.heappush(free, (now + task / speeds[number], number))
+        end = max(end, now)
+    return end
+
+
+def busy_share(plan: Plan, jobs: Sequence[EncodedJob], speeds: Sequence[float]) -> float:
+    """The jobs before the product's own stage its operands, and one after it adds segments."""
+    own, elapsed = jobs[-1 - plan.blocks.split], 0.0
+    for job in jobs:
+        items, per_task = member(job, "items"), member(job, "items_per_task")
+        sizes = item_sizes(plan) if job is own and not plan.stacked else np.ones(items)
+        tasks = np.add.reduceat(sizes / sizes.sum() * job.cycles, np.arange(0, items, per_task))
+        assert len(tasks) == ceil_div(items, per_task) == member(job, "tasks")
+        elapsed += finishing_time(tasks.tolist(), speeds[: job.threads])
+    return sum(job.cycles for job in jobs) / (elapsed * sum(speeds))
+
+
+def rows_for(name: str, a: Any, b: Any, counts: Sequence[int], rounds: int) -> list[Row]:
+    problem, plans, calls, shares = problem_of(a, b), [], [], []
+    for threads in (1, *counts):
+        with mm.num_threads(threads):
+            plans.append(plan := this_machine().plan(problem))
+        call = steered(a, b, lambda _, plan=plan: plan)
+        jobs = [step.job for step in call.program.steps]
+        speeds = [1.0] * threads, [1 / (1 + number % 2) for number in range(threads)]
+        is_enough = plan.cycles >= _ENOUGH * threads
+        shares.append(tuple(busy_share(plan, jobs, x) for x in speeds) if is_enough else None)
+        calls.append(on_one_thread(call))
+    alone, *seconds = relative_seconds(calls, matmul_request(a, b).arguments, rounds)
+    figures = zip(seconds, plans[1:], shares[1:], strict=True)
+    return [Row(name, time / alone, staged_share(plan), busy) for time, plan, busy in figures]
+
+
+def on_one_thread(call: Any) -> Any:
+    """The same tasks, all for the caller."""
+    steps = []
+    for step in call.program.steps:
+        memory = step.job.memory.copy()
+        memory[Job.offset_of("threads") :][:8].view(np.int64)[0] = 1
+        job = step.job._replace(memory=memory, address=memory.ctypes.data, threads=1)
+        steps.append(step._replace(job=job))
+    call.program = type(call.program)(steps, call.program.literals, call.program.arena)
+    call.code = call.program.code
+    return call
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cores", description=__doc__)
+    parser.add_argument("--threads", type=int, nargs="+", default=[16, 64, 128])
+    parser.add_argument("--rounds", type=int, default=7)
+    given = parser.parse_args()
+    print(f"### cores, {selection.current()}, {host.name()}\n")
+    print("| product | " + " | ".join(f"{n}: slower, staged, busy" for n in given.threads) + " |")
+    print("| --- |" + " --- |" * len(given.threads))
+    table = []
+    for name, a, b in products():
+        table.append(rows := rows_for(name, a, b, given.threads, given.rounds))
+        cells = [
+            f"{x.slower:.2f}, {x.staged:.1f}" + "".join(f", {y:.0%}" for y in x.busy or ())
+            for x in rows
+        ]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+    print(
+        f"\n| threads | slower: mean, worst, over {SLOWER} | staged: most, over {STAGED} ", end=""
+    )
+    print(f"| busy: mean, least, under {BUSY:.0%} | the same if unequal |\n" + "| --- " * 5 + "|")
+    for threads, rows in zip(given.threads, zip(*table, strict=True), strict=True):
+        slower, staged = np.array([x.slower for x in rows]), np.array([x.staged for x in rows])
+        cells = [
+            f"{slower.mean():.2f}, {slower.max():.2f}, {sum(slower > SLOWER)} of {len(rows)}",
+            f"{staged.max():.1f}, {sum(staged > STAGED)}",
+        ]
+        for busy in np.array([x.busy for x in rows if x.busy]).T:
+            cells.append(f"{busy.mean():.0%}, {busy.min():.0%}, {sum(busy < BUSY)} of {len(busy)}")
+        print(f"| {threads} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
