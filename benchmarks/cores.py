@@ -12,6 +12,7 @@ For the products of the suites, and for each number of threads:
 import argparse
 import heapq
 import itertools
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -79,7 +80,7 @@ def item_sizes(plan: Plan) -> np.ndarray:
     problem, blocks, depth = plan.problem, plan.blocks, plan.problem.products[0].depth
     sizes = np.outer(parts(problem.rows, blocks.rows), parts(problem.columns, blocks.columns))
     segments = parts(depth, plan.methods[0].segment if blocks.split else depth)
-    matrix = np.outer(sizes.T if blocks.downwards else sizes, segments)
+    matrix = np.outer(segments, sizes.T if blocks.downwards else sizes)
     return np.tile(matrix.ravel(), problem.matrices)
 
 
@@ -146,12 +147,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cores", description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[16, 64, 128])
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", default="", metavar="REGEX", help="just the products that match")
     given = parser.parse_args()
     print(f"### cores, {selection.current()}, {host.name()}\n")
     print("| product | " + " | ".join(f"{n}: slower, staged, busy" for n in given.threads) + " |")
     print("| --- |" + " --- |" * len(given.threads))
     table = []
-    for name, a, b in products():
+    for name, a, b in (case for case in products() if re.search(given.only, case[0])):
         table.append(rows := rows_for(name, a, b, given.threads, given.rounds))
         cells = [
             f"{x.slower:.2f}, {x.staged:.1f}" + "".join(f", {y:.0%}" for y in x.busy or ())

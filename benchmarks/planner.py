@@ -16,10 +16,11 @@ import numpy as np
 import matmill as mm
 from benchmarks.plans import problem_of, relative_seconds, steered
 from matmill.api.matmul import matmul_request
-from matmill.cpu.schedule.cost import PRICES, Work
+from matmill.cpu.schedule.planner import candidates
 from matmill.cpu.schedule.problem import Problem
-from matmill.cpu.schedule.product import Plan, candidates
+from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.tasks import threads_for
+from matmill.cpu.schedule.work import PRICES, Work
 from matmill.lower.actions import this_machine
 from matmill.targets import host, selection
 
@@ -60,13 +61,13 @@ def plans_for(problem: Problem) -> dict[Plan, Work]:
     chosen, found = machine.plan(problem), []
     threads = threads_for(chosen.cycles, machine.threads)
     for candidate in candidates(problem, machine.target, machine.caches):
-        bases = candidate.bases() if threads == 1 else [candidate.alone()[1]]
+        bases = candidate.bases() if threads == 1 else [candidate.alone[1]]
         is_chosen = (candidate.methods, candidate.problem) == (chosen.methods, chosen.problem)
         for base in candidate.bases() if is_chosen else bases:
             for blocks in candidate.blockings(base, chosen.cycles, threads):
                 plan = candidate.plan(blocks, chosen.cycles, machine.threads)
                 work = candidate.model.work(blocks, threads)
-                found.append((plan != chosen, candidate.duration(blocks, threads), plan, work))
+                found.append((plan != chosen, candidate.cost(blocks, threads), plan, work))
     found.sort(key=lambda each: each[:2])
     return {plan: work for _, cycles, plan, work in found if cycles <= _HOPELESS * found[0][1]}
 

@@ -15,8 +15,9 @@ from matmill.cpu.encode.transfer import encode_sweep
 from matmill.cpu.runtime.threads import get_num_threads
 from matmill.cpu.schedule.attention import AttentionPlan
 from matmill.cpu.schedule.lookup import Lookup
+from matmill.cpu.schedule.planner import plan_product
 from matmill.cpu.schedule.problem import Problem
-from matmill.cpu.schedule.product import Plan, plan_product
+from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.report import AnyPlan
 from matmill.cpu.schedule.tiling import Tiling
 from matmill.graph.lifetimes import Buffer

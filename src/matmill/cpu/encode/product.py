@@ -93,16 +93,18 @@ class _Encoder:
             self.rows *= self.batch.pop()
         counts = ceil_div(self.rows, self.blocks.rows), ceil_div(self.columns, self.blocks.columns)
         outer, inner = counts[::-1] if self.blocks.downwards else counts
-        segments = segments_of(plan).number if plan.phase == "segments" else 1
-        last = (plan.strips, self.blocks.strip) if self.blocks.strip else (inner, segments)
-        self.grid = Grid((*self.batch, outer, *last))
+        if self.blocks.strip:
+            lengths = outer, plan.strips, self.blocks.strip
+        else:
+            lengths = segments_of(plan).number if self.blocks.split else 1, outer, inner
+        self.grid = Grid((*self.batch, *lengths))
 
     def job(self) -> EncodedJob:
         plan, problem, blocks = self.plan, self.problem, self.blocks
         still = (0,) * len(self.batch)
         self.grid.counter((*still, *self._in_order(blocks.rows, 0)))
         self.grid.counter((*still, *self._in_order(0, blocks.columns)))
-        self.grid.counter((*still, 0, 0, plan.methods[0].segment if blocks.split else 0))
+        self.grid.counter((*still, *self._in_order(0, 0, blocks.split and plan.methods[0].segment)))
 
         pairs = list(zip(problem.products, plan.methods, strict=True))
         sums = [self._place_sums(*pair) for pair in pairs]
@@ -413,13 +415,14 @@ class _Encoder:
         lines = view.strides[across] * self.blocks[:2][across]
         results = view.strides[fold.axis] * (fold.size if self.blocks.strip else 1)
         steps = (results, lines) if fold.kind == "columns" else (lines, results)
-        return self.grid.operand(view.slot, view.offset, (*view.strides[:-2], *steps, 0))
+        last = (*steps, 0) if self.blocks.strip else (0, *steps)
+        return self.grid.operand(view.slot, view.offset, (*view.strides[:-2], *last))
 
     def _in_order(self, down: int, across: int, segment: int = 0) -> Strides:
         """The grid's last three strides, for an operand that moves so far from block to block."""
         outer, inner = (across, down) if self.blocks.downwards else (down, across)
         strip = self.blocks.strip
-        return (outer, inner * strip, inner) if strip else (outer, inner, segment)
+        return (outer, inner * strip, inner) if strip else (segment, outer, inner)
 
     def _allocate(self, size: int) -> int:
         offset = self.scratch_used

@@ -71,9 +71,12 @@ class Cutter:
         """The usual choice comes first."""
         room, (lhs_chunk, rhs_chunk) = caches.l2 // 2, self.chunk_bytes
         rows, columns = min(_MOST_ROWS, room // lhs_chunk), min(_MOST_COLUMNS, room // rhs_chunk)
+        one_tile = self.m <= self.row_unit
+        if self.m * (lhs_chunk + self.n * self.sum_bytes) + self.n * rhs_chunk <= caches.l1:
+            whole = self.blocks(self.m + self.row_unit, self.n + self.span_unit, False, one_tile)
+            return [whole] if one_tile else [whole, whole._replace(sideways=True)]
         held_rows, held_columns = (SHARE // max(size, 1) for size in self.whole_bytes)
         few_rows = room // (min(self.n, _LONG_ROW) * self.sum_bytes)
-        one_tile = self.m <= self.row_unit
         shapes = [
             (min(rows, held_rows), _MOST_COLUMNS, False, one_tile),
             (rows, min(columns, held_columns), True, one_tile),
@@ -83,28 +86,28 @@ class Cutter:
             (min(rows, few_rows), _LONG_ROW, False, True),
             (rows, _LONG_ROW, False, one_tile),
         ]
-        return list(dict.fromkeys(self.blocks(*shape) for shape in shapes))
+        m, n = round_up(self.m, self.row_unit), round_up(self.n, self.span_unit)
+        distinct = dict.fromkeys(
+            (min(x[0], m), min(x[1], n), x[2] and x[0] < m, x[3]) for x in shapes
+        )
+        return list(dict.fromkeys(self.blocks(*shape) for shape in distinct))
 
-    def thinner(self, base: Blocking, items: int, threads: int) -> Iterator[Blocking]:
-        """`base` cut into at least so many items: by rows, by columns, by both, and along k too."""
+    def thinner(self, base: Blocking, items: int) -> Iterator[Blocking]:
+        """`base` cut into up to so many items: by columns, by both, by rows, and along k too."""
+        down, across = ceil_div(self.m, base.rows), ceil_div(self.n, base.columns)
         for segments in dict.fromkeys((1, self._segments())):
-            wanted = ceil_div(items, self.problem.matrices * segments)
-            others = self.problem.matrices * segments
-            down, across = ceil_div(self.m, base.rows), ceil_div(self.n, base.columns)
-            most_down = ceil_div(self.m, self.row_unit)
-            most_across = ceil_div(self.n, self.column_unit)
-            square = min(max(math.isqrt(wanted * self.m // self.n), down), most_down)
-            for first in dict.fromkeys((down, square, min(ceil_div(wanted, across), most_down))):
-                columns = min(max(ceil_div(wanted, max(first, down)), across), most_across)
-                rows = min(max(ceil_div(wanted, columns), down), most_down)
-                # With an item or two for each thread, their number must be a multiple.
-                if columns > across or rows == most_down:
-                    columns = round_up(columns, threads // math.gcd(threads, others * rows))
-                else:
-                    rows = round_up(rows, threads // math.gcd(threads, others * columns))
-                downwards = base.downwards if rows == down else columns == across
-                shape = ceil_div(self.m, rows), ceil_div(self.n, columns)
-                yield self._rounded(*shape, downwards, base.sideways, segments > 1)
+            wanted = max(items // (self.problem.matrices * segments), 1)
+            square = max(math.isqrt(wanted * self.m // self.n), 1)
+            for parts in dict.fromkeys((down, max(square, down), max(wanted // across, down))):
+                rows = round_up(ceil_div(self.m, parts), self.row_unit)
+                columns = ceil_div(self.n, max(wanted // ceil_div(self.m, rows), across))
+                columns = self._whole_tiles(columns)
+                rows = ceil_div(self.m, max(wanted // ceil_div(self.n, columns), down))
+                downwards = base.downwards if rows >= base.rows else columns >= base.columns
+                yield self._rounded(rows, columns, downwards, base.sideways, segments > 1)
+
+    def _whole_tiles(self, columns: int) -> int:
+        return round_up(columns, self.span_unit if columns > self.span_unit else self.column_unit)
 
     def blocks(self, rows: int, columns: int, downwards: bool, sideways: bool) -> Blocking:
         """Equal blocks of at most that size, if a tile allows it."""
@@ -121,10 +124,7 @@ class Cutter:
     def _rounded(
         self, rows: int, columns: int, downwards: bool, sideways: bool, split: bool
     ) -> Blocking:
-        rows = round_up(rows, self.row_unit)
-        columns = round_up(
-            columns, self.span_unit if columns > self.span_unit else self.column_unit
-        )
+        rows, columns = round_up(rows, self.row_unit), self._whole_tiles(columns)
         many_down, many_across = rows < self.m, columns < self.n
         downwards = downwards and many_down and many_across and not self.problem.fold
         # A side is met again at once if the items move along the other, or only through a stack.

@@ -1,12 +1,8 @@
-"""The cost model: what a plan does is counted, and each count has a price.
+"""The cost model: the `Work` that a plan does, and how long that takes on so many threads."""
 
-A *cycle*, here and in all plans, is the time of one vector multiply-add at the peak rate.
-`python -m benchmarks.planner` times the candidate plans, and fits the prices.
-"""
-
+import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from matmill.cpu.schedule.blocking import SHARE, Blocking, distinct_matrices
@@ -14,83 +10,10 @@ from matmill.cpu.schedule.folding import selection_cycles
 from matmill.cpu.schedule.method import Method, widening_cycles
 from matmill.cpu.schedule.problem import Factor, Problem, Product
 from matmill.cpu.schedule.staging import is_turning, staging_cycles
+from matmill.cpu.schedule.work import Work
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
-
-
-@dataclass
-class Work:
-    """Counts for a whole problem. *Far* bytes come from beyond the L2 cache."""
-
-    #: In the dot kernel: cycles of its busiest ports, and loads.
-    dots: float = 0
-    loads: float = 0
-    #: The loads that may straddle two cache lines, and those of an lhs with gaps along k.
-    loose_loads: float = 0
-    spaced_loads: float = 0
-    #: After each chunk: tiles, their vectors, those stored in pieces, and sums across lanes.
-    tiles: float = 0
-    sums: float = 0
-    edges: float = 0
-    joins: float = 0
-    #: In the driver.
-    calls: float = 0
-    items: float = 0
-    #: Instructions of the stage kernels, without and with a transposition, and of the finish.
-    copying: float = 0
-    turning: float = 0
-    finishing: float = 0
-    finished_rows: float = 0
-    #: Bytes that the dot kernel reads from the L2 cache, and those that it finds in short runs.
-    near_lhs: float = 0
-    near_rhs: float = 0
-    near_strided: float = 0
-    #: Far bytes: for a stage kernel, for the dot kernel, and of the result.
-    far_staged: float = 0
-    far_read: float = 0
-    far_written: float = 0
-    #: Of `far_read`, what the arithmetic is too short to hide.
-    awaited: float = 0
-    #: Also of it: rhs, where a block's first row of tiles must bring it all.
-    at_once: float = 0
-    #: The runs in which those three lie. The prefetcher starts anew with each.
-    staged_runs: float = 0
-    read_runs: float = 0
-    written_runs: float = 0
-
-    @property
-    def cycles(self) -> float:
-        return float(sum(map(operator.mul, vars(self).values(), vars(PRICES).values())))
-
-
-PRICES = Work(
-    dots=0.79,
-    loads=0.43,
-    loose_loads=1.7,
-    spaced_loads=0.46,
-    tiles=15,
-    sums=6.1,
-    edges=7,
-    joins=5.3,
-    calls=130,
-    items=320,
-    copying=2.7,
-    turning=1.7,
-    finishing=1.8,
-    finished_rows=3.9,
-    near_lhs=0.018,
-    near_rhs=0.0021,
-    near_strided=0.027,
-    far_staged=0.25,
-    far_read=0.08,
-    far_written=0.3,
-    awaited=0.076,
-    at_once=0.12,
-    staged_runs=71,
-    read_runs=57,
-    written_runs=27,
-)
 
 #: Starting a job on the workers and waiting for its end.
 _JOB = 6_000
@@ -180,37 +103,32 @@ class Model:
             x.matrices * x.lines * x.depth * x.stored for pair in self.sides for x in pair
         )
 
-    def floor(self) -> float:
-        """The cycles that no choice of blocks can save."""
-        staging = sum(x.matrices * x.lines * x.staging for pair in self.sides for x in pair)
-        work = Work(copying=staging)
-        whole = Blocking(self.m, self.n, sideways=True)
-        for product, method in zip(self.problem.products, self.methods, strict=True):
-            self._multiply(work, product, method, whole, (1, 1))
-        work.calls = 0
-        return work.cycles
-
-    def duration(self, blocks: Blocking, threads: int) -> float:
-        """The cycles until the last of so many threads has finished."""
+    def cycles(self, blocks: Blocking, threads: int) -> tuple[float, float]:
+        """Of all threads together, and until the last has finished."""
         total = self.work(blocks, threads).cycles
         if threads == 1:
-            return total
+            return total, total
         parts = self.matrices * self._segments(blocks)
         items = parts * ceil_div(self.m, blocks.rows) * ceil_div(self.n, blocks.columns)
         largest = total / parts * min(blocks.rows / self.m, 1) * min(blocks.columns / self.n, 1)
         busiest = min(ceil_div(items, threads) * largest, total / threads + largest)
-        return busiest + _LAG * largest + _JOB * (1 + blocks.split + sum(blocks.shares))
+        return total, busiest + _LAG * largest + _JOB * (1 + blocks.split + sum(blocks.shares))
 
     def work(self, blocks: Blocking, threads: int = 1) -> Work:
         work = Work()
         rows, columns = min(blocks.rows, self.m), min(blocks.columns, self.n)
         counts = ceil_div(self.m, rows), ceil_div(self.n, columns)
         work.items = self.matrices * counts[0] * counts[1] * self._segments(blocks)
-        cold = _missed(self.bytes / threads, self.caches.l2)
+        cold = _missed(self.bytes, self.caches.l2)
         for product, method, sides in zip(
             self.problem.products, self.methods, self.sides, strict=True
         ):
-            self._multiply(work, product, method, blocks, counts)
+            is_wide = blocks.sideways and columns >= method.tile_columns * method.span
+            passes, panels, chunks = _multiply(
+                work, self.problem, product, method, is_wide, self.target
+            )
+            walks = passes * counts[1] if blocks.sideways else panels * counts[0]
+            work.calls += self.matrices * chunks * (walks + counts[0] * counts[1])
             self._fetch(work, method, sides, blocks, (rows, columns), threads, cold)
             self._reread(work, product, method, sides, blocks, (rows, columns))
         self._finish(work, blocks, counts, cold)
@@ -238,46 +156,6 @@ class Model:
     def _segments(self, blocks: Blocking) -> int:
         return ceil_div(self.sides[0][0].depth, self.methods[0].segment) if blocks.split else 1
 
-    def _multiply(
-        self,
-        work: Work,
-        product: Product,
-        method: Method,
-        blocks: Blocking,
-        counts: tuple[int, int],
-    ) -> None:
-        m, n, dot, depth = self.m, self.n, method.dot, max(product.depth, 1)
-        lanes, chunks = self.target.lanes(dot.accumulator), ceil_div(depth, method.chunk)
-        passes, width = ceil_div(m, method.tile_rows), method.tile_columns
-        if blocks.sideways and min(blocks.columns, n) >= width * method.span:
-            width *= method.span
-        panels = ceil_div(n, width)
-        if method.inner:
-            vectors, steps = n, chunks * ceil_div(min(method.chunk, depth), lanes * dot.depth)
-            work.joins += self.matrices * m * n * chunks
-        else:
-            vectors, steps = ceil_div(n, lanes), ceil_div(depth, dot.depth)
-            work.sums += self.matrices * m * vectors * chunks
-            in_pieces = n % lanes and not self.target.isa.masks_stores
-            work.edges += self.matrices * m * chunks if in_pieces else 0
-        steps *= self.matrices
-        arithmetic = vectors * (m * dot.cycles + passes * widening_cycles(method, self.target))
-        loads = m * panels + vectors * passes
-        work.dots += steps * max(arithmetic, loads, _BUSY * passes * panels)
-        work.loads += steps * loads
-        if not method.stage_lhs and abs(product.lhs.depth_stride) > product.lhs.element.size:
-            work.spaced_loads += steps * m * panels
-        straddling = steps * self.target.vector_bytes / CACHE_LINE
-        if not (method.stage_rhs or product.rhs.layout):
-            work.loose_loads += (
-                straddling * vectors * passes * min(method.rhs.element.size / dot.rhs.size, 1)
-            )
-        if method.inner and not method.stage_lhs:
-            work.loose_loads += straddling * m * panels
-        work.tiles += self.matrices * passes * panels * chunks
-        walks = passes * counts[1] if blocks.sideways else panels * counts[0]
-        work.calls += self.matrices * chunks * (walks + counts[0] * counts[1])
-
     def _fetch(
         self,
         work: Work,
@@ -291,7 +169,9 @@ class Model:
         """What each item does once: it stages its lines, or finds them where they were left."""
         l2, chunk = self.caches.l2, min(method.chunk, sides[0].depth)
         is_hurried = blocks.sideways and shape[0] > method.tile_rows
+        segments = self._segments(blocks)
         of_item = sum(x.depth * x.used * lines for x, lines in zip(sides, shape, strict=True))
+        of_item /= segments
         for number, (side, lines) in enumerate(zip(sides, shape, strict=True)):
             other, before = 1 - number, work.far_read
             visits = ceil_div(sides[other].lines, shape[other])
@@ -299,7 +179,13 @@ class Model:
             evicted = _missed(of_item, l2) if is_kept else cold
             stagings = self.stagings(blocks, number, threads)
             first = min(stagings, side.matrices / self.matrices)
-            far = self.matrices * (first * cold + (stagings - first) * evicted)
+            # Each thread that meets these lines must get them into its own cache.
+            own_blocks = self.matrices * ceil_div(side.lines, lines) * segments
+            newcomers = min(visits, max(threads / own_blocks, 1) if is_kept else threads) - 1
+            fetches = max((visits - first) * evicted, newcomers)
+            far = self.matrices * (
+                first * cold + fetches * (stagings - first) / max(visits - first, 1)
+            )
             all_lines = self.matrices * side.lines
             work.copying += all_lines * side.surveying * (first if is_kept else stagings)
             if not side.staging:
@@ -319,12 +205,14 @@ class Model:
             staged = all_lines * side.depth * side.used
             if blocks.shares[number]:
                 work.far_written += staged * stagings
-                work.far_read += staged * max(visits * evicted, min(visits, threads))
+                work.far_read += staged * (1 + fetches)
             elif blocks.holds[number]:
                 work.far_written += staged * stagings * evicted
                 work.far_read += staged * visits * evicted
             else:
-                work.far_written += staged * stagings * _missed(of_item * chunk / side.depth, l2)
+                work.far_written += (
+                    staged * stagings * _missed(of_item * segments * chunk / side.depth, l2)
+                )
             work.at_once += (work.far_read - before) * number * is_hurried
 
     def _reread(
@@ -382,16 +270,73 @@ class Model:
         work.written_runs += cold * self.matrices * lines * (pieces - 1)
         if self.direct and not blocks.split:
             return
-        rows = self.matrices * lines * (counts[0] if self.turned else counts[1])
-        vectors = rows + elements * 4 / self.target.vector_bytes
-        work.finished_rows += rows
-        work.finishing += vectors * (problem.expression.cost + 2)
-        work.turning += vectors * 8 * (self.turned and not method.inner)
+        _evaluate(work, problem, method, self.turned, counts[not self.turned], self.target)
         if problem.fold and problem.fold.kind == "best":
             length = self.m * self.n // lines
             work.finishing += self.matrices * lines * selection_cycles(problem.fold.size, length)
         if blocks.split:
             work.far_staged += 2 * self._segments(blocks) * elements * method.dot.accumulator.size
+
+
+def least_cycles(
+    problem: Problem, methods: Sequence[Method], turned: bool, direct: bool, target: Target
+) -> float:
+    """What these methods take with any blocks. It is quicker to find than a `Model`'s estimate."""
+    work = Work(items=1, calls=2)
+    for product, method in zip(problem.products, methods, strict=True):
+        _multiply(work, problem, product, method, True, target)
+        for stage, lines in zip(method.stages, problem.shape[-2:], strict=True):
+            if is_turning(stage):
+                work.turning += staging_cycles(stage, lines, product.depth)
+            elif stage:
+                work.copying += staging_cycles(stage, lines, product.depth)
+    if not direct:
+        _evaluate(work, problem, methods[0], turned, 1, target)
+    return work.cycles
+
+
+def _multiply(
+    work: Work, problem: Problem, product: Product, method: Method, is_wide: bool, target: Target
+) -> tuple[int, int, int]:
+    """Count the dot kernel's instructions, and give the tiles down, across and along k."""
+    m, n, matrices, dot = problem.rows, problem.columns, problem.matrices, method.dot
+    depth, lanes = max(product.depth, 1), target.lanes(dot.accumulator)
+    passes, chunks = ceil_div(m, method.tile_rows), ceil_div(depth, method.chunk)
+    panels = ceil_div(n, method.tile_columns * (method.span if is_wide else 1))
+    if method.inner:
+        vectors, steps = n, chunks * ceil_div(min(method.chunk, depth), lanes * dot.depth)
+        work.joins += matrices * m * n * chunks
+    else:
+        vectors, steps = ceil_div(n, lanes), ceil_div(depth, dot.depth)
+        work.sums += matrices * m * vectors * chunks
+        if n % lanes and not target.isa.masks_stores:
+            work.edges += matrices * m * chunks
+    work.tiles += matrices * passes * panels * chunks
+
+    steps *= matrices
+    lhs_loads, rhs_loads = steps * m * panels, steps * vectors * passes
+    arithmetic = steps * vectors * m * dot.cycles + rhs_loads * widening_cycles(method, target)
+    work.dots += max(arithmetic, lhs_loads + rhs_loads, steps * _BUSY * passes * panels)
+    work.loads += lhs_loads + rhs_loads
+    straddling = target.vector_bytes / CACHE_LINE
+    if not (method.stage_rhs or product.rhs.layout):
+        work.loose_loads += rhs_loads * straddling * min(method.rhs.element.size / dot.rhs.size, 1)
+    if method.inner and not method.stage_lhs:
+        work.loose_loads += lhs_loads * straddling
+    elif not method.stage_lhs and abs(product.lhs.depth_stride) > product.lhs.element.size:
+        work.spaced_loads += lhs_loads
+    return passes, panels, chunks
+
+
+def _evaluate(
+    work: Work, problem: Problem, method: Method, turned: bool, pieces: int, target: Target
+) -> None:
+    """Count the finish's instructions, if each of its rows comes in so many pieces."""
+    rows = problem.matrices * (problem.columns if turned else problem.rows) * pieces
+    vectors = rows + math.prod(problem.shape) * 4 / target.vector_bytes
+    work.finished_rows += rows
+    work.finishing += vectors * (problem.expression.cost + 2)
+    work.turning += vectors * 8 * (turned and not method.inner)
 
 
 def _missed(footprint: float, cache: int) -> float:

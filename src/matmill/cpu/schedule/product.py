@@ -1,7 +1,5 @@
 """The plan for a whole problem: its orientation, methods, blocks and finish."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -9,26 +7,12 @@ from matmill.cpu.kernels.column_totals import ColumnTotals
 from matmill.cpu.kernels.finish import Finish
 from matmill.cpu.kernels.row_totals import RowTotals
 from matmill.cpu.kernels.selector import Selector
-from matmill.cpu.schedule.blocking import LONGEST_ITEM, Blocking, Cutter, elementwise_blocks
-from matmill.cpu.schedule.cost import PRICES, Model
-from matmill.cpu.schedule.folding import fold_blocks, selection_cycles
-from matmill.cpu.schedule.method import Method, methods_for
+from matmill.cpu.schedule.blocking import Blocking
+from matmill.cpu.schedule.method import Method
 from matmill.cpu.schedule.problem import Problem, View
-from matmill.cpu.schedule.tasks import TASKS_PER_THREAD, threads_for
 from matmill.formats.strided import Strided
 from matmill.layout.axes import ceil_div
-from matmill.targets.host import Caches
 from matmill.targets.target import Target
-
-_BYTES_PER_CYCLE = 16
-_CYCLES_PER_MATRIX = 40
-#: In cycles: an item of many tiny matrices.
-_STACK = 4_000
-#: Up to so many threads, each stages what it needs, and a call takes no memory for that.
-_FEW_THREADS = 2
-#: With more, an operand that would be staged more often than this is always shared. They compete
-#: for the memory's bandwidth, which no price that was fitted on a few cores shows.
-_MOST_STAGINGS = 2
 
 AnyFinish: TypeAlias = Finish | RowTotals | ColumnTotals | Selector
 
@@ -64,177 +48,6 @@ class Plan:
             return 1
         axis = self.problem.fold.axis
         return ceil_div(self.problem.shape[axis], self.blocks.strip * self.blocks[:2][axis])
-
-
-def plan_product(problem: Problem, target: Target, caches: Caches, thread_limit: int) -> Plan:
-    """Decide how to compute `problem`, whose result is not empty.
-
-    The methods are those that are best on one thread, so that no bit depends on the threads.
-    """
-    if not problem.products:
-        return _elementwise(problem.simplified(), target, caches, thread_limit)
-    best, least = None, math.inf
-    for candidate in sorted(candidates(problem, target, caches), key=lambda x: x.floor):
-        if candidate.floor < least and (cycles := candidate.alone()[0]) < least:
-            best, least = candidate, cycles
-    assert best
-    base = best.alone()[1]
-    threads = threads_for(least, thread_limit)
-    blocks = min(best.blockings(base, least, threads), key=lambda x: best.duration(x, threads))
-    return best.plan(blocks, least, thread_limit)
-
-
-def candidates(problem: Problem, target: Target, caches: Caches) -> Iterator["Candidate"]:
-    if packed := [p for p in problem.products if p.lhs.layout or p.rhs.layout]:
-        orientations = [packed[0].rhs.layout is None]
-    else:
-        orientations = [False] if problem.fold and problem.fold.kind == "rows" else [False, True]
-    for transposed in orientations:
-        turned = (problem.transposed() if transposed else problem).simplified()
-        m, n = turned.rows, turned.columns
-        choices = [methods_for(product, m, n, target, caches) for product in turned.products]
-        # Products of one job have the same shape, and mostly the same candidates.
-        for number in range(max(map(len, choices))):
-            methods = tuple(x[min(number, len(x) - 1)] for x in choices)
-            yield Candidate(turned, transposed, methods, target, caches)
-
-
-class Candidate:
-    """An orientation and a method for each product. Its blocks are still open."""
-
-    def __init__(
-        self,
-        problem: Problem,
-        transposed: bool,
-        methods: tuple[Method, ...],
-        target: Target,
-        caches: Caches,
-    ) -> None:
-        self.problem, self.transposed, self.methods = problem, transposed, methods
-        self.target, self.caches = target, caches
-        m, n = problem.rows, problem.columns
-        self.direct = len(methods) == 1 and _stores_directly(problem, methods[0])
-        *_, row_stride, column_stride = map(abs, problem.outputs[0].strides)
-        self.turned = not self.direct and m > 1 and (n == 1 or row_stride < column_stride)
-        if problem.fold:
-            self.turned = problem.fold.axis == -2
-        self.stacked = self.direct and problem.matrices > 1 and _is_one_tile(problem, methods[0])
-        self.model = Model(problem, methods, self.turned, self.direct, target, caches)
-        self.cutter = Cutter(problem, methods)
-        #: No blocks make it cheaper than this.
-        self.floor = self.model.floor()
-        self._alone: tuple[float, Blocking] | None = None
-
-    def alone(self) -> tuple[float, Blocking]:
-        """The cycles on one thread, and the blocks for that."""
-        if self._alone is None:
-            self._alone = min((self.duration(x, 1), x) for x in self.bases())
-        return self._alone
-
-    def bases(self) -> list[Blocking]:
-        bases = self.cutter.for_one_thread(self.caches)
-        return bases[:1] if self.stacked else bases
-
-    def duration(self, blocks: Blocking, threads: int) -> float:
-        if not self.stacked:
-            return self.model.duration(blocks, threads)
-        work = self.model.work(blocks)
-        return work.cycles - work.items * PRICES.items - work.calls * PRICES.calls
-
-    def blockings(self, base: Blocking, cycles: float, threads: int) -> list[Blocking]:
-        """The candidates for so many threads, from blocks for one."""
-        fewest = math.ceil(cycles / LONGEST_ITEM)
-        if self.problem.fold:
-            threads = 1  # `fold_blocks` shares the work.
-        if self.stacked or fewest == threads == 1:
-            return [base]
-        counts = (threads, 4 * threads, TASKS_PER_THREAD * threads) if threads > 1 else (1,)
-        thinner = dict.fromkeys(
-            blocks
-            for count in dict.fromkeys(max(count, fewest) for count in counts)
-            for blocks in self.cutter.thinner(base, count, threads)
-            if threads > 1 or not blocks.split
-        )
-        return [shared for blocks in thinner for shared in self._shared(blocks, threads)]
-
-    def plan(self, blocks: Blocking, cycles: float, thread_limit: int) -> Plan:
-        problem, threads = self.problem, threads_for(cycles, thread_limit)
-        if self.stacked:
-            matrices = min(max(1, int(_STACK * problem.matrices / cycles)), problem.shape[-3])
-            blocks = Blocking(problem.rows * matrices, self.methods[0].tile_columns)
-        elif problem.fold:
-            blocks = fold_blocks(problem, self.methods, blocks, threads, cycles, self.caches)
-        is_direct = self.direct and not blocks.split
-        finish = None if is_direct else finish_for(problem, self.turned, self.target)
-        decisions = (self.methods, blocks, finish, self.turned, self.stacked)
-        return Plan(
-            self.target, problem, self.transposed, *decisions, thread_limit, threads, cycles
-        )
-
-    def _shared(self, blocks: Blocking, threads: int) -> Iterator[Blocking]:
-        """`blocks`, with each choice of what is staged once for all threads."""
-
-        def choices(side: int) -> tuple[bool, ...]:
-            if threads <= _FEW_THREADS or not self.model.can_share(side, threads):
-                return (False,)
-            stagings = self.model.stagings(blocks, side, threads)
-            return (
-                (False,)
-                if stagings <= 1
-                else (True,)
-                if stagings > _MOST_STAGINGS
-                else (False, True)
-            )
-
-        for lhs in choices(0):
-            for rhs in choices(1):
-                yield blocks._replace(shares=(lhs, rhs))
-
-
-def _elementwise(problem: Problem, target: Target, caches: Caches, thread_limit: int) -> Plan:
-    m, n, fold = problem.rows, problem.columns, problem.fold
-    moved = m * n * sum(view.element.size for view in (*problem.operands, *problem.outputs))
-    cycles = moved / _BYTES_PER_CYCLE + _CYCLES_PER_MATRIX
-    cycles += m * (1 + n * 4 // target.vector_bytes) * problem.expression.cost
-    if fold and fold.kind == "best":
-        cycles += m * selection_cycles(fold.size, n)
-    cycles *= problem.matrices
-    threads, blocks = threads_for(cycles, thread_limit), elementwise_blocks(problem)
-    if fold:
-        blocks = fold_blocks(problem, (), blocks, threads, cycles, caches)
-    decisions = ((), blocks, finish_for(problem, False, target), False, False)
-    return Plan(target, problem, False, *decisions, thread_limit, threads, cycles)
-
-
-def _stores_directly(problem: Problem, method: Method) -> bool:
-    """Whether the result is the sums as they are, or plus one array like them."""
-    product, expression = problem.products[0], problem.expression
-    operations = [term.name for term in expression.terms]
-    addends = len(problem.operands) + len(problem.surveys)
-    if len(problem.outputs) > 1 or addends != (len(operations) > 1) or product.lhs.quantizes:
-        return False
-    if addends and method.segment < product.depth:
-        return False  # The kernel has one addend, and the earlier segments need it.
-    if operations not in (["input"], ["input", "input", "add"]):
-        return False
-    if len(operations) == 3 and (sorted(expression.terms[2].arguments), *expression.results) != (
-        [0, 1],
-        2,
-    ):
-        return False
-
-    def suits(view: View, *other_strides: int) -> bool:
-        dense = view.strides[-1] in (view.element.size, *other_strides)
-        dense |= method.inner or problem.columns == 1
-        return view.element == product.accumulator and dense and not view.swapped
-
-    return suits(problem.outputs[0]) and all(suits(view, 0) for view in problem.operands)
-
-
-def _is_one_tile(problem: Problem, method: Method) -> bool:
-    staged = method.stage_lhs or method.stage_rhs or problem.surveys
-    whole = problem.products[0].depth <= method.chunk and problem.columns <= method.tile_columns
-    return not staged and whole and problem.rows == method.tile_rows
 
 
 def finish_for(problem: Problem, turned: bool, target: Target) -> AnyFinish:

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from matmill.cpu.schedule.blocking import Blocking, Cutter
-from matmill.cpu.schedule.cost import PRICES
 from matmill.cpu.schedule.problem import View
 from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.tasks import threads_for
+from matmill.cpu.schedule.work import PRICES
 from matmill.layout.axes import CACHE_LINE, ceil_div, compact_strides, round_up
 
 

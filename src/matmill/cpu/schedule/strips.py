@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
+from matmill.cpu.schedule.planner import plan_product
 from matmill.cpu.schedule.problem import Problem, View
-from matmill.cpu.schedule.product import Plan, finish_for, plan_product
+from matmill.cpu.schedule.product import Plan, finish_for
 from matmill.expr.expression import ExpressionBuilder
 from matmill.expr.folds import BEST_INDEX, BEST_VALUE
 from matmill.jit.types import i64

@@ -1,0 +1,82 @@
+"""What the cost model counts, and the price of each count.
+
+A *cycle*, here and in all plans, is the time of one vector multiply-add in a large product.
+The prices come from `python -m benchmarks.planner --fit`.
+"""
+
+import operator
+from dataclasses import dataclass
+
+
+@dataclass
+class Work:
+    """Counts for a whole problem. *Far* bytes come from beyond the L2 cache."""
+
+    #: In the dot kernel: cycles of its busiest ports, and loads.
+    dots: float = 0
+    loads: float = 0
+    #: The loads that may straddle two cache lines, and those of an lhs with gaps along k.
+    loose_loads: float = 0
+    spaced_loads: float = 0
+    #: After each chunk: tiles, their vectors, those stored in pieces, and sums across lanes.
+    tiles: float = 0
+    sums: float = 0
+    edges: float = 0
+    joins: float = 0
+    #: In the driver.
+    calls: float = 0
+    items: float = 0
+    #: Instructions of the stage kernels, without and with a transposition, and of the finish.
+    copying: float = 0
+    turning: float = 0
+    finishing: float = 0
+    finished_rows: float = 0
+    #: Bytes that the dot kernel reads from the L2 cache, and those that it finds in short runs.
+    near_lhs: float = 0
+    near_rhs: float = 0
+    near_strided: float = 0
+    #: Far bytes: for a stage kernel, for the dot kernel, and of the result.
+    far_staged: float = 0
+    far_read: float = 0
+    far_written: float = 0
+    #: Of `far_read`, what the arithmetic is too short to hide.
+    awaited: float = 0
+    #: Also of it: rhs, where a block's first row of tiles must bring it all.
+    at_once: float = 0
+    #: The runs in which those three lie. The prefetcher starts anew with each.
+    staged_runs: float = 0
+    read_runs: float = 0
+    written_runs: float = 0
+
+    @property
+    def cycles(self) -> float:
+        return float(sum(map(operator.mul, vars(self).values(), vars(PRICES).values())))
+
+
+PRICES = Work(
+    dots=0.79,
+    loads=0.43,
+    loose_loads=1.7,
+    spaced_loads=0.46,
+    tiles=15,
+    sums=6.1,
+    edges=7,
+    joins=5.3,
+    calls=130,
+    items=320,
+    copying=2.7,
+    turning=1.7,
+    finishing=1.8,
+    finished_rows=3.9,
+    near_lhs=0.018,
+    near_rhs=0.0021,
+    near_strided=0.027,
+    far_staged=0.25,
+    far_read=0.08,
+    far_written=0.3,
+    awaited=0.076,
+    at_once=0.12,
+    staged_runs=71,
+    read_runs=57,
+    written_runs=27,
+)
