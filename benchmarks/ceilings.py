@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,13 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from matmill.cpu.kernels import matrix_unit
 from matmill.cpu.runtime.memory import aligned_bytes
 from matmill.jit.compiler import address_of
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.types import i64, pointer, u32
+from matmill.jit.types import i8, i64, pointer, u32
+from matmill.jit.values import Value
 from matmill.targets import selection, x86
 from matmill.targets.target import Dot, Target
 
@@ -48,6 +51,9 @@ class Loop(NamedTuple):
             fn.variable((memory + i * width).load(type))
             for i in range(_CHAINS if dot else _STREAMS)
         ]
+        if dot in self.target.matrix_dots:
+            self._on_matrix_unit(fn, repeats)
+            return
         with fn.loop(repeats):
             if dot:
                 w = memory.load(type, volatile=True).bitcast(dot.rhs)
@@ -64,6 +70,12 @@ class Loop(NamedTuple):
                         total.value |= (memory + (part * stream + offset)).load(type, volatile=True)
         for i, total in enumerate(sums):
             (memory + i * width).store(total.value)
+
+    def _on_matrix_unit(self, fn: Function, repeats: Value) -> None:
+        name = f"x86.{self.target.matrix_dots[self.dot]}"
+        with matrix_unit.configured(fn, [matrix_unit.HEIGHT] * 8), fn.loop(repeats):
+            for chain in range(_CHAINS):
+                fn.intrinsic(name, None, *(fn.constant(i8, x) for x in (chain % 6, 6, 7)))
 
 
 def _best_seconds(dot: Dot | None, size: int, repeats: int, threads: int) -> float:
@@ -89,8 +101,10 @@ def _best_seconds(dot: Dot | None, size: int, repeats: int, threads: int) -> flo
 
 def multiply_adds_per_second(dot: Dot, threads: int) -> float:
     """The best rate so far. It is measured again each time, since neighbours come and go."""
-    repeats = 1_000_000
-    work = threads * repeats * _CHAINS * selection.current().lanes(dot.accumulator) * dot.depth
+    target = selection.current()
+    vectors = matrix_unit.HEIGHT**2 if dot in target.matrix_dots else 1
+    repeats = 1_000_000 // math.isqrt(vectors)
+    work = threads * repeats * _CHAINS * vectors * target.lanes(dot.accumulator) * dot.depth
     rate = work / _best_seconds(dot, 0, repeats, threads)
     _peaks[dot, threads] = max(rate, _peaks.get((dot, threads), 0))
     return _peaks[dot, threads]

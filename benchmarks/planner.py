@@ -25,7 +25,10 @@ from matmill.lower.actions import this_machine
 from matmill.targets import host, selection
 
 CLOSE, BAR = 1.05, 0.9
-KINDS = ("float32", "float32", "float64", "float16", "int8", "packed f32", "packed int8")
+KINDS = (
+    *("float32", "float32", "float64", "float16", "bfloat16", "int8"),
+    *("packed f32", "packed int8"),
+)
 #: A plan that is thought to take this many times as long as the chosen one is not timed.
 _HOPELESS = 2
 #: In a whole tile. Prices are scaled so that a multiply-add, with these, takes one cycle.

@@ -55,12 +55,15 @@ def distinct(key):
     )
 
 
+def dots_of(target, are_float):
+    dots = (dot for dot in target.dots if dot.accumulator.is_float == are_float)
+    return tuple((dot, dot in target.matrix_dots) for dot in dots)
+
+
 # Each runs a test once on every target that could generate different code for it.
 target = fixture_for(selection.TARGETS)
-float_target = fixture_for(distinct(lambda t: tuple(d for d in t.dots if d.accumulator.is_float)))
-integer_target = fixture_for(
-    distinct(lambda t: tuple(d for d in t.dots if d.accumulator.is_integer))
-)
+float_target = fixture_for(distinct(lambda t: dots_of(t, are_float=True)))
+integer_target = fixture_for(distinct(lambda t: dots_of(t, are_float=False)))
 vector_target = fixture_for(distinct(lambda t: None))
 
 

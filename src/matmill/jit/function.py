@@ -54,10 +54,10 @@ class Function(Emitter):
         pairs = zip(function.args, signature.parameters, strict=True)
         self.arguments = [Value(self, argument, type) for argument, type in pairs]
 
-    def stack(self, size: int) -> Value:
+    def stack(self, size: int, align: int = 16) -> Value:
         """The address of `size` bytes that last until the function returns."""
         slot = self._entry.alloca(ir.ArrayType(llvm_type(i8), max(size, 1)))
-        slot.type, slot.align = llvm_type(pointer), 16
+        slot.type, slot.align = llvm_type(pointer), align
         return Value(self, slot, pointer)
 
     def variable(self, initial: Operand) -> Variable:

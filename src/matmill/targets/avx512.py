@@ -1,5 +1,7 @@
 """x86 since Skylake-SP and Zen 4."""
 
+from dataclasses import replace
+
 from matmill.jit.isa import Isa
 from matmill.jit.types import bf16, f32, native_bf16
 from matmill.jit.values import Value
@@ -30,4 +32,9 @@ AVX512_BF16 = AVX512_VNNI.extended(
     name="avx512-bf16",
     features=["avx512bf16"],
     dots=[Dot("vdpbf16ps", lhs=bf16, rhs=bf16, accumulator=f32, depth=2, emit=_dpbf16ps)],
+)
+
+AMX = replace(
+    AVX512_BF16.extended("amx", ["amx-tile", "amx-int8", "amx-bf16"], dots=()),
+    matrix_dots=dict(zip(AVX512_BF16.dots, ("tdpbf16ps", "tdpbsud", "tdpbusd"), strict=False)),
 )

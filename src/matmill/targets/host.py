@@ -18,6 +18,8 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 #: LLVM does not report these. For Linux, an auxiliary vector's entry and bit; for macOS, a name.
 _ARM_FEATURES = {"dotprod": (16, 20, "FEAT_DotProd"), "i8mm": (26, 13, "FEAT_I8MM")}
+#: The numbers of arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA.
+_REQUEST_FOR_TILES = tuple(map(ctypes.c_long, (158, 0x1023, 18)))
 
 
 class Caches(NamedTuple):
@@ -40,7 +42,8 @@ def features() -> frozenset[str]:
     if HOST_ARCH == "aarch64":
         return frozenset({"neon", *filter(_arm_has, _ARM_FEATURES)})
     if HOST_ARCH == "x86_64":
-        return host_cpu_features()
+        found = host_cpu_features()
+        return found if "amx-tile" in found and _may_use_tiles() else found - {"amx-tile"}
     return frozenset()
 
 
@@ -86,6 +89,11 @@ def cgroup_quotas(root: Path, memberships: str) -> list[int]:
             if numbers := re.fullmatch(r"(\d+) (\d+)", limit):
                 quotas.append(math.ceil(int(numbers[1]) / int(numbers[2])))
     return quotas
+
+
+def _may_use_tiles() -> bool:
+    """Linux gives a process the matrix unit's registers only on request, and may refuse."""
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*_REQUEST_FOR_TILES)
 
 
 def _arm_has(feature: str) -> bool:

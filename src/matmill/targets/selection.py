@@ -6,14 +6,14 @@ from functools import cache
 from matmill.jit.compiler import HOST_ARCH
 from matmill.targets import host
 from matmill.targets.avx2 import AVX2, AVX2_VNNI
-from matmill.targets.avx512 import AVX512, AVX512_BF16, AVX512_VNNI
+from matmill.targets.avx512 import AMX, AVX512, AVX512_BF16, AVX512_VNNI
 from matmill.targets.neon import NEON, NEON_DOTPROD, NEON_I8MM
 from matmill.targets.portable import PORTABLE
 from matmill.targets.target import Target
 
 #: Every target, the best first.
 TARGETS = (
-    *(AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2),
+    *(AMX, AVX512_BF16, AVX512_VNNI, AVX512, AVX2_VNNI, AVX2),
     *(NEON_I8MM, NEON_DOTPROD, NEON),
     PORTABLE,
 )

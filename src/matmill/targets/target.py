@@ -1,7 +1,7 @@
 """What the kernel generators and the planner need to know of an instruction set."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from matmill.jit.isa import Isa
@@ -75,6 +75,8 @@ class Target:
     code_dots: tuple[Dot, ...]
     #: A dot that beats `dots` on rows of int8 that `kernels.tamed` has prepared.
     tame_dot: Dot | None = None
+    #: For some of `dots`, the instruction of a matrix unit that takes the same operands.
+    matrix_dots: Mapping[Dot, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return self.name

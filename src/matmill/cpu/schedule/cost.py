@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from matmill.cpu.kernels.matrix_unit import HEIGHT, WIDTH, abreast
 from matmill.cpu.schedule.blocking import SHARE, Blocking, distinct_matrices
 from matmill.cpu.schedule.folding import selection_cycles
 from matmill.cpu.schedule.method import Method, widening_cycles
@@ -21,6 +22,8 @@ _JOB = 6_000
 _LAG = 0.3
 #: Bytes from beyond L2 that arrive during one cycle of arithmetic.
 _HIDDEN = 1.0
+#: An instruction of the matrix unit takes at least so many cycles.
+_MATRIX_DOT = 32
 #: Enough sums to keep two pipelines with a latency of four cycles busy.
 _BUSY = 8
 #: Rows of an operand that the hardware can prefetch side by side.
@@ -129,10 +132,13 @@ class Model:
             )
             walks = passes * counts[1] if blocks.sideways else panels * counts[0]
             work.calls += self.matrices * chunks * (walks + counts[0] * counts[1])
+            work.setups += self.matrices * chunks * walks * method.on_matrix_unit
             self._fetch(work, method, sides, blocks, (rows, columns), threads, cold)
             self._reread(work, product, method, sides, blocks, (rows, columns))
         self._finish(work, blocks, counts, cold)
-        work.awaited = max(0, work.far_read - _HIDDEN * work.dots)
+        work.awaited = max(
+            0, work.far_read - _HIDDEN * (work.dots + _MATRIX_DOT * work.matrix_dots)
+        )
         return work
 
     def stagings(self, blocks: Blocking, side: int, threads: int) -> float:
@@ -303,6 +309,10 @@ def _multiply(
     depth, lanes = max(product.depth, 1), target.lanes(dot.accumulator)
     passes, chunks = ceil_div(m, method.tile_rows), ceil_div(depth, method.chunk)
     panels = ceil_div(n, method.tile_columns * (method.span if is_wide else 1))
+    work.tiles += matrices * passes * panels * chunks
+    if method.on_matrix_unit:
+        _multiply_matrices(work, problem, product, method, ceil_div(n, lanes))
+        return passes, panels, chunks
     if method.inner:
         vectors, steps = n, chunks * ceil_div(min(method.chunk, depth), lanes * dot.depth)
         work.joins += matrices * m * n * chunks
@@ -311,7 +321,6 @@ def _multiply(
         work.sums += matrices * m * vectors * chunks
         if n % lanes and not target.isa.masks_stores:
             work.edges += matrices * m * chunks
-    work.tiles += matrices * passes * panels * chunks
 
     steps *= matrices
     lhs_loads, rhs_loads = steps * m * panels, steps * vectors * passes
@@ -326,6 +335,20 @@ def _multiply(
     elif not method.stage_lhs and abs(product.lhs.depth_stride) > product.lhs.element.size:
         work.spaced_loads += lhs_loads
     return passes, panels, chunks
+
+
+def _multiply_matrices(
+    work: Work, problem: Problem, product: Product, method: Method, vectors: int
+) -> None:
+    """The same for the matrix unit."""
+    m, matrices, size = problem.rows, problem.matrices, product.depth * method.dot.lhs.size
+    steps, passes = matrices * ceil_div(size, WIDTH), ceil_div(m, method.tile_rows)
+    parts = ceil_div(vectors, abreast(method.tile_rows))
+    work.matrix_dots += steps * ceil_div(m, HEIGHT) * vectors
+    work.matrix_loads += steps * (HEIGHT * vectors * passes + m * parts)
+    work.loose_rows += steps * m * parts * (not method.stage_lhs)
+    work.rests += matrices * passes * parts * (size % WIDTH > 0)
+    work.sums += matrices * m * vectors * ceil_div(product.depth, method.chunk)
 
 
 def _evaluate(

@@ -2,6 +2,7 @@
 
 import math
 
+from matmill.cpu.kernels import matrix_unit
 from matmill.cpu.kernels.block_dot import BlockDot
 from matmill.cpu.kernels.inner import InnerDot
 from matmill.cpu.kernels.outer import OuterDot
@@ -63,6 +64,11 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
     vectors = ceil_div(columns, lanes)
     if isinstance(method.rhs, Blocks):
         return BlockDot(plan.target, method.dot, method.rhs, rows, vectors, columns % lanes == 0)
+
+    if method.on_matrix_unit:
+        lines = ceil_div(matrix_unit.HEIGHT, _passes(plan, number)) * _prefetches(plan, number)
+        whole = columns % lanes == 0
+        return matrix_unit.MatrixDot(plan.target, method.dot, rows, vectors, whole, lines)
 
     plain = not (method.stage_rhs or product.rhs.layout)
     outer = OuterDot(

@@ -7,6 +7,7 @@ all there is to the promise of the same bits. No method depends on the number of
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from matmill.cpu.kernels import matrix_unit
 from matmill.cpu.kernels.block_dot import coded_rows
 from matmill.cpu.kernels.block_stage import Decode, QuantizeGroups
 from matmill.cpu.kernels.stage import Stage
@@ -42,6 +43,8 @@ _SUMS_SHARE = 1 / 32
 _MOST_SEGMENTS = 64
 #: A tile stores its sums after each segment, which takes about 2% of so many steps.
 _SEGMENT_STEPS = 384
+#: A shorter sum does not pay for setting up the matrix unit.
+_SHORTEST_ON_MATRIX_UNIT = 16
 
 
 class Method(NamedTuple):
@@ -60,6 +63,8 @@ class Method(NamedTuple):
     streams: bool = False
     #: How many panels a tile covers where there are that many.
     span: int = 1
+    #: Whether the matrix unit multiplies, and not the vector unit.
+    on_matrix_unit: bool = False
 
     @property
     def lhs_bytes(self) -> int:
@@ -89,7 +94,11 @@ def methods_for(product: Product, m: int, n: int, target: Target, caches: Caches
         return _tamed(product, m, n, tame, target, caches)
     methods: list[Method] = []
     if product.rhs.in_panels or not layout:
-        methods += _outer(product, m, n, target.dot(lhs, rhs, product.accumulator), target, caches)
+        dot = target.dot(lhs, rhs, product.accumulator)
+        if dot in target.matrix_dots and product.depth >= _SHORTEST_ON_MATRIX_UNIT:
+            methods += _on_matrix_unit(product, m, n, dot, target)
+        if not (methods and layout and dot.accumulator.is_float):  # The units round differently.
+            methods += _outer(product, m, n, dot, target, caches)
     if not product.rhs.in_panels:
         dot = target.dot(lhs, rhs, product.accumulator, matrix=False)
         methods.append(_inner(product, m, n, dot, target))
@@ -134,6 +143,21 @@ def _outer(
                 is_streamed = is_large and not (stage_rhs or rhs.layout) and chunk <= _STREAMS[0]
                 stages = stage_lhs, stage_rhs
                 yield Method(dot, False, *tile, *stages, chunk, segment, is_streamed, span)
+
+
+def _on_matrix_unit(product: Product, m: int, n: int, dot: Dot, target: Target) -> Iterator[Method]:
+    rhs, longest = product.rhs, _PACKED_CHUNK // dot.lhs.size
+    unit = matrix_unit.WIDTH // dot.lhs.size
+    if rhs.layout:
+        cut = _packed_cut(product.depth, longest, n, unit)
+    else:
+        cut = _cut(product, m, n, longest, unit, unit)
+    layout, stage_rhs = list(_ways_to_read_rhs(product, n, dot, target))[-1]
+    tile = (min(m, 2 * matrix_unit.HEIGHT), layout, layout.width)
+    # A row that starts within a cache line takes twice as long to load.
+    staged = plan_stage(product.lhs, product.lhs.view.strides[-2], Panels(dot.lhs, 1), target)
+    for stage_lhs in dict.fromkeys((*_ways_to_read_lhs(product, dot, layout, target), staged)):
+        yield Method(dot, False, *tile, stage_lhs, stage_rhs, *cut, on_matrix_unit=True)
 
 
 def _ways_to_read_rhs(
@@ -243,13 +267,15 @@ def _packed_cut(depth: int, longest: int, n: int, unit: int = 16) -> tuple[int, 
     return _in_segments(depth, segments, longest, unit)
 
 
-def _cut(product: Product, m: int, n: int, longest: int, step: int) -> tuple[int, int]:
+def _cut(
+    product: Product, m: int, n: int, longest: int, step: int, unit: int = 16
+) -> tuple[int, int]:
     """The same for a plain rhs, of which a step takes so many k."""
     depth, size = product.depth, product.accumulator.size
     operands = depth * (m * product.lhs.element.size + n * product.rhs.element.size)
     shortest = min(8 * longest, _SEGMENT_STEPS * step)
     segments = min(_MOST_SEGMENTS, depth // shortest, int(_SUMS_SHARE * operands / (m * n * size)))
-    return _in_segments(depth, segments, longest, min(longest, 16))
+    return _in_segments(depth, segments, longest, min(longest, unit))
 
 
 def _in_segments(depth: int, segments: int, longest: int, unit: int) -> tuple[int, int]:

@@ -53,8 +53,9 @@ def facts(plan: AnyPlan) -> list[tuple[str, str]]:
         segments = ceil_div(max(product.depth, 1), method.segment)
         cuts = f"chunks of {method.chunk}" + (f" in {segments} segments" if segments > 1 else "")
         lanes = "along k" if method.inner else "across columns"
+        dot = plan.target.matrix_dots[method.dot] if method.on_matrix_unit else method.dot
         rows += [
-            ("product", f"k = {product.depth} in {cuts}, by {method.dot}"),
+            ("product", f"k = {product.depth} in {cuts}, by {dot}"),
             ("  tile", f"{method.tile_rows} x {method.tile_columns * method.span}, lanes {lanes}"),
             *((f"  {name}", source) for name, source in zip(sides, sources, strict=True)),
         ]

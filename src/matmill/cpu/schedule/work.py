@@ -18,6 +18,13 @@ class Work:
     #: The loads that may straddle two cache lines, and those of an lhs with gaps along k.
     loose_loads: float = 0
     spaced_loads: float = 0
+    #: On the matrix unit: instructions, rows loaded, those of them that may straddle two cache
+    #: lines, ends of k that must be copied, and calls, each of which sets it up.
+    matrix_dots: float = 0
+    matrix_loads: float = 0
+    loose_rows: float = 0
+    rests: float = 0
+    setups: float = 0
     #: After each chunk: tiles, their vectors, those stored in pieces, and sums across lanes.
     tiles: float = 0
     sums: float = 0
@@ -58,6 +65,11 @@ PRICES = Work(
     loads=0.43,
     loose_loads=1.7,
     spaced_loads=0.46,
+    matrix_dots=40,
+    matrix_loads=2.5,
+    loose_rows=2.5,
+    rests=400,
+    setups=600,
     tiles=15,
     sums=6.1,
     edges=7,
