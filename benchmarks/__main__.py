@@ -71,10 +71,10 @@ def report(cases: Iterable[Case], threads: int, rounds: int) -> list[Result]:
         wrong = wrong_results(case)
         if OURS in wrong:
             raise SystemExit(f"{case.name}: matmill's error is {wrong[OURS]:.2g}")
-        times = race(case.contestants, rounds, wrong)
-        ours = times.pop(OURS)
+        times = race(case.contestants | case.copies, rounds, {*wrong, *case.copies})
+        ours, copies = times.pop(OURS), [times.pop(name) for name in case.copies]
         peer = min(times.keys() - wrong.keys(), key=times.__getitem__)
-        floor, ceiling = least_seconds(case, threads, rounds)
+        floor, ceiling = (min(copies), "a copy") if copies else least_seconds(case, threads)
         results.append(Result(case.name, times[peer] / ours, floor / ours))
         others = "".join(
             f"; {name} is wrong by {error:.0e} in {times[name] * 1e6:.1f} us"
@@ -88,10 +88,8 @@ def report(cases: Iterable[Case], threads: int, rounds: int) -> list[Result]:
     return results
 
 
-def least_seconds(case: Case, threads: int, rounds: int) -> tuple[float, str]:
+def least_seconds(case: Case, threads: int) -> tuple[float, str]:
     """The time that the hardware allows, and what sets it."""
-    if case.copies:
-        return min(race(case.copies, rounds).values()), "a copy"
     peak = case.multiply_adds / ceilings.multiply_adds_per_second(case.dot, threads)
     return max((peak, "peak"), (ceilings.seconds_to_read(case.nbytes, threads), "memory"))
 

@@ -4,19 +4,18 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+import matmill as mm
 from matmill.arguments import as_array
 from matmill.targets import host
 from matmill.targets.target import Dot
 
 OURS = "matmill"
-# Spinning workers slow whoever runs next.
-PAUSE = 0.1
-SAMPLE = 0.04
+SAMPLE = 0.02
 
 Contestant = Callable[[], Any]
 
@@ -33,7 +32,7 @@ class Case:
     multiply_adds: int
     nbytes: int
     #: Or else plain copies of the same bytes, the fastest of which is the ceiling.
-    copies: dict[str, Contestant] | None = None
+    copies: dict[str, Contestant] = field(default_factory=dict)
     #: From a result to what is compared with `expected`.
     read: Callable[[np.ndarray], np.ndarray] = np.asarray
 
@@ -46,6 +45,11 @@ def cold_bytes() -> int:
 def is_held_to_avx2() -> bool:
     """Whether this is a run of `make bench-avx2`."""
     return "avx2_only" in os.environ.get("LD_PRELOAD", "")
+
+
+def pause() -> None:
+    """Spinning workers slow whoever runs next. Without any, a long pause only lets speeds drift."""
+    time.sleep(0.1 if mm.get_num_threads() > 1 else 0.002)
 
 
 def wrong_results(case: Case) -> dict[str, float]:
@@ -82,15 +86,18 @@ def sample(run: Contestant, seconds: float = SAMPLE) -> float:
 
 
 def race(
-    contestants: dict[str, Contestant], rounds: int, wrong: Container[str] = ()
+    contestants: dict[str, Contestant], rounds: int, aside: Container[str] = ()
 ) -> dict[str, float]:
-    """Each one's median seconds. A peer that takes twice as long as a right one runs no more."""
+    """Each one's median seconds. One that takes twice as long as a peer runs no more.
+
+    Those that are set `aside` are no peers.
+    """
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
-        right = [t for name, t in times.items() if name != OURS and name not in wrong]
+        right = [t for name, t in times.items() if name != OURS and name not in aside]
         best = min(min(t, default=0) for t in right)
         for name, run in contestants.items():
             if name == OURS or min(times[name], default=0) <= 2 * best:
-                time.sleep(PAUSE)
+                pause()
                 times[name].append(sample(run))
     return {name: statistics.median(t) for name, t in times.items()}

@@ -59,6 +59,6 @@ def _case(name: str, dtype: str, shape: tuple[int, ...], axes: tuple[int, ...]) 
         "PyTorch": lambda: torch_out.copy_(torch_view),
     }
     torch_flat = torch.from_numpy(flat)
-    copies = {"NumPy": lambda: np.copyto(out, flat), "PyTorch": lambda: torch_out.copy_(torch_flat)}
+    copies = {"copyto": lambda: np.copyto(out, flat), "copy_": lambda: torch_out.copy_(torch_flat)}
     title = f"{name}, {x.dtype} {shape if len(shape) < 20 else 'of twos'}"
     return Case(title, contestants, view, 0, None, 0, 0, copies)

@@ -2,14 +2,13 @@
 
 import re
 import statistics
-import time
 
 import numpy as np
 import torch
 
 import matmill as mm
 from benchmarks import peers
-from benchmarks.harness import OURS, PAUSE, sample
+from benchmarks.harness import OURS, pause, sample
 
 TYPES = ("float32", "float64", "bfloat16", "float16", "int8")
 #: Shapes that take turns with each contestant between two pauses.
@@ -48,7 +47,7 @@ def ratios_for(dtype: str, shapes: int, rounds: int, seed: int) -> dict[str, tup
         times = {name: {who: [] for who in contestants} for name, contestants in cases.items()}
         for _ in range(rounds):
             for who in (OURS, "PyTorch", "NumPy"):
-                time.sleep(PAUSE)
+                pause()
                 for name, contestants in cases.items():
                     hopeless = who != OURS and min(times[name].get(who, []), default=0) > 3 * min(
                         times[name][OURS]

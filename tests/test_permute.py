@@ -27,6 +27,8 @@ CASES = [
     ((1100, 5), (1, 0), "deinterleaved"),
     ((3, 41, 53), (1, 2, 0), "interleaved"),
     ((41, 53, 3), (1, 0, 2), "transposed"),
+    ((139, 7, 3), (1, 0, 2), "transposed"),
+    ((2048, 67), (1, 0), "transposed"),
     ((9, 7, 130), (1, 0, 2), "direct"),
     ((40001,), (0,), "direct"),
     ((3, 5, 4, 7, 6, 9), (5, 3, 0, 4, 2, 1), "transposed"),
@@ -34,10 +36,17 @@ CASES = [
 ]
 
 
-@pytest.fixture(params=["near", "far", "streamed"])
+CACHES = {
+    "in L2": host.Caches(l2=1 << 40),
+    "in a quick L3": host.Caches(l2=0, l3=1 << 40, is_l3_quick=True),
+    "in a slow L3": host.Caches(l2=0, l3=1 << 40),
+    "in memory": host.Caches(l2=0, l3=0),
+}
+
+
+@pytest.fixture(params=CACHES)
 def stores(request, monkeypatch, vector_target):
-    l2, l3 = {"near": (1 << 40, 1 << 40), "far": (0, 1 << 40), "streamed": (0, 0)}[request.param]
-    monkeypatch.setattr(host, "caches", lambda: host.Caches(l2=l2, l3=l3))
+    monkeypatch.setattr(host, "caches", lambda: CACHES[request.param])
 
 
 @needs_posix

@@ -29,6 +29,8 @@ class Caches(NamedTuple):
     l2: int = 512 << 10
     #: Shared with other cores.
     l3: int = 16 << 20
+    #: Whether L3 keeps up with a core about as L2 does, with no help from prefetches.
+    is_l3_quick: bool = False
 
 
 def name() -> str:
@@ -61,7 +63,10 @@ def caches() -> Caches:
             and _read(index / "type") != "Instruction"
         ):
             sizes[f"l{level}"] = int(size[:-1]) << 10
-    return Caches(**{level: size for level, size in sizes.items() if size})
+    is_zen = host_cpu_name().startswith(
+        "znver"
+    )  # There few cores share an L3, and lie close to it.
+    return Caches(**{level: size for level, size in sizes.items() if size}, is_l3_quick=is_zen)
 
 
 def cores() -> int:

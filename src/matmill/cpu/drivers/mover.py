@@ -12,7 +12,7 @@ from matmill.jit.atomics import finish_streaming
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
-from matmill.jit.types import Type, f32, u8
+from matmill.jit.types import Type, f32, u8, u32
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import (
     Count,
@@ -67,8 +67,9 @@ class Mover(NamedTuple):
     straight: bool = False
     #: Whether the arrays lie beyond the L2 cache, so that a transposition fetches its next tile.
     prefetches: bool = False
-    #: Squares that one vector spans, along a row.
+    #: Squares that one vector spans, and whether they lie down a column, or else along a row.
     squares: int = 1
+    tall: bool = False
 
     @property
     def isa(self) -> Isa:
@@ -113,19 +114,21 @@ class _Tile:
 
     def fill_transposed(self) -> None:
         fn, spec = self.fn, self.spec
-        side, size, abreast = spec.side, spec.size, max(spec.side * spec.squares, 4)
+        longer = spec.side * spec.squares
+        height, width = (longer, spec.side) if spec.tall else (spec.side, longer)
+        size, abreast = spec.size, max(width, 4)
         rows_each = (self.rows * abreast + self.columns - 1) // self.columns
         with fn.loop(self.columns, step=abreast) as nominal_column:
             if spec.prefetches and not spec.streams:
                 self._prefetch_rows(nominal_column // abreast * rows_each, rows_each)
             column = nominal_column.at_most(self.columns - abreast)
             starts = [self._column(column + i) for i in range(abreast)]
-            with fn.loop(self.rows, step=side) as nominal:
-                row = nominal.at_most(self.rows - side) if side > 1 else nominal
-                for first in range(0, abreast, side * spec.squares):
-                    sources = [x + row * size for x in starts[first:][: side * spec.squares]]
-                    places = [self._target(row + i, column + first) for i in range(side)]
-                    if side == 1:
+            with fn.loop(self.rows, step=height) as nominal:
+                row = nominal.at_most(self.rows - height) if height > 1 else nominal
+                for first in range(0, abreast, width):
+                    sources = [x + row * size for x in starts[first:][:width]]
+                    places = [self._target(row + i, column + first) for i in range(height)]
+                    if spec.side == 1:
                         self._move_item(sources[0], places[0])
                     else:
                         self._move_square(sources, places)
@@ -138,16 +141,15 @@ class _Tile:
     def _move_square(self, sources: list[Value], destinations: list[Value]) -> None:
         side, size, word = self.spec.side, self.spec.size, self.spec.word
         if size & size - 1 == 0:
-            pieces = [x.load(word.vector(side * size // word.size)) for x in sources]
+            down, across = (len(x) * size // word.size for x in (destinations, sources))
+            pieces = [x.load(word.vector(down)) for x in sources]
             columns = [concatenate(pieces[first::side]) for first in range(side)]
-            vectors = transpose(columns, self.spec.squares)
+            rows = transpose(columns, self.spec.squares)
+            firsts = range(0, rows[0].type.lanes, across)
+            vectors = [x.shuffle(range(first, first + across)) for first in firsts for x in rows]
         else:  # Items such as pixels are spread to a power of two, and closed up again.
-            room = 1 << size.bit_length()
-            spread = [i // room * size + min(i % room, size - 1) for i in range(side * room)]
-            closed = [i // size * room + i % size for i in range(side * size)]
-            loaded = [x.load(u8.vector(side * size)).shuffle(spread) for x in sources]
-            turned = transpose([x.bitcast(Type("uint", 8 * room)) for x in loaded])
-            vectors = [x.bitcast(u8).shuffle(closed) for x in turned]
+            loaded = [_spread(x.load(u32.vector(side * size // 4)), size) for x in sources]
+            vectors = [_closed(x, size) for x in transpose(loaded)]
         for destination, vector in zip(destinations, vectors, strict=True):
             destination.store(vector)
 
@@ -262,3 +264,21 @@ class _Tile:
 
     def _cell(self, row: Operand, column: Operand) -> Value:
         return self.buffer + (self.pitch * row + column * self.spec.size)
+
+
+def _spread(words: Value, size: int) -> Value:
+    """Items of 3 or 6 bytes as 4 or 8. Words move to their 16-byte piece, and bytes within it."""
+    pieces, room = words.type.lanes // 3, size * 4 // 3
+    words = words.shuffle([i // 4 * 3 + min(i % 4, 2) for i in range(4 * pieces)]).settled()
+    within = [i // room * size + min(i % room, size - 1) for i in range(16)]
+    spread = words.bitcast(u8).shuffle([16 * piece + i for piece in range(pieces) for i in within])
+    return spread.settled().bitcast(Type("uint", 8 * room))
+
+
+def _closed(items: Value, size: int) -> Value:
+    """The reverse of `_spread`."""
+    pieces, room = items.type.size // 16, items.type.scalar.size
+    within = [min(i // size * room + i % size, 15) for i in range(16)]
+    places = [16 * piece + i for piece in range(pieces) for i in within]
+    words = items.settled().bitcast(u8).shuffle(places).settled().bitcast(u32)
+    return words.shuffle([i // 3 * 4 + i % 3 for i in range(3 * pieces)])

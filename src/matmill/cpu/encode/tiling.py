@@ -14,6 +14,8 @@ def encode_tiling(tiling: Tiling) -> EncodedJob:
     permutation, mover = tiling.permutation, tiling.mover
     rows, columns = tiling.rows, tiling.columns
     others = [axis for axis in permutation.axes if axis not in (*rows.axes, *columns.axes)]
+    # Neighbouring tiles share cache lines and pages, on either side.
+    others.sort(key=lambda axis: min(map(abs, axis.strides)), reverse=True)
     steps = (rows.blocks, columns.blocks)
     grid, still = Grid([axis.length for axis in (*others, *steps)]), (0,) * len(others)
     grid.counter((*still, rows.tile, 0))
@@ -32,7 +34,7 @@ def encode_tiling(tiling: Tiling) -> EncodedJob:
         columns=columns.length,
         tile_rows=rows.tile,
         tile_columns=columns.tile,
-        buffer=LONGEST_SIDE * pitch + 4 * LARGEST_ITEM["streamed"],
+        buffer=LONGEST_SIDE * pitch + 4 * LARGEST_ITEM,
         pitch=pitch,
         step=permutation.axes[-1].strides[DESTINATION],
         following=following[SOURCE],

@@ -248,7 +248,7 @@ class Model:
             used = max(side.used, CACHE_LINE / tile[number] * is_scattered)
             return self.matrices * times * side.lines * depth * used
 
-        passes, (l1, l2, _) = 1 - stays, self.caches
+        passes, l1, l2 = 1 - stays, self.caches.l1, self.caches.l2
         staying, passing = reread(stays), reread(passes)
         kept = [room(stays, tile[stays], level) for level in range(2)]
         moving = [room(passes, shape[passes], level) for level in range(2)]

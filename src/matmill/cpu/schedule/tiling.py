@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,21 +15,39 @@ from matmill.layout.permutation import DESTINATION, SOURCE, Permutation
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
-#: Where both arrays are: in the L2 cache, in L3, or in memory.
-Reach = Literal["near", "far", "streamed"]
 
-#: A shorter run that both arrays share is moved as one item.
-LARGEST_ITEM = {"near": 96, "far": 96, "streamed": 512}
+class _Manner(NamedTuple):
+    """How tiles are moved, which depends on where the arrays lie."""
+
+    #: A transposed tile's runs in the source and the destination, in bytes.
+    runs: tuple[int, int]
+    straight: bool = False
+    prefetches: bool = False
+    streams: bool = False
+    #: A shorter run that both arrays share is moved as one item.
+    largest_item: int = 96
+
+
+LARGEST_ITEM = 512
+_IN_L2 = _Manner((128, 1024), straight=True)
+_IN_QUICK_L3 = _Manner((256, 1024), straight=True)
+#: The same, if rows would evict each other before their cache lines are whole.
+_CROWDED = _Manner((512, 512))
+_IN_SLOW_L3 = _Manner((128, 256), prefetches=True)
+_IN_MEMORY = _Manner((512, 1024), prefetches=True, streams=True, largest_item=LARGEST_ITEM)
+
+#: Rows that are a multiple of this apart fall into one or two sets of the L1 cache.
+_CROWDING = 2048
 #: The most columns that are transposed together.
 LONGEST_SIDE = 64
 #: Shuffles within so many bytes are the cheapest. Narrow items are put in place by the loads.
 _PIECE = 16
 _MOST_INTERLEAVED = 7
 _TILE_BYTES = 16 << 10
-#: A transposed tile's runs in the source and the destination, in bytes.
-_RUNS = {"near": (64, 1024), "far": (128, 256), "streamed": (512, 1024)}
-#: And in items, so that a tile of bytes is not many times as large as others.
+#: In a transposed tile's runs, so that a tile of bytes is not many times as large as others.
 _MOST_ITEMS = (256, 512)
+#: Where the source's runs are short, the destination's are up to so many times as long.
+_MOST_STRETCH = 8
 #: Larger squares would only spill.
 _LARGEST_SQUARE = 32
 _BYTES_PER_CYCLE = 16
@@ -93,31 +111,42 @@ def plan_tiling(
     thread_limit: int,
 ) -> Tiling:
     moved = permutation.items * sum(permutation.sizes)
-    reach: Reach = (
-        "near" if moved <= caches.l2 else "far" if moved <= caches.l3 // 2 else "streamed"
-    )
+    manner = _manner(permutation, moved, caches)
     length, strides = permutation.axes[-1]
-    if (
-        strides == permutation.sizes
-        and length * strides[0] <= LARGEST_ITEM[reach]
-        and not conversion
-    ):
+    is_short = length * strides[0] <= manner.largest_item
+    if strides == permutation.sizes and is_short and not conversion:
         permutation = permutation.widened(length)
     size, written = permutation.sizes
-    fill, side, rows, columns = _choose(permutation, target, reach)
+    fill, side, rows, columns = _choose(permutation, target, manner.runs)
     dense = permutation.axes[-1].strides[DESTINATION] == written
-    mover = Mover(target, fill, size, side, conversion, dense, streams=reach == "streamed")
+    mover = Mover(target, fill, size, side, conversion, dense, streams=manner.streams)
     if fill == "transposed":
-        straight = reach == "near" and not conversion
-        mover = mover._replace(straight=straight, prefetches=reach != "near")
+        straight = manner.straight and not conversion
+        mover = mover._replace(straight=straight, prefetches=manner.prefetches)
         if size in (1, 2) and side * size >= _PIECE:
-            width = min(target.vector_bytes, 1 << (columns.tile * size).bit_length() - 1)
-            mover = mover._replace(side=_PIECE // size, squares=width // _PIECE)
+            # Pieces are cheapest in scratch, where no two rows compete for the cache.
+            tall = not straight and rows.tile * size >= target.vector_bytes
+            longest = (rows if tall else columns).tile * size
+            width = min(target.vector_bytes, 1 << longest.bit_length() - 1)
+            mover = mover._replace(side=_PIECE // size, squares=width // _PIECE, tall=tall)
     cycles = moved / _BYTES_PER_CYCLE + (permutation.items if fill == "gathered" else 0)
     return Tiling(permutation, mover, rows, columns, cycles, threads_for(cycles, thread_limit))
 
 
-def _choose(permutation: Permutation, target: Target, reach: Reach) -> tuple[Fill, int, Span, Span]:
+def _manner(permutation: Permutation, moved: int, caches: Caches) -> _Manner:
+    if moved <= caches.l2:
+        return _IN_L2
+    if moved > caches.l3 // 2:
+        return _IN_MEMORY
+    if not caches.is_l3_quick:
+        return _IN_SLOW_L3
+    across = permutation.across
+    return _CROWDED if across and across.strides[DESTINATION] % _CROWDING == 0 else _IN_QUICK_L3
+
+
+def _choose(
+    permutation: Permutation, target: Target, runs: tuple[int, int]
+) -> tuple[Fill, int, Span, Span]:
     """The fill, its side, the rows and the columns."""
     size, inward = permutation.sizes[SOURCE], permutation.axes[::-1]
     in_tile = ceil_div(_TILE_BYTES, size)
@@ -138,9 +167,12 @@ def _choose(permutation: Permutation, target: Target, reach: Reach) -> tuple[Fil
             columns = Span.of([inner], in_tile // across.length, CACHE_LINE)
             return "deinterleaved", across.length, Span((across,), across.length), columns
 
-        most = {3: 4, 6: 2}.get(size) or min(lanes, _LARGEST_SQUARE)
-        limits = zip(_RUNS[reach], _MOST_ITEMS, strict=True)
+        pixels = target.vector_bytes * 3 // (4 * size) if size in (3, 6) else 0
+        most = min(pixels or lanes, _LARGEST_SQUARE)
+        limits = zip(runs, _MOST_ITEMS, strict=True)
         wanted = [max(min(run // size, items), most, 8) for run, items in limits]
+        if _items(read) < wanted[0]:
+            wanted[1] *= min(wanted[0] // _items(read), _MOST_STRETCH)
         read, apart = _share(read, written, wanted)
         side = min(most, 1 << min(_items(read), _items(apart)).bit_length() - 1)
         if side >= min(4, most) and min(_items(read), _items(apart)) >= 4:
