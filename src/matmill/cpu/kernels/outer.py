@@ -33,6 +33,8 @@ class OuterDot(NamedTuple):
     panels: int = 1
     #: Whether the rows of lhs lie side by side, so that one address serves them all.
     adjacent_rows: bool = False
+    #: The type of `out`, if it is narrower than the sums.
+    rounded_to: Type | None = None
 
     @property
     def isa(self) -> Isa:
@@ -54,12 +56,14 @@ class OuterDot(NamedTuple):
     def generate(self, fn: Function) -> None:
         call, dot = DotCall(fn.arguments[0]), self.dot
         type = dot.accumulator.vector(self.lanes)
+        stored = self.rounded_to or dot.accumulator
         with each_tile(fn, call) as start_of:
             last = self.last_lanes(call)
             tile = Tile(fn, type, ceil_div(self.rows, dot.rows), self.vectors * dot.rows)
-            warm(fn, call, start_of, self.rows, self.vectors * type.size)
+            warm(fn, call, start_of, self.rows, self.vectors * self.lanes * stored.size)
             self.accumulate(fn, call, tile, self.row_starts(call, start_of), start_of, last)
-            (tile if dot.rows == 1 else self._as_rows(fn, tile)).store(fn, call, start_of, last)
+            sums = tile if dot.rows == 1 else self._as_rows(fn, tile)
+            sums.store(fn, call, start_of, last, stored)
 
     def last_lanes(self, call: DotCall) -> Count:
         return None if self.edge == "whole" else call.columns - (self.vectors - 1) * self.lanes

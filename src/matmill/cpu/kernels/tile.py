@@ -82,20 +82,26 @@ class Tile:
         self._sums[cell].value = value
 
     def store(
-        self, fn: Function, call: DotCall, start_of: Callable[[Rows], Value], last: Count
+        self,
+        fn: Function,
+        call: DotCall,
+        start_of: Callable[[Rows], Value],
+        last: Count,
+        rounded_to: Type | None = None,
     ) -> None:
         """Add what the call asks for, and store rows whose last vector has `last` real lanes."""
-        size, last_vector = self[0, 0].type.size, self.cells[-1][1]
+        type, last_vector = self[0, 0].type, self.cells[-1][1]
+        stored = rounded_to or type.scalar
 
-        def places(rows: Rows) -> Iterator[tuple[tuple[int, int], Value, Count]]:
-            start, stride = start_of(rows), rows.stride
+        def places(rows: Rows, element: Type) -> Iterator[tuple[tuple[int, int], Value, Count]]:
+            start, stride, size = start_of(rows), rows.stride, element.size * type.lanes
             for row, vector in self.cells:
                 count = last if vector == last_vector else None
                 yield (row, vector), start + stride * row + vector * size, count
 
         def add(rows: Rows) -> None:
-            for cell, address, count in places(rows):
-                self[cell] += load_vector(fn, address, self[cell].type, count)
+            for cell, address, count in places(rows, type.scalar):
+                self[cell] += load_vector(fn, address, type, count)
 
         with if_present(fn, call.partial):
             add(call.partial)
@@ -103,9 +109,8 @@ class Tile:
             with dense:
                 add(call.addend)
             with uniform:
-                type = self[0, 0].type
                 for row, vector in self.cells:
                     address = start_of(call.addend) + call.addend.stride * row
                     self[row, vector] += address.load(type.scalar).splat(type.lanes)
-        for cell, address, count in places(call.out):
-            store_vector(fn, address, self[cell], count)
+        for cell, address, count in places(call.out, stored):
+            store_vector(fn, address, self[cell].cast(stored), count)

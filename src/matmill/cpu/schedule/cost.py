@@ -275,6 +275,8 @@ class Model:
         work.far_written += cold * elements * self.element_bytes
         work.written_runs += cold * self.matrices * lines * (pieces - 1)
         if self.direct and not blocks.split:
+            is_rounded = problem.outputs[0].element != method.dot.accumulator
+            work.finishing += is_rounded * elements * 4 / self.target.vector_bytes
             return
         _evaluate(work, problem, method, self.turned, counts[not self.turned], self.target)
         if problem.fold and problem.fold.kind == "best":

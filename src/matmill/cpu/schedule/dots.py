@@ -82,6 +82,9 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
         panels=ceil_div(columns, method.tile_columns),
         adjacent_rows=not method.stage_lhs and product.lhs.view.strides[-2] == lhs.size,
     )
+    result = plan.problem.outputs[0].element
+    if plan.finish is None and plan.phase == "whole" and result != product.accumulator:
+        outer = outer._replace(rounded_to=result)
     passes = 1 if plain else _passes(plan, number)
     if _prefetches(plan, number):  # The passes over a panel share the prefetching of the next.
         steps = outer.turn if passes > 1 else 1

@@ -8,10 +8,12 @@ from matmill.cpu.schedule.blocking import LONGEST_ITEM, Blocking, Cutter, elemen
 from matmill.cpu.schedule.cost import Model, least_cycles
 from matmill.cpu.schedule.folding import fold_blocks, selection_cycles
 from matmill.cpu.schedule.method import Method, methods_for
-from matmill.cpu.schedule.problem import Problem, View
+from matmill.cpu.schedule.problem import Problem, Product, View
 from matmill.cpu.schedule.product import Plan, finish_for
 from matmill.cpu.schedule.tasks import TASKS_PER_THREAD, threads_for
 from matmill.cpu.schedule.work import PRICES
+from matmill.formats.panels import Panels
+from matmill.jit.types import f32
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
@@ -179,7 +181,7 @@ def _elementwise(problem: Problem, target: Target, caches: Caches, thread_limit:
 
 
 def _stores_directly(problem: Problem, method: Method) -> bool:
-    """Whether the result is the sums as they are, or plus one array like them."""
+    """Whether the result is the sums, perhaps plus one array like them, or rounded to halves."""
     product, expression = problem.products[0], problem.expression
     operations = [term.name for term in expression.terms]
     addends = len(problem.operands) + len(problem.surveys)
@@ -195,12 +197,21 @@ def _stores_directly(problem: Problem, method: Method) -> bool:
     ):
         return False
 
-    def suits(view: View, *other_strides: int) -> bool:
+    def is_dense(view: View, *other_strides: int) -> bool:
         dense = view.strides[-1] in (view.element.size, *other_strides)
         dense |= method.inner or problem.columns == 1
-        return view.element == product.accumulator and dense and not view.swapped
+        return dense and not view.swapped
 
-    return suits(problem.outputs[0]) and all(suits(view, 0) for view in problem.operands)
+    (result,), sums = problem.outputs, product.accumulator
+    if result.element != sums and not (result.element.is_half and _can_round(product, method)):
+        return False
+    return is_dense(result) and all(x.element == sums and is_dense(x, 0) for x in problem.operands)
+
+
+def _can_round(product: Product, method: Method) -> bool:
+    """Only `OuterDot` does, and one kernel cannot also store an earlier chunk's sums."""
+    is_outer = isinstance(method.rhs, Panels) and not (method.inner or method.on_matrix_unit)
+    return is_outer and product.accumulator == f32 and product.depth <= method.chunk
 
 
 def _is_one_tile(problem: Problem, method: Method) -> bool:
