@@ -1,7 +1,7 @@
 """Time the candidate plans of random products, and tell how far the chosen one is from the best.
 
 With --save, the counts and times are kept. --fit makes the cost model's prices from such files,
-which should come from several CPUs and targets.
+which should come from several targets, and from CPUs of this one's kind.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from matmill.cpu.schedule.planner import candidates
 from matmill.cpu.schedule.problem import Problem
 from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.tasks import threads_for
-from matmill.cpu.schedule.work import PRICES, Work
+from matmill.cpu.schedule.work import Work, prices_for
 from matmill.lower.actions import this_machine
 from matmill.targets import host, selection
 
@@ -33,6 +33,8 @@ KINDS = (
 _HOPELESS = 2
 #: In a whole tile. Prices are scaled so that a multiply-add, with these, takes one cycle.
 _LOADS_PER_DOT = 0.5
+#: A logarithm cannot start from zero.
+_LEAST_PRICE = 0.01
 #: Larger products would take most of the time, and are planned as these are.
 _MOST_MULTIPLY_ADDS = 1 << 31
 
@@ -88,7 +90,7 @@ def trial(name: str, a: Any, b: Any, options: dict, rounds: int) -> Trial:
     return Trial(name, [list(vars(work).values()) for work in plans.values()], seconds, loss)
 
 
-def fitted(trials: list[Trial]) -> Work:
+def fitted(trials: list[Trial], old: Work) -> Work:
     """The prices that best explain the differences between each product's plans.
 
     They are found by gradient descent on their logarithms. Plans near the best weigh most.
@@ -99,7 +101,8 @@ def fitted(trials: list[Trial]) -> Work:
     seconds = torch.tensor([x for each in trials for x in each.seconds])
     owner = torch.tensor([i for i, each in enumerate(trials) for _ in each.seconds])
     behind = torch.log(seconds / torch.tensor([min(each.seconds) for each in trials])[owner])
-    start = torch.tensor(list(vars(PRICES).values()), dtype=torch.float64).log()
+    before = torch.tensor(list(vars(old).values()), dtype=torch.float64)
+    start = before.clamp(min=_LEAST_PRICE).log()
     logs, fixed = start.clone().requires_grad_(), torch.tensor(7.0, requires_grad=True)
     optimizer = torch.optim.Adam([logs, fixed], lr=0.04)
 
@@ -124,7 +127,7 @@ def fitted(trials: list[Trial]) -> Work:
         loss.backward()
         optimizer.step()
     prices = logs.exp() / (logs[0].exp() + _LOADS_PER_DOT * logs[1].exp())
-    return Work(*(float(f"{x:.2g}") for x in prices.tolist()))
+    return Work(*(float(f"{x:.2g}") for x in prices.where(counts.any(0), before).tolist()))
 
 
 def close_share(trials: list[Trial], prices: Work) -> float:
@@ -143,9 +146,10 @@ def main() -> None:
     given = parser.parse_args()
     if given.fit:
         trials = [Trial(*each) for path in given.fit for each in json.loads(path.read_text())]
-        prices = fitted(trials)
+        old = prices_for(host.caches())
+        prices = fitted(trials, old)
         print(*(f"{x.name}={getattr(prices, x.name):g}," for x in fields(Work)), sep="\n")
-        before, after = (close_share(trials, each) for each in (PRICES, prices))
+        before, after = (close_share(trials, each) for each in (old, prices))
         print(f"close to the best: {before:.0%} with the old prices, {after:.0%} with these")
         return
 

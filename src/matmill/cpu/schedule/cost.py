@@ -11,7 +11,7 @@ from matmill.cpu.schedule.folding import selection_cycles
 from matmill.cpu.schedule.method import Method, widening_cycles
 from matmill.cpu.schedule.problem import Factor, Problem, Product
 from matmill.cpu.schedule.staging import is_turning, staging_cycles
-from matmill.cpu.schedule.work import Work
+from matmill.cpu.schedule.work import Work, prices_for
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
@@ -94,7 +94,7 @@ class Model:
         caches: Caches,
     ) -> None:
         self.problem, self.methods, self.turned, self.direct = problem, methods, turned, direct
-        self.target, self.caches = target, caches
+        self.target, self.caches, self.prices = target, caches, prices_for(caches)
         self.m, self.n, self.matrices = problem.rows, problem.columns, problem.matrices
         self.sides = [
             (_Side.of(problem, p, method, 0), _Side.of(problem, p, method, 1))
@@ -108,7 +108,7 @@ class Model:
 
     def cycles(self, blocks: Blocking, threads: int) -> tuple[float, float]:
         """Of all threads together, and until the last has finished."""
-        total = self.work(blocks, threads).cycles
+        total = self.work(blocks, threads).cycles(self.prices)
         if threads == 1:
             return total, total
         parts = self.matrices * self._segments(blocks)
@@ -173,8 +173,12 @@ class Model:
         cold: float,
     ) -> None:
         """What each item does once: it stages its lines, or finds them where they were left."""
-        l2, chunk = self.caches.l2, min(method.chunk, sides[0].depth)
-        is_hurried = blocks.sideways and shape[0] > method.tile_rows
+        l1, l2, chunk = self.caches.l1, self.caches.l2, min(method.chunk, sides[0].depth)
+        is_hurried = (
+            not blocks.sideways and shape[1] > method.tile_columns,
+            blocks.sideways and shape[0] > method.tile_rows,
+        )
+        hurried, beyond = [0.0, 0.0], _missed(self.bytes, self.caches.l3 // 2)
         segments = self._segments(blocks)
         of_item = sum(x.depth * x.used * lines for x, lines in zip(sides, shape, strict=True))
         of_item /= segments
@@ -193,6 +197,7 @@ class Model:
                 first * cold + fetches * (stagings - first) / max(visits - first, 1)
             )
             all_lines = self.matrices * side.lines
+            work.distant += far * side.lines * side.depth * side.stored * beyond
             work.copying += all_lines * side.surveying * (first if is_kept else stagings)
             if not side.staging:
                 tile = (method.tile_rows, method.tile_columns)[number]
@@ -200,7 +205,7 @@ class Model:
                 size, runs = side.reading(lines if chunk <= _STREAMS else tile, chunk)
                 work.far_read += far * size
                 work.read_runs += far * runs * (min(chunk / _STREAMS, 1) if not side.along_k else 1)
-                work.at_once += (work.far_read - before) * number * is_hurried
+                hurried[number] = (work.far_read - before) * is_hurried[number]
                 continue
             size, runs = side.reading(lines, chunk)
             work.far_staged += far * size
@@ -209,6 +214,7 @@ class Model:
             work.turning += instructions * side.turns
             work.copying += instructions * (not side.turns)
             staged = all_lines * side.depth * side.used
+            work.near_written += staged * stagings * _missed(lines * chunk * side.used, l1)
             if blocks.shares[number]:
                 work.far_written += staged * stagings
                 work.far_read += staged * (1 + fetches)
@@ -219,7 +225,10 @@ class Model:
                 work.far_written += (
                     staged * stagings * _missed(of_item * segments * chunk / side.depth, l2)
                 )
-            work.at_once += (work.far_read - before) * number * is_hurried
+            hurried[number] = (work.far_read - before) * is_hurried[number]
+        work.lhs_at_once += hurried[0]
+        work.distant += hurried[0] * beyond
+        work.at_once += hurried[1]
 
     def _reread(
         self,
@@ -264,7 +273,9 @@ class Model:
         trips = ceil_div(depth, chunk) - self.direct
         size = product.accumulator.size
         crowd = shape[0] * shape[1] * size + moving[1] + room(stays, shape[stays], 1)
-        work.far_written += self.matrices * self.m * self.n * size * trips * _missed(crowd, l2)
+        summed = self.matrices * self.m * self.n * size * trips
+        work.near_written += summed * _missed(crowd, l1)
+        work.far_written += summed * _missed(crowd, l2)
 
     def _finish(self, work: Work, blocks: Blocking, counts: tuple[int, int], cold: float) -> None:
         problem, method = self.problem, self.methods[0]
@@ -286,10 +297,10 @@ class Model:
             work.far_staged += 2 * self._segments(blocks) * elements * method.dot.accumulator.size
 
 
-def least_cycles(
+def least_work(
     problem: Problem, methods: Sequence[Method], turned: bool, direct: bool, target: Target
-) -> float:
-    """What these methods take with any blocks. It is quicker to find than a `Model`'s estimate."""
+) -> Work:
+    """What these methods do with any blocks. It is quicker to count than a `Model`'s."""
     work = Work(items=1, calls=2)
     for product, method in zip(problem.products, methods, strict=True):
         _multiply(work, problem, product, method, True, target)
@@ -300,7 +311,7 @@ def least_cycles(
                 work.copying += staging_cycles(stage, lines, product.depth)
     if not direct:
         _evaluate(work, problem, methods[0], turned, 1, target)
-    return work.cycles
+    return work
 
 
 def _multiply(

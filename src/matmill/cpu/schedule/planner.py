@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from matmill.cpu.schedule.blocking import LONGEST_ITEM, Blocking, Cutter, elementwise_blocks
-from matmill.cpu.schedule.cost import Model, least_cycles
+from matmill.cpu.schedule.cost import Model, least_work
 from matmill.cpu.schedule.folding import fold_blocks, selection_cycles
 from matmill.cpu.schedule.method import Method, methods_for
 from matmill.cpu.schedule.problem import Problem, Product, View
 from matmill.cpu.schedule.product import Plan, finish_for
 from matmill.cpu.schedule.tasks import TASKS_PER_THREAD, threads_for
-from matmill.cpu.schedule.work import PRICES
+from matmill.cpu.schedule.work import prices_for
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32
 from matmill.targets.host import Caches
@@ -88,8 +89,9 @@ class Candidate:
         if problem.fold:
             self.turned = problem.fold.axis == -2
         self.stacked = self.direct and problem.matrices > 1 and _is_one_tile(problem, methods[0])
+        least = least_work(problem, methods, self.turned, self.direct, target)
         #: No blocks make it cheaper than this.
-        self.floor = least_cycles(problem, methods, self.turned, self.direct, target)
+        self.floor = least.cycles(prices_for(caches))
 
     @cached_property
     def model(self) -> Model:
@@ -113,8 +115,7 @@ class Candidate:
         which takes the bandwidth and the power that they share.
         """
         if self.stacked:
-            work = self.model.work(blocks)
-            return work.cycles - work.items * PRICES.items - work.calls * PRICES.calls
+            return replace(self.model.work(blocks), items=0, calls=0).cycles(self.model.prices)
         total, duration = self.model.cycles(blocks, threads)
         return duration * total / self.alone[0] if threads > 1 else duration
 

@@ -7,7 +7,7 @@ from matmill.cpu.schedule.blocking import Blocking, Cutter
 from matmill.cpu.schedule.problem import View
 from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.tasks import threads_for
-from matmill.cpu.schedule.work import PRICES
+from matmill.cpu.schedule.work import SLOW_L3
 from matmill.layout.axes import CACHE_LINE, ceil_div, compact_strides, round_up
 
 
@@ -40,7 +40,7 @@ def in_two_phases(plan: Plan, slot: int) -> tuple[Plan, Plan, int]:
     """Both take one more array, in `slot`, whose size in bytes comes last."""
     plan = replace(plan, segments_slot=slot)
     _, stride, number = segments_of(plan)
-    cycles = stride * number * PRICES.far_staged
+    cycles = stride * number * SLOW_L3.far_staged  # They are in other cores' caches.
     threads = threads_for(cycles, plan.thread_limit)
     cutter = Cutter(plan.problem, plan.methods)
     rows, columns = plan.blocks[:2]

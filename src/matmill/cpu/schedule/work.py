@@ -7,6 +7,8 @@ The prices come from `python -m benchmarks.planner --fit`.
 import operator
 from dataclasses import dataclass
 
+from matmill.targets.host import Caches
+
 
 @dataclass
 class Work:
@@ -42,6 +44,8 @@ class Work:
     near_lhs: float = 0
     near_rhs: float = 0
     near_strided: float = 0
+    #: Bytes that are staged, or summed, in more scratch than L1 holds.
+    near_written: float = 0
     #: Far bytes: for a stage kernel, for the dot kernel, and of the result.
     far_staged: float = 0
     far_read: float = 0
@@ -50,17 +54,25 @@ class Work:
     awaited: float = 0
     #: Also of it: rhs, where a block's first row of tiles must bring it all.
     at_once: float = 0
+    #: The same of lhs, and a block's first panel.
+    lhs_at_once: float = 0
+    #: Bytes of the operands that come from beyond L3 too. Those of `lhs_at_once` count twice.
+    distant: float = 0
     #: The runs in which those three lie. The prefetcher starts anew with each.
     staged_runs: float = 0
     read_runs: float = 0
     written_runs: float = 0
 
-    @property
-    def cycles(self) -> float:
-        return float(sum(map(operator.mul, vars(self).values(), vars(PRICES).values())))
+    def cycles(self, prices: "Work") -> float:
+        return float(sum(map(operator.mul, vars(self).values(), vars(prices).values())))
 
 
-PRICES = Work(
+def prices_for(caches: Caches) -> Work:
+    return QUICK_L3 if caches.is_l3_quick else SLOW_L3
+
+
+#: Fitted on Ice Lake. The matrix unit's are estimates from timings on Emerald Rapids.
+SLOW_L3 = Work(
     dots=0.79,
     loads=0.43,
     loose_loads=1.7,
@@ -91,4 +103,36 @@ PRICES = Work(
     staged_runs=71,
     read_runs=57,
     written_runs=27,
+)
+
+#: Fitted on Zen 5, with AVX-512 and with AVX2. It has no matrix unit.
+QUICK_L3 = Work(
+    dots=0.9,
+    loads=0.21,
+    loose_loads=0.44,
+    spaced_loads=0.012,
+    tiles=7.7,
+    sums=2.2,
+    edges=6.2,
+    joins=4.8,
+    calls=96,
+    items=370,
+    copying=1.8,
+    turning=1.3,
+    finishing=1.2,
+    finished_rows=2.5,
+    near_lhs=0.0066,
+    near_rhs=0.0087,
+    near_strided=0.018,
+    near_written=0.0088,
+    far_staged=0.05,
+    far_read=0.016,
+    far_written=0.073,
+    awaited=0.019,
+    at_once=0.01,
+    lhs_at_once=0.014,
+    distant=0.19,
+    staged_runs=24,
+    read_runs=7.6,
+    written_runs=2,
 )
