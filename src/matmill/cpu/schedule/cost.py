@@ -218,6 +218,7 @@ class Model:
             if blocks.shares[number]:
                 work.far_written += staged * stagings
                 work.far_read += staged * (1 + fetches)
+                work.distant += 2 * staged * stagings  # So many threads seldom have one L3.
             elif blocks.holds[number]:
                 work.far_written += staged * stagings * evicted
                 work.far_read += staged * visits * evicted
