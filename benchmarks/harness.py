@@ -1,5 +1,6 @@
 """Checking and timing the contestants of one case."""
 
+import operator
 import os
 import statistics
 import time
@@ -100,4 +101,11 @@ def race(
             if name == OURS or min(times[name], default=0) <= 2 * best:
                 pause()
                 times[name].append(sample(run))
-    return {name: statistics.median(t) for name, t in times.items()}
+    return paired(times)
+
+
+def paired(times: dict[str, list[float]]) -> dict[str, float]:
+    """Medians. The machine's speed drifts, so each time is taken over ours of the same round."""
+    ours = times[OURS]
+    ratios = {name: statistics.median(map(operator.truediv, t, ours)) for name, t in times.items()}
+    return {name: ratio * statistics.median(ours) for name, ratio in ratios.items()}

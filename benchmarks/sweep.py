@@ -8,10 +8,10 @@ import torch
 
 import matmill as mm
 from benchmarks import peers
-from benchmarks.harness import OURS, pause, sample
+from benchmarks.harness import OURS, paired, pause, sample
 
 TYPES = ("float32", "float64", "bfloat16", "float16", "int8")
-#: Shapes that take turns with each contestant between two pauses.
+#: Shapes that take turns with each contestant between two long pauses.
 _TOGETHER = 20
 _LISTED = 5
 
@@ -41,9 +41,9 @@ def ratios_for(dtype: str, shapes: int, rounds: int, seed: int) -> dict[str, tup
     """For each shape, the fastest peer's time over ours, and ours."""
     rng = np.random.default_rng(seed)
     values = (rng.standard_normal(4096 * 4096, np.float32) * 3).astype(dtype)
-    results = {}
-    for first in range(0, shapes, _TOGETHER):
-        cases = dict(contestants_for(rng, values) for _ in range(min(_TOGETHER, shapes - first)))
+    results, together = {}, _TOGETHER if mm.get_num_threads() > 1 else 1
+    for first in range(0, shapes, together):
+        cases = dict(contestants_for(rng, values) for _ in range(min(together, shapes - first)))
         times = {name: {who: [] for who in contestants} for name, contestants in cases.items()}
         for _ in range(rounds):
             for who in (OURS, "PyTorch", "NumPy"):
@@ -55,7 +55,7 @@ def ratios_for(dtype: str, shapes: int, rounds: int, seed: int) -> dict[str, tup
                     if who in contestants and not hopeless:
                         times[name][who].append(sample(contestants[who], seconds=0.002))
         for name, samples in times.items():
-            ours, *others = map(statistics.median, samples.values())
+            ours, *others = paired(samples).values()
             results[name] = min(others) / ours, ours
     return results
 
