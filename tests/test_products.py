@@ -101,11 +101,35 @@ def test_many_blocks_chunks_and_segments(rng, shape, dtype, packing):
         assert_product(mm.matmul(*packed(a, b, packing), bias=bias), a, b, bias)
 
 
+@pytest.mark.parametrize("is_l3_quick", [False, True])
 @pytest.mark.parametrize(("l1", "l2"), [(4 << 10, 16 << 10), (128 << 10, 16 << 20)])
-def test_other_cache_sizes(rng, monkeypatch, l1, l2):
-    monkeypatch.setattr(host, "caches", lambda: host.Caches(l1, l2))
+def test_other_caches(rng, monkeypatch, l1, l2, is_l3_quick):
+    monkeypatch.setattr(host, "caches", lambda: host.Caches(l1, l2, is_l3_quick=is_l3_quick))
     a, b = random(rng, (2, 700, 300), "f4").mT, random(rng, (700, 600), "f2")
     assert_product(mm.matmul(a, b), a, b)
+    assert_product(mm.matmul(a[0, :4], mm.pack(b)), a[0, :4], b)
+
+
+@needs_posix
+@each_float
+@pytest.mark.parametrize("n", [2, 3, 7])
+def test_few_columns_that_lie_without_gaps(rng, dtype, n):
+    a, b = random(rng, (3, 1001), dtype), beside_protected_page(random(rng, (1001, n), dtype), True)
+    assert_product(mm.matmul(a, b), a, b)
+    # These have the same strides, but more columns.
+    windows = np.lib.stride_tricks.sliding_window_view(b.ravel(), 2 * n)[::n]
+    assert_product(mm.matmul(a[:, 1:], windows), a[:, 1:], windows)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("k", [9, 2100])
+def test_halves_are_the_float32_result_rounded_once(rng, dtype, k):
+    a, w = random(rng, (13, k), dtype), mm.pack(random(rng, (k, 70), dtype))
+    a[0], a[1, 0], bias = 60_000, np.nan, random(rng, (70,), "f4")
+    with np.errstate(over="ignore"):
+        expected = mm.matmul(a, w, bias=bias, dtype="f4").astype(dtype)
+    result = mm.matmul(a, w, bias=bias, dtype=dtype)
+    assert np.array_equal(result.astype("f4"), expected.astype("f4"), equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -29,12 +29,16 @@ class OuterDot(NamedTuple):
     #: Cache lines to prefetch in each step, or else in each turn of the unrolled loop.
     prefetches: int = 0
     each_step: bool = True
+    #: The cache that they go to.
+    level: int = 2
     #: Neighbouring panels that the vectors are spread over, `rhs.step` bytes apart.
     panels: int = 1
     #: Whether the rows of lhs lie side by side, so that one address serves them all.
     adjacent_rows: bool = False
     #: The type of `out`, if it is narrower than the sums.
     rounded_to: Type | None = None
+    #: How often the vectors are halved, for a tile of very few columns.
+    halvings: int = 0
 
     @property
     def isa(self) -> Isa:
@@ -46,7 +50,7 @@ class OuterDot(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return self.target.lanes(self.dot.accumulator)
+        return self.target.lanes(self.dot.accumulator) >> self.halvings
 
     @property
     def turn(self) -> int:
@@ -122,7 +126,7 @@ class OuterDot(NamedTuple):
             for panel in panels:
                 panel.value += rhs_stride
             for line in range(self.prefetches * prefetches):
-                (ahead.value + line * CACHE_LINE).prefetch(level=2)
+                (ahead.value + line * CACHE_LINE).prefetch(level=self.level)
             ahead.value += ahead_step
 
         depth, loop_depth = call.depth, self.turn * step_depth

@@ -46,6 +46,8 @@ class Stage(NamedTuple):
     flips: bool = False
     #: The source's rows follow each other, and are too short for the hardware to prefetch.
     reads_on: bool = False
+    #: The source may be so few lines with no gaps, as a matrix of two columns is.
+    interleaved: int = 0
 
     @property
     def isa(self) -> Isa:
@@ -116,8 +118,9 @@ class _Copy(Window):
             steps(k, 1, self.depth - k if step_depth > 1 else None)
 
     def rows_from_columns(self) -> None:
+        done = self._deinterleave() if self.spec.interleaved else 0
         with (
-            self.fn.loop(self.depth, step=self.lanes) as k,
+            self.fn.loop(self.depth, start=done, step=self.lanes) as k,
             self.fn.loop(self.lines, step=self.lanes) as line,
         ):
             lines, depth = self.lines - line, self.depth - k
@@ -131,6 +134,17 @@ class _Copy(Window):
                         self._write(line + index, k, row, real_depth)
 
             self._whole_or_edge(lines, depth, self.lanes, move)
+
+    def _deinterleave(self) -> Value:
+        """Copy the whole vectors of such lines, and give the k where they end."""
+        count, first = self.spec.interleaved, self.lines.like(0)
+        whole = (self.lines == count).select(self.depth - self.depth % self.lanes, 0)
+        with self.fn.loop(whole, step=self.lanes) as k:
+            mixed = self._read(first, k, count * self.lanes, None)
+            for line in range(count):
+                row = mixed.shuffle(range(line, mixed.type.lanes, count))
+                self._write(first + line, k, row, None)
+        return whole
 
     def panels_from_rows(self) -> None:
         element, _, step_depth = self.spec.destination

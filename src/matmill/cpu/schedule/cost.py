@@ -197,7 +197,9 @@ class Model:
                 first * cold + fetches * (stagings - first) / max(visits - first, 1)
             )
             all_lines = self.matrices * side.lines
-            work.distant += far * side.lines * side.depth * side.stored * beyond
+            # The passes over a panel hide the wait for the next.
+            hiding = ceil_div(shape[0], method.tile_rows) if number and not side.staging else 1
+            work.distant += far * side.lines * side.depth * side.stored * beyond / hiding
             work.copying += all_lines * side.surveying * (first if is_kept else stagings)
             if not side.staging:
                 tile = (method.tile_rows, method.tile_columns)[number]

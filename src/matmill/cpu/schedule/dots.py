@@ -7,6 +7,7 @@ from matmill.cpu.kernels.block_dot import BlockDot
 from matmill.cpu.kernels.inner import InnerDot
 from matmill.cpu.kernels.outer import OuterDot
 from matmill.cpu.kernels.tamed import Tame, TamedDot
+from matmill.cpu.schedule.method import Method
 from matmill.cpu.schedule.product import Plan
 from matmill.formats.blocks import Blocks
 from matmill.jit.compiler import Kernel
@@ -16,6 +17,9 @@ from matmill.layout.axes import CACHE_LINE, ceil_div
 _WORTH_PREFETCHING = 256 << 10
 _WORTH_WARMING = 512 << 10
 _STREAM_AHEAD = 4 * CACHE_LINE
+#: Far enough for memory, and near enough to stay in L1.
+_PACKED_AHEAD = 4096
+_SHORTEST_VECTOR = 16
 
 
 def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
@@ -38,6 +42,8 @@ def lookahead(plan: Plan, number: int) -> int:
         return max(_STREAM_AHEAD, 2 * method.span * method.tile_columns * method.rhs.element.size)
     if not rhs.layout and not method.stage_rhs:
         return 16 * rhs.depth_stride
+    if _reads_once_and_quickly(plan, number):
+        return _PACKED_AHEAD
     return 0
 
 
@@ -49,7 +55,8 @@ def warms(plan: Plan, number: int) -> bool:
     else:
         written = plan.blocks.rows * plan.blocks.columns
     is_wide = problem.columns > plan.methods[number].tile_columns
-    return is_wide and written * product.accumulator.size > _WORTH_WARMING
+    is_far = written * product.accumulator.size > _WORTH_WARMING and not plan.caches.is_l3_quick
+    return is_wide and is_far
 
 
 def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
@@ -71,6 +78,8 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
         return matrix_unit.MatrixDot(plan.target, method.dot, rows, vectors, whole, lines)
 
     plain = not (method.stage_rhs or product.rhs.layout)
+    halvings = _halvings(method, lanes, columns)
+    lanes >>= halvings
     outer = OuterDot(
         plan.target,
         method.dot,
@@ -81,6 +90,7 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
         dense_lhs=bool(method.stage_lhs) or product.lhs.depth_stride == lhs.size,
         panels=ceil_div(columns, method.tile_columns),
         adjacent_rows=not method.stage_lhs and product.lhs.view.strides[-2] == lhs.size,
+        halvings=halvings,
     )
     result = plan.problem.outputs[0].element
     if plan.finish is None and plan.phase == "whole" and result != product.accumulator:
@@ -89,21 +99,36 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
     if _prefetches(plan, number):  # The passes over a panel share the prefetching of the next.
         steps = outer.turn if passes > 1 else 1
         lines = ceil_div(steps * columns * method.rhs.step_bytes, passes * CACHE_LINE)
-        outer = outer._replace(prefetches=lines, each_step=passes == 1)
+        level = 1 if plan.caches.is_l3_quick else 2
+        outer = outer._replace(prefetches=lines, each_step=passes == 1, level=level)
     return TamedDot(outer) if isinstance(method.stage_lhs, Tame) else outer
+
+
+def _halvings(method: Method, lanes: int, columns: int) -> int:
+    """A vector that is mostly masked still straddles cache lines. Only FMAs come in all widths."""
+    if method.dot.depth > 1 or not method.dot.accumulator.is_float or method.rhs.step_depth > 1:
+        return 0
+    fewest = max(columns, _SHORTEST_VECTOR // method.dot.accumulator.size)
+    return max(lanes // fewest, 1).bit_length() - 1
 
 
 def _prefetches(plan: Plan, number: int) -> bool:
     product, method, blocks = plan.problem.products[number], plan.methods[number], plan.blocks
     if product.depth * plan.problem.columns * method.rhs.element.size <= _WORTH_PREFETCHING:
         return False
-    if not (method.stage_rhs or product.rhs.layout):
-        return True
+    if not (method.stage_rhs or product.rhs.layout):  # A single panel is one run.
+        return not plan.caches.is_l3_quick or plan.problem.columns > method.tile_columns
     if method.stage_rhs and not (blocks.holds[1] or blocks.shares[1]):
         return False
     # One or two rows read as fast as the caches deliver, and prefetches only get in their way.
     # Sideways, only the first pass would gain.
     return plan.problem.rows > 2 and not (blocks.sideways and _passes(plan, number) > 1)
+
+
+def _reads_once_and_quickly(plan: Plan, number: int) -> bool:
+    """Whether packed weights may arrive so fast that a detour through L2 would slow them."""
+    is_packed = plan.problem.products[number].rhs.layout and not plan.methods[number].stage_rhs
+    return bool(is_packed) and plan.caches.is_l3_quick and _passes(plan, number) == 1
 
 
 def _passes(plan: Plan, number: int) -> int:

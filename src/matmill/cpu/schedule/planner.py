@@ -145,10 +145,8 @@ class Candidate:
             blocks = fold_blocks(problem, self.methods, blocks, threads, cycles, self.caches)
         is_direct = self.direct and not blocks.split
         finish = None if is_direct else finish_for(problem, self.turned, self.target)
-        decisions = (self.methods, blocks, finish, self.turned, self.stacked)
-        return Plan(
-            self.target, problem, self.transposed, *decisions, thread_limit, threads, cycles
-        )
+        decisions = (self.transposed, self.methods, blocks, finish, self.turned, self.stacked)
+        return Plan(self.target, self.caches, problem, *decisions, thread_limit, threads, cycles)
 
     def _shared(self, blocks: Blocking, threads: int) -> Iterator[Blocking]:
         """`blocks`, with each choice of what is staged once for all threads."""
@@ -178,7 +176,7 @@ def _elementwise(problem: Problem, target: Target, caches: Caches, thread_limit:
     if fold:
         blocks = fold_blocks(problem, (), blocks, threads, cycles, caches)
     decisions = ((), blocks, finish_for(problem, False, target), False, False)
-    return Plan(target, problem, False, *decisions, thread_limit, threads, cycles)
+    return Plan(target, caches, problem, False, *decisions, thread_limit, threads, cycles)
 
 
 def _stores_directly(problem: Problem, method: Method) -> bool:

@@ -12,6 +12,7 @@ from matmill.cpu.schedule.method import Method
 from matmill.cpu.schedule.problem import Problem, View
 from matmill.formats.strided import Strided
 from matmill.layout.axes import ceil_div
+from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
 AnyFinish: TypeAlias = Finish | RowTotals | ColumnTotals | Selector
@@ -20,6 +21,7 @@ AnyFinish: TypeAlias = Finish | RowTotals | ColumnTotals | Selector
 @dataclass(frozen=True)
 class Plan:
     target: Target
+    caches: Caches
     #: As it is computed: simplified, and transposed if `transposed`.
     problem: Problem
     transposed: bool

@@ -16,6 +16,9 @@ from matmill.targets.target import Target
 
 Stager: TypeAlias = Stage | Decode | Expand | QuantizeGroups | Tame
 
+#: So few lines are parted by a shuffle or two each. A square's transposition would be mostly idle.
+_FEW_LINES = range(2, 8)
+
 
 def plan_stage(
     factor: Factor, line_stride: int, destination: Panels, target: Target
@@ -23,9 +26,16 @@ def plan_stage(
     if isinstance(factor.layout, Blocks):
         return Expand(target, factor.layout, destination)
     source, along_depth = _reading(factor, line_stride, destination.width == 1)
-    return Stage(
+    stage = Stage(
         target, source, along_depth, destination, quantizes=factor.quantizes, flips=factor.flips
     )
+    lines, rest = divmod(factor.depth_stride, factor.view.element.size)
+    is_gapless = (
+        line_stride == factor.view.element.size and isinstance(source, Strided) and not rest
+    )
+    if is_gapless and destination.width == 1 and lines in _FEW_LINES and not factor.quantizes:
+        return stage._replace(interleaved=lines)
+    return stage
 
 
 def plan_survey(factor: Factor, line_stride: int, result: Type, target: Target) -> Survey:
@@ -60,6 +70,8 @@ def staging_cycles(stage: Stager | None, lines: int, depth: int) -> float:
     lanes = stage.lanes
     gathers = isinstance(stage.source, Strided) and stage.source.spacing == "spaced"
     per_vector = 1.5 * lanes if gathers else 3
+    if stage.interleaved == lines and depth >= lanes:
+        return ceil_div(depth, lanes) * lines * (per_vector + lines / 2)
     if is_turning(stage):
         steps = round_up(ceil_div(depth, stage.destination.step_depth), lanes)
         return ceil_div(lines, lanes) * steps * (per_vector + lanes.bit_length())
