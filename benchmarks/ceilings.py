@@ -15,7 +15,7 @@ from matmill.cpu.runtime.memory import aligned_bytes
 from matmill.jit.compiler import address_of
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.types import i8, i64, pointer, u32
+from matmill.jit.types import i8, i16, i64, pointer, u32
 from matmill.jit.values import Value
 from matmill.targets import selection, x86
 from matmill.targets.target import Dot, Target
@@ -62,7 +62,7 @@ class Loop(NamedTuple):
                     # single one, a load of its own would halve the rate on Intel's cores.
                     is_single = dot.accumulator.is_float or dot in x86.VNNI
                     x = w if is_single else memory.load(type, volatile=True)
-                    total.value = dot.emit(total.value, x.bitcast(dot.lhs), w)
+                    total.value = _add_products(dot, total.value, x.bitcast(dot.lhs), w)
             else:
                 part = size // (_STREAMS * width) * width
                 with fn.loop(part, step=width) as offset:
@@ -76,6 +76,13 @@ class Loop(NamedTuple):
         with matrix_unit.configured(fn, [matrix_unit.HEIGHT] * 8), fn.loop(repeats):
             for chain in range(_CHAINS):
                 fn.intrinsic(name, None, *(fn.constant(i8, x) for x in (chain % 6, 6, 7)))
+
+
+def _add_products(dot: Dot, total: Value, x: Value, w: Value) -> Value:
+    """At best, sums of 16 bits are never widened."""
+    if not dot.halves:
+        return dot.emit(total, x, w)
+    return (total.bitcast(i16) + dot.halves.multiply(x, w)).settled().bitcast(dot.accumulator)
 
 
 def _best_seconds(dot: Dot | None, size: int, repeats: int, threads: int) -> float:

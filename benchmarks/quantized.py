@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -101,7 +102,8 @@ def blocks(threads: int) -> Iterator[Case]:
             if not is_held_to_avx2():  # It is compiled for all that the CPU has.
                 contestants |= ggml_peer.multiply(x, rows, format, threads)
             expected = np.tile(x @ values.T, copies)
-            yield _case(f"{format} {m, k, len(rows)}", contestants, expected, 0.02, x, packed)
+            case = _case(f"{format} {m, k, len(rows)}", contestants, expected, 0.02, x, packed)
+            yield replace(case, dot=selection.current().code_dot(GGML[format].blocks.bits))
 
 
 def _n_bits(x: np.ndarray, data: np.ndarray, format: str, threads: int) -> dict[str, Contestant]:
