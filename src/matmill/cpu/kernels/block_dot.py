@@ -11,8 +11,6 @@ from matmill.jit.values import Operand, Value
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.target import Dot, Target
 
-_PREFETCH_DISTANCE = 1024
-
 
 def coded_rows(format: Blocks, dot: Dot) -> CodedRows:
     """The activations that go with `format`."""
@@ -43,6 +41,8 @@ class BlockDot(NamedTuple):
     vectors: int
     #: Whether the last vector lies wholly inside the result.
     whole: bool
+    #: The cache into which it prefetches. Zero: none.
+    level: int = 0
 
     @property
     def isa(self) -> Isa:
@@ -59,11 +59,20 @@ class BlockDot(NamedTuple):
             tile = Tile(fn, f32.vector(lanes), self.rows, self.vectors)
             rows = [start_of(call.lhs) + call.lhs.stride * row for row in range(self.rows)]
             count = ceil_div(self.vectors * lanes, WIDTH)
-            panels = [start_of(call.rhs) + call.rhs.step * panel for panel in range(count)]
+            panels, ahead = (
+                [start_of(first) + call.rhs.step * panel for panel in range(count)]
+                for first in (call.rhs, call.ahead)
+            )
 
             with fn.loop((call.depth + (format.step_depth - 1)) // format.step_depth) as number:
-                starts = [panel + number * format.step_stride() for panel in panels]
-                block = _Block(fn, self, [row + number * block_bytes for row in rows], starts)
+                offset = number * format.step_stride()
+                block = _Block(
+                    fn,
+                    self,
+                    [row + number * block_bytes for row in rows],
+                    [panel + offset for panel in panels],
+                    [panel + offset for panel in ahead if self.level],
+                )
                 block.add_to(tile) if format.groups == 1 else block.add_nested_to(tile)
 
             last = None if self.whole else call.columns - (self.vectors - 1) * lanes
@@ -74,15 +83,14 @@ class _Block:
     """One block of each of a tile's rows and panels."""
 
     def __init__(
-        self, fn: Function, spec: BlockDot, rows: list[Value], panels: list[Value]
+        self,
+        fn: Function,
+        spec: BlockDot,
+        rows: list[Value],
+        panels: list[Value],
+        ahead: list[Value],
     ) -> None:
-        self.fn, self.spec, self.format, self.rows, self.panels = (
-            fn,
-            spec,
-            spec.format,
-            rows,
-            panels,
-        )
+        self.fn, self.spec, self.format, self.rows, self.ahead = fn, spec, spec.format, rows, ahead
         self.lanes, self.coded = spec.target.lanes(f32), coded_rows(spec.format, spec.dot)
         self.weights = [
             Lanes(spec.format, panels[line // WIDTH], line % WIDTH, self.lanes)
@@ -191,6 +199,6 @@ class _Block:
 
     def _prefetch(self, group: Value) -> None:
         share = ceil_div(self.format.step_stride(), self.format.groups)
-        for panel in [] if self.format.in_bytes else self.panels:
+        for start in self.ahead:
             for offset in range(0, share, CACHE_LINE):
-                (panel + group * share + (_PREFETCH_DISTANCE + offset)).prefetch()
+                (start + group * share + offset).prefetch(level=self.spec.level)

@@ -7,7 +7,7 @@ from matmill.cpu.kernels.block_dot import BlockDot
 from matmill.cpu.kernels.inner import InnerDot
 from matmill.cpu.kernels.outer import OuterDot
 from matmill.cpu.kernels.tamed import Tame, TamedDot
-from matmill.cpu.schedule.method import Method
+from matmill.cpu.schedule.method import MEMORY_STREAMS, Method
 from matmill.cpu.schedule.product import Plan
 from matmill.formats.blocks import Blocks
 from matmill.jit.compiler import Kernel
@@ -19,6 +19,7 @@ _WORTH_WARMING = 512 << 10
 _STREAM_AHEAD = 4 * CACHE_LINE
 #: Far enough for memory, and near enough to stay in L1.
 _PACKED_AHEAD = 4096
+_BLOCKS_AHEAD = 1024
 _SHORTEST_VECTOR = 16
 
 
@@ -38,6 +39,8 @@ def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
 def lookahead(plan: Plan, number: int) -> int:
     """How many bytes ahead of its reads a kernel prefetches. Zero: in the next panel."""
     method, rhs = plan.methods[number], plan.problem.products[number].rhs
+    if isinstance(method.rhs, Blocks):
+        return 0 if _reads_once_and_quickly(plan, number) else _BLOCKS_AHEAD
     if method.streams:
         return max(_STREAM_AHEAD, 2 * method.span * method.tile_columns * method.rhs.element.size)
     if not rhs.layout and not method.stage_rhs:
@@ -70,7 +73,9 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
     lanes = plan.target.lanes(product.accumulator)
     vectors = ceil_div(columns, lanes)
     if isinstance(method.rhs, Blocks):
-        return BlockDot(plan.target, method.dot, method.rhs, rows, vectors, columns % lanes == 0)
+        level = _level_for_blocks(plan, number, method.rhs, columns)
+        whole = columns % lanes == 0
+        return BlockDot(plan.target, method.dot, method.rhs, rows, vectors, whole, level)
 
     if method.on_matrix_unit:
         lines = ceil_div(matrix_unit.HEIGHT, _passes(plan, number)) * _prefetches(plan, number)
@@ -123,6 +128,17 @@ def _prefetches(plan: Plan, number: int) -> bool:
     # One or two rows read as fast as the caches deliver, and prefetches only get in their way.
     # Sideways, only the first pass would gain.
     return plan.problem.rows > 2 and not (blocks.sideways and _passes(plan, number) > 1)
+
+
+def _level_for_blocks(plan: Plan, number: int, format: Blocks, columns: int) -> int:
+    """The cache into which a tile of so many columns prefetches. Zero: none."""
+    if format.in_bytes:  # They have just been staged.
+        return 0
+    if not _reads_once_and_quickly(plan, number):
+        return 1
+    # Given a few streams, the hardware is faster by itself. Decoding holds back its lead.
+    enough = MEMORY_STREAMS // 2 if format.bits == 8 else MEMORY_STREAMS
+    return 0 if columns >= enough * format.width else 2
 
 
 def _reads_once_and_quickly(plan: Plan, number: int) -> bool:

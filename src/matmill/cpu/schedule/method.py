@@ -36,6 +36,8 @@ _STREAMS = (32, 8)
 _FEW_SUMS = 8
 #: A packed rhs of this many panels can spare more for each tile. Memory serves them a tenth faster.
 _MANY_PANELS = 64
+#: With a quick L3, so many panels side by side get all that memory gives to one core.
+MEMORY_STREAMS = 4
 #: With a packed rhs of at most so many columns, k is cut into up to 16 segments of 4096 or more.
 _FEW_COLUMNS, _PACKED_SEGMENTS, _PACKED_SEGMENT = 256, 16, 4096
 #: Otherwise the segments' sums, which threads may have to exchange, are this share of the operands.
@@ -86,7 +88,7 @@ def methods_for(product: Product, m: int, n: int, target: Target, caches: Caches
     """The candidates. If rhs is packed, all give the same bits."""
     lhs, rhs, layout = product.lhs.element, product.rhs.element, product.rhs.layout
     if isinstance(layout, Blocks) and product.narrowed == i8:
-        return list(_coded(product, layout, m, n, target))
+        return list(_coded(product, layout, m, n, target, caches))
     if product.narrowed and target.dot(product.narrowed, rhs, product.accumulator).depth > 1:
         lhs = product.narrowed
     tame = target.tame_dot
@@ -236,7 +238,9 @@ def _inner(product: Product, m: int, n: int, dot: Dot, target: Target) -> Method
     return Method(dot, True, rows, layout, columns, stage_lhs, stage_rhs, chunk, segment)
 
 
-def _coded(product: Product, format: Blocks, m: int, n: int, target: Target) -> Iterator[Method]:
+def _coded(
+    product: Product, format: Blocks, m: int, n: int, target: Target, caches: Caches
+) -> Iterator[Method]:
     """Block-quantized weights by activations that are quantized to match.
 
     Narrow codes are decoded by each tile, or once for a block.
@@ -255,6 +259,8 @@ def _coded(product: Product, format: Blocks, m: int, n: int, target: Target) -> 
         most_rows = max(1, most_rows * 3 // 4)
     rows = even_share(m, most_rows)
     span, columns = 2 if 2 * m <= most_rows else 1, vectors * lanes
+    if m == 1 and format.bits == 8 and caches.is_l3_quick and n >= _MANY_PANELS * WIDTH:
+        span = MEMORY_STREAMS * WIDTH // columns
     yield Method(dot, False, rows, format, columns, stage, None, *cut, span=span)
     if format.bits < 8 and m > most_rows:
         decode = Decode(target, format)
