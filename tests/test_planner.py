@@ -10,7 +10,7 @@ from support import assert_same_bits, laid_out, random, strictly
 
 import matmill as mm
 from matmill.api import cache
-from matmill.cpu.schedule.blocking import LONGEST_ITEM
+from matmill.cpu.schedule.blocking import LONGEST_ITEM, Cutter
 from matmill.cpu.schedule.planner import candidates
 from matmill.cpu.schedule.product import Plan
 from matmill.layout.axes import ceil_div
@@ -87,6 +87,13 @@ class TestDecisions:
         huge = np.broadcast_to(np.float32(1), (30_000, 30_000))
         chosen = plan(huge, huge)
         assert chosen.cycles / items(chosen) <= 1.1 * LONGEST_ITEM
+
+    @pytest.mark.parametrize("rows", range(1020, 1030))
+    def test_blocks_that_need_no_cutting_keep_their_order(self, rows):
+        chosen = plan(empty(rows, 4096), empty(4096, 4096))
+        cutter = Cutter(chosen.problem, chosen.methods)
+        for base in cutter.for_one_thread(chosen.caches):
+            assert base in cutter.thinner(base, 1)
 
     def test_threads_change_no_method(self, rng):
         for m, k, n in np.rint(4096 ** rng.random((40, 3))).astype(int).tolist():

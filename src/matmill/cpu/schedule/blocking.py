@@ -76,7 +76,7 @@ class Cutter:
             whole = self.blocks(self.m + self.row_unit, self.n + self.span_unit, False, one_tile)
             return [whole] if one_tile else [whole, whole._replace(sideways=True)]
         held_rows, held_columns = (SHARE // max(size, 1) for size in self.whole_bytes)
-        few_rows = room // (min(self.n, _LONG_ROW) * self.sum_bytes)
+        few_rows = max(room // (min(self.n, _LONG_ROW) * self.sum_bytes), 2 * self.row_unit)
         shapes = [
             (min(rows, held_rows), _MOST_COLUMNS, False, one_tile),
             (rows, min(columns, held_columns), True, one_tile),
@@ -103,7 +103,8 @@ class Cutter:
                 columns = ceil_div(self.n, max(wanted // ceil_div(self.m, rows), across))
                 columns = self._whole_tiles(columns)
                 rows = ceil_div(self.m, max(wanted // ceil_div(self.n, columns), down))
-                downwards = base.downwards if rows >= base.rows else columns >= base.columns
+                is_as_tall = round_up(rows, self.row_unit) >= base.rows
+                downwards = base.downwards if is_as_tall else columns >= base.columns
                 yield self._rounded(rows, columns, downwards, base.sideways, segments > 1)
 
     def _whole_tiles(self, columns: int) -> int:
