@@ -37,6 +37,8 @@ _LOADS_PER_DOT = 0.5
 _LEAST_PRICE = 0.01
 #: Larger products would take most of the time, and are planned as these are.
 _MOST_MULTIPLY_ADDS = 1 << 31
+#: Of the shapes, so many are powers of two. Those are common, and crowd the caches' sets.
+_ROUND_SHARE = 0.25
 
 
 class Trial(NamedTuple):
@@ -50,8 +52,10 @@ class Trial(NamedTuple):
 
 def operands(rng: np.random.Generator, values: np.ndarray) -> tuple[str, Any, Any, dict]:
     m = k = n = 4096
+    is_round = rng.random() < _ROUND_SHARE
     while m * k * n > _MOST_MULTIPLY_ADDS:
-        m, k, n = np.rint(4096 ** rng.random(3) ** 0.7).astype(int).tolist()
+        logs = 12 * rng.random(3) ** 0.7
+        m, k, n = np.rint(2 ** (np.ceil(logs) if is_round else logs)).astype(int).tolist()
     kind, orders = rng.choice(KINDS), rng.choice(["C", "F"], 2, p=[0.6, 0.4]).tolist()
     dtype = "float32" if kind.startswith("packed") else kind
     a = values[: m * k].astype(dtype).reshape((m, k), order=orders[0])

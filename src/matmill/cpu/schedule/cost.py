@@ -8,10 +8,11 @@ from typing import NamedTuple
 from matmill.cpu.kernels.matrix_unit import HEIGHT, WIDTH, abreast
 from matmill.cpu.schedule.blocking import SHARE, Blocking, distinct_matrices
 from matmill.cpu.schedule.folding import selection_cycles
-from matmill.cpu.schedule.method import Method, widening_cycles
+from matmill.cpu.schedule.method import Method, decoding_cycles, widening_cycles
 from matmill.cpu.schedule.problem import Factor, Problem, Product
 from matmill.cpu.schedule.staging import is_turning, staging_cycles
 from matmill.cpu.schedule.work import Work, prices_for
+from matmill.formats.panels import Panels
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
@@ -136,9 +137,8 @@ class Model:
             self._fetch(work, method, sides, blocks, (rows, columns), threads, cold)
             self._reread(work, product, method, sides, blocks, (rows, columns))
         self._finish(work, blocks, counts, cold)
-        work.awaited = max(
-            0, work.far_read - _HIDDEN * (work.dots + _MATRIX_DOT * work.matrix_dots)
-        )
+        arithmetic = work.dots + work.widening + _MATRIX_DOT * work.matrix_dots
+        work.awaited = max(0, work.far_read - _HIDDEN * arithmetic)
         return work
 
     def stagings(self, blocks: Blocking, side: int, threads: int) -> float:
@@ -206,6 +206,7 @@ class Model:
                 tile = max(tile, min(lines, int(2 * CACHE_LINE / max(side.stored, 1))))
                 size, runs = side.reading(lines if chunk <= _STREAMS else tile, chunk)
                 work.far_read += far * size
+                work.crowded += far * size * (not side.along_k and side.footprint(1, chunk, 0) > l1)
                 work.read_runs += far * runs * (min(chunk / _STREAMS, 1) if not side.along_k else 1)
                 hurried[number] = (work.far_read - before) * is_hurried[number]
                 continue
@@ -340,8 +341,13 @@ def _multiply(
 
     steps *= matrices
     lhs_loads, rhs_loads = steps * m * panels, steps * vectors * passes
-    arithmetic = steps * vectors * m * dot.cycles + rhs_loads * widening_cycles(method, target)
-    work.dots += max(arithmetic, lhs_loads + rhs_loads, steps * _BUSY * passes * panels)
+    arithmetic = steps * vectors * m * dot.cycles + rhs_loads * decoding_cycles(method)
+    widening = rhs_loads * widening_cycles(method.rhs, dot.rhs, target)
+    if method.inner and not method.stage_lhs:
+        widening += lhs_loads * widening_cycles(Panels(product.lhs.element, 1), dot.lhs, target)
+    busiest = max(arithmetic, lhs_loads + rhs_loads, steps * _BUSY * passes * panels)
+    work.dots += busiest
+    work.widening += max(arithmetic + widening - busiest, 0)
     work.loads += lhs_loads + rhs_loads
     straddling = target.vector_bytes / CACHE_LINE
     if not (method.stage_rhs or product.rhs.layout):

@@ -18,7 +18,7 @@ from matmill.formats.blocks import WIDTH, Blocks
 from matmill.formats.header import Layout
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.jit.types import f16, f32, i8
+from matmill.jit.types import Type, f16, f32, i8
 from matmill.layout.axes import ceil_div, even_share, round_up
 from matmill.targets.host import Caches
 from matmill.targets.target import Dot, Target
@@ -107,14 +107,20 @@ def methods_for(product: Product, m: int, n: int, target: Target, caches: Caches
     return methods
 
 
-def widening_cycles(method: Method, target: Target) -> float:
-    """What the dot kernel spends on a vector of rhs before it can multiply by it."""
-    element, dot = method.rhs.element, method.dot
-    if isinstance(method.rhs, Blocks):
-        return 0 if method.rhs.planes == (8,) else 2.4 * len(method.rhs.planes) - 1.4
-    if element == f16 and not target.isa.converts_float16:
+def decoding_cycles(method: Method) -> float:
+    """What the dot kernel spends on a vector of narrow codes before it can multiply by it."""
+    if not isinstance(method.rhs, Blocks) or method.rhs.planes == (8,):
+        return 0
+    return 2.4 * len(method.rhs.planes) - 1.4
+
+
+def widening_cycles(layout: Layout, wanted: Type, target: Target) -> float:
+    """The same for a vector of narrow elements."""
+    if isinstance(layout, Blocks) or layout.element == wanted:
+        return 0
+    if layout.element == f16 and not target.isa.converts_float16:
         return 8
-    return 0 if element == dot.rhs else 3 if element.is_integer and dot.rhs.is_float else 1
+    return 3 if layout.element.is_integer and wanted.is_float else 1
 
 
 def _outer(

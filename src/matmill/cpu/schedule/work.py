@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from matmill.targets.host import Caches
 
+_L2_BEFORE_ZEN_4 = 512 << 10
+
 
 @dataclass
 class Work:
@@ -17,6 +19,8 @@ class Work:
     #: In the dot kernel: cycles of its busiest ports, and loads.
     dots: float = 0
     loads: float = 0
+    #: What it takes beyond that to widen narrow elements, unless other ports do it.
+    widening: float = 0
     #: The loads that may straddle two cache lines, and those of an lhs with gaps along k.
     loose_loads: float = 0
     spaced_loads: float = 0
@@ -58,7 +62,9 @@ class Work:
     lhs_at_once: float = 0
     #: Bytes of the operands that come from beyond L3 too. Those of `lhs_at_once` count twice.
     distant: float = 0
-    #: The runs in which those three lie. The prefetcher starts anew with each.
+    #: Of `far_read`, what comes in more streams than the sets of L1 that they share have ways.
+    crowded: float = 0
+    #: The runs in which the three kinds of far bytes lie. The prefetcher starts anew with each.
     staged_runs: float = 0
     read_runs: float = 0
     written_runs: float = 0
@@ -68,13 +74,16 @@ class Work:
 
 
 def prices_for(caches: Caches) -> Work:
-    return QUICK_L3 if caches.is_l3_quick else SLOW_L3
+    if not caches.is_l3_quick:
+        return SLOW_L3
+    return QUICK_L3 if caches.l2 > _L2_BEFORE_ZEN_4 else SMALL_L2
 
 
 #: Fitted on Ice Lake. The matrix unit's are estimates from timings on Emerald Rapids.
 SLOW_L3 = Work(
     dots=0.79,
     loads=0.43,
+    widening=0.79,
     loose_loads=1.7,
     spaced_loads=0.46,
     matrix_dots=40,
@@ -109,6 +118,7 @@ SLOW_L3 = Work(
 QUICK_L3 = Work(
     dots=0.9,
     loads=0.21,
+    widening=0.9,
     loose_loads=0.44,
     spaced_loads=0.012,
     tiles=7.7,
@@ -135,4 +145,38 @@ QUICK_L3 = Work(
     staged_runs=24,
     read_runs=7.6,
     written_runs=2,
+)
+
+#: Fitted on Zen 3.
+SMALL_L2 = Work(
+    dots=0.93,
+    loads=0.14,
+    widening=0.32,
+    loose_loads=0.65,
+    spaced_loads=0.011,
+    tiles=6.9,
+    sums=3.2,
+    edges=4.9,
+    joins=6.8,
+    calls=190,
+    items=170,
+    copying=2,
+    turning=1.3,
+    finishing=1.8,
+    finished_rows=3.2,
+    near_lhs=0.024,
+    near_rhs=0.0011,
+    near_strided=0.023,
+    near_written=0.0076,
+    far_staged=0.08,
+    far_read=0.014,
+    far_written=0.048,
+    awaited=0.01,
+    at_once=0.0038,
+    lhs_at_once=0.022,
+    distant=0.094,
+    crowded=0.28,
+    staged_runs=24,
+    read_runs=18,
+    written_runs=3.6,
 )
