@@ -38,6 +38,8 @@ _IN_MEMORY = _Manner((512, 1024), prefetches=True, streams=True, largest_item=LA
 
 #: Rows that are a multiple of this apart fall into one or two sets of the L1 cache.
 _CROWDING = 2048
+#: In a run of so few bytes, the cache lines at its ends, which cannot be streamed, take the time.
+_TOO_SHORT_TO_STREAM = 256
 #: The most columns that are transposed together.
 LONGEST_SIDE = 64
 #: Shuffles within so many bytes are the cheapest. Narrow items are put in place by the loads.
@@ -118,6 +120,11 @@ def plan_tiling(
         permutation = permutation.widened(length)
     size, written = permutation.sizes
     fill, side, rows, columns = _choose(permutation, target, manner.runs)
+    if manner.streams and caches.is_l3_quick and fill == "transposed":
+        run = columns.length * written
+        if run <= _TOO_SHORT_TO_STREAM and rows.axes[0].strides[DESTINATION] != run:
+            manner = _IN_QUICK_L3
+            fill, side, rows, columns = _choose(permutation, target, manner.runs)
     dense = permutation.axes[-1].strides[DESTINATION] == written
     mover = Mover(target, fill, size, side, conversion, dense, streams=manner.streams)
     if fill == "transposed":
