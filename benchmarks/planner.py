@@ -53,7 +53,7 @@ class Trial(NamedTuple):
 def operands(rng: np.random.Generator, values: np.ndarray) -> tuple[str, Any, Any, dict]:
     m = k = n = 4096
     is_round = rng.random() < _ROUND_SHARE
-    while m * k * n > _MOST_MULTIPLY_ADDS:
+    while m * k * n > _MOST_MULTIPLY_ADDS or k == 1:  # That may be no product at all.
         logs = 12 * rng.random(3) ** 0.7
         m, k, n = np.rint(2 ** (np.ceil(logs) if is_round else logs)).astype(int).tolist()
     kind, orders = rng.choice(KINDS), rng.choice(["C", "F"], 2, p=[0.6, 0.4]).tolist()

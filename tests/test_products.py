@@ -221,3 +221,16 @@ def test_a_row_has_the_same_bits_in_any_company(rng, shape, side, dtype):
         (9, 50, "C", 4),
     ]:
         assert_same_bits(product(x[start:stop], layout, threads), everything[start:stop])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_column_by_a_long_row(rng, dtype):
+    a, b = (rng.integers(-3, 4, shape).astype(dtype) for shape in ((2, 1, 300, 1), (3, 1, 300)))
+    expected = (a.astype(int) @ b.astype(int)).astype(dtype)  # With no negative zero.
+    assert_same_bits(mm.matmul(a, b), expected)
+    assert_same_bits(mm.matmul(a, b, out=np.empty((2, *expected.shape), dtype))[1], expected)
+    assert_same_bits(mm.fuse(lambda a, b: (a @ b).max(-1))(a, b), expected.max(-1))
+
+    square = expected[0, 0].copy()
+    expected = square[:, :1] * square[:1]
+    assert np.array_equal(mm.matmul(square[:, :1], square[:1], out=square), expected)

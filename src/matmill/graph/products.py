@@ -23,6 +23,8 @@ from matmill.graph.views import check_plain
 from matmill.layout.axes import Gather, Shape, Strides, broadcast_shapes
 
 _MOST_REMEMBERED = 1024
+#: In shorter rows, starting each one costs more than a tile's scattered stores.
+_WIDE = 128
 
 
 class Frame(NamedTuple):
@@ -69,8 +71,22 @@ def product(
     strides: Strides | None = None,
 ) -> Tensor:
     """A checked product."""
-    working = arithmetic(element_of(dtype))
-    return graph.add("product", inputs, options.frame.shape, dtype, strides, options, working)
+    shape, working = options.frame.shape, arithmetic(element_of(dtype))
+    if _is_wide_outer(inputs, dtype, options):
+        terms = graph.add("multiply", inputs, shape, dtype, strides, "", working)
+        zero = as_tensor(graph, 0.0, dtype)  # A sum starts from it, and so is never -0.
+        return graph.add("add", (terms, zero), shape, dtype, strides, "", working)
+    return graph.add("product", inputs, shape, dtype, strides, options, working)
+
+
+def _is_wide_outer(inputs: tuple[Tensor, ...], dtype: DType, options: ProductOptions) -> bool:
+    """A column by a long row. As element-wise work it is written in one stream, not in tiles."""
+    a, b, *_ = inputs
+    shape = options.frame.shape
+    if a.shape[-1] != 1 or options != ProductOptions(Frame(shape)) or a.header or b.header:
+        return False
+    is_plain = a.dtype == b.dtype == dtype and dtype in (np.float32, np.float64)
+    return is_plain and shape[-1] >= _WIDE and b.strides[-1] == dtype.itemsize
 
 
 def matmul(
