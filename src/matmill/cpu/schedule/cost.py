@@ -198,7 +198,8 @@ class Model:
             )
             all_lines = self.matrices * side.lines
             # The passes over a panel hide the wait for the next.
-            hiding = ceil_div(shape[0], method.tile_rows) if number and not side.staging else 1
+            passes = ceil_div(shape[0], method.tile_rows) if number else 1
+            hiding = 1 if side.staging else passes
             work.distant += far * side.lines * side.depth * side.stored * beyond / hiding
             work.copying += all_lines * side.surveying * (first if is_kept else stagings)
             if not side.staging:
@@ -221,7 +222,8 @@ class Model:
             if blocks.shares[number]:
                 work.far_written += staged * stagings
                 work.far_read += staged * (1 + fetches)
-                work.distant += 2 * staged * stagings  # So many threads seldom have one L3.
+                # So many threads seldom have one L3.
+                work.distant += staged * (2 * stagings + fetches * beyond / passes)
             elif blocks.holds[number]:
                 work.far_written += staged * stagings * evicted
                 work.far_read += staged * visits * evicted
