@@ -95,6 +95,14 @@ class TestDecisions:
         for base in cutter.for_one_thread(chosen.caches):
             assert base in cutter.thinner(base, 1)
 
+    def test_only_what_neighbours_in_a_stack_share_stays_staged(self):
+        spaced = empty(30, 60, 60, 2)[..., 0]
+        chosen = plan(spaced[:, None, :6], spaced[None])
+        assert chosen.problem.shape[:2] == (30, 30)
+        factors = chosen.problem.products[0].factors
+        for factor, holds in zip(factors, chosen.blocks.holds, strict=True):
+            assert holds == (factor.view.strides[1] == 0)
+
     def test_threads_change_no_method(self, rng):
         for m, k, n in np.rint(4096 ** rng.random((40, 3))).astype(int).tolist():
             a, b = empty(m, k, order=rng.choice(["C", "F"])), empty(k, n)

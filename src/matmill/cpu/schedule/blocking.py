@@ -140,9 +140,10 @@ class Cutter:
         return Blocking(rows, columns, downwards, sideways, split, holds)
 
     def _is_broadcast(self, side: int) -> bool:
+        """Whether neighbours in the stack share that side."""
         matrices = self.problem.matrices
         return matrices > 1 and any(
-            distinct_matrices(self.problem, p.factors[side]) < matrices
+            matrices_in_turn(self.problem, p.factors[side]) < matrices
             for p in self.problem.products
         )
 
@@ -157,6 +158,14 @@ class Cutter:
 def distinct_matrices(problem: Problem, factor: Factor) -> int:
     pairs = zip(problem.shape[:-2], factor.view.strides, strict=False)
     return math.prod(length for length, stride in pairs if stride)
+
+
+def matrices_in_turn(problem: Problem, factor: Factor) -> int:
+    """How many a walk through the stack meets, if one that comes back later counts again."""
+    *batch, _, _ = zip(problem.shape, factor.view.strides, strict=True)
+    while batch and (batch[-1][0] == 1 or not batch[-1][1]):
+        batch.pop()
+    return math.prod(length for length, _ in batch)
 
 
 def _fit(length: int, most: int, unit: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from matmill.cpu.kernels.matrix_unit import HEIGHT, WIDTH, abreast
-from matmill.cpu.schedule.blocking import SHARE, Blocking, distinct_matrices
+from matmill.cpu.schedule.blocking import SHARE, Blocking, distinct_matrices, matrices_in_turn
 from matmill.cpu.schedule.folding import selection_cycles
 from matmill.cpu.schedule.method import Method, decoding_cycles, widening_cycles
 from matmill.cpu.schedule.problem import Factor, Problem, Product
@@ -144,12 +144,12 @@ class Model:
     def stagings(self, blocks: Blocking, side: int, threads: int) -> float:
         """How often each line of that side is staged, or else read, in a matrix of the result."""
         counts = ceil_div(self.m, blocks.rows), ceil_div(self.n, blocks.columns)
-        distinct = self.sides[0][side].matrices
         if blocks.shares[side]:
-            return distinct / self.matrices
+            return self.sides[0][side].matrices / self.matrices
         if not blocks.holds[side]:
             return counts[1 - side]
-        own = distinct if counts[side] == 1 else self.matrices * counts[side]
+        in_turn = matrices_in_turn(self.problem, self.problem.products[0].factors[side])
+        own = in_turn if counts[side] == 1 else self.matrices * counts[side]
         return min(counts[1 - side], (own + threads - 1) / (self.matrices * counts[side]))
 
     def can_share(self, side: int, threads: int) -> bool:
