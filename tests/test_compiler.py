@@ -123,6 +123,14 @@ def test_the_inner_loop_keeps_its_vectors_in_registers(any_target, types):
     assert spills == []
 
 
+@pytest.mark.parametrize(("format", "block_bytes"), [("q4_0", 8 * 18), ("q6_k", 210)])
+def test_block_kernels_spill_no_vector_unaligned(any_target, format, block_bytes):
+    w = mm.from_blocks(np.zeros((64, block_bytes), "u1"), format)
+    code = compiler.assembly(kernels_of(mm.matmul, np.ones((8, 256), "f4"), w)[0])
+    spills = re.search(r"[yz]mm\d+, -?\d*\(%r[sb]p\)", code)
+    assert not spills or re.search(r"andq\s+\$-(32|64), %rsp", code)
+
+
 def test_a_full_cache_spares_the_compiler_and_a_damaged_one_is_mended(tmp_path):
     def run():
         return run_python(PRODUCT, MATMILL_CACHE_DIR=str(tmp_path))

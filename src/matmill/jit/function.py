@@ -54,6 +54,15 @@ class Function(Emitter):
         pairs = zip(function.args, signature.parameters, strict=True)
         self.arguments = [Value(self, argument, type) for argument, type in pairs]
 
+    def align_spills(self) -> None:
+        """Give up a register for a frame pointer, without which LLVM spills vectors unaligned.
+
+        A spill across two pages can make a kernel four times as slow, and the caller's depth
+        decides whether there is one. A kernel that is short of registers for addresses loses more.
+        """
+        if self.isa.arch == "x86_64":  # Elsewhere the stack is aligned to whole vectors.
+            set.add(self.builder.function.attributes, '"frame-pointer"="all"')
+
     def stack(self, size: int, align: int = 16) -> Value:
         """The address of `size` bytes that last until the function returns."""
         slot = self._entry.alloca(ir.ArrayType(llvm_type(i8), max(size, 1)))

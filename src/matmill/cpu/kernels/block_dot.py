@@ -1,5 +1,6 @@
 """The dot kernel for block formats: integer sums within a group, and float sums across blocks."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from matmill.cpu.kernels.tile import DOT, DotCall, Tile, each_tile
@@ -53,6 +54,7 @@ class BlockDot(NamedTuple):
         return DOT
 
     def generate(self, fn: Function) -> None:
+        fn.align_spills()
         call, format, lanes = DotCall(fn.arguments[0]), self.format, self.target.lanes(f32)
         block_bytes = format.groups * coded_rows(format, self.dot).group_bytes
         with each_tile(fn, call) as start_of:
@@ -148,7 +150,7 @@ class _Block:
         return dots
 
     def _add_products(self, group: Value, dots: Tile) -> None:
-        fn, format, dot = self.fn, self.format, self.spec.dot
+        format, dot = self.format, self.spec.dot
         self._prefetch(group)
         pairs, steps = self._tile(i16), format.run // 4
         if self.coded.is_halved:
@@ -156,7 +158,7 @@ class _Block:
                 pairs[row, column] = self._word(row, group, "start").bitcast(i16)
         between_widenings = min(steps, _steps_in_16_bits((1 << format.bits) - 1))
 
-        with fn.loop(format.padded, step=format.run) as k:
+        with self._each_run() as k:
             decoded = zip(*(w.steps(group, k) for w in self.weights), strict=True)
             for step, words in enumerate(decoded):
                 codes = [(w ^ 0x80808080 * _flips(format, dot)).bitcast(dot.rhs) for w in words]
@@ -173,6 +175,17 @@ class _Block:
                     self._widen(group, pairs, dots)
         if self.coded.is_halved:
             self._widen(group, pairs, dots)
+
+    def _each_run(self) -> AbstractContextManager[Operand]:
+        """The first k of each run in a group.
+
+        Even a loop of one trip keeps LLVM from mixing float work into the products, where it would
+        spill. Groups with integer scales have none, and with AVX2 they are 5% faster without it.
+        """
+        format, is_narrow = self.format, self.spec.dot.halves and self.lanes < WIDTH
+        if format.groups > 1 and is_narrow and format.padded == format.run:
+            return nullcontext(0)
+        return self.fn.loop(format.padded, step=format.run)
 
     def _widen(self, group: Value, pairs: Tile, dots: Tile) -> None:
         """Move `pairs` into `dots`, times the group's scale if it has one."""

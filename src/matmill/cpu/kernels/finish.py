@@ -35,6 +35,7 @@ class Finish(NamedTuple):
         return FINISH
 
     def generate(self, fn: Function) -> None:
+        fn.align_spills()
         block = Block(fn, self.expression, self.inputs, self.outputs)
         lanes = min(self.target.lanes(t) for t in (f32, *(x.type for x in self.expression.terms)))
         # A long chain of instructions waits on itself, unless several vectors go through abreast.
