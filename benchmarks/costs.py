@@ -76,8 +76,8 @@ def peaks() -> Iterator[Row]:
     for name, a, b, dot, bar in [
         ("float32", x, mm.pack(w), target.dot(f32, f32, f32), 92),
         ("uint8 x int8", abs(40 * x).astype("u1"), mm.pack((20 * w).astype("i1")), bytes_dot, 88),
-        ("q4_0", x, mm.pack(w, "q4_0"), bytes_dot, 55),
-        ("q8_0", x, mm.pack(w, "q8_0"), bytes_dot, 55),
+        ("q4_0", x, mm.pack(w, "q4_0"), target.code_dot(4), 55),
+        ("q8_0", x, mm.pack(w, "q8_0"), target.code_dot(8), 55),
     ]:
         with mm.num_threads(1):
             rounds = [
