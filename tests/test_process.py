@@ -58,6 +58,25 @@ def test_forking_and_exiting_while_another_thread_multiplies_or_compiles(tmp_pat
 
 
 @needs_posix
+def test_forking_while_another_thread_plans():
+    code = """
+    import os, signal, threading, warnings
+    from matmill.cpu.schedule import planner
+    warnings.simplefilter("ignore")
+    model, planning = planner.Model, threading.Event()
+    planner.Model = lambda *_: planning.set() or threading.Event().wait()
+    threading.Thread(target=product, args=[0], daemon=True).start()
+    planning.wait()
+    planner.Model = model
+    if not os.fork():
+        signal.alarm(60)
+        os._exit(not product(1))
+    print(os.wait()[1])
+    """
+    assert run_python(MANY_KERNELS + code) == "0"
+
+
+@needs_posix
 def test_forking_while_another_thread_asks_llvm_about_the_cpu():
     code = """
     import os, signal, threading, warnings

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 from matmill.cpu.schedule.blocking import LONGEST_ITEM, Blocking, Cutter, elementwise_blocks
 from matmill.cpu.schedule.cost import Model, least_work
@@ -15,6 +14,7 @@ from matmill.cpu.schedule.tasks import TASKS_PER_THREAD, threads_for
 from matmill.cpu.schedule.work import prices_for
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32
+from matmill.lazy import lazy
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
@@ -93,15 +93,15 @@ class Candidate:
         #: No blocks make it cheaper than this.
         self.floor = least.cycles(prices_for(caches))
 
-    @cached_property
+    @lazy
     def model(self) -> Model:
         return Model(self.problem, self.methods, self.turned, self.direct, self.target, self.caches)
 
-    @cached_property
+    @lazy
     def cutter(self) -> Cutter:
         return Cutter(self.problem, self.methods)
 
-    @cached_property
+    @lazy
     def alone(self) -> tuple[float, Blocking]:
         """The cycles on one thread, and the blocks for that."""
         return min((self.cost(blocks, 1), blocks) for blocks in self.bases())

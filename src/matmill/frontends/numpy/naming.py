@@ -23,7 +23,7 @@ _DESCRIPTORS = {
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    functools.cached_property: ("func",),
+    functools.cached_property: ("func",),  # noqa: TID251
 }
 _COMPILED = (types.BuiltinFunctionType, type(np.sum))
 

@@ -1,6 +1,5 @@
 """GGUF files. Importing this module imports the `gguf` package."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from matmill.formats.elements import BFLOAT16, Array, is_real
 from matmill.formats.interchange import GGML
+from matmill.lazy import lazy
 from matmill.weights.files.mapping import Weights
 from matmill.weights.importers import from_blocks
 from matmill.weights.pack import pack
@@ -35,7 +35,7 @@ class Gguf(Weights):
         self._tensors = {tensor.name: tensor for tensor in self._reader.tensors}
         super().__init__(path, self._tensors, activations)
 
-    @cached_property
+    @lazy
     def metadata(self) -> dict[str, Any]:
         fields = self._reader.fields.items()
         return {key: field.contents() for key, field in fields if not key.startswith("GGUF.")}
