@@ -14,6 +14,7 @@ import matmill as mm
 from benchmarks import (
     ceilings,
     chart,
+    convolutions,
     floats,
     fused,
     ik_peer,
@@ -47,7 +48,9 @@ SUITES = {
     "permute": Suite(permutations.permute, 4.5, 1.0, share=0.3),
     "sweep": Suite(None, 1.4, 0.9),
     "contract": Suite(tensors.contract, 1.2, 0.95),
-    "conv": Suite(tensors.conv, 1.0, 0.85),
+    "conv": Suite(convolutions.conv, 1.25, 0.9),
+    "conv-direct": Suite(convolutions.conv_direct, 1.0, 0.85),
+    "geometries": Suite(convolutions.geometries, 0, 0.7),
     "rows": Suite(rows.rows, 1.3, 1.0),
     "attention": Suite(rows.attention, 1.3, 1.0),
     "search": Suite(search.search, 1.7, 1.0),

@@ -1,18 +1,16 @@
-"""The suites contract and conv."""
+"""The suite contract."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import pytblis
 import torch
-from onnx.helper import make_node
 
 import matmill as mm
 from benchmarks import peers
 from benchmarks.floats import TOLERANCES, random
 from benchmarks.harness import OURS, Case
 from matmill.formats.elements import element_of
-from matmill.jit.types import f32
 from matmill.targets.target import MULTIPLY_ADD
 
 #: A name, the type, the equation, and each label's length where it is not the default.
@@ -26,19 +24,6 @@ CONTRACTIONS = [
     ("rank 5 by a matrix", "f4", "efbad,cf->abcde", 24, {}),
     ("rank 4 to rank 6", "f8", "dega,gfbc->abcdef", 14, {"g": 24}),
     ("rank 6 by rank 4", "f4", "abcdef,gfdb->agce", 16, {"g": 48}),
-]
-_RESNET_18 = [
-    (3, 64, 224, 7, 2),
-    (64, 64, 56, 3, 1),
-    *(
-        layer
-        for channels, size in ((64, 56), (128, 28), (256, 14))
-        for layer in (
-            (channels, 2 * channels, size, 3, 2),
-            (channels, 2 * channels, size, 1, 2),
-            (2 * channels, 2 * channels, size // 2, 3, 1),
-        )
-    ),
 ]
 
 
@@ -74,46 +59,6 @@ def _contraction_case(name: str, dtype: str, equation: str, default: int, length
         expected,
         TOLERANCES[type.name],
         dot,
-        work,
-        nbytes,
-    )
-
-
-def conv(threads: int) -> Iterator[Case]:
-    for images in (1, 8):
-        for channels, outputs, size, taps, stride in _RESNET_18:
-            yield _conv_case(
-                (images, channels, size, size), (outputs, channels, taps, taps), stride, threads
-            )
-    yield _conv_case((1, 80, 3000), (384, 80, 3), 1, threads)
-    yield _conv_case((1, 384, 3000), (384, 384, 3), 2, threads)
-
-
-def _conv_case(
-    x_shape: tuple[int, ...], w_shape: tuple[int, ...], stride: int, threads: int
-) -> Case:
-    x, w, bias = random(x_shape), random(w_shape), random(w_shape[:1])
-    rank, padding, packed = x.ndim - 2, w.shape[-1] // 2, mm.pack_conv(w)
-    tensors, function = (
-        list(map(peers.tensor, (x, w, bias))),
-        (torch.conv1d, torch.conv2d)[rank - 1],
-    )
-    node = make_node(
-        "Conv", ["x", "w", "b"], ["y"], strides=[stride] * rank, pads=[padding] * 2 * rank
-    )
-    contestants = {
-        OURS: lambda: mm.conv(x, packed, bias, stride=stride, padding=padding),
-        "PyTorch": lambda: function(*tensors, stride, padding),
-        **peers.onnx_runtime(peers.graph([node], x, {"w": w, "b": bias}), x, threads),
-    }
-    expected = function(*(tensor.double() for tensor in tensors), stride, padding).numpy()
-    work, nbytes = expected.size * w[0].size, x.nbytes + w.nbytes + 4 * expected.size
-    return Case(
-        f"{x_shape} by {w_shape}, stride {stride}",
-        contestants,
-        expected,
-        1e-5,
-        MULTIPLY_ADD[f32],
         work,
         nbytes,
     )

@@ -11,7 +11,6 @@ from memory import beside_protected_page
 from support import LAYOUTS, laid_out, needs_posix, random
 
 import matmill as mm
-from matmill.lower import geometry
 
 torch = pytest.importorskip("torch")
 
@@ -27,7 +26,6 @@ def reference(x, w, bias=None, **options):
 @given(data=st.data())
 def test_any_geometry(vector_target, monkeypatch, data):
     rng = np.random.default_rng(0)
-    monkeypatch.setattr(geometry, "_BAND_BYTES", data.draw(st.sampled_from([1, 9000, 1 << 21])))
     rank, groups = data.draw(st.integers(1, 2)), data.draw(st.sampled_from([1, 3]))
     channels, outputs = (data.draw(st.sampled_from([1, 3, 21])) for _ in range(2))
 
@@ -99,7 +97,6 @@ def test_extra_memory_grows_with_neither_batch_nor_kernel():
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak - result.nbytes < 2.2e6
-    assert "gathered in runs of 352" in str(mm.explain(mm.conv, x, w))
 
 
 X, W = np.ones((1, 4, 5, 5)), np.ones((6, 4, 3, 3))

@@ -1,5 +1,6 @@
 """`conv` and `pack_conv`."""
 
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -10,11 +11,11 @@ from matmill.arguments import as_array, check_choice, deferrable
 from matmill.formats.catalog import ELEMENT_FORMATS
 from matmill.graph.nodes import Graph, Tensor
 from matmill.graph.product_types import check_activation
-from matmill.lower.convolution import convolve
+from matmill.lower.convolution import Packing, Weight, convolve
 from matmill.lower.geometry import check_weight
 from matmill.weights.pack import pack
 from matmill.weights.packed import as_operand
-from matmill.weights.packed_conv import PackedConv
+from matmill.weights.packed_conv import ALGORITHMS, PackedConv
 
 
 def conv(
@@ -29,7 +30,7 @@ def conv(
     activation: str | None = None,
     channels_last: bool = False,
 ) -> Any:
-    """PyTorch's `conv1d` or `conv2d`, by the weight's rank, and then an activation.
+    """PyTorch's `conv1d`, `conv2d` or `conv3d`, by the weight's rank, and then an activation.
 
     Args:
         x: (batch, channels, *size), or (batch, *size, channels) if `channels_last`. The result
@@ -42,28 +43,30 @@ def conv(
     """
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return convolution(
-        x, *_opened(w, bias), activation=activation, channels_last=channels_last, **options
+        x, bias, *_opened(w), activation=activation, channels_last=channels_last, **options
     )
 
 
 @deferrable
-def convolution(x: Any, w: Any, bias: Any, packed_shape: Any, **options: Any) -> Any:
+def convolution(x: Any, bias: Any, packing: Any, *weights: Any, **options: Any) -> Any:
     """`conv`, with a `PackedConv` taken apart."""
-    return run(*_request(x, w, bias, packed_shape, **options))[0]
+    return run(*_request(x, bias, packing, *weights, **options))[0]
 
 
 def conv_request(x: Any, w: Any, bias: Any = None, **options: Any) -> Request:
-    return _request(x, *_opened(w, bias), **options)
+    return _request(x, bias, *_opened(w), **options)
 
 
-def _opened(w: Any, bias: Any) -> tuple[Any, Any, Any]:
-    return (w.matrix, bias, w.shape) if isinstance(w, PackedConv) else (w, bias, None)
+def _opened(w: Any) -> tuple[Any, ...]:
+    if isinstance(w, PackedConv):
+        return (w.shape, w.algorithm), w.matrix, w._arranged, w._transformed
+    return None, w
 
 
-def _request(x: Any, w: Any, bias: Any, packed_shape: Any, **options: Any) -> Request:
-    w = as_array(w) if packed_shape is None else as_operand(w)
-    arguments = as_array(x), w, None if bias is None else as_array(bias)
-    return Request(_build, (packed_shape, *conv_options(**options)), arguments)
+def _request(x: Any, bias: Any, packing: Any, w: Any, *derived: Any, **options: Any) -> Request:
+    w = as_array(w) if packing is None else as_operand(w)
+    arguments = as_array(x), None if bias is None else as_array(bias), w, *derived
+    return Request(_build, (packing, *conv_options(**options)), arguments)
 
 
 def conv_options(
@@ -90,20 +93,26 @@ def _whole_numbers(value: Any) -> Any:
     )
 
 
-def _build(graph: Graph, tensors: list[Any], *options: Any) -> list[Tensor]:
-    return [convolve(graph, *tensors, *options)]
+def _build(graph: Graph, tensors: list[Any], packing: Any, *options: Any) -> list[Tensor]:
+    x, bias, *weights = tensors
+    return [convolve(graph, x, Weight(*weights), bias, packing and Packing(*packing), *options)]
 
 
 @deferrable
-def pack_conv(w: Any, format: str | None = None, *, groups: int = 1) -> PackedConv:
+def pack_conv(
+    w: Any, format: str | None = None, *, groups: int = 1, algorithm: str = "direct"
+) -> PackedConv:
     """A weight of shape (out, in / groups, *kernel), laid out for `conv` in either channel order.
 
-    `format` is None, "f32", "f16", "bf16" or "int8", as for `pack`.
+    Args:
+        format: None, "f32", "f16", "bf16" or "int8", as for `pack`.
+        algorithm: "winograd" takes that method wherever it applies: to floats and 3 x 3 taps, at a
+            stride and a dilation of 1. "auto" takes it where it is the faster, and "direct" never.
     """
     check_choice("pack_conv", "format", format, (None, *ELEMENT_FORMATS))
+    check_choice("pack_conv", "algorithm", algorithm, ALGORITHMS)
     weight, groups = as_array(w), operator.index(groups)
     check_weight(weight.shape, groups)
     rows = permute(weight, (0, *range(2, weight.ndim), 1))
-    return PackedConv(
-        weight.shape, pack(rows.reshape(groups, len(weight) // groups, -1).mT, format)
-    )
+    matrices = rows.reshape(groups, len(weight) // groups, math.prod(weight.shape[1:])).mT
+    return PackedConv(weight.shape, pack(matrices, format), algorithm)

@@ -56,7 +56,7 @@ def unfused_peak(nodes: Sequence[Node], results: Sequence[Node]) -> int:
     for node in nodes:
         dying = {x.node for x in node.inputs if last_users.get(x.node) is node}
         freed = sum(x.nbytes for x in dying)
-        in_place = node.working and node.operation != "product"
+        in_place = node.working and node.operation not in ("product", "convolution")
         peak = max(peak, held + node.nbytes - (freed if in_place else 0))
         held += node.nbytes - freed
     return peak

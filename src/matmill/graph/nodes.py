@@ -26,6 +26,7 @@ class Node:
     | "empty" | | |
     | a function of an `Expression` | its operands | that term's detail |
     | "product" | a, b, and any bias and zero points | `ProductOptions` |
+    | "convolution" | x, its packed weight, and perhaps Winograd's | `ConvolutionOptions` |
     | a fold of an `Expression` | what it takes in | `Fold` |
     | "attention" | q, k, v, the scale, and any mask and checked lengths | `AttentionOptions` |
     | "store" | destination, source | |

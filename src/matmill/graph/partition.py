@@ -29,13 +29,16 @@ FEW_ITEMS = 1024
 _MANY_ROWS, _SHORT_ROW, _SMALL_RHS = 512, 1024, 1 << 15
 
 _WRITES = ("store", "put")
+#: How many of a node's first inputs are multiplied, and so not read element by element.
+_FACTORS = {"product": 2, "convolution": 3}
 
 
 class Part:
     """Nodes that are computed together, in one shape, or else one node that cannot be fused."""
 
     __slots__ = (
-        "factors", "fold", "frame", "last", "live", "nodes", "open", "products", "reads", "stores",
+        "convolves", "factors", "fold", "frame", "last", "live", "nodes", "open", "products",
+        "reads", "stores",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -46,7 +49,8 @@ class Part:
         #: What it reads element by element, and what it multiplies.
         self.reads: dict[Tensor, None] = {}
         self.factors: list[Tensor] = []
-        self.products = 0
+        #: A convolution counts as a product, and shares its job with no other.
+        self.products, self.convolves = 0, False
         #: Of its products, with whether they must be computed as their transposes.
         self.frame: tuple[Frame, bool] | None = None
         #: Of its folds, with the shape that they take in.
@@ -117,10 +121,10 @@ class _Cutter:
 
     def compute(self, node: Node) -> None:
         self._before_reading(node.inputs)
-        is_product = node.operation == "product"
+        factors = _FACTORS.get(node.operation, 0)
         for x in node.inputs:
             if (source := self._open_part(x.node)) and (
-                is_product or not self._may_join(source, x, node)
+                factors or not self._may_join(source, x, node)
             ):
                 self._close(source)
 
@@ -137,9 +141,11 @@ class _Cutter:
 
         for number, x in enumerate(node.inputs):
             if self._part_of.get(x.node) is not part:
-                self._read(part, x, is_factor=is_product and number < 2)
+                self._read(part, x, is_factor=number < factors)
             self._use(x.node)
-        if is_product:
+        if node.operation == "convolution":
+            part.products, part.convolves = 1, True
+        elif factors:
             a, b, *_ = node.inputs
             part.products, part.frame = 1, (node.detail.frame, bool(a.header and not b.header))
         elif type(node.detail) is Fold:
@@ -300,6 +306,7 @@ class _Cutter:
         part.live |= other.live
         part.reads |= other.reads
         part.products += other.products
+        part.convolves |= other.convolves
         part.frame, part.fold = part.frame or other.frame, part.fold or other.fold
         other.nodes, other.open = [], False
         return part
@@ -307,9 +314,10 @@ class _Cutter:
 
 def _have_room(part: Part | None, other: Part, more_arrays: int) -> bool:
     both = [other] if part is None else [part, other]
+    most_products = 1 if any(x.convolves for x in both) else _MOST_PRODUCTS
     return (
         (part is None or not (part.frame and other.frame) or part.frame == other.frame)
-        and sum([x.products for x in both]) <= _MOST_PRODUCTS
+        and sum([x.products for x in both]) <= most_products
         and sum([len(x.nodes) for x in both]) < _MOST_NODES
         and sum([x.arrays for x in both]) + more_arrays <= _MOST_ARRAYS
     )
@@ -327,7 +335,7 @@ def _can_fold(part: Part, shape: Shape, fold: Fold) -> bool:
         # One job makes only one selection.
         return part.fold == (shape, fold) and fold.kind != "best"
     if part.frame is None:
-        return True
+        return not part.convolves
     frame, is_transposed = part.frame
     if frame.shape != shape:
         return False

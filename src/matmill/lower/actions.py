@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn, TypeAlias
 
 from matmill.cpu.abi.job import FIRST_SLOT
 from matmill.cpu.encode.attention import encode_attention
+from matmill.cpu.encode.convolution import encode_convolution
 from matmill.cpu.encode.job import EncodedJob
 from matmill.cpu.encode.lookup import encode_lookup
 from matmill.cpu.encode.product import encode_product
@@ -14,6 +15,7 @@ from matmill.cpu.encode.tiling import encode_tiling
 from matmill.cpu.encode.transfer import encode_sweep
 from matmill.cpu.runtime.threads import get_num_threads
 from matmill.cpu.schedule.attention import AttentionPlan
+from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
 from matmill.cpu.schedule.lookup import Lookup
 from matmill.cpu.schedule.planner import plan_product
 from matmill.cpu.schedule.problem import Problem
@@ -68,6 +70,8 @@ class Planned:
                 return encode_product(plan, FIRST_SLOT + self.arrays)
             case AttentionPlan() as attention:
                 return encode_attention(attention, FIRST_SLOT + self.arrays)
+            case ConvolutionPlan() as convolution:
+                return encode_convolution(convolution)
             case Tiling() as tiling:
                 return encode_tiling(tiling)
             case Lookup() as lookup:

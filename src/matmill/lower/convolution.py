@@ -1,35 +1,51 @@
-"""A convolution as nodes: bands of the input are padded, and their patches multiplied in place."""
+"""A convolution as nodes: one for its sums, and element-wise ones for the rest."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from matmill.cpu.schedule.transfer import choose_panels
-from matmill.formats.elements import DTYPES, arithmetic, element_of, is_number
-from matmill.formats.header import Header
-from matmill.graph import elementwise, stores
+from matmill.cpu.schedule.convolution.planner import LONGEST_PATCH
+from matmill.cpu.schedule.convolution.problem import Method
+from matmill.formats.elements import arithmetic, element_of, is_number
+from matmill.graph import elementwise, lookups, stores
 from matmill.graph.nodes import Graph, Tensor
 from matmill.graph.product_types import result_dtype
-from matmill.graph.products import Frame, ProductOptions, product
-from matmill.graph.views import broadcast, indexed, transposed
-from matmill.layout.axes import Axis, Gather, Shape, merge_axes
-from matmill.lower.geometry import bands, check_weight, extents
+from matmill.layout.axes import Shape
+from matmill.layout.extent import Extent
+from matmill.lower import filters
+from matmill.lower.geometry import check_weight, extents
+from matmill.lower.product import sums_type
 from matmill.targets import selection
 
-#: A depthwise convolution with more taps is taken as products.
-_MOST_TAPS = 128
-_ALL = slice(None)
-_FLOAT32 = np.dtype(np.float32)
+
+class Packing(NamedTuple):
+    """What a `PackedConv` has besides its arrays."""
+
+    shape: Shape
+    algorithm: str
+
+
+class Weight(NamedTuple):
+    """An array, or else the matrices of a `PackedConv`."""
+
+    values: Tensor
+    arranged: Tensor | None = None
+    transformed: Tensor | None = None
+
+
+class ConvolutionOptions(NamedTuple):
+    """The detail of a "convolution" node."""
+
+    extents: tuple[Extent, ...]
+    channel_axis: int
+    method: Method
 
 
 def convolve(
     graph: Graph,
     x: Tensor,
-    w: Tensor,
+    weight: Weight,
     bias: Tensor | None,
-    packed_shape: Shape | None,
+    packing: Packing | None,
     stride: Any,
     padding: Any,
     dilation: Any,
@@ -37,213 +53,109 @@ def convolve(
     activation: str | None,
     channels_last: bool,
 ) -> Tensor:
-    """`matmill.conv`. A packed `w` is the matrix of a `PackedConv` of `packed_shape`."""
-    if packed_shape is None:
+    """`matmill.conv`"""
+    w = weight.values
+    if packing is None:
         check_weight(w.shape, groups)
         if not is_number(w.dtype):
             raise TypeError(f"conv: w is of {w.dtype}, but must be of real numbers")
     elif groups not in (1, w.shape[0]):
         raise ValueError(f"conv: groups is {groups}, but w was packed with {w.shape[0]}")
-    shape, groups = (w.shape, groups) if packed_shape is None else (packed_shape, w.shape[0])
-    call = _Convolution(graph, x, shape, groups, (stride, padding, dilation), channels_last)
-    if bias is not None and bias.shape != shape[:1]:
-        raise ValueError(f"conv: bias has shape {bias.shape}, but must have {shape[:1]}")
-    result = graph.add(
-        "empty", (), call.result_shape, result_dtype(x, w, None, bias, activation, False)
-    )
+    shape, groups = (packing.shape, w.shape[0]) if packing else (w.shape, groups)
+    outputs, channels, *kernel = shape
+    if x.ndim - len(kernel) not in (1, 2):
+        raise ValueError(f"conv: x has shape {x.shape}, which does not suit a w of {shape}")
+    if not is_number(x.dtype):
+        raise TypeError(f"conv: x is of {x.dtype}, but must be of real numbers")
+    batch = x.shape[: x.ndim - len(kernel) - 1]
+    axis = x.ndim - 1 if channels_last else len(batch)
+    if x.shape[axis] != channels * groups:
+        raise ValueError(f"conv: x has {x.shape[axis]} channels, but w is for {channels * groups}")
+    lengths = (*x.shape[len(batch) : axis], *x.shape[axis + 1 :])
+    sliding = (*map(Extent, batch), *extents(lengths, tuple(kernel), stride, padding, dilation))
+    if bias is not None and bias.shape != (outputs,):
+        raise ValueError(f"conv: bias has shape {bias.shape}, but must have {(outputs,)}")
 
-    weights = call.taps(w) if call.depthwise else w if w.header else call.packed(w)
-    compute = call.weighted_sum if call.depthwise else call.multiply
-    for band, out in call.bands(result):
-        compute(band, weights, bias, activation, out)
-    return result
-
-
-class _Convolution:
-    """Inside, every array is (images, height, width, channels)."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        x: Tensor,
-        shape: Shape,
-        groups: int,
-        steps: tuple[Any, Any, Any],
-        channels_last: bool,
-    ) -> None:
-        outputs, self.channels, *kernel = shape
-        if x.ndim - len(kernel) not in (1, 2):
-            raise ValueError(f"conv: x has shape {x.shape}, which does not suit a w of {shape}")
-        if not is_number(x.dtype):
-            raise TypeError(f"conv: x is of {x.dtype}, but must be of real numbers")
-        self.graph, self.groups, self.rank, self.channels_last = (
-            graph,
-            groups,
-            len(kernel),
-            channels_last,
-        )
-        batch, x = x.shape[: x.ndim - self.rank - 1], self._inside(x)
-        if x.shape[-1] != self.channels * groups:
-            raise ValueError(
-                f"conv: x has {x.shape[-1]} channels, but w is for {self.channels * groups}"
-            )
-        height, width = extents(x.shape[1 : 1 + self.rank], tuple(kernel), *steps)
-        (down, self.height), (across, self.width) = height.thinned(), width.thinned()
-        self.x = indexed(x, (_ALL, slice(None, None, down), slice(None, None, across)))
-        size = (height.outputs, width.outputs)[: self.rank]
-        self.result_shape = (*batch, *size, outputs) if channels_last else (*batch, outputs, *size)
-        self.depthwise = (
-            self.channels == 1 and outputs == groups > 1 and math.prod(kernel) <= _MOST_TAPS
-        )
-
-    def packed(self, w: Tensor) -> Tensor:
-        """As `pack_conv` would have it."""
-        lines, depth = w.shape[0] // self.groups, math.prod(w.shape[1:])
-        rows = stores.reshape(
-            self.graph, transposed(w, (0, *range(2, w.ndim), 1)), (self.groups, lines, depth)
-        )
-        matrices = transposed(rows, (0, 2, 1))
-        panels = choose_panels(element_of(w.dtype), lines, depth, selection.current())
-        header = Header(matrices.shape, panels, None, "rhs", "exact")
-        memory = self.graph.add(
-            "pack", (matrices,), (header.nbytes,), np.dtype(np.uint8), detail=header
-        )
-        return Tensor(memory.node, header.shape, (), header.dtype, 0, False, header)
-
-    def taps(self, w: Tensor) -> Tensor:
-        """A depthwise weight as (taps, channels)."""
-        graph, header = self.graph, w.header
-        if header is None:
-            values = transposed(stores.reshape(graph, w, (self.groups, -1)), (1, 0))
-        else:  # A panel of one line is that line.
-            groups, taps, _ = header.shape
-            element = header.layout.element
-            strides = (element.size * (taps > 1), header.layout.matrix_bytes(1, taps))
-            values = Tensor(w.node, (taps, groups), strides, DTYPES[element], header.data_offset)
-        result = stores.copy(graph, values, dtype=DTYPES[arithmetic(element_of(w.dtype))])
-        if header and header.format == "int8":
-            scales = Tensor(
-                w.node, (self.groups,), (_FLOAT32.itemsize,), _FLOAT32, header.scales_offset
-            )
-            result = elementwise.ufunc(graph, np.multiply, result, scales)
-        return result
-
-    def bands(self, result: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each band of padded input, with its part of the result."""
-        x, out, copies = self.x, self._inside(result), self._copies()
-        if not (copies or self.depthwise):
-            yield x, out
-            return
-        columns, buffer = self.width.needed(self.width.outputs), None
-        inner, taken = self.width.overlap(0, columns)
-        row_bytes = columns * x.shape[-1] * x.dtype.itemsize
-        for images, rows, count, within, source in bands(x.shape[0], self.height, row_bytes):
-            if not copies:
-                yield indexed(x, (images, source)), indexed(out, (images, rows))
-                continue
-            if buffer is None:  # The first band is the largest.
-                buffer = self.graph.add(
-                    "empty", (), (images.stop, count, columns, x.shape[-1]), x.dtype
-                )
-                self._clear_around(buffer, 2, inner)
-            band = indexed(buffer, (slice(images.stop - images.start), slice(count)))
-            self._clear_around(band, 1, within)
-            stores.store(
-                self.graph,
-                indexed(band, (_ALL, within, inner)),
-                indexed(x, (images, source, taken)),
-            )
-            yield band, indexed(out, (images, rows))
-
-    def multiply(
-        self, band: Tensor, matrix: Tensor, bias: Tensor | None, activation: str | None, out: Tensor
-    ) -> None:
-        """(images, groups, pixels, taps x channels) @ (groups, taps x channels, outputs)"""
-        groups, depth, outputs = matrix.shape
-        images, rows, columns, _ = out.shape
-        image, down, across, channel = band.strides
-        height, width = self.height, self.width
-        *taps, (run, k_stride) = _merged(
-            (height.taps, down * height.dilation),
-            (width.taps, across * width.dilation),
-            (self.channels, channel),
-        )
-        *lines, (line_run, line_stride) = _merged(
-            (rows, down * height.stride), (columns, across * width.stride)
-        )
-        gather = Gather(run, tuple(taps), *((line_run, lines[0][1]) if lines else ()))
-        shape = (images, groups, rows * columns)
-        inputs = [
-            band.view((*shape, depth), (image, self.channels * channel, line_stride, k_stride)),
-            matrix,
-        ]
-        if bias is not None:
-            inputs.append(
-                bias.view((groups, 1, outputs), (outputs * bias.strides[0], 0, bias.strides[0]))
-            )
-
-        extras, gathers = (
-            () if bias is None else ("bias",),
-            (gather if taps or lines else None, None),
-        )
-        options = ProductOptions(Frame((*shape, outputs)), activation, extras, gathers)
-        sums = product(self.graph, tuple(inputs), out.dtype, options)
-        pixel = out.strides[2 if columns > 1 else 1]
-        strides = (out.strides[0], outputs * out.strides[3], pixel, out.strides[3])
-        stores.store(self.graph, out.view(sums.shape, strides), sums)
-
-    def weighted_sum(
-        self, band: Tensor, taps: Tensor, bias: Tensor | None, activation: str | None, out: Tensor
-    ) -> None:
-        """With one channel to a group there is no product: lanes run across the channels."""
-        graph, height, width = self.graph, self.height, self.width
-        image, down, across, channel = band.strides
-        strides = (image, down * height.stride, across * width.stride, channel)
-
-        def apply(operation: str, *operands: Tensor) -> Tensor:
-            return elementwise.apply(
-                graph, operation, elementwise.typing(operation, out.dtype, out.dtype), operands
-            )
-
-        total = bias
-        for tap, (row, column) in enumerate(np.ndindex(height.taps, width.taps)):
-            shifted = band.view(
-                out.shape, strides, row * height.dilation * down + column * width.dilation * across
-            )
-            term = apply(
-                "multiply",
-                shifted,
-                taps.view(taps.shape[1:], taps.strides[1:], tap * taps.strides[0]),
-            )
-            total = term if total is None else apply("add", term, total)
-        assert total is not None
-        stores.store(graph, out, apply(activation, total) if activation else total)
-
-    def _inside(self, array: Tensor) -> Tensor:
-        array = array if array.ndim == self.rank + 2 else indexed(array, (None,))
-        array = array if self.channels_last else transposed(array, (0, *range(2, array.ndim), 1))
-        return array if self.rank == 2 else indexed(array, (_ALL, _ALL, None))
-
-    def _copies(self) -> bool:
-        """Copying a band once costs less than padding or transposing every patch."""
-        height, width, size, strides = (
-            self.height,
-            self.width,
-            self.x.dtype.itemsize,
-            self.x.strides,
-        )
-        pointwise = height.taps == width.taps == 1 and size in strides[1:3]
-        innermost = next((stride for stride in reversed(strides) if stride), size)
-        dense = innermost == size or (pointwise and not self.depthwise)
-        return not dense or any((height.before, height.after, width.before, width.after))
-
-    def _clear_around(self, band: Tensor, axis: int, kept: slice) -> None:
-        zero = self.graph.literal(np.zeros((), band.dtype))
-        for start, stop in ((0, kept.start), (kept.stop, band.shape[axis])):
-            border = stores.narrowed(band, axis, start, stop - start)
-            stores.store(self.graph, border, broadcast(zero, border.shape))
+    dtype = result_dtype(x, w, None, bias, activation, False)
+    plain = filters.plain_method(shape, groups, sums_type(x, w, dtype, False), selection.current())
+    insists = packing is not None and packing.algorithm == "winograd"
+    options = ConvolutionOptions(sliding, axis, plain._replace(insists=insists))
+    call = _Call(graph, options, dtype)
+    result = call.sums(x, weight, shape)
+    if bias is not None:
+        result = call.apply("add", result, call.per_channel(bias))
+    return call.apply(activation, result) if activation else result
 
 
-def _merged(*axes: tuple[int, int]) -> list[tuple[int, int]]:
-    runs = merge_axes(Axis(length, (stride,)) for length, stride in axes)
-    return [(length, stride) for length, (stride,) in runs] or [(1, 0)]
+class _Call:
+    def __init__(self, graph: Graph, options: ConvolutionOptions, dtype: Any) -> None:
+        self.graph, self.options, self.dtype = graph, options, dtype
+        method, axis = options.method, options.channel_axis
+        pixels = [extent.outputs for extent in options.extents]
+        self.shape = (*pixels[:axis], method.groups * method.outputs, *pixels[axis:])
+
+    def sums(self, x: Tensor, weight: Weight, shape: Shape) -> Tensor:
+        if not x.size:
+            zeros = self.graph.add("empty", (), self.shape, self.dtype)
+            lookups.set_item(self.graph, zeros, ..., 0)
+            return zeros
+        w, sums = self._as_packed(x, weight, shape)
+        if sums is None:
+            values = filters.taps_first(self.graph, w, shape, self.options.method.sums)
+            sums = self._from_copy(x, values, self.options.extents)
+        scales = filters.scales_of(w)
+        return sums if scales is None else self.apply("multiply", sums, self.per_channel(scales))
+
+    def apply(self, operation: str, *operands: Tensor) -> Tensor:
+        types = elementwise.typing(operation, self.dtype, self.dtype)
+        return elementwise.apply(self.graph, operation, types, operands)
+
+    def per_channel(self, vector: Tensor) -> Tensor:
+        after = len(self.shape) - 1 - self.options.channel_axis
+        return vector.view((*vector.shape, *[1] * after), (*vector.strides, *[0] * after))
+
+    def _as_packed(self, x: Tensor, weight: Weight, shape: Shape) -> tuple[Tensor, Tensor | None]:
+        """The matrix to use, and the sums if it can be read where it lies."""
+        plain, target, transformed = self.options.method, selection.current(), weight.transformed
+        if transformed and transformed.header and transformed.header.layout != plain.layout:
+            transformed = None
+        for w in (weight.arranged, weight.values) if math.prod(shape[1:]) <= LONGEST_PATCH else ():
+            if w and w.header:
+                if method := filters.method_as_packed(w.header, element_of(x.dtype), plain, target):
+                    more = [transformed] if transformed and method.dot == plain.dot else []
+                    return w, self._node((x, w, *more), self.options._replace(method=method))
+        return weight.values, None
+
+    def _from_copy(self, x: Tensor, w: Tensor, sliding: tuple[Extent, ...]) -> Tensor:
+        """`w` has its taps first. Patches that are too long are summed in halves."""
+        if math.prod(w.shape[1:]) > LONGEST_PATCH:
+            return self.apply("add", *self._halves(x, w, sliding))
+        plain, types = self.options.method, (element_of(x.dtype), element_of(w.dtype))
+        method = filters.method_for_copy(*types, plain, selection.current())
+        method = method._replace(channels=w.shape[-1])
+        options = self.options._replace(extents=sliding, method=method)
+        return self._node((x, filters.in_panels(self.graph, w, method)), options)
+
+    def _halves(self, x: Tensor, w: Tensor, sliding: tuple[Extent, ...]) -> list[Tensor]:
+        axis = max(range(1, w.ndim), key=w.shape.__getitem__)
+        length, halves = w.shape[axis], []
+        for first, count in ((0, length // 2), (length // 2, length - length // 2)):
+            part, own = x, list(sliding)
+            if axis < w.ndim - 1:
+                own[axis + 1 - w.ndim] = sliding[axis + 1 - w.ndim].with_taps(first, count)
+            else:
+                part = self._some_channels(x, first, count)
+            halves.append(self._from_copy(part, stores.narrowed(w, axis, first, count), tuple(own)))
+        return halves
+
+    def _some_channels(self, x: Tensor, first: int, count: int) -> Tensor:
+        """Those of each group."""
+        axis, groups = self.options.channel_axis, self.options.method.groups
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        grouped = stores.reshape(self.graph, x, (*before, groups, -1, *after))
+        some = stores.narrowed(grouped, axis + 1, first, count)
+        return stores.reshape(self.graph, some, (*before, -1, *after))
+
+    def _node(self, inputs: tuple[Tensor, ...], options: ConvolutionOptions) -> Tensor:
+        working = arithmetic(element_of(self.dtype))
+        return self.graph.add("convolution", inputs, self.shape, self.dtype, None, options, working)

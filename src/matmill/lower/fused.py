@@ -1,21 +1,26 @@
-"""A part of products and element-wise nodes as one job."""
+"""A part of products or a convolution, and of element-wise nodes, as one job."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from matmill.cpu.abi.job import FIRST_SLOT
+from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
+from matmill.cpu.schedule.convolution.planner import plan_convolution
+from matmill.cpu.schedule.convolution.problem import Convolution
+from matmill.cpu.schedule.problem import Problem, View
 from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.segments import in_two_phases
 from matmill.cpu.schedule.strips import in_two_rounds
 from matmill.expr.folds import BEST_INDEX, BEST_VALUE, FOLDS
-from matmill.formats.elements import DType
+from matmill.formats.elements import DType, element_of
 from matmill.graph.lifetimes import Buffer
 from matmill.graph.nodes import Node, Tensor
 from matmill.graph.partition import Part, is_final
 from matmill.graph.products import Frame
 from matmill.jit.types import Type, i64
 from matmill.lower.actions import MOST_PLANS, Action, Machine, Planned
-from matmill.lower.factors import Spec
+from matmill.lower.convolution import ConvolutionOptions
+from matmill.lower.factors import Spec, packed_factor
 from matmill.lower.precision import Storage
 from matmill.lower.product import Argument, Lowering
 
@@ -66,7 +71,8 @@ def lower_part(part: Part, stored: set[Node], storage: Storage, machine: Machine
 
 @lru_cache(MOST_PLANS)
 def _in_rounds(planned: Planned, machine: Machine) -> tuple[Planned, Planned, int] | None:
-    assert isinstance(planned.plan, Plan)
+    if not isinstance(planned.plan, Plan):
+        return None
     if planned.plan.blocks.split:
         first, second, size = in_two_phases(planned.plan, FIRST_SLOT + planned.arrays)
     elif planned.plan.strips > 1:
@@ -94,7 +100,7 @@ def plan_recipe(recipe: Recipe, machine: Machine) -> Planned:
     lowering = Lowering(recipe.frame, machine.target)
     arguments = [Argument(spec, slot) for slot, spec in enumerate(recipe.arrays, FIRST_SLOT)]
     positions: dict[int, int] = {}
-    builder, fold = lowering.expression, None
+    builder, fold, convolved = lowering.expression, None, None
 
     def position(number: int) -> int:
         if number not in positions:
@@ -108,6 +114,10 @@ def plan_recipe(recipe: Recipe, machine: Machine) -> Planned:
             positions[number] = lowering.matmul([arguments[i] for i in inputs], dtype, detail)
             continue
         assert working
+        if operation == "convolution":
+            convolved = [arguments[i] for i in inputs], detail
+            positions[number] = builder.cast(lowering.sums(detail.method.sums), working)
+            continue
         operands = list(map(position, inputs))
         if operation == BEST_VALUE:
             positions[number] = builder.fold(operation, working, *operands)
@@ -120,4 +130,28 @@ def plan_recipe(recipe: Recipe, machine: Machine) -> Planned:
     slots = enumerate(recipe.outputs, FIRST_SLOT + len(arguments))
     views = [lowering.view(Argument(spec, slot)) for slot, (_, spec) in slots]
     problem = lowering.problem([position(value) for value, _ in recipe.outputs], views, fold)
-    return Planned(machine.plan(problem), len(arguments) + len(views))
+    plan = _plan_convolution(*convolved, problem, machine) if convolved else machine.plan(problem)
+    return Planned(plan, len(arguments) + len(views))
+
+
+def _plan_convolution(
+    inputs: list[Argument], options: ConvolutionOptions, finish: Problem, machine: Machine
+) -> ConvolutionPlan:
+    def channels_last(view: View) -> View:
+        others = list(view.strides)
+        channel = others.pop(options.channel_axis)
+        return view._replace(strides=(*others, channel))
+
+    (_, strides, dtype, _), slot, _ = inputs[0]
+    x = channels_last(View(slot, element_of(dtype), strides, not dtype.isnative))
+    weights, *transformed = (
+        packed_factor(spec.header, slot).view for spec, slot, _ in inputs if spec.header
+    )
+    finish = finish._replace(
+        shape=(*(x.outputs for x in options.extents), finish.shape[options.channel_axis]),
+        operands=tuple(map(channels_last, finish.operands)),
+        outputs=tuple(map(channels_last, finish.outputs)),
+    )
+    matrices = weights, transformed[0] if transformed else None
+    problem = Convolution(options.extents, options.method, x, *matrices, finish)
+    return plan_convolution(problem, machine.target, machine.caches, machine.threads)

@@ -119,7 +119,8 @@ def _plan_pack(
 ) -> tuple[list[Planned], list[Planned]]:
     """The copies into panels, and then the survey of those if the layout keeps the lines' sums."""
     assert isinstance(header.layout, Panels)
-    source = plain_factor(matrices, header.side)
+    packed = matrices.header
+    source = packed_factor(packed) if packed else plain_factor(matrices, header.side)
     transfer = Transfer(source, header.stored_shape, machine.target, machine.threads)
     copies = [Planned(sweep, 3) for sweep in transfer.copy(header.layout, header.data_offset)]
     if not header.has_sums:

@@ -10,6 +10,7 @@ from matmill.formats.blocks import Blocks
 from matmill.formats.catalog import has_scales
 from matmill.formats.elements import DType, arithmetic, element_of, flipped
 from matmill.formats.header import lines_first
+from matmill.graph.nodes import Tensor
 from matmill.graph.product_types import are_bytes, are_integers, natural_dtype
 from matmill.graph.products import Frame, ProductOptions
 from matmill.jit.types import Type, bf16, f32, f64, i8, i32, i64
@@ -91,6 +92,10 @@ class Lowering:
             value = self.expression.apply("add", working, value, self.array(extras["bias"]))
         return self.expression.apply(activation, working, value) if activation else value
 
+    def sums(self, type: Type) -> int:
+        """Those that the job itself makes: a product's, or a convolution's."""
+        return self._input(0, type)
+
     def _product(
         self,
         a: Argument,
@@ -102,7 +107,7 @@ class Lowering:
         lhs, rhs = _Side(a, "lhs", self._rank), _Side(b, "rhs", self._rank)
         # A plan puts the packed operand on the right, where it stays as it is.
         other, weights = (rhs, lhs) if lhs.packed and not rhs.packed else (lhs, rhs)
-        depth, sums = a.spec.shape[-1], _sums_type(a.spec, b.spec, result, any(zero_points))
+        depth, sums = a.spec.shape[-1], sums_type(a.spec, b.spec, result, any(zero_points))
         mode = weights.packed.activations if weights.packed else "exact"
         scaled = weights.packed is not None and has_scales(weights.packed.format)
         in_blocks = isinstance(weights.factor.layout, Blocks)
@@ -116,7 +121,7 @@ class Lowering:
         if weights.packed and scaled and not in_blocks:
             scales.append(self._operand(weights.per_line(f32, weights.packed.scales_offset)))
 
-        value = self._input(0, sums)
+        value = self.sums(sums)
         if sums.is_integer:
             # Of two plain operands the larger is moved, since the other must then be summed.
             is_taller = self.frame.full_shape[-2] >= self.frame.full_shape[-1]
@@ -198,7 +203,7 @@ class Lowering:
         return self.expression.input(len(self._kinds) - 1, type)
 
 
-def _sums_type(a: Spec, b: Spec, result: DType, zero_points: bool) -> Type:
+def sums_type(a: Spec | Tensor, b: Spec | Tensor, result: DType, zero_points: bool) -> Type:
     """The widest type involved and at least 32 bits, or a narrower one that gives the same."""
     widest = max(a.dtype.itemsize, b.dtype.itemsize, result.itemsize)
     if are_bytes(a, b) and a.shape[-1] <= _EXACT_BYTES:

@@ -149,5 +149,5 @@ class PackedConv(PackedLayer):
         return [
             *input[: -1 - len(kernel)],
             outputs,
-            *[axis.outputs for axis in axes[: len(kernel)]],
+            *[axis.outputs for axis in axes],
         ]

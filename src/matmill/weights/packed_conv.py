@@ -1,21 +1,54 @@
-"""A convolution's weight as the right side of a product."""
+"""A convolution's weight as the right side of a product, and what the kernels make of that."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from matmill.formats.elements import Array
+import numpy as np
+
+from matmill import hooks
+from matmill.formats import winograd
+from matmill.formats.elements import DTYPES, Array, arithmetic, element_of
+from matmill.formats.header import Header
+from matmill.formats.panels import Panels
 from matmill.layout.axes import Shape
+from matmill.lower.factors import plain_factor
+from matmill.lower.filters import method_as_packed, plain_method
+from matmill.targets import selection
+from matmill.weights import storage
 from matmill.weights.packed import Packed
+
+ALGORITHMS = ("direct", "winograd", "auto")
+#: With fewer channels to a group, in or out, Winograd's transforms cost more than they save.
+_FEWEST_FOR_WINOGRAD = 8
 
 
 @dataclass(frozen=True, eq=False)
 class PackedConv:
-    """What `pack_conv` returns."""
+    """What `pack_conv` returns. Its last two members are made again when it is unpickled."""
 
     #: (out, in / groups, *kernel)
     shape: Shape
     #: (groups, kernel taps x in / groups, out / groups), with the channels innermost along k.
     matrix: Packed
+    algorithm: str = "direct"
+    #: The same values in other panels, if no kernel reads those of `matrix`.
+    _arranged: Packed | None = field(default=None, init=False, repr=False)
+    #: At Winograd's points: (groups x points, in / groups, out / groups).
+    _transformed: Packed | None = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        arranged = transformed = None
+        sums = arithmetic(element_of(self.matrix.dtype))
+        if sums.is_float and all(self.shape):
+            target = selection.current()
+            method = plain_method(self.shape, self.groups, sums, target)
+            if not method_as_packed(self.matrix._header, sums, method, target):
+                values = self.matrix.unpack()
+                arranged = _in_panels(values.T if method.is_depthwise else values, method.layout)
+            if self._takes_winograd():
+                transformed = _in_panels(self._at_points(), method.layout)
+        vars(self).update(_arranged=arranged, _transformed=transformed)
 
     @property
     def groups(self) -> int:
@@ -27,10 +60,39 @@ class PackedConv:
 
     @property
     def nbytes(self) -> int:
-        return self.matrix.nbytes
+        return sum(x.nbytes for x in (self.matrix, self._arranged, self._transformed) if x)
 
     def unpack(self) -> Array:
         """The values that the kernels multiply by, in the weight's own shape."""
         out, channels, *kernel = self.shape
         taps_first = self.matrix.unpack().mT.reshape(out, math.prod(kernel), channels)
         return taps_first.mT.reshape(self.shape)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"shape": self.shape, "matrix": self.matrix, "algorithm": self.algorithm}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"algorithm": "direct", **state})
+        self.__post_init__()
+
+    def _takes_winograd(self) -> bool:
+        out, channels, *kernel = self.shape
+        fits = set(kernel[-2:]) - {1} == {winograd.TAPS} and math.prod(kernel[:-2]) == 1
+        if not fits or self.algorithm == "direct" or self.format == "int8":
+            return False
+        if self.algorithm == "auto":
+            return min(channels, out // self.groups) >= _FEWEST_FOR_WINOGRAD
+        return channels > 1 or self.groups == 1
+
+    def _at_points(self) -> Array:
+        out, channels, *kernel = self.shape
+        evaluation = np.kron(*map(winograd.evaluation, (1, *kernel)[-2:]))
+        values = self.matrix.unpack().reshape(self.groups, math.prod(kernel), -1)
+        dtype = DTYPES[arithmetic(element_of(values.dtype))]
+        at_points: Array = hooks.matmul(evaluation, values, dtype=dtype)
+        return at_points.reshape(-1, channels, out // self.groups)
+
+
+def _in_panels(values: Array, layout: Panels) -> Packed:
+    header = Header(values.shape, layout, None, "rhs", "exact")
+    return Packed(storage.write_panels(header, values, plain_factor(values, "rhs")), header)

@@ -5,13 +5,26 @@ from typing import Literal, NamedTuple
 
 from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, warm
 from matmill.formats.panels import Panels
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, Signature, Variable
 from matmill.jit.isa import Isa
 from matmill.jit.types import Type
-from matmill.jit.values import Value
+from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.target import Dot, Target
+
+
+class Reading(NamedTuple):
+    """Where a tile finds `depth` consecutive k. Each start has its bytes from one step to the next."""
+
+    rows: list[Value]
+    lhs_step: Operand
+    panels: list[Value]
+    rhs_stride: Value
+    depth: Value
+    #: What is prefetched meanwhile. It is left where it got to.
+    ahead: Variable
+    ahead_step: Value
 
 
 class OuterDot(NamedTuple):
@@ -100,12 +113,17 @@ class OuterDot(NamedTuple):
         start_of: Callable[[Rows], Value],
         last: Count,
     ) -> None:
+        """`add_run`, for the whole depth of a call."""
+        lhs_step = self.dot.lhs.size if self.dense_lhs else call.lhs.step
+        rhs = self.panel_starts(call, start_of), call.rhs.stride
+        ahead = fn.variable(start_of(call.ahead)), call.ahead.stride
+        self.add_run(fn, tile, Reading(rows, lhs_step, *rhs, call.depth, *ahead), last)
+
+    def add_run(self, fn: Function, tile: Tile, reading: Reading, last: Count) -> None:
         """tile += lhs @ rhs, one broadcast of lhs for each row of registers."""
         dot, step_depth, lanes = self.dot, self.rhs.step_depth, self.lanes // self.dot.rows
-        lhs_step = dot.lhs.size if self.dense_lhs else call.lhs.step
-        rhs_stride, ahead_step = call.rhs.stride, call.ahead.stride
-        panels = [fn.variable(start) for start in self.panel_starts(call, start_of)]
-        ahead = fn.variable(start_of(call.ahead))
+        rows, lhs_step, starts, rhs_stride, depth, ahead, ahead_step = reading
+        panels = list(map(fn.variable, starts))
         word = dot.lhs if dot.depth == 1 else Type("uint", dot.lhs.bits * dot.depth)
 
         def broadcast(row: int, offset: Value) -> Value:
@@ -129,7 +147,7 @@ class OuterDot(NamedTuple):
                 (ahead.value + line * CACHE_LINE).prefetch(level=self.level)
             ahead.value += ahead_step
 
-        depth, loop_depth = call.depth, self.turn * step_depth
+        loop_depth = self.turn * step_depth
         unrolled = (
             depth - depth % loop_depth if loop_depth > step_depth else fn.coerce(0, depth.type)
         )

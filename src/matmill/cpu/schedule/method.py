@@ -130,7 +130,7 @@ def _outer(
     is_large = product.depth * n * rhs.view.element.size > 2 * caches.l1
     for layout, stage_rhs in _ways_to_read_rhs(product, n, dot, target):
         across = min(ceil_div(n, lanes), layout.width // lanes)
-        most_rows = _most_rows(dot, layout, across, target)
+        most_rows = most_tile_rows(dot, layout, across, target)
         is_wide = rhs.layout and is_large and n >= _MANY_PANELS * layout.width
         sums = target.registers // 2 if is_wide else _FEW_SUMS
         span = max(1, sums // (m * across)) if not stage_rhs and m <= most_rows else 1
@@ -201,7 +201,7 @@ def _ways_to_read_lhs(
     yield plan_stage(lhs, lhs.view.strides[-2], Panels(dot.lhs, 1), target)
 
 
-def _most_rows(dot: Dot, rhs: Panels, across: int, target: Target) -> int:
+def most_tile_rows(dot: Dot, rhs: Panels, across: int, target: Target) -> int:
     """Of a tile that is so many vectors across, and stays in registers."""
     spare = across * dot.rows + 1 + dot.temporaries
     if target.vector_bytes == 16:  # Here widening, or a product without an FMA, takes registers.

@@ -8,6 +8,8 @@ from matmill.cpu.kernels.block_stage import Decode, Expand, QuantizeGroups
 from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.kernels.tamed import Tame
 from matmill.cpu.schedule.attention import AttentionPlan
+from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
+from matmill.cpu.schedule.convolution.report import convolution_facts, convolution_summary
 from matmill.cpu.schedule.dots import dot_kernels
 from matmill.cpu.schedule.lookup import Lookup
 from matmill.cpu.schedule.problem import Factor
@@ -20,10 +22,12 @@ from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
 from matmill.layout.axes import ceil_div
 
-AnyPlan: TypeAlias = Plan | Tiling | Sweep | Lookup | AttentionPlan
+AnyPlan: TypeAlias = Plan | Tiling | Sweep | Lookup | AttentionPlan | ConvolutionPlan
 
 
 def facts(plan: AnyPlan) -> list[tuple[str, str]]:
+    if isinstance(plan, ConvolutionPlan):
+        return convolution_facts(plan)
     if isinstance(plan, Sweep | Lookup | AttentionPlan):
         return [_gist(plan), ("threads", str(plan.threads))]
     if isinstance(plan, Tiling):
@@ -72,6 +76,8 @@ def facts(plan: AnyPlan) -> list[tuple[str, str]]:
 
 def summary(plan: AnyPlan) -> str:
     """One line."""
+    if isinstance(plan, ConvolutionPlan):
+        return convolution_summary(plan)
     if isinstance(plan, Sweep | Lookup | AttentionPlan):
         return " ".join(_gist(plan))
     if isinstance(plan, Tiling):
@@ -109,6 +115,8 @@ def _gist(plan: Sweep | Lookup | AttentionPlan) -> tuple[str, str]:
 
 def kernels(plan: AnyPlan) -> list[Kernel]:
     """The dot kernels, then those that stage and finish."""
+    if isinstance(plan, ConvolutionPlan):
+        return plan.kernels()
     if isinstance(plan, AttentionPlan):
         needed = *plan.score_dots, *plan.value_dots, plan.stage_k, plan.stage_v, plan.driver
         return [kernel for kernel in needed if kernel is not None]

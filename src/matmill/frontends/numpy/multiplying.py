@@ -15,7 +15,7 @@ from matmill.graph.orders import numpys_strides
 from matmill.graph.views import check_plain, indexed
 from matmill.layout.axes import Shape, Strides, dense_strides
 from matmill.lower.contraction import contract
-from matmill.lower.convolution import convolve
+from matmill.lower.convolution import Packing, Weight, convolve
 from matmill.lower.subscripts import Equation, equation_of, split_operands, summed_axes
 
 matmul = products.matmul
@@ -109,22 +109,16 @@ def numpy_tensordot(graph: Graph, a: Any, b: Any, axes: Any = 2) -> Tensor:
     return result._replace(scalar=False)
 
 
-def conv(
-    graph: Graph,
-    x: Any,
-    w: Any,
-    bias: Any,
-    packed_shape: Any,
-    **options: Any,
-) -> Tensor:
+def conv(graph: Graph, x: Any, bias: Any, packing: Any, *weights: Any, **options: Any) -> Tensor:
+    weight = Weight(*weights)
     if (
-        type(w) is not Tensor
-        or bool(w.header) != (packed_shape is not None)
+        type(weight.values) is not Tensor
+        or bool(weight.values.header) != (packing is not None)
         or Tensor in map(type, leaves(options))
     ):
         raise Unsupported
-    bias = None if bias is None else check_plain(bias)
-    return convolve(graph, check_plain(x), w, bias, packed_shape, *conv_options(**options))
+    bias, packing = None if bias is None else check_plain(bias), packing and Packing(*packing)
+    return convolve(graph, check_plain(x), weight, bias, packing, *conv_options(**options))
 
 
 def _contract(

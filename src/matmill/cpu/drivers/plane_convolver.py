@@ -1,0 +1,110 @@
+"""A convolution whose lanes run along the pixels: for narrow groups, and for channels first.
+
+Each input channel has a plane in the window, with zeros for its padding. There neighbouring outputs
+read neighbouring values whatever the stride, so that a box is one long row. Its sums have the same
+gaps as a plane has, which the finish skips.
+"""
+
+from typing import NamedTuple
+
+from matmill.cpu.abi.convolution import FIRST_LINE, WEIGHTS
+from matmill.cpu.abi.job import WORK, Integer
+from matmill.cpu.drivers.box import Box, clear, dotted, each_box
+from matmill.cpu.kernels.tile import Tile
+from matmill.formats.strided import Strided
+from matmill.jit.function import Function, Signature
+from matmill.jit.isa import Isa
+from matmill.jit.types import Type
+from matmill.jit.values import Value
+from matmill.jit.vectors import Count, sweep
+from matmill.targets.target import MULTIPLY_ADD, Target
+
+
+class PlaneConvolver(NamedTuple):
+    """A tile is `rows` output channels by `vectors` of pixels."""
+
+    target: Target
+    x: Strided
+    #: A row of x is read whole, and one value in so many is kept.
+    thinning: int
+    type: Type
+    rows: int
+    vectors: int
+
+    @property
+    def isa(self) -> Isa:
+        return self.target.isa
+
+    @property
+    def signature(self) -> Signature:
+        return WORK
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.type)
+
+    def generate(self, fn: Function) -> None:
+        fn.align_spills()
+        with each_box(fn) as box:
+            job, pitches = box.job, [axis.pitch for axis in box.axes]
+            with fn.when(box.is_new):
+                box.find_spans()
+                clear(fn, box.window, job.window_bytes * job.channels)
+            with fn.when(box.has_new_input), fn.loop(job.channels) as channel:
+                self._stage(box, channel)
+            size = dotted([count - 1 for count in box.counts], pitches) + self.type.size
+            with (
+                fn.loop(size, step=self.vectors * self.target.vector_bytes) as offset,
+                fn.loop(box.columns, step=self.rows) as column,
+                fn.loop(job.taps * job.channels, step=job.chunk) as first,
+            ):
+                self._sum(box, offset, column, first)
+            box.finish(box.scratch + job.sums, [*pitches, job.sums_pitch])
+
+    def _stage(self, box: Box, channel: Value) -> None:
+        """Beyond a row's end it writes zeros, over padding or over rows that are yet to come."""
+        fn, job, thinning = box.fn, box.job, self.thinning
+        step, lanes = box.axes[-1].step * (box.axes[-1].spacing // thinning), self.lanes * thinning
+
+        def copy(source: Value, destination: Value, pixels: Value) -> None:
+            def move(index: Value, count: Count) -> None:
+                values = self.x.load(fn, source + index * step, step, lanes, count)
+                kept = values.shuffle(range(0, lanes, thinning)).cast(self.type)
+                (destination + index // thinning * self.type.size).store(kept)
+
+            sweep(fn, (pixels - 1) * thinning + 1, lanes, move)
+
+        plane = box.window + channel * job.window_bytes
+        box.fill_window(box.x + channel * job.channel_step, plane, copy)
+
+    def _sum(self, box: Box, offset: Value, column: Value, first: Value) -> None:
+        """One tile, over one chunk of k."""
+        fn, job, size = box.fn, box.job, self.type.size
+        type, dot = self.type.vector(self.lanes), MULTIPLY_ADD[self.type]
+        line, width = box.item.number(FIRST_LINE) + column, self.lanes * self.target.panel_vectors
+        panel = line - line % width
+        stride = (job.lines - panel).at_most(width) * size
+        start = panel * job.line_bytes + line % width * size + first * stride
+        weights = fn.variable(box.item.address(WEIGHTS) + start)
+        offsets, corner = Integer(box.item.job.address + job.tap_table), box.window + offset
+
+        tile = Tile(fn, type, self.rows, self.vectors)
+        # The shorter side is loaded first, and stays in registers.
+        order = sorted(tile.cells, key=lambda cell: cell[self.rows <= self.vectors])
+        with fn.loop((first + job.chunk).at_most(job.taps * job.channels), start=first) as k:
+            pixels, ws, xs = corner + offsets[k].value, dict[int, Value](), dict[int, Value]()
+            for row, vector in order:
+                if row not in ws:
+                    ws[row] = (weights.value + row * size).load(self.type).splat(self.lanes)
+                if vector not in xs:
+                    xs[vector] = (pixels + vector * type.size).load(type)
+                tile[row, vector] = dot.emit(tile[row, vector], xs[vector], ws[row])
+            weights.value += stride
+
+        pitch = job.sums_pitch
+        sums = box.scratch + (job.sums + column * pitch + offset)
+        with fn.when(first > 0):
+            for row, vector in tile.cells:
+                tile[row, vector] += (sums + pitch * row + vector * type.size).load(type)
+        for row, vector in tile.cells:
+            (sums + pitch * row + vector * type.size).store(tile[row, vector])

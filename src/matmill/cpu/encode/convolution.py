@@ -1,0 +1,215 @@
+"""A convolution's plan as a job."""
+
+import itertools
+import math
+
+import numpy as np
+
+from matmill.cpu.abi.convolution import (
+    AXES,
+    COLUMNS,
+    ROWS,
+    Convolving,
+    Finishing,
+    Held,
+    Sliding,
+    Span,
+    Winograd,
+)
+from matmill.cpu.abi.job import JOB_SLOT, SCRATCH_BYTES, Job
+from matmill.cpu.abi.window import Staging
+from matmill.cpu.encode.job import EncodedJob, Grid
+from matmill.cpu.kernels.block import BlockStrides
+from matmill.cpu.schedule.convolution.plan import CHUNK, ConvolutionPlan
+from matmill.cpu.schedule.problem import View
+from matmill.formats.elements import Array
+from matmill.formats.winograd import POINTS, points_for
+from matmill.jit.compiler import Kernel, address_of
+from matmill.layout.axes import CACHE_LINE, compact_strides, round_up
+
+
+def encode_convolution(plan: ConvolutionPlan) -> EncodedJob:
+    encoder = _Encoder(plan)
+    details = encoder.details()
+    return encoder.grid().job(plan.driver, details + encoder.tables, plan.cycles, plan.threads)
+
+
+class _Encoder:
+    def __init__(self, plan: ConvolutionPlan) -> None:
+        self.plan, self.problem, self.method = plan, plan.problem, plan.problem.method
+        self.tables, self._scratch_used = b"", round_up(Held.size, CACHE_LINE)
+        self.offsets = {name: self._allocate(math.prod(area)) for name, area in plan.areas.items()}
+        self.pitches = {name: pitch for name, (_, pitch) in plan.areas.items()}
+        self.line_bytes = self.method.layout.line_bytes(self.problem.taps * self.method.channels)
+        #: Of the weights at one of Winograd's points.
+        self.point_bytes = self.method.outputs * self.method.channels * self.method.sums.size
+
+    def grid(self) -> Grid:
+        plan, problem, method, x = self.plan, self.problem, self.method, self.problem.x
+        grid, still, columns = Grid(plan.grid), (0,) * AXES, plan.block_columns
+        for axis, block in enumerate(plan.blocks):
+            grid.counter(tuple(block * (other == axis) for other in range(len(plan.grid))))
+        grid.counter((*compact_strides(plan.grid[:AXES], 1), 0, 0))
+        grid.counter((*still, 0, columns))
+        grid.counter((*still, int(method.is_depthwise), columns))
+
+        def add(view: View | None, *strides: int) -> None:
+            grid.operand(*(view.slot, view.offset) if view else (JOB_SLOT, 0), strides)
+
+        channel = x.strides[-1]
+        add(x, *still, method.channels * channel, columns * channel * (plan.form == "depthwise"))
+        add(
+            problem.weights, *still, method.outputs * self.line_bytes * (not method.is_depthwise), 0
+        )
+        stored_points = math.prod(POINTS if size > 1 else 1 for size in plan.tile)
+        add(problem.transformed, *still, stored_points * self.point_bytes, 0)
+        for view in problem.arrays:
+            *steps, channel = view.strides
+            boxes = (step * block for step, block in zip(steps, plan.blocks, strict=True))
+            add(view, *boxes, method.outputs * channel, columns * channel)
+        return grid
+
+    def details(self) -> bytes:
+        plan, problem, method, layout = self.plan, self.problem, self.method, self.method.layout
+        offsets, pitches, window = self.offsets, self.pitches, plan.window
+        staging = Staging.pack(
+            kernel=_address(plan.stage),
+            line_stride=problem.x.strides[-2] * (window.axes[-1].spacing if window else 1),
+            depth_stride=problem.x.strides[-1],
+            panel_stride=window.axes[-1].pitch if window else 0,
+        )
+        in_planes = plan.form == "planes"
+        return Convolving.pack(
+            axes=b"".join(map(self._sliding, range(AXES))),
+            channels=method.channels,
+            columns=plan.columns,
+            is_depthwise=plan.form == "depthwise",
+            block_columns=plan.block_columns,
+            channel_step=problem.x.strides[-1],
+            staging=staging,
+            joins=bool(window and window.joins),
+            window=offsets["window"],
+            window_bytes=pitches["window"],
+            zeros=offsets["zeros"],
+            zero_bytes=pitches["zeros"],
+            tap_table=self._table(self._taps()),
+            taps=problem.taps,
+            chunk=CHUNK if in_planes else plan.chunk,
+            joined_taps=plan.joined_taps,
+            lines=method.lines,
+            width=layout.width,
+            line_bytes=self.line_bytes,
+            step_bytes=layout.step_bytes,
+            steps_per_tap=method.channels // layout.step_depth,
+            tile_rows=plan.tile_shape[0],
+            dots=_words(*map(_address, plan.dots)),
+            pixels=offsets.get("pixels", 0),
+            list_pitch=pitches.get("pixels", 0),
+            table=offsets.get("table", 0),
+            table_pitch=pitches.get("table", 0),
+            sums=offsets["sums"],
+            sums_pitch=pitches["sums"],
+            sum_bytes=method.sums.size,
+            finishing=self._finishing(),
+            winograd=self._winograd() if plan.form == "winograd" else b"",
+        )
+
+    def _sliding(self, axis: int) -> bytes:
+        extent, step = self.problem.extents[axis], self.problem.x.strides[axis]
+        output_step, staged = extent.stride * step, {}
+        if self.plan.window:
+            own = self.plan.window.axes[axis]
+            output_step = extent.stride // own.spacing * own.pitch
+            staged = own._asdict() | {"spans": self._allocate(own.segments * Span.size)}
+        return Sliding.pack(
+            length=extent.length,
+            stride=extent.stride,
+            dilation=extent.dilation,
+            before=extent.before,
+            reach=extent.reach,
+            outputs=extent.outputs,
+            block=self.plan.blocks[axis],
+            step=step,
+            output_step=output_step,
+            **staged,
+        )
+
+    def _taps(self) -> bytes:
+        extents, window = self.problem.extents, self.plan.window
+        taps = np.indices([extent.taps for extent in extents], np.int64).reshape(AXES, -1)
+        distances = taps * np.array([[extent.dilation] for extent in extents])
+        offsets: Array = (distances.T * self.problem.x.strides[:-1]).sum(axis=1)
+        if window:
+            parts = [
+                own.offsets(*pair) for own, *pair in zip(window.axes, extents, taps, strict=True)
+            ]
+            offsets = np.sum(parts, axis=0)
+        if window and self.plan.form == "planes":
+            return np.add.outer(offsets, np.arange(self.method.channels) * window.nbytes).tobytes()
+        return np.column_stack([offsets, *distances[1:]]).tobytes()
+
+    def _finishing(self) -> bytes:
+        plan, arrays, pitch = self.plan, self.problem.arrays, self.pitches["sums"]
+        rows, columns = plan.axis_in(ROWS), plan.axis_in(COLUMNS)
+        if plan.window and plan.form == "planes" and rows < AXES:
+            pitch = plan.window.axes[rows].pitch
+        block_strides = [
+            BlockStrides.pack(row=self.pitches["turned"] if plan.is_turned else pitch),
+            *(BlockStrides.pack(row=x.strides[rows], column=x.strides[columns]) for x in arrays),
+        ]
+        return Finishing.pack(
+            kernel=address_of(plan.finish),
+            roles=_words(*plan.roles),
+            block_strides=self._table(b"".join(block_strides)),
+            strides=self._table(b"".join(_words(*x.strides) for x in arrays)),
+            arrays=len(arrays),
+            turn=Staging.pack(
+                kernel=_address(plan.turn),
+                line_stride=self.method.sums.size,
+                depth_stride=pitch,
+                panel_stride=self.pitches.get("turned", 0),
+            ),
+            turned=self.offsets.get("turned", 0),
+        )
+
+    def _winograd(self) -> bytes:
+        plan, method = self.plan, self.method
+        across = POINTS if plan.tile[1] > 1 else 1
+        points = itertools.product(*map(points_for, plan.tile))
+        matrices = [(i * across + j) * self.point_bytes for i, j in points]
+        next_panel = method.layout.width * method.channels * method.sums.size
+        to_points, from_points = map(address_of, plan.transforms)
+        return Winograd.pack(
+            tile=_words(*plan.tile),
+            to_points=to_points,
+            from_points=from_points,
+            dots=_words(*map(_address, plan.point_dots)),
+            most_rows=plan.most_passing,
+            points=len(matrices),
+            matrices=self._table(_words(*matrices, next_panel)),
+            inputs=self.offsets["inputs"],
+            input_pitch=plan.input_pitch,
+            input_point_pitch=self.pitches["inputs"],
+            products=self.offsets["products"],
+            product_point_pitch=self.pitches["products"],
+            direct=self.offsets["direct"],
+        )
+
+    def _table(self, content: bytes) -> int:
+        """Put it after the details, and give its offset from the job."""
+        self.tables += content
+        return Job.size + Convolving.size + len(self.tables) - len(content)
+
+    def _allocate(self, size: int) -> int:
+        offset = self._scratch_used
+        self._scratch_used += round_up(size, CACHE_LINE)
+        assert self._scratch_used <= SCRATCH_BYTES
+        return offset
+
+
+def _words(*numbers: int) -> bytes:
+    return np.array(numbers, np.int64).tobytes()
+
+
+def _address(kernel: Kernel | None) -> int:
+    return 0 if kernel is None else address_of(kernel)

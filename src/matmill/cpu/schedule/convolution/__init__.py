@@ -1,0 +1,1 @@
+"""Planning a convolution: its form, its boxes and their windows."""

@@ -1,0 +1,88 @@
+"""A convolution in terms of strides, with nothing yet decided."""
+
+import math
+from typing import NamedTuple
+
+from matmill.cpu.abi.convolution import AXES
+from matmill.cpu.schedule.problem import Problem, View
+from matmill.formats.panels import Panels
+from matmill.jit.types import Type, f32
+from matmill.layout.axes import Axis
+from matmill.layout.extent import Extent
+from matmill.targets.target import Dot
+
+
+class Method(NamedTuple):
+    """What the weights' layout has settled."""
+
+    groups: int
+    #: The input and the output channels of one group.
+    channels: int
+    outputs: int
+    #: Of matrices with a line for each output, and the channels innermost along k. If each group
+    #: has one input and one output, all of them are one matrix.
+    layout: Panels
+    dot: Dot
+    #: Whether each pixel of x is rounded to int8.
+    quantizes: bool = False
+    #: Whether Winograd's method is taken even where it is not the fastest.
+    insists: bool = False
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.channels == self.outputs == 1 < self.groups
+
+    @property
+    def lines(self) -> int:
+        return self.groups if self.is_depthwise else self.outputs
+
+    @property
+    def sums(self) -> Type:
+        return f32 if self.quantizes else self.dot.accumulator
+
+
+class Convolution(NamedTuple):
+    """Views have a stride for each extent, and then for the channels."""
+
+    extents: tuple[Extent, ...]
+    method: Method
+    x: View
+    weights: View
+    #: The weights at Winograd's points.
+    transformed: View | None
+    #: What follows. The first input of its expression is the sums.
+    finish: Problem
+
+    @property
+    def taps(self) -> int:
+        return math.prod(extent.taps for extent in self.extents)
+
+    @property
+    def arrays(self) -> tuple[View, ...]:
+        """Those of the finish."""
+        return *self.finish.operands, *self.finish.outputs
+
+    def simplified(self) -> "Convolution":
+        """With `AXES` extents, of which those that do not slide are merged where they can be."""
+        views = self.x, *self.arrays
+        *strides, channel = zip(*(view.strides for view in views), strict=True)
+        kept: list[tuple[Extent, tuple[int, ...]]] = []
+        for extent, steps in zip(self.extents, strides, strict=True):
+            if extent.taps == extent.outputs == 1 and not extent.before:
+                continue
+            if kept and extent.is_plain and kept[-1][0].is_plain:
+                outer, outer_steps = kept[-1]
+                if Axis(outer.length, outer_steps).encloses(Axis(extent.length, steps)):
+                    extent = Extent(kept.pop()[0].length * extent.length)
+            kept.append((extent, steps))
+        kept = [(Extent(1), (0,) * len(views))] * (AXES - len(kept)) + kept
+        extents = tuple(extent for extent, _ in kept)
+        own = zip(*(steps for _, steps in kept), channel, strict=True)
+        x, *arrays = (view._replace(strides=next(own)) for view in views)
+        count, shape = len(self.finish.operands), [extent.outputs for extent in extents]
+        finish = self.finish._replace(
+            shape=(*shape, self.finish.shape[-1]),
+            operands=tuple(arrays[:count]),
+            outputs=tuple(arrays[count:]),
+        )
+        return self._replace(extents=extents, x=x, finish=finish)
