@@ -85,8 +85,8 @@ LAYERS = [
 
 def conv(threads: int, algorithm: str = "auto") -> Iterator[Case]:
     for layer in LAYERS:
-        x, w, bias = arrays = _arrays(layer)
-        packed = mm.pack_conv(w, groups=layer.groups, algorithm=algorithm)
+        arrays = _arrays(layer)
+        packed = mm.pack_conv(arrays[1], groups=layer.groups, algorithm=algorithm)
         others = {"oneDNN": _onednn(layer, *arrays), **_onnx_runtime(layer, *arrays, threads)}
         yield _case(layer, arrays, packed, others)
 

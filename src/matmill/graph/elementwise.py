@@ -69,7 +69,10 @@ def apply_before_view(
         return apply(graph, operation, types, operands, detail)
     node = current(x).node
     whole = Tensor(node, node.shape, node.strides, node.dtype)
-    inputs = tuple(whole if y == x else as_tensor(graph, y, types.numbers) for y in operands)
+    inputs = tuple(
+        whole if type(y) is Tensor and y.shape else as_tensor(graph, y, types.numbers)
+        for y in operands
+    )
 
     def scaled(strides: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(stride // x.dtype.itemsize * types.dtype.itemsize for stride in strides)

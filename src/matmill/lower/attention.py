@@ -12,7 +12,7 @@ from matmill.graph.nodes import Tensor
 from matmill.graph.partition import Part
 from matmill.lower.actions import MOST_PLANS, Action, Machine, Planned
 from matmill.lower.factors import Spec
-from matmill.lower.precision import Storage
+from matmill.lower.storage import Storage
 
 
 def lower_attention(part: Part, storage: Storage, machine: Machine) -> list[Action]:

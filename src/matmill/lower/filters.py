@@ -18,8 +18,6 @@ from matmill.targets.target import MULTIPLY_ADD, Target
 _BYTE = np.dtype(np.uint8)
 #: With fewer channels, rounding each pixel to int8 costs more than its dot saves.
 _FEWEST_QUANTIZED = 16
-#: Groups with fewer outputs may be computed in planes, which take the weights in the sums' type.
-_NARROW = 16
 
 
 def plain_method(shape: Shape, groups: int, sums: Type, target: Target) -> Method:
@@ -35,7 +33,7 @@ def method_as_packed(header: Header, x: Type, plain: Method, target: Target) -> 
         return None
     if layout.width != plain.layout.width or plain.channels % layout.step_depth:
         return None
-    if plain.outputs < _NARROW or plain.is_depthwise:
+    if plain.is_narrow or plain.is_depthwise:  # Those forms do not widen the weights.
         return plain if layout == plain.layout else None
     dot = target.dot(x, layout.element, sums, matrix=False)
     quantizes = header.format == header.activations == "int8" and sums == f32
@@ -51,7 +49,7 @@ def method_as_packed(header: Header, x: Type, plain: Method, target: Target) -> 
 
 def method_for_copy(x: Type, w: Type, plain: Method, target: Target) -> Method:
     dot = target.dot(x, w, plain.sums, matrix=False)
-    if plain.outputs < _NARROW or plain.channels % dot.depth:
+    if plain.is_narrow or plain.is_depthwise or plain.channels % dot.depth:
         return plain
     return plain._replace(layout=Panels(dot.rhs, plain.layout.width, dot.depth), dot=dot)
 

@@ -21,7 +21,7 @@ from matmill.jit.types import Type, i64
 from matmill.lower.actions import MOST_PLANS, Action, Machine, Planned
 from matmill.lower.convolution import ConvolutionOptions
 from matmill.lower.factors import Spec, packed_factor
-from matmill.lower.precision import Storage
+from matmill.lower.storage import Storage
 from matmill.lower.product import Argument, Lowering
 
 

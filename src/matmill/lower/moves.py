@@ -20,7 +20,7 @@ from matmill.layout.permutation import plan_permutation
 from matmill.lower.actions import MOST_PLANS, Action, Machine, Planned
 from matmill.lower.factors import Spec, packed_factor, plain_factor
 from matmill.lower.fused import Recipe, plan_recipe
-from matmill.lower.precision import Storage
+from matmill.lower.storage import Storage
 
 
 def lower_move(node: Node, storage: Storage, machine: Machine) -> list[Action]:

@@ -12,7 +12,7 @@ from matmill.lower.actions import Action, Machine
 from matmill.lower.attention import lower_attention
 from matmill.lower.fused import lower_part
 from matmill.lower.moves import lower_move
-from matmill.lower.precision import Storage
+from matmill.lower.storage import Storage
 from matmill.lower.sharing import SMALL_BYTES, share_inputs
 
 
@@ -24,7 +24,7 @@ class Lowered:
         self.graph, self.results = graph, results
         nodes = needed_nodes(graph, results)
         parts, stored = partition(graph, nodes, results)
-        self._storage = storage = Storage(nodes, results)
+        self._storage = storage = Storage(nodes, parts, results)
         actions: list[Action] = []
         for part in parts:
             if part.nodes[0].working:

@@ -46,7 +46,7 @@ class Block:
 
     @property
     def has_gaps(self) -> bool:
-        return any(operand.spacing == "spaced" for operand in self.operands)
+        return any(operand.has_gaps for operand in self.operands)
 
     def start(self, operand: int, row: Value) -> Value:
         return self.addresses[operand].value + row * self.strides[operand].row

@@ -66,7 +66,7 @@ class Weighing:
                 address.store(x)
             top.value = top.value.at_least(halved(x, self.lanes, Value.at_least))
 
-        has_gaps = mask and mask.access.spacing == "spaced"
+        has_gaps = mask and mask.access.has_gaps
         sweep_abreast(fn, keys, self.lanes, 1 if has_gaps else 4, look)
         part.store(halved(top.value, 1, Value.at_least))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from matmill.formats.elements import has_element
 from matmill.frontends.numpy.arithmetic import as_returned
@@ -35,6 +36,14 @@ def flip(graph: Graph, m: Any, axis: Any = None) -> Any:
     if not check_plain(m).shape:
         raise Unsupported
     return view(np.flip, graph, m, axis)
+
+
+def windows(
+    graph: Graph, x: Any, window_shape: Any, axis: Any = None, *, writeable: Any = False
+) -> Any:
+    if writeable is not False:  # A graph's stores take it that no element of a view repeats.
+        raise Unsupported
+    return view(sliding_window_view, graph, x, window_shape, axis)
 
 
 def reshape(graph: Graph, x: Any, /, *lengths: Any, order: Any = "C") -> Tensor:

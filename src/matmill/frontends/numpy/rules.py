@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from matmill.api import activations, channels, conv, einsum, matmul, permute, quantized, rows
 from matmill.expr.functions import FUNCTIONS
@@ -67,6 +68,7 @@ def _rules() -> dict[Any, Rule]:
         np.ndarray.flatten: Rule(arranging.flatten),
         np.ndarray.copy: Rule(partial(arranging.copy, "C")),
         **dict.fromkeys((np.copy, copy.copy, copy.deepcopy), Rule(partial(arranging.copy, "K"))),
+        sliding_window_view: Rule(arranging.windows),
         np.flip: Rule(arranging.flip),
         np.concatenate: Rule(arranging.concatenate),
         np.stack: Rule(arranging.stack),

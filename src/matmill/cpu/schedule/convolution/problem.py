@@ -11,6 +11,8 @@ from matmill.layout.axes import Axis
 from matmill.layout.extent import Extent
 from matmill.targets.target import Dot
 
+_NARROW = 16
+
 
 class Method(NamedTuple):
     """What the weights' layout has settled."""
@@ -31,6 +33,11 @@ class Method(NamedTuple):
     @property
     def is_depthwise(self) -> bool:
         return self.channels == self.outputs == 1 < self.groups
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether lanes across a group's outputs would be idle, and so may run along the pixels."""
+        return self.outputs < _NARROW and not self.is_depthwise
 
     @property
     def lines(self) -> int:
