@@ -21,8 +21,8 @@ from matmill.jit.types import Type, i64
 from matmill.lower.actions import MOST_PLANS, Action, Machine, Planned
 from matmill.lower.convolution import ConvolutionOptions
 from matmill.lower.factors import Spec, packed_factor
-from matmill.lower.storage import Storage
 from matmill.lower.product import Argument, Lowering
+from matmill.lower.storage import Storage
 
 
 class Recipe(NamedTuple):

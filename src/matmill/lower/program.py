@@ -12,8 +12,8 @@ from matmill.lower.actions import Action, Machine
 from matmill.lower.attention import lower_attention
 from matmill.lower.fused import lower_part
 from matmill.lower.moves import lower_move
-from matmill.lower.storage import Storage
 from matmill.lower.sharing import SMALL_BYTES, share_inputs
+from matmill.lower.storage import Storage
 
 
 class Lowered:

@@ -123,7 +123,6 @@ class Convolving(Record):
     #: Of one group: the input channels and the columns. Depthwise, each column has its own input.
     channels = Field()
     columns = Field()
-    is_depthwise = Field()
     block_columns = Field()
     #: In bytes: to the next channel of x.
     channel_step = Field()
@@ -140,6 +139,8 @@ class Convolving(Record):
     #: So many taps are summed before the next panel's turn. So many neighbours can be one run.
     chunk = Field()
     joined_taps = Field()
+    #: Depthwise: the bytes between the values of x that a tile reads.
+    strip_step = Field()
     #: Of the weights: the lines of a matrix and of a panel, and the bytes of a line and of a step.
     lines = Field()
     width = Field()

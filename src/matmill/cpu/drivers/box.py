@@ -10,8 +10,10 @@ from matmill.cpu.abi.convolution import (
     COLUMNS,
     FINISH_OPERANDS,
     FIRST_COLUMN,
+    FIRST_LINE,
     LOOP,
     ROWS,
+    WEIGHTS,
     Convolving,
     Held,
     Sliding,
@@ -24,9 +26,10 @@ from matmill.cpu.drivers.item import Item
 from matmill.cpu.kernels.block import FINISH
 from matmill.jit.function import Function
 from matmill.jit.records import WORD
-from matmill.jit.types import i8
+from matmill.jit.types import Type, i8
 from matmill.jit.values import Operand, Value
 from matmill.layout.axes import CACHE_LINE
+from matmill.targets.target import Target
 
 
 @contextmanager
@@ -70,13 +73,40 @@ class Box:
         self.pixels = math.prod(self.counts[1:], start=self.counts[0])
         self.columns = (job.columns - item.number(FIRST_COLUMN)).at_most(job.block_columns)
         self.x, self.window = item.address(X), self.scratch + job.window
-        held = Held(self.scratch)
+        held, self.is_staged = Held(self.scratch), job.staging.kernel != 0
         self.is_new = held.box != item.number(BOX)
         self.has_new_input = self.is_new | (held.x != self.x)
 
     def dense_strides(self, pitch: Value) -> list[Value]:
         """Of its pixels, if they follow each other."""
         return [math.prod(self.counts[axis + 1 :], start=pitch) for axis in range(AXES)]
+
+    def staged_origin(self, channels: Value) -> Value:
+        """The corner of its first patch: in x, or in a window of pixels, which this fills."""
+        fn, staging = self.fn, self.job.staging
+
+        def copy(source: Value, destination: Value, pixels: Value) -> None:
+            window = (0, pixels, 0, channels)
+            fn.call(staging.kernel, STAGE, staging.address, source, *window, destination, 0)
+
+        with fn.when(self.is_staged & self.has_new_input):
+            with fn.when(self.is_new):
+                self.find_spans()
+            self.fill_window(self.x, self.window, copy)
+        in_place = self.x + dotted(self.starts, [axis.step for axis in self.axes])
+        return self.is_staged.select(self.window, in_place)
+
+    def weights_of(self, column: Value, type: Type, target: Target) -> tuple[Value, Value]:
+        """In panels of the sums' type: a column's first weight, and the bytes to its next."""
+        line, width = (
+            self.item.number(FIRST_LINE) + column,
+            target.lanes(type) * target.panel_vectors,
+        )
+        panel = line - line % width
+        start = self.item.address(WEIGHTS) + (
+            panel * self.job.line_bytes + line % width * type.size
+        )
+        return start, (self.job.lines - panel).at_most(width) * type.size
 
     def find_spans(self) -> None:
         """Say which parts of the window are not padding."""

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from matmill.cpu.abi.convolution import FIRST_LINE, WEIGHTS
 from matmill.cpu.abi.job import WORK
-from matmill.cpu.abi.window import STAGE
-from matmill.cpu.drivers.box import Box, dotted, each_box
+from matmill.cpu.drivers.box import Box, each_box
 from matmill.cpu.drivers.patch_table import list_pixels, write_table
 from matmill.cpu.drivers.winograd import Tiles
 from matmill.cpu.kernels.patches import PatchCall
@@ -34,15 +33,11 @@ class Convolver(NamedTuple):
         fn.align_spills()
         with each_box(fn) as box:
             job = box.job
-            is_staged, sums = job.staging.kernel != 0, box.scratch + job.sums
-            with fn.when(is_staged & box.has_new_input):
-                _stage(box)
-            in_place = box.x + dotted(box.starts, [axis.step for axis in box.axes])
-            origin = is_staged.select(box.window, in_place)
+            origin, sums = box.staged_origin(job.channels), box.scratch + job.sums
             if self.winograd:
                 self._by_winograd(box, origin, sums, self.winograd)
             else:
-                has_moved = is_staged.select(box.is_new, box.has_new_input)
+                has_moved = box.is_staged.select(box.is_new, box.has_new_input)
                 _sum_directly(box, origin, sums, box.is_new, has_moved)
             box.finish(sums, [*box.dense_strides(job.sums_pitch), job.sum_bytes])
 
@@ -58,19 +53,6 @@ class Convolver(NamedTuple):
             with fn.loop(box.pixels * job.sums_pitch, step=vector.size) as offset:
                 fast, slow = ((x + offset).load(vector) for x in (sums, direct))
                 (sums + offset).store((fast * 0.0 == 0.0).select(fast, slow))
-
-
-def _stage(box: Box) -> None:
-    fn, staging = box.fn, box.job.staging
-    channels = (box.job.is_depthwise != 0).select(box.columns, box.job.channels)
-
-    def copy(source: Value, destination: Value, pixels: Value) -> None:
-        window = (0, pixels, 0, channels)
-        fn.call(staging.kernel, STAGE, staging.address, source, *window, destination, 0)
-
-    with fn.when(box.is_new):
-        box.find_spans()
-    box.fill_window(box.x, box.window, copy)
 
 
 def _sum_directly(box: Box, origin: Value, sums: Value, is_new: Value, has_moved: Value) -> None:

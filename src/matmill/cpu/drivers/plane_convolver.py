@@ -7,7 +7,6 @@ gaps as a plane has, which the finish skips.
 
 from typing import NamedTuple
 
-from matmill.cpu.abi.convolution import FIRST_LINE, WEIGHTS
 from matmill.cpu.abi.job import WORK, Integer
 from matmill.cpu.drivers.box import Box, clear, dotted, each_box
 from matmill.cpu.kernels.tile import Tile
@@ -81,11 +80,8 @@ class PlaneConvolver(NamedTuple):
         """One tile, over one chunk of k."""
         fn, job, size = box.fn, box.job, self.type.size
         type, dot = self.type.vector(self.lanes), MULTIPLY_ADD[self.type]
-        line, width = box.item.number(FIRST_LINE) + column, self.lanes * self.target.panel_vectors
-        panel = line - line % width
-        stride = (job.lines - panel).at_most(width) * size
-        start = panel * job.line_bytes + line % width * size + first * stride
-        weights = fn.variable(box.item.address(WEIGHTS) + start)
+        start, stride = box.weights_of(column, self.type, self.target)
+        weights = fn.variable(start + first * stride)
         offsets, corner = Integer(box.item.job.address + job.tap_table), box.window + offset
 
         tile = Tile(fn, type, self.rows, self.vectors)

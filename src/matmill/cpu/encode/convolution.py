@@ -27,6 +27,9 @@ from matmill.formats.winograd import POINTS, points_for
 from matmill.jit.compiler import Kernel, address_of
 from matmill.layout.axes import CACHE_LINE, compact_strides, round_up
 
+#: In bytes along a long row. Several channels are read side by side, so a few lines are enough.
+_AHEAD = 4 * CACHE_LINE
+
 
 def encode_convolution(plan: ConvolutionPlan) -> EncodedJob:
     encoder = _Encoder(plan)
@@ -77,13 +80,13 @@ class _Encoder:
             line_stride=problem.x.strides[-2] * (window.axes[-1].spacing if window else 1),
             depth_stride=problem.x.strides[-1],
             panel_stride=window.axes[-1].pitch if window else 0,
+            step_stride=self._ahead(),
         )
-        in_planes = plan.form == "planes"
+        in_planes, across = plan.form == "planes", problem.extents[-1]
         return Convolving.pack(
             axes=b"".join(map(self._sliding, range(AXES))),
             channels=method.channels,
             columns=plan.columns,
-            is_depthwise=plan.form == "depthwise",
             block_columns=plan.block_columns,
             channel_step=problem.x.strides[-1],
             staging=staging,
@@ -96,6 +99,7 @@ class _Encoder:
             taps=problem.taps,
             chunk=CHUNK if in_planes else plan.chunk,
             joined_taps=plan.joined_taps,
+            strip_step=self._output_step(-1) // (across.stride if plan.strip > 1 else 1),
             lines=method.lines,
             width=layout.width,
             line_bytes=self.line_bytes,
@@ -116,10 +120,9 @@ class _Encoder:
 
     def _sliding(self, axis: int) -> bytes:
         extent, step = self.problem.extents[axis], self.problem.x.strides[axis]
-        output_step, staged = extent.stride * step, {}
+        staged = {}
         if self.plan.window:
             own = self.plan.window.axes[axis]
-            output_step = extent.stride // own.spacing * own.pitch
             staged = own._asdict() | {"spans": self._allocate(own.segments * Span.size)}
         return Sliding.pack(
             length=extent.length,
@@ -130,9 +133,22 @@ class _Encoder:
             outputs=extent.outputs,
             block=self.plan.blocks[axis],
             step=step,
-            output_step=output_step,
+            output_step=self._output_step(axis),
             **staged,
         )
+
+    def _ahead(self) -> int:
+        """From what the stage reads of a channel to what it soon will."""
+        window, (*_, down, across, _) = self.plan.window, self.problem.x.strides
+        if window and not window.joins and window.axes[-2].positions > 1:
+            return down * window.axes[-2].spacing
+        return _AHEAD if across > 0 else -_AHEAD
+
+    def _output_step(self, axis: int) -> int:
+        stride, window = self.problem.extents[axis].stride, self.plan.window
+        if window:
+            return stride // window.axes[axis].spacing * window.axes[axis].pitch
+        return stride * self.problem.x.strides[:-1][axis]
 
     def _taps(self) -> bytes:
         extents, window = self.problem.extents, self.plan.window

@@ -1,4 +1,4 @@
-"""The dots of a convolution. They find each tile's patches through a table of runs."""
+"""The dot of a convolution, which finds each tile's patches through a table of runs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from matmill.jit.records import Field, Record
 from matmill.jit.types import Type, f32, i8, i32, pointer, u8, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, load_vector, sweep
-from matmill.targets.target import MULTIPLY_ADD, Dot, Target
+from matmill.targets.target import Dot
 
 #: What makes signed weights unsigned, for the dots that want them so.
 _WEIGHT_OFFSET = 128
@@ -107,46 +107,6 @@ class PatchDot(NamedTuple):
         for cell in sums.cells:
             scaled[cell] = sums[cell].cast(f32) * trailer(cell[0]).load(f32).splat(lanes)
         return scaled
-
-
-class DepthwiseDot(NamedTuple):
-    """Each column has an input channel of its own, so nothing is broadcast."""
-
-    target: Target
-    type: Type
-    rows: int
-    vectors: int
-    #: Whether the last vector of x lies partly beyond its channels.
-    is_cut: bool
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
-
-    @property
-    def signature(self) -> Signature:
-        return DOT
-
-    def generate(self, fn: Function) -> None:
-        call, lanes = PatchCall(fn.arguments[0]), self.target.lanes(self.type)
-        type, dot = self.type.vector(lanes), MULTIPLY_ADD[self.type]
-        counts: list[Count] = [None] * self.vectors
-        if self.is_cut:
-            counts[-1] = call.columns - (self.vectors - 1) * lanes
-        # A tile goes through all its channels at once, which reads x in order.
-        with fn.loop(call.tiles) as number, fn.loop(call.panels) as panel:
-            weights, stride = call.weights + panel * call.panel_stride, call.step_stride
-            column = call.first_column + panel * (self.vectors * lanes)
-            tile, offset = Tile(fn, type, self.rows, self.vectors), column * self.type.size
-            with _each_run(fn, call, number) as run:
-                step = weights + run.step * stride
-                ws = [(step + vector * type.size).load(type) for vector in range(self.vectors)]
-                for row in range(self.rows):
-                    pixel = run.rows[row].value + offset
-                    for vector, (w, count) in enumerate(zip(ws, counts, strict=True)):
-                        x = load_vector(fn, pixel + vector * type.size, type, count)
-                        tile[row, vector] = dot.emit(tile[row, vector], x, w)
-            _store(fn, call, tile, number, column, call.adds)
 
 
 class QuantizePixels(NamedTuple):

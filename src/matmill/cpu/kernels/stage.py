@@ -48,6 +48,8 @@ class Stage(NamedTuple):
     reads_on: bool = False
     #: The source may be so few lines with no gaps, as a matrix of two columns is.
     interleaved: int = 0
+    #: Rows have no steps. Transposing into them, it may prefetch `step_stride` beyond what it reads.
+    looks_ahead: bool = False
 
     @property
     def isa(self) -> Isa:
@@ -119,21 +121,40 @@ class _Copy(Window):
 
     def rows_from_columns(self) -> None:
         done = self._deinterleave() if self.spec.interleaved else 0
-        with (
-            self.fn.loop(self.depth, start=done, step=self.lanes) as k,
-            self.fn.loop(self.lines, step=self.lanes) as line,
-        ):
-            lines, depth = self.lines - line, self.depth - k
+        fn, lanes = self.fn, self.lanes
+        with fn.loop(self.depth, start=done, step=lanes) as k:
+            is_whole = (self.lines >= lanes) & (self.depth - k >= lanes)
+            if isinstance(self.spec.source, Panels):  # A vector must not straddle two of them.
+                whole = is_whole.select(self.lines - self.lines % lanes, 0)
+            else:  # The last square overlaps the one before it.
+                whole = is_whole.select(self.lines, 0)
+            with fn.loop(whole, step=lanes) as first:
+                line = first.at_most(whole - lanes)
+                place = self.place(self.spec.destination, line, k)
+                for row in transpose(self._square(line, k)):
+                    place.store(row)
+                    place += self.panel_stride
+            with fn.loop(self.lines, start=whole, step=lanes) as line:
+                lines, depth = (self.lines - line).at_most(lanes), (self.depth - k).at_most(lanes)
+                for index, row in enumerate(
+                    transpose(self._read_several(line, k, lanes, depth, lanes, lines))
+                ):
+                    with fn.when(lines > index):
+                        self._write(line + index, k, row, depth)
 
-            def move(real_lines: Count, real_depth: Count) -> None:
-                columns = self._read_several(
-                    line, k, self.lanes, real_depth, self.lanes, real_lines
-                )
-                for index, row in enumerate(transpose(columns)):
-                    with self.fn.when(self._before(index, real_lines)):
-                        self._write(line + index, k, row, real_depth)
-
-            self._whole_or_edge(lines, depth, self.lanes, move)
+    def _square(self, line: Value, k: Value) -> list[Value]:
+        """Its columns. One address walks along k, where each of its own would take a register."""
+        spec, lanes = self.spec, self.lanes
+        if isinstance(spec.source, Panels):
+            return self._read_several(line, k, lanes, None, lanes, None)
+        address, columns = self.address(line, k), []
+        for _ in range(lanes):
+            if spec.looks_ahead:
+                (address + self.step_stride).prefetch()
+            column = spec.source.load(self.fn, address, self.line_stride, lanes, None)
+            columns.append(self._converted(column, line, None))
+            address += self.depth_stride
+        return columns
 
     def _deinterleave(self) -> Value:
         """Copy the whole vectors of such lines, and give the k where they end."""
@@ -183,6 +204,10 @@ class _Copy(Window):
     def _read(self, line: Value, k: Value, lanes: int, count: Count) -> Value:
         spec = self.spec
         vector = self.read(spec.source, spec.along_depth, (line, k), lanes, count)
+        return self._converted(vector, line, count)
+
+    def _converted(self, vector: Value, line: Value, count: Count) -> Value:
+        spec, lanes = self.spec, vector.type.lanes
         if spec.quantizes:
             scales = (self.scales + line * f32.size).load(
                 f32.vector(1 if spec.along_depth else lanes)

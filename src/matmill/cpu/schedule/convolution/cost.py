@@ -52,6 +52,8 @@ def cycles_of(plan: ConvolutionPlan) -> Cycles:
         item, input = _planes(plan)
     elif plan.form == "winograd":
         item, input = _winograd(plan)
+    elif plan.form == "depthwise":
+        item, input = _depthwise(plan)
     else:
         item, input = _patches(plan)
     return Cycles(_ITEM + item + _finish(plan), input + _staging(plan))
@@ -62,23 +64,32 @@ def _patches(plan: ConvolutionPlan) -> Cycles:
     tiles, panels = ceil_div(plan.pixels, rows), ceil_div(plan.block_columns, method.layout.width)
     taps = problem.taps * math.prod(_needed_share(x, rows) for x in problem.extents)
     runs = taps / plan.joined_taps
-    if plan.form == "depthwise":
-        tile = taps * max((rows + 1) * vectors / 2 + rows / 3, _LATENCY)
-    else:
-        widening = vectors * widening_cycles(method.layout, method.dot.rhs, plan.target) / 2
-        step = _step(rows, vectors, method.dot.cycles) + widening
-        tile = taps * method.channels / method.dot.depth * step + runs * _ROW
+    widening = vectors * widening_cycles(method.layout, method.dot.rhs, plan.target) / 2
+    step = _step(rows, vectors, method.dot.cycles) + widening
+    tile = taps * method.channels / method.dot.depth * step + runs * _ROW
     chunks = ceil_div(problem.taps, plan.chunk)
     work = tiles * panels * (tile + chunks * _TILE)
     # What a box reads of x goes through the dot once for each panel.
     read = plan.pixels * plan.channels * method.dot.lhs.size * _spread(problem.extents)
-    work += _spilt(plan, read) * (1 if plan.form == "depthwise" else panels)
+    work += _spilt(plan, read) * panels
     weights = method.layout.matrix_bytes(plan.block_columns, problem.taps * method.channels)
     table = tiles * runs * _ENTRY + plan.pixels
     if chunks > 1:
         return Cycles(_beside_weights(plan, work, weights) + table, 0)
     shares = math.prod(plan.grid[-2:]) if plan.window else 1
     return Cycles(_beside_weights(plan, work, weights), table / shares)
+
+
+def _depthwise(plan: ConvolutionPlan) -> Cycles:
+    (*outer, width), (pixels, _), taps = plan.problem.extents, plan.tile_shape, plan.strip
+    rows, strips = math.prod(plan.blocks[:-1]), plan.problem.taps // taps
+    tiles = rows * ceil_div(plan.blocks[-1], pixels) * ceil_div(plan.block_columns, plan.lanes)
+    values = (pixels - 1) * min(width.stride, taps) + taps
+    loads = taps + values * (1 if plan.window else _UNALIGNED)
+    strip = max(pixels * taps / 2, loads / 2, taps * _LATENCY) + values / 4 + 2
+    needed = strips * math.prod(_needed_share(extent, pixels) for extent in outer)
+    work = tiles * (needed * strip + _ROW + pixels) + rows * (_CALL + strips * _ENTRY / 2)
+    return Cycles(work, 0)
 
 
 def _winograd(plan: ConvolutionPlan) -> Cycles:
@@ -136,7 +147,7 @@ def _staging(plan: ConvolutionPlan) -> float:
     if window.joins:
         width *= counts.pop()
     rows = math.prod(counts) * math.prod(axis.segments for axis in window.axes)
-    step = x.strides[-2] * window.axes[-1].spacing
+    step, size = x.strides[-2] * window.axes[-1].spacing, x.element.size
     is_whole = plan.blocks[-1] >= problem.extents[-1].outputs and not window.joins
     runs = rows / counts[-1] if is_whole else rows
     if plan.form == "planes":
@@ -147,7 +158,9 @@ def _staging(plan: ConvolutionPlan) -> float:
     vectors = ceil_div(plan.channels, lanes)
     if x.strides[-1] == x.element.size:
         return rows * (_CALL + width * (_ROW + vectors * _COPIED))
-    vector = _TRANSPOSED if step == x.element.size else _GATHERED * lanes
+    vector = (
+        _TRANSPOSED + _COPIED * (step > size) if step in (size, 2 * size) else _GATHERED * lanes
+    )
     row = _CALL + ceil_div(width, lanes) * lanes * vectors * vector
     return rows * row + runs * plan.channels * _FAR_RUN * is_far + _spilt(plan, window.nbytes)
 

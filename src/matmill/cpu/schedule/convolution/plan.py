@@ -7,10 +7,11 @@ from typing import Literal, TypeAlias
 
 from matmill.cpu.abi.convolution import AXES, COLUMNS, LOOP, MOST_ROWS, ROWS, Run, Runs
 from matmill.cpu.drivers.convolver import Convolver
+from matmill.cpu.drivers.depthwise_convolver import DepthwiseConvolver, Strip
 from matmill.cpu.drivers.plane_convolver import PlaneConvolver
 from matmill.cpu.kernels.finish import Finish
 from matmill.cpu.kernels.outer import OuterDot
-from matmill.cpu.kernels.patches import DepthwiseDot, PatchDot, QuantizePixels
+from matmill.cpu.kernels.patches import PatchDot, QuantizePixels
 from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.kernels.winograd import FromPoints, ToPoints
 from matmill.cpu.schedule.convolution.problem import Convolution
@@ -40,6 +41,9 @@ _SMALL_PIXEL = 256
 _WORTH_PREFETCHING = 256 << 10
 #: More vectors in a plane's tile would only add to what runs over a box's end.
 _MOST_VECTORS = 12
+#: A depthwise tile keeps two pipelines busy with the one, and the other bounds its code.
+_FEWEST_PIXELS, _MOST_PIXELS = 8, 14
+_LONGEST_STRIP = 16
 #: Rows of x with these steps are read whole, and thinned in registers.
 _THINNINGS = (1, 2, 4)
 
@@ -87,14 +91,11 @@ class ConvolutionPlan:
     @lazy
     def window(self) -> Window | None:
         """None if the patches are read where they lie."""
-        problem, x, channels = self.problem, self.problem.x, self.channels
+        problem, channels = self.problem, self.channels
         if self.form == "planes":
             return window_of_a_plane(problem, self.blocks)
-        is_dense = x.strides[-1] == x.element.size or (channels == 1 and self.form == "patches")
-        overruns = self.form == "winograd" and channels % self.lanes
-        if is_dense and x.element == problem.method.dot.lhs and not (x.swapped or overruns):
-            if not problem.method.quantizes:
-                return None
+        if self._reads_in_place:
+            return None
         # The stage writes whole vectors. Those must not reach a pixel that it has written before.
         size, lanes = channels * self._rows.destination.element.size, self._rows.lanes
         is_tight = size < _SMALL_PIXEL and (channels <= lanes or channels % lanes == 0)
@@ -106,9 +107,21 @@ class ConvolutionPlan:
         method, target = self.problem.method, self.target
         if self.form == "planes":
             return _plane_tile(method.outputs, target)
+        if self.form == "depthwise":
+            most = min(max(target.registers - 1 - self.strip, _FEWEST_PIXELS), _MOST_PIXELS)
+            return even_share(self.blocks[-1], most), 1
         vectors = min(ceil_div(self.columns, self.lanes), target.panel_vectors)
         most = most_tile_rows(method.dot, method.layout, vectors, target)
         return even_share(self.pixels, most), vectors
+
+    @lazy
+    def strip(self) -> int:
+        """Depthwise: how many taps of a row share the values of x that they read."""
+        width = self.problem.extents[-1]
+        if width.dilation > 1 or (self.window and self.window.axes[-1].segments > 1):
+            return 1
+        sharing = range(width.stride + 1, min(width.taps, _LONGEST_STRIP) + 1)
+        return max((n for n in sharing if width.taps % n == 0), default=1)
 
     @lazy
     def joined_taps(self) -> int:
@@ -124,8 +137,7 @@ class ConvolutionPlan:
         else:
             step = width.dilation * problem.x.strides[-2]
         is_one_run = step == self.channels * size and width.taps <= self._most_taps
-        stay_apart = self.form == "depthwise" or problem.method.quantizes
-        return width.taps if is_one_run and not stay_apart else 1
+        return width.taps if is_one_run and not problem.method.quantizes else 1
 
     @property
     def chunk(self) -> int:
@@ -179,15 +191,17 @@ class ConvolutionPlan:
                 "zeros": (1, round_up(spare, CACHE_LINE)),  # The last tile reads beyond the window.
                 "sums": (round_up(self.block_columns, rows), pitch),
             }
-        sums = round_up(self.pixels, rows), padded_pitch(self.block_columns * size)
+        sums = self.pixels + rows, padded_pitch(self.block_columns * size)
         areas = {
             "zeros": (1, padded_pitch(self.channels * size + CACHE_LINE)),
             "window": (1, window.nbytes if window else 0),
-            "pixels": (AXES, (self.pixels + 2 * MOST_ROWS) * WORD),
-            "table": (sums[0] // rows, Runs.size + self.chunk * Run.size),
             "sums": sums,
             "turned": (self.block_columns * self.is_turned, padded_pitch(self.pixels * size)),
         }
+        if self.form == "depthwise":
+            return areas | {"table": (self.problem.taps, Strip.size)}
+        areas["pixels"] = AXES, (self.pixels + 2 * MOST_ROWS) * WORD
+        areas["table"] = ceil_div(self.pixels, rows), Runs.size + self.chunk * Run.size
         if self.form == "winograd":
             inputs, products = (
                 padded_pitch(self.tiles * pitch)
@@ -205,6 +219,9 @@ class ConvolutionPlan:
     @property
     def driver(self) -> Kernel:
         sums, x = self.problem.method.sums, self.problem.x
+        if self.form == "depthwise":
+            stride = self.problem.extents[-1].stride if self.strip > 1 else 1
+            return DepthwiseConvolver(self.target, sums, self.tile_shape[0], self.strip, stride)
         if self.form != "planes":
             return Convolver(self.target, sums if self.form == "winograd" else None)
         source = Strided(x.element, "dense" if self.thinning else "spaced", x.swapped)
@@ -226,7 +243,9 @@ class ConvolutionPlan:
     @property
     def dots(self) -> list[Kernel | None]:
         """For whole panels, and for a narrow last one."""
-        return [] if self.form == "planes" else [self._dot(n) if n else None for n in self._widths]
+        if self.form in ("planes", "depthwise"):  # Their drivers multiply for themselves.
+            return []
+        return [self._dot(columns) if columns else None for columns in self._widths]
 
     @property
     def transforms(self) -> tuple[Kernel, Kernel]:
@@ -286,6 +305,19 @@ class ConvolutionPlan:
         return [kernel for kernel in needed if kernel is not None]
 
     @property
+    def _reads_in_place(self) -> bool:
+        x, method = self.problem.x, self.problem.method
+        if x.element != method.dot.lhs or x.swapped or method.quantizes:
+            return False
+        is_dense = x.strides[-1] == x.element.size
+        if self.form == "patches":
+            return is_dense or method.channels == 1
+        # The other forms load whole vectors.
+        return (
+            is_dense and max(method.channels, self.columns * method.is_depthwise) % self.lanes == 0
+        )
+
+    @property
     def _most_taps(self) -> int:
         return min(max(CHUNK // self.problem.method.channels, 1), _MOST_TAPS)
 
@@ -307,15 +339,12 @@ class ConvolutionPlan:
         staged = Panels(method.sums if method.quantizes else method.dot.lhs, 1)
         stage = plan_stage(Factor(x, x.strides[-1]), x.strides[-2] * spacing, staged, self.target)
         assert isinstance(stage, Stage)
-        return stage._replace(interleaved=0)
+        if spacing == 2 and x.strides[-2] == x.element.size != x.strides[-1]:
+            stage = Stage(self.target, Strided(x.element, "alternate", x.swapped), False, staged)
+        return stage._replace(interleaved=0, looks_ahead=not stage.along_depth)
 
     def _dot(self, columns: int) -> Kernel:
         method, rows = self.problem.method, self.tile_shape[0]
-        if self.form == "depthwise":
-            is_cut = columns % self.lanes > 0
-            return DepthwiseDot(
-                self.target, method.sums, rows, ceil_div(columns, self.lanes), is_cut
-            )
         outer = self._outer(
             method.layout, rows, columns, ceil_div(self.pixels, rows), self.problem.taps
         )

@@ -14,8 +14,8 @@ from matmill.formats.elements import Array
 from matmill.layout.axes import CACHE_LINE, Shape, padded_pitch
 from matmill.layout.extent import Extent
 
-#: To transpose so many times the pixels costs less than to pick the right ones.
-_WORTH_SKIPPING = 3
+#: Only every pixel or every second is read in vectors. To gather others costs more than too many.
+_WORTH_READING = {3: 1, 4: 2, 6: 2}
 #: Staging a value costs about as much as so many multiply-adds with it.
 _STAGING = 3
 
@@ -55,7 +55,7 @@ def window_of_pixels(problem: Convolution, blocks: Shape, pitch: int) -> Window:
         common = math.gcd(extent.stride, extent.dilation * (extent.taps > 1))
         ways = [(1, common), (extent.taps, extent.stride)]
         if is_transposed and len(axes) == len(blocks) - 1:
-            ways = [(n, 1 if spacing <= _WORTH_SKIPPING else spacing) for n, spacing in ways]
+            ways = [(n, _WORTH_READING.get(spacing, spacing)) for n, spacing in ways]
         axes.append(min((_axis(extent, block, *way) for way in ways), key=lambda x: x.size))
 
     (*_, rows, columns), width = axes, problem.extents[-1]
