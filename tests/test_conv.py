@@ -98,11 +98,17 @@ def test_any_geometry_by_any_plan(vector_target, any_plan, data):
         ("depthwise", (1, 20, 19, 19), (20, 1, 13, 13), {"padding": 6, "groups": 20}),
         ("planes", (2, 20, 19, 23), (20, 1, 5, 5), {"padding": 2, "stride": 2, "groups": 20}),
         ("planes", (2, 12, 9, 40), (15, 4, 3, 3), {"padding": 9, "dilation": 9, "groups": 3}),
+        ("planes", (2, 10, 30, 31), (6, 5, 1, 1), {"groups": 2}),
+        ("rows", (2, 20, 19, 23), (20, 1, 3, 3), {"padding": 1, "stride": 2, "groups": 20}),
+        ("rows", (1, 5, 40, 70), (5, 1, 7, 7), {"padding": 3, "groups": 5}),
+        ("rows", (2, 3, 30, 5), (9, 1, 2, 4), {"padding": 9, "stride": (3, 2), "groups": 3}),
         ("planes", (1, 1, 4000), (1, 1, 2500), {"padding": 7}),
         ("planes", (2, 3, 30, 31), (70, 3, 7, 7), {"stride": 2, "padding": 3}),
     ],
 )
 def test_each_form(vector_target, any_plan, rng, form, x_shape, w_shape, options, last):
+    if form == "rows" and (last or not vector_target.isa.masks_loads(32)):
+        pytest.skip("it is for channels first, and needs masked loads")
     x, w = random(rng, x_shape, "f4"), random(rng, w_shape, "f4")
     expected = reference(x, w, **options)
     for seed in range(2):

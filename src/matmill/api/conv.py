@@ -1,5 +1,6 @@
 """`conv` and `pack_conv`."""
 
+import inspect
 import math
 import operator
 from collections.abc import Iterable
@@ -41,20 +42,21 @@ def conv(
             also be "same" or "valid".
         activation: As for `matmul`.
     """
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return convolution(
-        x, bias, *_opened(w), activation=activation, channels_last=channels_last, **options
-    )
+    options = stride, padding, dilation, groups, activation, channels_last
+    return convolution(options, x, bias, *_opened(w))
 
 
 @deferrable
-def convolution(x: Any, bias: Any, packing: Any, *weights: Any, **options: Any) -> Any:
+def convolution(options: Any, x: Any, bias: Any, packing: Any, *weights: Any) -> Any:
     """`conv`, with a `PackedConv` taken apart."""
-    return run(*_request(x, bias, packing, *weights, **options))[0]
+    return run(*_request(options, x, bias, packing, *weights))[0]
 
 
-def conv_request(x: Any, w: Any, bias: Any = None, **options: Any) -> Request:
-    return _request(x, bias, *_opened(w), **options)
+def conv_request(*given: Any, **named: Any) -> Request:
+    call = inspect.signature(conv).bind(*given, **named)
+    call.apply_defaults()
+    x, w, bias, *options = call.arguments.values()
+    return Request(*_request(options, x, bias, *_opened(w)))
 
 
 def _opened(w: Any) -> tuple[Any, ...]:
@@ -63,26 +65,21 @@ def _opened(w: Any) -> tuple[Any, ...]:
     return None, w
 
 
-def _request(x: Any, bias: Any, packing: Any, w: Any, *derived: Any, **options: Any) -> Request:
+def _request(options: Any, x: Any, bias: Any, packing: Any, w: Any, *derived: Any) -> Any:
     w = as_array(w) if packing is None else as_operand(w)
     arguments = as_array(x), None if bias is None else as_array(bias), w, *derived
-    return Request(_build, (packing, *conv_options(**options)), arguments)
+    return _build, (packing, *conv_options(*options)), arguments
 
 
 def conv_options(
-    *,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    activation: str | None = None,
-    channels_last: bool = False,
+    stride: Any, padding: Any, dilation: Any, groups: Any, activation: Any, channels_last: Any
 ) -> tuple[Any, ...]:
-    """In the order of `convolve`, and fit for a key."""
+    """Fit for a key."""
     if activation is not None:
         check_activation("conv", activation)
-    steps = map(_whole_numbers, (stride, padding, dilation))
-    return *steps, operator.index(groups), activation, bool(channels_last)
+    if not (type(stride) is type(padding) is type(dilation) is int):
+        stride, padding, dilation = map(_whole_numbers, (stride, padding, dilation))
+    return stride, padding, dilation, operator.index(groups), activation, bool(channels_last)
 
 
 def _whole_numbers(value: Any) -> Any:

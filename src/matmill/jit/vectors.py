@@ -85,15 +85,19 @@ def load_vector(
             zeros = zeros.with_lane(lane, (address + stride * lane).load(type.scalar))
         return zeros
     if stride is None and type.lanes > 1 and fn.isa.masks_loads(type.bits):
-        mask = first_lanes(fn, type.lanes, count)
-        name = f"masked.load.{type.suffix}.p0"
-        return fn.intrinsic(name, type, address, fn.constant(i32, 1), mask, zeros)
+        return load_masked(fn, address, type, first_lanes(fn, type.lanes, count))
     if stride is None:
         return _load_in_pieces(fn, address, type, count)
     buffer = fn.stack(type.size)
     buffer.store(zeros)
     _copy_lanes(fn, type.scalar, count, address, stride, buffer, type.scalar.size)
     return buffer.load(type)
+
+
+def load_masked(fn: Function, address: Value, type: Type, mask: Value) -> Value:
+    """Where the processor has such a load. The other lanes are zero."""
+    name, zeros = f"masked.load.{type.suffix}.p0", fn.constant(type, 0)
+    return fn.intrinsic(name, type, address, fn.constant(i32, 1), mask, zeros)
 
 
 def store_vector(

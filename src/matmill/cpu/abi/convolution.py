@@ -18,6 +18,8 @@ BOX, FIRST_COLUMN, FIRST_LINE, X, WEIGHTS, TRANSFORMED, FINISH_OPERANDS = range(
 LOOP, ROWS, COLUMNS = range(3)
 #: The pixels of a tile, at most. So many are tested against the padding in one vector.
 MOST_ROWS = 8
+#: Of a box's pixels: the offsets of their sums and patches, and coordinates along three axes.
+LISTS = 2 + AXES - 1
 
 
 class Held(Record):
@@ -133,13 +135,13 @@ class Convolving(Record):
     window_bytes = Field()
     zeros = Field()
     zero_bytes = Field()
-    #: From the job to a `Tap` for each, or for planes to the offset of each k.
+    #: From the job to each `Tap`, or for planes to the offset of each k.
     tap_table = Field()
     taps = Field()
     #: So many taps are summed before the next panel's turn. So many neighbours can be one run.
     chunk = Field()
     joined_taps = Field()
-    #: Depthwise: the bytes between the values of x that a tile reads.
+    #: Depthwise: the bytes between the vectors of x that a tile reads.
     strip_step = Field()
     #: Of the weights: the lines of a matrix and of a panel, and the bytes of a line and of a step.
     lines = Field()
@@ -150,7 +152,7 @@ class Convolving(Record):
     tile_rows = Field()
     #: For whole panels, and for a narrow one.
     dots = Nested(Address, 2)
-    #: In scratch: each pixel's offset and coordinates, in lists; each tile's `Runs`; the sums.
+    #: In scratch: the `LISTS`; each tile's `Runs`; the sums.
     pixels = Field()
     list_pitch = Field()
     table = Field()

@@ -26,7 +26,7 @@ from matmill.cpu.drivers.item import Item
 from matmill.cpu.kernels.block import FINISH
 from matmill.jit.function import Function
 from matmill.jit.records import WORD
-from matmill.jit.types import Type, i8
+from matmill.jit.types import Type, i8, u64
 from matmill.jit.values import Operand, Value
 from matmill.layout.axes import CACHE_LINE
 from matmill.targets.target import Target
@@ -55,6 +55,11 @@ def clear(fn: Function, start: Value, size: Value) -> None:
     """Whole cache lines."""
     with fn.loop(size, step=CACHE_LINE) as offset:
         (start + offset).store(fn.constant(i8.vector(CACHE_LINE), 0))
+
+
+def is_within(index: Value, length: Value) -> Value:
+    """Whether 0 <= index < length."""
+    return index.bitcast(u64) < length.bitcast(u64)
 
 
 def dotted(indices: Sequence[Value], strides: Sequence[Operand]) -> Value:
@@ -93,8 +98,10 @@ class Box:
             with fn.when(self.is_new):
                 self.find_spans()
             self.fill_window(self.x, self.window, copy)
-        in_place = self.x + dotted(self.starts, [axis.step for axis in self.axes])
-        return self.is_staged.select(self.window, in_place)
+        return self.is_staged.select(self.window, self.corner_in_place())
+
+    def corner_in_place(self) -> Value:
+        return self.x + dotted(self.starts, [axis.step for axis in self.axes])
 
     def weights_of(self, column: Value, type: Type, target: Target) -> tuple[Value, Value]:
         """In panels of the sums' type: a column's first weight, and the bytes to its next."""

@@ -63,9 +63,11 @@ def _sum_directly(box: Box, origin: Value, sums: Value, is_new: Value, has_moved
     call = PatchCall(fn.stack(PatchCall.size))
     call.table, call.table_pitch = box.scratch + job.table, job.table_pitch
     call.tiles = (box.pixels + job.tile_rows - 1) // job.tile_rows
-    call.sums, call.pitch, call.panel_stride = sums, job.sums_pitch, job.width * job.line_bytes
+    call.sums, call.rows = sums, box.scratch + job.pixels
+    call.panel_stride = job.width * job.line_bytes
     weights = box.item.address(WEIGHTS) + box.item.number(FIRST_LINE) * job.line_bytes
-    whole, call.columns = box.columns // job.width, box.columns % job.width
+    whole, rest = box.columns // job.width, box.columns % job.width
+    call.narrow_stride = rest * job.step_bytes
     tap_bytes = job.steps_per_tap * job.width * job.step_bytes
     call.ahead_step = (job.width * job.step_bytes + call.tiles - 1) // call.tiles
 
@@ -78,9 +80,8 @@ def _sum_directly(box: Box, origin: Value, sums: Value, is_new: Value, has_moved
         call.following = weights + (end < job.taps).select(end * tap_bytes, next_item)
         with fn.when(whole > 0):
             call.weights, call.panels, call.first_column = weights, whole, 0
-            call.step_stride = job.width * job.step_bytes
             fn.call(job.dots[0].value, DOT, call.address)
-        with fn.when(call.columns > 0):
+        with fn.when(rest > 0):
             call.weights, call.panels = weights + whole * call.panel_stride, 1
-            call.first_column, call.step_stride = whole * job.width, call.columns * job.step_bytes
+            call.first_column = whole * job.width
             fn.call(job.dots[1].value, DOT, call.address)

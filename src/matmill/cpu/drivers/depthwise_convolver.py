@@ -1,19 +1,19 @@
 """A convolution with one channel to a group. Its lanes run across the channels.
 
-A tile is neighbouring pixels of one row. A *strip* is neighbouring taps of one row of the kernel. Its
-weights stay in registers, so that a value of x is loaded once for all the taps that want it.
+A tile is neighbouring pixels of one row, and a *strip* is neighbouring taps of one row of the
+kernel. Its weights stay in registers, so a vector of x is loaded once for all taps that want it.
 """
 
 from typing import NamedTuple
 
 from matmill.cpu.abi.convolution import AXES, Tap
 from matmill.cpu.abi.job import WORK
-from matmill.cpu.drivers.box import Box, dotted, each_box, nested_loops
+from matmill.cpu.drivers.box import Box, dotted, each_box, is_within, nested_loops
 from matmill.cpu.kernels.tile import Tile
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
-from matmill.jit.types import Type, boolean, pointer, u64
+from matmill.jit.types import Type, boolean, pointer
 from matmill.jit.values import Value
 from matmill.targets.target import MULTIPLY_ADD, Target
 
@@ -72,7 +72,7 @@ class DepthwiseConvolver(NamedTuple):
         with fn.loop(job.taps, step=self.taps) as number:
             tap, exists = taps[number], fn.constant(boolean, 1)
             for i, start in enumerate(starts):
-                exists &= _is_within(start + tap.distances[i].value, box.axes[i + 1].length)
+                exists &= is_within(start + tap.distances[i].value, box.axes[i + 1].length)
             with fn.when(exists):
                 strip = Strip(end.value)
                 strip.x, strip.tap = corner + tap.offset, number
@@ -105,7 +105,7 @@ class DepthwiseConvolver(NamedTuple):
                 strip.x + offset,
             )
             ws = [(first + weight_step * tap).load(type) for tap in range(self.taps)]
-            with fn.branch(_is_within(start, limit)) as (inside, border):
+            with fn.branch(is_within(start, limit)) as (inside, border):
                 with inside:
                     address = x
                     for value in range(values):
@@ -114,12 +114,8 @@ class DepthwiseConvolver(NamedTuple):
                 with border:
                     address, place = x, start
                     for value in range(values):
-                        with fn.when(_is_within(place, length)):
+                        with fn.when(is_within(place, length)):
                             add(address, ws, value)
                         address, place = address + step, place + distance
             cursor.value += Strip.size
         return tile
-
-
-def _is_within(index: Value, length: Value) -> Value:
-    return index.bitcast(u64) < length.bitcast(u64)

@@ -16,16 +16,23 @@ from matmill.jit.isa import Isa
 from matmill.jit.types import Type
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, sweep
+from matmill.layout.axes import CACHE_LINE
 from matmill.targets.target import MULTIPLY_ADD, Target
+
+
+class Rows(NamedTuple):
+    """How x is copied to the window. If its rows are read whole, one value in so many is kept."""
+
+    x: Strided
+    thinning: int
 
 
 class PlaneConvolver(NamedTuple):
     """A tile is `rows` output channels by `vectors` of pixels."""
 
     target: Target
-    x: Strided
-    #: A row of x is read whole, and one value in so many is kept.
-    thinning: int
+    #: None if x itself is planes, and no box is shorter than a tile.
+    staged: Rows | None
     type: Type
     rows: int
     vectors: int
@@ -46,28 +53,38 @@ class PlaneConvolver(NamedTuple):
         fn.align_spills()
         with each_box(fn) as box:
             job, pitches = box.job, [axis.pitch for axis in box.axes]
-            with fn.when(box.is_new):
-                box.find_spans()
-                clear(fn, box.window, job.window_bytes * job.channels)
-            with fn.when(box.has_new_input), fn.loop(job.channels) as channel:
-                self._stage(box, channel)
             size = dotted([count - 1 for count in box.counts], pitches) + self.type.size
+            planes = self._window(box, self.staged) if self.staged else box.corner_in_place()
+            length = self.vectors * self.target.vector_bytes
             with (
-                fn.loop(size, step=self.vectors * self.target.vector_bytes) as offset,
-                fn.loop(box.columns, step=self.rows) as column,
                 fn.loop(job.taps * job.channels, step=job.chunk) as first,
+                fn.loop(size, step=length) as offset,
+                fn.loop(box.columns, step=self.rows) as column,
             ):
-                self._sum(box, offset, column, first)
+                # Nothing may be read beyond x, so there the last tile overlaps the one before it.
+                corner = planes + (offset if self.staged else offset.at_most(size - length))
+                self._sum(box, corner, offset, column, first)
+            if not self.staged:
+                self._move_back(box, size - size % length, size - length)
             box.finish(box.scratch + job.sums, [*pitches, job.sums_pitch])
 
-    def _stage(self, box: Box, channel: Value) -> None:
+    def _window(self, box: Box, rows: Rows) -> Value:
+        fn, job = box.fn, box.job
+        with fn.when(box.is_new):
+            box.find_spans()
+            clear(fn, box.window, job.window_bytes * job.channels)
+        with fn.when(box.has_new_input), fn.loop(job.channels) as channel:
+            self._stage(box, rows, channel)
+        return box.window
+
+    def _stage(self, box: Box, rows: Rows, channel: Value) -> None:
         """Beyond a row's end it writes zeros, over padding or over rows that are yet to come."""
-        fn, job, thinning = box.fn, box.job, self.thinning
+        fn, job, thinning = box.fn, box.job, rows.thinning
         step, lanes = box.axes[-1].step * (box.axes[-1].spacing // thinning), self.lanes * thinning
 
         def copy(source: Value, destination: Value, pixels: Value) -> None:
             def move(index: Value, count: Count) -> None:
-                values = self.x.load(fn, source + index * step, step, lanes, count)
+                values = rows.x.load(fn, source + index * step, step, lanes, count)
                 kept = values.shuffle(range(0, lanes, thinning)).cast(self.type)
                 (destination + index // thinning * self.type.size).store(kept)
 
@@ -76,13 +93,21 @@ class PlaneConvolver(NamedTuple):
         plane = box.window + channel * job.window_bytes
         box.fill_window(box.x + channel * job.channel_step, plane, copy)
 
-    def _sum(self, box: Box, offset: Value, column: Value, first: Value) -> None:
+    def _move_back(self, box: Box, source: Value, destination: Value) -> None:
+        """The sums of a tile that overlaps, to where they belong."""
+        fn, type = box.fn, self.type.vector(self.lanes)
+        with fn.when(source < destination + self.vectors * type.size), fn.loop(box.columns) as row:
+            sums = box.scratch + (box.job.sums + row * box.job.sums_pitch)
+            for offset in range(0, self.vectors * type.size, type.size):
+                (sums + destination + offset).store((sums + source + offset).load(type))
+
+    def _sum(self, box: Box, corner: Value, offset: Value, column: Value, first: Value) -> None:
         """One tile, over one chunk of k."""
         fn, job, size = box.fn, box.job, self.type.size
         type, dot = self.type.vector(self.lanes), MULTIPLY_ADD[self.type]
         start, stride = box.weights_of(column, self.type, self.target)
         weights = fn.variable(start + first * stride)
-        offsets, corner = Integer(box.item.job.address + job.tap_table), box.window + offset
+        offsets = Integer(box.item.job.address + job.tap_table)
 
         tile = Tile(fn, type, self.rows, self.vectors)
         # The shorter side is loaded first, and stays in registers.
@@ -95,6 +120,8 @@ class PlaneConvolver(NamedTuple):
                 if vector not in xs:
                     xs[vector] = (pixels + vector * type.size).load(type)
                 tile[row, vector] = dot.emit(tile[row, vector], xs[vector], ws[row])
+            for ahead in range(0, 0 if self.staged else self.vectors * type.size, CACHE_LINE):
+                (pixels + (self.vectors * type.size + ahead)).prefetch()
             weights.value += stride
 
         pitch = job.sums_pitch

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from matmill.cpu.abi.job import JOB_SLOT, SCRATCH_BYTES, Job
 from matmill.cpu.abi.window import Staging
 from matmill.cpu.encode.job import EncodedJob, Grid
 from matmill.cpu.kernels.block import BlockStrides
-from matmill.cpu.schedule.convolution.plan import CHUNK, ConvolutionPlan
+from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
 from matmill.cpu.schedule.problem import View
 from matmill.formats.elements import Array
 from matmill.formats.winograd import POINTS, points_for
@@ -41,8 +42,10 @@ class _Encoder:
     def __init__(self, plan: ConvolutionPlan) -> None:
         self.plan, self.problem, self.method = plan, plan.problem, plan.problem.method
         self.tables, self._scratch_used = b"", round_up(Held.size, CACHE_LINE)
-        self.offsets = {name: self._allocate(math.prod(area)) for name, area in plan.areas.items()}
-        self.pitches = {name: pitch for name, (_, pitch) in plan.areas.items()}
+        #: Zero for an area that the plan's form does not have.
+        self.offsets, self.pitches = Counter[str](), Counter[str]()
+        for name, (count, pitch) in plan.areas.items():
+            self.offsets[name], self.pitches[name] = self._allocate(count * pitch), pitch
         self.line_bytes = self.method.layout.line_bytes(self.problem.taps * self.method.channels)
         #: Of the weights at one of Winograd's points.
         self.point_bytes = self.method.outputs * self.method.channels * self.method.sums.size
@@ -82,7 +85,6 @@ class _Encoder:
             panel_stride=window.axes[-1].pitch if window else 0,
             step_stride=self._ahead(),
         )
-        in_planes, across = plan.form == "planes", problem.extents[-1]
         return Convolving.pack(
             axes=b"".join(map(self._sliding, range(AXES))),
             channels=method.channels,
@@ -97,9 +99,9 @@ class _Encoder:
             zero_bytes=pitches["zeros"],
             tap_table=self._table(self._taps()),
             taps=problem.taps,
-            chunk=CHUNK if in_planes else plan.chunk,
+            chunk=plan.chunk,
             joined_taps=plan.joined_taps,
-            strip_step=self._output_step(-1) // (across.stride if plan.strip > 1 else 1),
+            strip_step=self._output_step(-1) // plan.strip[1],
             lines=method.lines,
             width=layout.width,
             line_bytes=self.line_bytes,
@@ -107,10 +109,10 @@ class _Encoder:
             steps_per_tap=method.channels // layout.step_depth,
             tile_rows=plan.tile_shape[0],
             dots=_words(*map(_address, plan.dots)),
-            pixels=offsets.get("pixels", 0),
-            list_pitch=pitches.get("pixels", 0),
-            table=offsets.get("table", 0),
-            table_pitch=pitches.get("table", 0),
+            pixels=offsets["pixels"],
+            list_pitch=pitches["pixels"],
+            table=offsets["table"],
+            table_pitch=pitches["table"],
             sums=offsets["sums"],
             sums_pitch=pitches["sums"],
             sum_bytes=method.sums.size,
@@ -120,7 +122,7 @@ class _Encoder:
 
     def _sliding(self, axis: int) -> bytes:
         extent, step = self.problem.extents[axis], self.problem.x.strides[axis]
-        staged = {}
+        staged = {"pitch": self.plan.plane_pitches[axis]}
         if self.plan.window:
             own = self.plan.window.axes[axis]
             staged = own._asdict() | {"spans": self._allocate(own.segments * Span.size)}
@@ -160,15 +162,16 @@ class _Encoder:
                 own.offsets(*pair) for own, *pair in zip(window.axes, extents, taps, strict=True)
             ]
             offsets = np.sum(parts, axis=0)
-        if window and self.plan.form == "planes":
-            return np.add.outer(offsets, np.arange(self.method.channels) * window.nbytes).tobytes()
+        if self.plan.form == "planes":
+            plane = window.nbytes if window else self.problem.x.strides[-1]
+            return np.add.outer(offsets, np.arange(self.method.channels) * plane).tobytes()
         return np.column_stack([offsets, *distances[1:]]).tobytes()
 
     def _finishing(self) -> bytes:
         plan, arrays, pitch = self.plan, self.problem.arrays, self.pitches["sums"]
         rows, columns = plan.axis_in(ROWS), plan.axis_in(COLUMNS)
-        if plan.window and plan.form == "planes" and rows < AXES:
-            pitch = plan.window.axes[rows].pitch
+        if plan.form == "planes" and rows < AXES:
+            pitch = plan.plane_pitches[rows]
         block_strides = [
             BlockStrides.pack(row=self.pitches["turned"] if plan.is_turned else pitch),
             *(BlockStrides.pack(row=x.strides[rows], column=x.strides[columns]) for x in arrays),
@@ -183,9 +186,9 @@ class _Encoder:
                 kernel=_address(plan.turn),
                 line_stride=self.method.sums.size,
                 depth_stride=pitch,
-                panel_stride=self.pitches.get("turned", 0),
+                panel_stride=self.pitches["turned"],
             ),
-            turned=self.offsets.get("turned", 0),
+            turned=self.offsets["turned"],
         )
 
     def _winograd(self) -> bytes:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from matmill.cpu.abi.convolution import Run, Runs
+from matmill.cpu.abi.job import Integer
 from matmill.cpu.abi.window import STAGE, Window, quantize
 from matmill.cpu.kernels.outer import OuterDot, Reading
 from matmill.cpu.kernels.stage import Stage
@@ -24,7 +25,7 @@ _WEIGHT_OFFSET = 128
 
 
 class PatchCall(Record):
-    """The sums of some tiles by some panels. There is room for whole tiles."""
+    """The sums of some tiles by some panels. There is room for whole vectors."""
 
     table = Field(pointer)
     table_pitch = Field()
@@ -32,12 +33,13 @@ class PatchCall(Record):
     weights = Field(pointer)
     panels = Field()
     panel_stride = Field()
-    step_stride = Field()
-    #: The first one's number within the item, and how many a narrow panel has.
+    #: From step to step in a panel that is narrow.
+    narrow_stride = Field()
+    #: Within the item.
     first_column = Field()
-    columns = Field()
     sums = Field(pointer)
-    pitch = Field()
+    #: A list with the offset of each pixel's sums.
+    rows = Field(pointer)
     #: Whether the sums have earlier taps in them.
     adds = Field()
     #: For prefetching: from a panel to the first step that is read of it, the weights that are
@@ -51,6 +53,7 @@ class PatchDot(NamedTuple):
     """The tiles of `outer`, with a pixel in each row."""
 
     outer: OuterDot
+    is_narrow: bool
     #: Whether `QuantizePixels` staged the input. Then each run is one pixel, with its own scale.
     quantized: bool = False
 
@@ -84,10 +87,13 @@ class PatchDot(NamedTuple):
                     _store(fn, call, tile, number, column, call.adds)
 
     def _reading(self, call: PatchCall, run: Run, weights: Value, ahead: Variable) -> Reading:
-        rows = [run.rows[row].value for row in range(self.outer.rows)]
-        start, stride = weights + run.step * call.step_stride, call.step_stride
-        lhs_step = self.outer.dot.lhs.size
-        return Reading(rows, lhs_step, [start], stride, run.depth, ahead, call.ahead_step)
+        outer, zero = self.outer, run.depth.like(0)
+        rows = [run.rows[row].value for row in range(outer.rows)]
+        whole = zero + outer.rhs.step_stride(outer.vectors * outer.lanes)
+        stride = call.narrow_stride if self.is_narrow else whole
+        prefetching = ahead, call.ahead_step if outer.prefetches else zero
+        start = weights + run.step * stride
+        return Reading(rows, outer.dot.lhs.size, [start], stride, run.depth, *prefetching)
 
     def _scaled_sums(
         self, fn: Function, call: PatchCall, run: Run, weights: Value, ahead: Variable
@@ -174,10 +180,11 @@ def _each_run(fn: Function, call: PatchCall, tile: Value) -> Iterator[Run]:
 def _store(
     fn: Function, call: PatchCall, tile: Tile, number: Value, column: Value, adds: Value
 ) -> None:
-    type, rows, pitch = tile[0, 0].type, tile.cells[-1][0] + 1, call.pitch
-    corner = call.sums + (number * rows * pitch + column * type.scalar.size)
+    type, rows = tile[0, 0].type, tile.cells[-1][0] + 1
+    corner, offsets = call.sums + column * type.scalar.size, Integer(call.rows)[number * rows]
+    starts = [corner + offsets[row].value for row in range(rows)]
     with fn.when(adds != 0):
         for row, vector in tile.cells:
-            tile[row, vector] += (corner + pitch * row + vector * type.size).load(type)
+            tile[row, vector] += (starts[row] + vector * type.size).load(type)
     for row, vector in tile.cells:
-        (corner + pitch * row + vector * type.size).store(tile[row, vector])
+        (starts[row] + vector * type.size).store(tile[row, vector])

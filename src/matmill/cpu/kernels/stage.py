@@ -121,26 +121,31 @@ class _Copy(Window):
 
     def rows_from_columns(self) -> None:
         done = self._deinterleave() if self.spec.interleaved else 0
-        fn, lanes = self.fn, self.lanes
-        with fn.loop(self.depth, start=done, step=lanes) as k:
-            is_whole = (self.lines >= lanes) & (self.depth - k >= lanes)
-            if isinstance(self.spec.source, Panels):  # A vector must not straddle two of them.
-                whole = is_whole.select(self.lines - self.lines % lanes, 0)
-            else:  # The last square overlaps the one before it.
-                whole = is_whole.select(self.lines, 0)
-            with fn.loop(whole, step=lanes) as first:
-                line = first.at_most(whole - lanes)
-                place = self.place(self.spec.destination, line, k)
-                for row in transpose(self._square(line, k)):
-                    place.store(row)
-                    place += self.panel_stride
-            with fn.loop(self.lines, start=whole, step=lanes) as line:
-                lines, depth = (self.lines - line).at_most(lanes), (self.depth - k).at_most(lanes)
-                for index, row in enumerate(
-                    transpose(self._read_several(line, k, lanes, depth, lanes, lines))
-                ):
-                    with fn.when(lines > index):
-                        self._write(line + index, k, row, depth)
+        fn, lanes, lines = self.fn, self.lanes, self.lines
+        depth = (lines >= lanes).select(self.depth - self.depth % lanes, done)
+        # The last square overlaps the one before it, unless a vector could straddle two panels.
+        whole = lines - lines % lanes if isinstance(self.spec.source, Panels) else lines
+        # Each visit to a row fills a cache line of it.
+        visit = max(CACHE_LINE // self.spec.destination.element.size, lanes)
+        with (
+            fn.loop(depth, start=done, step=visit) as first_k,
+            fn.loop(whole, step=lanes) as first,
+            fn.loop((first_k + visit).at_most(depth), start=first_k, step=lanes) as k,
+        ):
+            line = first.at_most(whole - lanes)
+            place = self.place(self.spec.destination, line, k)
+            for row in transpose(self._square(line, k)):
+                place.store(row)
+                place += self.panel_stride
+        with (
+            fn.loop(self.depth, start=(whole < lines).select(done, depth), step=lanes) as k,
+            fn.loop(lines, start=(k < depth).select(whole, 0), step=lanes) as line,
+        ):
+            real_lines, real_depth = (lines - line).at_most(lanes), (self.depth - k).at_most(lanes)
+            columns = self._read_several(line, k, lanes, real_depth, lanes, real_lines)
+            for index, row in enumerate(transpose(columns)):
+                with fn.when(real_lines > index):
+                    self._write(line + index, k, row, real_depth)
 
     def _square(self, line: Value, k: Value) -> list[Value]:
         """Its columns. One address walks along k, where each of its own would take a register."""

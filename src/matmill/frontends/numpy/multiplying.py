@@ -109,7 +109,7 @@ def numpy_tensordot(graph: Graph, a: Any, b: Any, axes: Any = 2) -> Tensor:
     return result._replace(scalar=False)
 
 
-def conv(graph: Graph, x: Any, bias: Any, packing: Any, *weights: Any, **options: Any) -> Tensor:
+def conv(graph: Graph, options: Any, x: Any, bias: Any, packing: Any, *weights: Any) -> Tensor:
     weight = Weight(*weights)
     if (
         type(weight.values) is not Tensor
@@ -118,7 +118,7 @@ def conv(graph: Graph, x: Any, bias: Any, packing: Any, *weights: Any, **options
     ):
         raise Unsupported
     bias, packing = None if bias is None else check_plain(bias), packing and Packing(*packing)
-    return convolve(graph, check_plain(x), weight, bias, packing, *conv_options(**options))
+    return convolve(graph, check_plain(x), weight, bias, packing, *conv_options(*options))
 
 
 def _contract(

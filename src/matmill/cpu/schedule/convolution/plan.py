@@ -5,10 +5,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from matmill.cpu.abi.convolution import AXES, COLUMNS, LOOP, MOST_ROWS, ROWS, Run, Runs
+from matmill.cpu.abi.convolution import AXES, COLUMNS, LISTS, LOOP, MOST_ROWS, ROWS, Run, Runs
 from matmill.cpu.drivers.convolver import Convolver
 from matmill.cpu.drivers.depthwise_convolver import DepthwiseConvolver, Strip
-from matmill.cpu.drivers.plane_convolver import PlaneConvolver
+from matmill.cpu.drivers.plane_convolver import PlaneConvolver, Rows
+from matmill.cpu.drivers.row_convolver import RowConvolver
 from matmill.cpu.kernels.finish import Finish
 from matmill.cpu.kernels.outer import OuterDot
 from matmill.cpu.kernels.patches import PatchDot, QuantizePixels
@@ -24,15 +25,26 @@ from matmill.formats.strided import Strided
 from matmill.formats.winograd import points_for
 from matmill.jit.compiler import Kernel
 from matmill.jit.records import WORD
-from matmill.layout.axes import CACHE_LINE, Shape, ceil_div, even_share, padded_pitch, round_up
+from matmill.layout.axes import (
+    CACHE_LINE,
+    Shape,
+    Strides,
+    ceil_div,
+    compact_strides,
+    even_share,
+    padded_pitch,
+    round_up,
+)
 from matmill.lazy import lazy
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
-Form: TypeAlias = Literal["patches", "depthwise", "planes", "winograd"]
+Form: TypeAlias = Literal["patches", "depthwise", "planes", "rows", "winograd"]
 
 #: So many k are summed before the next panel's turn. A constant, since it shapes the bits.
-CHUNK = 1024
+_CHUNK = 1024
+#: Planes that are used once are read so many at a time, which the hardware can prefetch.
+_STREAMS = 16
 #: The taps of a chunk, at most, which bounds the table.
 _MOST_TAPS = 64
 #: Pixels of fewer bytes lie side by side in a window, so that a row of taps is one run.
@@ -92,10 +104,10 @@ class ConvolutionPlan:
     def window(self) -> Window | None:
         """None if the patches are read where they lie."""
         problem, channels = self.problem, self.channels
-        if self.form == "planes":
-            return window_of_a_plane(problem, self.blocks)
         if self._reads_in_place:
             return None
+        if self.form == "planes":
+            return window_of_a_plane(problem, self.blocks)
         # The stage writes whole vectors. Those must not reach a pixel that it has written before.
         size, lanes = channels * self._rows.destination.element.size, self._rows.lanes
         is_tight = size < _SMALL_PIXEL and (channels <= lanes or channels % lanes == 0)
@@ -108,20 +120,20 @@ class ConvolutionPlan:
         if self.form == "planes":
             return _plane_tile(method.outputs, target)
         if self.form == "depthwise":
-            most = min(max(target.registers - 1 - self.strip, _FEWEST_PIXELS), _MOST_PIXELS)
+            most = min(max(target.registers - 1 - self.strip[0], _FEWEST_PIXELS), _MOST_PIXELS)
             return even_share(self.blocks[-1], most), 1
         vectors = min(ceil_div(self.columns, self.lanes), target.panel_vectors)
         most = most_tile_rows(method.dot, method.layout, vectors, target)
         return even_share(self.pixels, most), vectors
 
     @lazy
-    def strip(self) -> int:
-        """Depthwise: how many taps of a row share the values of x that they read."""
+    def strip(self) -> tuple[int, int]:
+        """Depthwise: how many taps of a row share their loads, and the stride in those."""
         width = self.problem.extents[-1]
         if width.dilation > 1 or (self.window and self.window.axes[-1].segments > 1):
-            return 1
+            return 1, 1
         sharing = range(width.stride + 1, min(width.taps, _LONGEST_STRIP) + 1)
-        return max((n for n in sharing if width.taps % n == 0), default=1)
+        return max(((n, width.stride) for n in sharing if width.taps % n == 0), default=(1, 1))
 
     @lazy
     def joined_taps(self) -> int:
@@ -141,7 +153,10 @@ class ConvolutionPlan:
 
     @property
     def chunk(self) -> int:
-        """In taps: whole rows of the kernel, if one fits."""
+        """For planes, in k. Else in taps: whole rows of the kernel, if one fits."""
+        if self.form == "planes":
+            is_streamed = self.problem.taps == 1 and self.problem.method.is_narrow
+            return _STREAMS if is_streamed else _CHUNK
         row = self.problem.extents[-1].taps
         unit = row if row <= self._most_taps else 1
         return unit * even_share(self.problem.taps // unit, self._most_taps // unit)
@@ -155,7 +170,9 @@ class ConvolutionPlan:
             roles[-3 if self.blocks[-2] > 1 else -1] = ROWS
             return tuple(roles)
         *_, across, channel = map(abs, self.problem.finish.outputs[0].strides)
-        is_turned = shape[-2] > 1 and (self.columns == 1 or across < channel)
+        is_turned = self.form == "rows" or (
+            shape[-2] > 1 and (self.columns == 1 or across < channel)
+        )
         roles[-2:] = (COLUMNS, ROWS) if is_turned else (ROWS, COLUMNS)
         for axis in reversed(range(1, AXES)):
             if self.blocks[axis] < shape[axis] or any(
@@ -168,7 +185,7 @@ class ConvolutionPlan:
     @property
     def is_turned(self) -> bool:
         """Whether the sums are transposed before the finish."""
-        return self.form != "planes" and self.roles[-1] == ROWS
+        return self.form not in ("planes", "rows") and self.roles[-1] == ROWS
 
     @property
     def tiles(self) -> int:
@@ -183,14 +200,16 @@ class ConvolutionPlan:
     def areas(self) -> dict[str, tuple[int, int]]:
         """What scratch holds: for each area, how many rows it has, and their pitch."""
         size, window, (rows, vectors) = self.problem.method.sums.size, self.window, self.tile_shape
-        if window and self.form == "planes":
+        if self.form == "planes":
             spare = vectors * self.target.vector_bytes
-            pitch = padded_pitch(self.blocks[0] * window.axes[0].pitch + spare)
+            pitch = padded_pitch(self.blocks[0] * self.plane_pitches[0] + spare)
             return {
-                "window": (self.channels, window.nbytes),
+                "window": (self.channels, window.nbytes if window else 0),
                 "zeros": (1, round_up(spare, CACHE_LINE)),  # The last tile reads beyond the window.
                 "sums": (round_up(self.block_columns, rows), pitch),
             }
+        if self.form == "rows":
+            return {"sums": (self.block_columns, padded_pitch((self.pixels + self.lanes) * size))}
         sums = self.pixels + rows, padded_pitch(self.block_columns * size)
         areas = {
             "zeros": (1, padded_pitch(self.channels * size + CACHE_LINE)),
@@ -200,7 +219,7 @@ class ConvolutionPlan:
         }
         if self.form == "depthwise":
             return areas | {"table": (self.problem.taps, Strip.size)}
-        areas["pixels"] = AXES, (self.pixels + 2 * MOST_ROWS) * WORD
+        areas["pixels"] = LISTS, (self.pixels + 2 * MOST_ROWS) * WORD
         areas["table"] = ceil_div(self.pixels, rows), Runs.size + self.chunk * Run.size
         if self.form == "winograd":
             inputs, products = (
@@ -212,6 +231,13 @@ class ConvolutionPlan:
         return areas
 
     @property
+    def plane_pitches(self) -> Strides:
+        """Those of a plane's sums, which has the window's gaps."""
+        if self.window:
+            return tuple(axis.pitch for axis in self.window.axes)
+        return compact_strides(self.blocks, self.problem.method.sums.size)
+
+    @property
     def input_pitch(self) -> int:
         """From one of Winograd's tiles to the next, at one point."""
         return padded_pitch(self.channels * self.problem.method.sums.size)
@@ -220,12 +246,17 @@ class ConvolutionPlan:
     def driver(self) -> Kernel:
         sums, x = self.problem.method.sums, self.problem.x
         if self.form == "depthwise":
-            stride = self.problem.extents[-1].stride if self.strip > 1 else 1
-            return DepthwiseConvolver(self.target, sums, self.tile_shape[0], self.strip, stride)
+            return DepthwiseConvolver(self.target, sums, self.tile_shape[0], *self.strip)
+        if self.form == "rows":
+            *_, down, across = self.problem.extents
+            return RowConvolver(
+                self.target, sums, (down.taps, across.taps), (down.stride, across.stride)
+            )
         if self.form != "planes":
             return Convolver(self.target, sums if self.form == "winograd" else None)
         source = Strided(x.element, "dense" if self.thinning else "spaced", x.swapped)
-        return PlaneConvolver(self.target, source, self.thinning or 1, sums, *self.tile_shape)
+        staged = Rows(source, self.thinning or 1) if self.window else None
+        return PlaneConvolver(self.target, staged, sums, *self.tile_shape)
 
     @property
     def thinning(self) -> int:
@@ -243,7 +274,7 @@ class ConvolutionPlan:
     @property
     def dots(self) -> list[Kernel | None]:
         """For whole panels, and for a narrow last one."""
-        if self.form in ("planes", "depthwise"):  # Their drivers multiply for themselves.
+        if self.form in ("planes", "depthwise", "rows"):  # Their drivers multiply for themselves.
             return []
         return [self._dot(columns) if columns else None for columns in self._widths]
 
@@ -309,6 +340,14 @@ class ConvolutionPlan:
         x, method = self.problem.x, self.problem.method
         if x.element != method.dot.lhs or x.swapped or method.quantizes:
             return False
+        if self.form == "rows":
+            return True
+        if self.form == "planes":  # A plain row needs no padding, and has no gaps.
+            row, tile = self.problem.extents[-1], self.tile_shape[1] * self.lanes
+            is_one_row = self.problem.taps == 1 and self.pixels == self.blocks[-1] and self.thinning
+            is_one_row = is_one_row and not any(e.before or e.after for e in self.problem.extents)
+            shortest = row.outputs % self.pixels or self.pixels
+            return bool(is_one_row and row.is_plain and shortest >= tile)
         is_dense = x.strides[-1] == x.element.size
         if self.form == "patches":
             return is_dense or method.channels == 1
@@ -319,7 +358,7 @@ class ConvolutionPlan:
 
     @property
     def _most_taps(self) -> int:
-        return min(max(CHUNK // self.problem.method.channels, 1), _MOST_TAPS)
+        return min(max(_CHUNK // self.problem.method.channels, 1), _MOST_TAPS)
 
     @property
     def _widths(self) -> tuple[int, int]:
@@ -348,7 +387,7 @@ class ConvolutionPlan:
         outer = self._outer(
             method.layout, rows, columns, ceil_div(self.pixels, rows), self.problem.taps
         )
-        return PatchDot(outer, method.quantizes)
+        return PatchDot(outer, columns < method.layout.width, method.quantizes)
 
     def _outer(self, layout: Panels, rows: int, columns: int, passes: int, taps: int) -> OuterDot:
         """The passes over a panel share the prefetching of the next."""

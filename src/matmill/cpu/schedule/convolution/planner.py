@@ -25,6 +25,8 @@ _PIXELS = (1, 6, 12, 24, 48, 96, 192, 384, 768, 1536, 4096)
 _COLUMNS = (1, 64, 256, 1024)
 #: The rest of scratch is for the spans, and for aligning the areas.
 _ROOM = SCRATCH_BYTES * 3 // 4
+#: The form "rows" has code for each tap.
+_MOST_SLIDING = 49
 
 #: A form, and its tile.
 _Way = tuple[Form, tuple[int, int]]
@@ -37,7 +39,7 @@ def plan_convolution(
     problem = problem.simplified()
     priced = [
         [(duration(plan, 1), plan) for plan in candidates(problem, way, target, caches)]
-        for way in ways_for(problem)
+        for way in ways_for(problem, target)
     ]
     if problem.method.insists:
         priced = [x for x in priced if x and x[0][1].form == "winograd"] or priced
@@ -48,12 +50,16 @@ def plan_convolution(
     return replace(plan, cycles=cycles, threads=threads)
 
 
-def ways_for(problem: Convolution) -> Iterator[_Way]:
+def ways_for(problem: Convolution, target: Target) -> Iterator[_Way]:
     method, (*outer, down, across) = problem.method, problem.extents
     yield "depthwise" if method.is_depthwise else "patches", (1, 1)
     if method.layout == Panels(method.sums, method.layout.width) and not method.quantizes:
         yield "planes", (1, 1)
-    if problem.transformed and all(extent.taps == 1 and not extent.before for extent in outer):
+    if any(extent.taps > 1 or extent.before for extent in outer):
+        return
+    if _slides_down_rows(problem, target):
+        yield "rows", (1, 1)
+    if problem.transformed:
         for tile in itertools.product(_tiles(down), _tiles(across)):
             yield "winograd", tile
 
@@ -72,6 +78,20 @@ def candidates(
             plan = ConvolutionPlan(target, caches, problem, form, blocks, block_columns, tile)
             if sum(math.prod(area) for area in plan.areas.values()) <= _ROOM:
                 yield plan
+
+
+def _slides_down_rows(problem: Convolution, target: Target) -> bool:
+    x, method, (*_, down, across) = problem.x, problem.method, problem.extents
+    has_rows = x.element == method.sums and x.strides[-2] == x.element.size and not x.swapped
+    is_small = problem.taps <= _MOST_SLIDING and down.dilation == across.dilation == 1
+    is_single = method.channels == 1 and (method.is_narrow or method.is_depthwise)
+    return (
+        has_rows
+        and is_small
+        and is_single
+        and across.stride <= 2
+        and target.isa.masks_loads(x.element.bits)
+    )
 
 
 def _tiles(extent: Extent) -> tuple[int, ...]:

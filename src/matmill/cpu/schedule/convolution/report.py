@@ -8,6 +8,7 @@ _FORMS = {
     "patches": "directly, lanes across the output channels",
     "depthwise": "directly, lanes across the groups",
     "planes": "directly, lanes along the pixels",
+    "rows": "directly, lanes along each row",
 }
 
 
