@@ -9,15 +9,19 @@ import itertools
 import re
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import torch
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
 import matmill as mm
 from benchmarks.harness import OURS, Contestant, race
+from benchmarks.resnet import ResNet18
+from examples import classify
 from examples.embed import Encoder
 from examples.llama import Llama
 from examples.write_gguf import write_gguf
@@ -67,6 +71,28 @@ def _pooling(session, tokens: np.ndarray, mask: np.ndarray) -> Contestant:
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
 
     return run
+
+
+def resnet(folder: Path, threads: int, wanted: re.Pattern) -> Iterator[Row]:
+    torch.set_num_threads(threads)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    for images, (algorithm, bar) in itertools.product((1, 8), (("auto", 1.3), ("direct", None))):
+        if not wanted.search(name := f"ResNet-18 {algorithm}, batch of {images}"):
+            continue
+        x = np.random.default_rng(0).standard_normal((images, 3, 224, 224), np.float32)
+        eager = ResNet18(hf_hub_download(classify.MODEL, "model.safetensors"))
+        path, tensor = folder / "resnet.onnx", torch.from_numpy(x)
+        torch.onnx.export(eager, (tensor,), path, input_names=["x"], dynamo=False)
+        session = onnxruntime.InferenceSession(path, options)
+        contestants = {
+            OURS: partial(classify.ResNet(algorithm=algorithm), x),
+            "ONNX Runtime": partial(session.run, None, {"x": x}),
+            "PyTorch": partial(eager, tensor),
+        }
+        expected = eager(tensor).numpy()
+        error = abs(contestants[OURS]() - expected).max() / np.ptp(expected)
+        yield name, bar, contestants, f"logits differ by {error:.0e} of their range"
 
 
 class LlamaCpp:
@@ -156,7 +182,7 @@ def main() -> None:
             print("| job | matmill, ms | fastest peer | its ms | ratio | bar | results |")
             print("| --- | ---: | --- | ---: | ---: | ---: | --- |")
             mm.set_num_threads(threads)
-            for model in (minilm, smollm):
+            for model in (minilm, resnet, smollm):
                 rows = model(arguments.files or Path(temporary), threads, arguments.only)
                 for name, bar, contestants, quality in rows:
                     times = race(contestants, arguments.rounds)

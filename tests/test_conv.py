@@ -13,7 +13,7 @@ from support import LAYOUTS, laid_out, needs_posix, random
 
 import matmill as mm
 from matmill.api import cache
-from matmill.cpu.schedule.convolution import planner
+from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
 from matmill.lower import convolution, fused
 
 torch = pytest.importorskip("torch")
@@ -47,7 +47,7 @@ def any_plan(monkeypatch):
             facts = seed, plan.form, plan.blocks, plan.block_columns, plan.tile
             return 1e6 * (1 + (plan.form != form)) + zlib.crc32(repr(facts).encode()) % 1000
 
-        monkeypatch.setattr(planner, "duration", lot)
+        monkeypatch.setattr(ConvolutionPlan, "duration", lot)
         forget()
 
     yield draw

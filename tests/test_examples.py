@@ -44,6 +44,30 @@ def test_the_program_finds_the_nearest_sentence(embed, monkeypatch, capsys):
     assert "borrowing" in capsys.readouterr().out.splitlines()[1]
 
 
+@pytest.mark.parametrize(
+    ("format", "algorithm", "error"),
+    [(None, "auto", 1e-5), (None, "direct", 1e-5), ("f16", "direct", 3e-3), ("int8", "auto", 0.1)],
+)
+def test_resnet_matches_pytorch(rng, format, algorithm, error):
+    pytest.importorskip("transformers")
+    torch, example = pytest.importorskip("torch"), runpy.run_path(str(EXAMPLES / "classify.py"))
+    peer = runpy.run_path(str(EXAMPLES.parent / "benchmarks" / "resnet.py"))["ResNet18"]
+    images = rng.standard_normal((2, 3, 224, 160), np.float32)
+    expected = peer(downloaded(example["MODEL"], "model.safetensors"))(
+        torch.from_numpy(images)
+    ).numpy()
+    logits = example["ResNet"](format, algorithm)(images)
+    assert abs(logits - expected).max() <= error * np.ptp(expected)
+
+
+def test_classification(monkeypatch, capsys):
+    example = runpy.run_path(str(EXAMPLES / "classify.py"))
+    downloaded(example["MODEL"], "model.safetensors")
+    monkeypatch.setattr("sys.argv", ["classify.py"])
+    example["main"]()
+    assert capsys.readouterr().out.count("ImageNet's class") == 5
+
+
 def test_generation(monkeypatch, capsys):
     pytest.importorskip("transformers")
     example = runpy.run_path(str(EXAMPLES / "generate.py"))

@@ -87,7 +87,7 @@ def count_along(shape: Shape, axes: Sequence[int]) -> int:
 
 
 def _are_windows(x: Tensor, axes: Sequence[int]) -> bool:
-    """Whether the axes are those of a pooling: short, and made by `sliding_window_view` or a split."""
+    """Whether they are a pooling's: short, and made by `sliding_window_view` or a reshape."""
     lengths = [x.shape[axis] for axis in axes if x.shape[axis] > 1]
     if x.is_whole or not lengths or math.prod(lengths) > _LARGEST_WINDOW:
         return False

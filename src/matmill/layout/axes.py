@@ -26,14 +26,11 @@ class Axis(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """How a factor's k, and perhaps its lines, span more axes than its own strides describe."""
+    """How a factor's k spans more axes than its own strides describe."""
 
     #: The length of the innermost axis of k, and the others as (length, stride), outermost first.
     run: int
     outer: tuple[tuple[int, int], ...]
-    #: The same for the lines, of which there may be one more axis. Only lhs may have it.
-    line_run: int = 0
-    line_jump: int = 0
 
 
 def ceil_div(value: int, divisor: int) -> int:

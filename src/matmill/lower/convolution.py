@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from matmill.cpu.schedule.convolution.planner import LONGEST_PATCH
 from matmill.cpu.schedule.convolution.problem import Method
-from matmill.formats.elements import arithmetic, element_of, is_number
+from matmill.formats.elements import DType, arithmetic, element_of, is_number
 from matmill.graph import elementwise, lookups, stores
 from matmill.graph.nodes import Graph, Tensor
 from matmill.graph.product_types import result_dtype
@@ -88,7 +88,7 @@ def convolve(
 
 
 class _Call:
-    def __init__(self, graph: Graph, options: ConvolutionOptions, dtype: Any) -> None:
+    def __init__(self, graph: Graph, options: ConvolutionOptions, dtype: DType) -> None:
         self.graph, self.options, self.dtype = graph, options, dtype
         method, axis = options.method, options.channel_axis
         pixels = [extent.outputs for extent in options.extents]
@@ -99,9 +99,18 @@ class _Call:
             zeros = self.graph.add("empty", (), self.shape, self.dtype)
             lookups.set_item(self.graph, zeros, ..., 0)
             return zeros
-        w, sums = self._as_packed(x, weight, shape)
-        if sums is None:
-            values = filters.taps_first(self.graph, w, shape, self.options.method.sums)
+        w, target, plain = weight.values, selection.current(), self.options.method
+        method, is_short = None, math.prod(shape[1:]) <= LONGEST_PATCH
+        for candidate in filter(None, (weight.values, weight.arranged)) if is_short else ():
+            if found := filters.method_as_packed(
+                candidate.header, element_of(x.dtype), plain, target
+            ):
+                w, method = candidate, found
+        if method:
+            inputs = x, w, *self._for_winograd(weight.transformed, method)
+            sums = self._node(inputs, self.options._replace(method=method))
+        else:
+            values = filters.taps_first(self.graph, w, shape, plain.sums)
             sums = self._from_copy(x, values, self.options.extents)
         scales = filters.scales_of(w)
         return sums if scales is None else self.apply("multiply", sums, self.per_channel(scales))
@@ -114,17 +123,12 @@ class _Call:
         after = len(self.shape) - 1 - self.options.channel_axis
         return vector.view((*vector.shape, *[1] * after), (*vector.strides, *[0] * after))
 
-    def _as_packed(self, x: Tensor, weight: Weight, shape: Shape) -> tuple[Tensor, Tensor | None]:
-        """The matrix to use, and the sums if it can be read where it lies."""
-        plain, target, transformed = self.options.method, selection.current(), weight.transformed
-        if transformed and transformed.header and transformed.header.layout != plain.layout:
-            transformed = None
-        for w in (weight.arranged, weight.values) if math.prod(shape[1:]) <= LONGEST_PATCH else ():
-            if w and w.header:
-                if method := filters.method_as_packed(w.header, element_of(x.dtype), plain, target):
-                    more = [transformed] if transformed and method.dot == plain.dot else []
-                    return w, self._node((x, w, *more), self.options._replace(method=method))
-        return weight.values, None
+    def _for_winograd(self, transformed: Tensor | None, method: Method) -> list[Tensor]:
+        """That weight, if there is one for the type that is multiplied."""
+        plain = self.options.method
+        if transformed and transformed.header and method.dot == plain.dot:
+            return [transformed] * (transformed.header.layout == plain.layout)
+        return []
 
     def _from_copy(self, x: Tensor, w: Tensor, sliding: tuple[Extent, ...]) -> Tensor:
         """`w` has its taps first. Patches that are too long are summed in halves."""

@@ -26,11 +26,13 @@ def plain_method(shape: Shape, groups: int, sums: Type, target: Target) -> Metho
     return Method(groups, shape[1], shape[0] // groups, layout, MULTIPLY_ADD[sums])
 
 
-def method_as_packed(header: Header, x: Type, plain: Method, target: Target) -> Method | None:
+def method_as_packed(
+    header: Header | None, x: Type, plain: Method, target: Target
+) -> Method | None:
     """The method that reads those panels where they lie, if there is one."""
-    layout, sums = header.layout, plain.sums
-    if not isinstance(layout, Panels) or header.shape[-1] != plain.lines:
+    if not (header and isinstance(header.layout, Panels) and header.shape[-1] == plain.lines):
         return None
+    layout, sums = header.layout, plain.sums
     if layout.width != plain.layout.width or plain.channels % layout.step_depth:
         return None
     if plain.is_narrow or plain.is_depthwise:  # Those forms do not widen the weights.

@@ -95,8 +95,8 @@ class Finishing(Record):
     turned = Field()
 
 
-class Winograd(Record):
-    """All offsets are in scratch."""
+class Transforming(Record):
+    """For Winograd's method. All offsets but that of `matrices` are in scratch."""
 
     #: The outputs of a tile, down and across.
     tile = Nested(Integer, 2)
@@ -161,4 +161,4 @@ class Convolving(Record):
     sums_pitch = Field()
     sum_bytes = Field()
     finishing = Nested(Finishing)
-    winograd = Nested(Winograd)
+    winograd = Nested(Transforming)

@@ -39,14 +39,11 @@ class Source(Record):
     operand = Field()
     #: Where in scratch its `Held` lies, if all that it writes stays for the next item. Else -1.
     held = Field()
-    #: If not zero, the factor is gathered in rectangles of so many k by so many lines.
+    #: If not zero, the factor is gathered in runs of so many k.
     run = Field()
-    line_run = Field()
-    #: In the source: from the job to a table with each run's offset, and from lines to lines.
+    #: From the job to a table with each run's offset in the source.
     runs = Field()
-    line_jump = Field()
-    #: In the destination: what one line and one k take.
-    line_bytes = Field()
+    #: In the destination: what one k takes.
     k_bytes = Field()
 
 

@@ -27,11 +27,11 @@ from matmill.cpu.kernels.block import FINISH, BlockStrides
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import WORD
-from matmill.jit.types import f32, i64
+from matmill.jit.types import i64
 from matmill.jit.values import Operand, Value
 
-#: A kernel's last argument, from a piece's first line and k in the window, and its destination.
-_ForPiece = Callable[[Value, Value, Value], Value]
+#: A kernel's last argument, from a piece's first k in the window, and its destination.
+_ForPiece = Callable[[Value, Value], Value]
 
 
 class Multiplier(NamedTuple):
@@ -143,14 +143,14 @@ class _Block:
         return stale.value
 
     def _survey(self, side: Side, window: Sequence[Operand]) -> None:
-        def results_so_far(line: Value, k: Value, destination: Value) -> Value:
+        def results_so_far(k: Value, destination: Value) -> Value:
             return (k > 0).select(destination, 0)
 
         self._call(side.survey, window, self.item.address(side.surveyed), results_so_far)
 
     def _stage(self, side: Side, window: Sequence[Operand], start: Value) -> None:
-        def scales(line: Value, k: Value, destination: Value) -> Value:
-            return self.item.address(side.surveyed) + line * f32.size
+        def scales(k: Value, destination: Value) -> Value:
+            return self.item.address(side.surveyed)
 
         self._call(side.stage, window, start, scales)
 
@@ -160,7 +160,7 @@ class _Block:
         fn, staging, matrix = self.fn, source.staging, self.item.address(source.operand)
         with fn.branch(source.run == 0) as (whole, gathered):
             with whole:
-                last = last_argument(fn.constant(i64, 0), fn.constant(i64, 0), start)
+                last = last_argument(fn.constant(i64, 0), start)
                 fn.call(staging.kernel, STAGE, staging.address, matrix, *window, start, last)
             with gathered:
                 self._gather(source, window, start, last_argument)
@@ -168,17 +168,15 @@ class _Block:
     def _gather(
         self, source: Source, window: Sequence[Operand], start: Value, last_argument: _ForPiece
     ) -> None:
-        """Call the kernel on each rectangle that strides describe, in the order of k."""
+        """Call the kernel on each run, in the order of k."""
         fn, staging, matrix = self.fn, source.staging, self.item.address(source.operand)
         first_line, lines, first_k, depth = (fn.coerce(number, i64) for number in window)
         offsets = Integer(self.item.job.address + source.runs)
-        with _pieces(fn, first_line, lines, source.line_run) as (line, outer, within, height):
-            corner = matrix + outer * source.line_jump
-            with _pieces(fn, first_k, depth, source.run) as (k, run, inside, width):
-                destination = start + (line * source.line_bytes + k * source.k_bytes)
-                piece = (corner + offsets[run].value, within, height, inside, width)
-                last = last_argument(line, k, destination)
-                fn.call(staging.kernel, STAGE, staging.address, *piece, destination, last)
+        with _pieces(fn, first_k, depth, source.run) as (k, run, inside, width):
+            destination = start + k * source.k_bytes
+            piece = (matrix + offsets[run].value, first_line, lines, inside, width)
+            last = last_argument(k, destination)
+            fn.call(staging.kernel, STAGE, staging.address, *piece, destination, last)
 
 
 @contextmanager

@@ -15,8 +15,8 @@ _LANES = i64.vector(MOST_ROWS)
 def list_pixels(box: Box) -> None:
     """Write down where each pixel's sums and patch are, and the patch's coordinates.
 
-    Those at the left border come first and those at the right last. Then a tile's pixels mostly have
-    the same taps in the padding, and it can skip those.
+    Those at the left border come first and those at the right last. Then a tile's pixels mostly
+    have the same taps in the padding, and it can skip those.
     """
     fn, lists, axes, count = box.fn, _lists(box), box.axes, box.counts[-1]
     start, across = box.starts[-1], axes[-1]

@@ -20,7 +20,7 @@ from matmill.layout.axes import CACHE_LINE
 from matmill.targets.target import MULTIPLY_ADD, Target
 
 
-class Rows(NamedTuple):
+class Copying(NamedTuple):
     """How x is copied to the window. If its rows are read whole, one value in so many is kept."""
 
     x: Strided
@@ -32,7 +32,7 @@ class PlaneConvolver(NamedTuple):
 
     target: Target
     #: None if x itself is planes, and no box is shorter than a tile.
-    staged: Rows | None
+    staged: Copying | None
     type: Type
     rows: int
     vectors: int
@@ -68,23 +68,23 @@ class PlaneConvolver(NamedTuple):
                 self._move_back(box, size - size % length, size - length)
             box.finish(box.scratch + job.sums, [*pitches, job.sums_pitch])
 
-    def _window(self, box: Box, rows: Rows) -> Value:
+    def _window(self, box: Box, copying: Copying) -> Value:
         fn, job = box.fn, box.job
         with fn.when(box.is_new):
             box.find_spans()
             clear(fn, box.window, job.window_bytes * job.channels)
         with fn.when(box.has_new_input), fn.loop(job.channels) as channel:
-            self._stage(box, rows, channel)
+            self._stage(box, copying, channel)
         return box.window
 
-    def _stage(self, box: Box, rows: Rows, channel: Value) -> None:
+    def _stage(self, box: Box, copying: Copying, channel: Value) -> None:
         """Beyond a row's end it writes zeros, over padding or over rows that are yet to come."""
-        fn, job, thinning = box.fn, box.job, rows.thinning
+        fn, job, thinning = box.fn, box.job, copying.thinning
         step, lanes = box.axes[-1].step * (box.axes[-1].spacing // thinning), self.lanes * thinning
 
         def copy(source: Value, destination: Value, pixels: Value) -> None:
             def move(index: Value, count: Count) -> None:
-                values = rows.x.load(fn, source + index * step, step, lanes, count)
+                values = copying.x.load(fn, source + index * step, step, lanes, count)
                 kept = values.shuffle(range(0, lanes, thinning)).cast(self.type)
                 (destination + index // thinning * self.type.size).store(kept)
 
@@ -112,7 +112,8 @@ class PlaneConvolver(NamedTuple):
         tile = Tile(fn, type, self.rows, self.vectors)
         # The shorter side is loaded first, and stays in registers.
         order = sorted(tile.cells, key=lambda cell: cell[self.rows <= self.vectors])
-        with fn.loop((first + job.chunk).at_most(job.taps * job.channels), start=first) as k:
+
+        def step(k: Value) -> None:
             pixels, ws, xs = corner + offsets[k].value, dict[int, Value](), dict[int, Value]()
             for row, vector in order:
                 if row not in ws:
@@ -123,6 +124,17 @@ class PlaneConvolver(NamedTuple):
             for ahead in range(0, 0 if self.staged else self.vectors * type.size, CACHE_LINE):
                 (pixels + (self.vectors * type.size + ahead)).prefetch()
             weights.value += stride
+
+        end, unroll = (
+            (first + job.chunk).at_most(job.taps * job.channels),
+            min(self.target.unroll, self.rows),
+        )
+        whole = end - (end - first) % unroll if unroll > 1 else first
+        with fn.loop(whole, start=first, step=unroll) as k:
+            for ahead in range(unroll):
+                step(k + ahead)
+        with fn.loop(end, start=whole) as k:
+            step(k)
 
         pitch = job.sums_pitch
         sums = box.scratch + (job.sums + column * pitch + offset)

@@ -1,7 +1,7 @@
 """A small kernel on single channels of images, which are read where they lie.
 
-Lanes run along a row, and slide down the image. The weights stay in registers, and each row of x goes
-to all the outputs that want it. Masks keep out the padding at a row's ends.
+Lanes run along a row, and slide down the image. The weights stay in registers, and each row of x
+goes to all the outputs that want it. Masks keep out the padding at a row's ends.
 """
 
 from typing import NamedTuple

@@ -15,13 +15,16 @@ from matmill.cpu.abi.convolution import (
     Held,
     Sliding,
     Span,
-    Winograd,
+    Transforming,
 )
 from matmill.cpu.abi.job import JOB_SLOT, SCRATCH_BYTES, Job
 from matmill.cpu.abi.window import Staging
 from matmill.cpu.encode.job import EncodedJob, Grid
 from matmill.cpu.kernels.block import BlockStrides
+from matmill.cpu.schedule.convolution.depthwise import Depthwise
 from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
+from matmill.cpu.schedule.convolution.planes import Planes
+from matmill.cpu.schedule.convolution.winograd import Winograd
 from matmill.cpu.schedule.problem import View
 from matmill.formats.elements import Array
 from matmill.formats.winograd import POINTS, points_for
@@ -63,10 +66,9 @@ class _Encoder:
             grid.operand(*(view.slot, view.offset) if view else (JOB_SLOT, 0), strides)
 
         channel = x.strides[-1]
-        add(x, *still, method.channels * channel, columns * channel * (plan.form == "depthwise"))
-        add(
-            problem.weights, *still, method.outputs * self.line_bytes * (not method.is_depthwise), 0
-        )
+        add(x, *still, method.channels * channel, columns * channel * isinstance(plan, Depthwise))
+        matrix = 0 if method.is_depthwise else method.outputs * self.line_bytes
+        add(problem.weights, *still, matrix, 0)
         stored_points = math.prod(POINTS if size > 1 else 1 for size in plan.tile)
         add(problem.transformed, *still, stored_points * self.point_bytes, 0)
         for view in problem.arrays:
@@ -99,15 +101,11 @@ class _Encoder:
             zero_bytes=pitches["zeros"],
             tap_table=self._table(self._taps()),
             taps=problem.taps,
-            chunk=plan.chunk,
-            joined_taps=plan.joined_taps,
-            strip_step=self._output_step(-1) // plan.strip[1],
             lines=method.lines,
             width=layout.width,
             line_bytes=self.line_bytes,
             step_bytes=layout.step_bytes,
             steps_per_tap=method.channels // layout.step_depth,
-            tile_rows=plan.tile_shape[0],
             dots=_words(*map(_address, plan.dots)),
             pixels=offsets["pixels"],
             list_pitch=pitches["pixels"],
@@ -117,12 +115,13 @@ class _Encoder:
             sums_pitch=pitches["sums"],
             sum_bytes=method.sums.size,
             finishing=self._finishing(),
-            winograd=self._winograd() if plan.form == "winograd" else b"",
+            winograd=self._winograd(plan) if isinstance(plan, Winograd) else b"",
+            **plan.details,
         )
 
     def _sliding(self, axis: int) -> bytes:
         extent, step = self.problem.extents[axis], self.problem.x.strides[axis]
-        staged = {"pitch": self.plan.plane_pitches[axis]}
+        staged = {"pitch": self.plan.pitches[axis]}
         if self.plan.window:
             own = self.plan.window.axes[axis]
             staged = own._asdict() | {"spans": self._allocate(own.segments * Span.size)}
@@ -135,7 +134,7 @@ class _Encoder:
             outputs=extent.outputs,
             block=self.plan.blocks[axis],
             step=step,
-            output_step=self._output_step(axis),
+            output_step=self.plan.output_step(axis),
             **staged,
         )
 
@@ -146,23 +145,15 @@ class _Encoder:
             return down * window.axes[-2].spacing
         return _AHEAD if across > 0 else -_AHEAD
 
-    def _output_step(self, axis: int) -> int:
-        stride, window = self.problem.extents[axis].stride, self.plan.window
-        if window:
-            return stride // window.axes[axis].spacing * window.axes[axis].pitch
-        return stride * self.problem.x.strides[:-1][axis]
-
     def _taps(self) -> bytes:
         extents, window = self.problem.extents, self.plan.window
         taps = np.indices([extent.taps for extent in extents], np.int64).reshape(AXES, -1)
         distances = taps * np.array([[extent.dilation] for extent in extents])
         offsets: Array = (distances.T * self.problem.x.strides[:-1]).sum(axis=1)
         if window:
-            parts = [
-                own.offsets(*pair) for own, *pair in zip(window.axes, extents, taps, strict=True)
-            ]
-            offsets = np.sum(parts, axis=0)
-        if self.plan.form == "planes":
+            axes = zip(window.axes, extents, taps, strict=True)
+            offsets = np.sum([axis.offsets(extent, own) for axis, extent, own in axes], axis=0)
+        if isinstance(self.plan, Planes):
             plane = window.nbytes if window else self.problem.x.strides[-1]
             return np.add.outer(offsets, np.arange(self.method.channels) * plane).tobytes()
         return np.column_stack([offsets, *distances[1:]]).tobytes()
@@ -170,10 +161,10 @@ class _Encoder:
     def _finishing(self) -> bytes:
         plan, arrays, pitch = self.plan, self.problem.arrays, self.pitches["sums"]
         rows, columns = plan.axis_in(ROWS), plan.axis_in(COLUMNS)
-        if plan.form == "planes" and rows < AXES:
-            pitch = plan.plane_pitches[rows]
+        if isinstance(plan, Planes) and rows < AXES:
+            pitch = plan.pitches[rows]
         block_strides = [
-            BlockStrides.pack(row=self.pitches["turned"] if plan.is_turned else pitch),
+            BlockStrides.pack(row=self.pitches["turned"] if plan.turn else pitch),
             *(BlockStrides.pack(row=x.strides[rows], column=x.strides[columns]) for x in arrays),
         ]
         return Finishing.pack(
@@ -191,19 +182,19 @@ class _Encoder:
             turned=self.offsets["turned"],
         )
 
-    def _winograd(self) -> bytes:
-        plan, method = self.plan, self.method
+    def _winograd(self, plan: Winograd) -> bytes:
+        method = self.method
         across = POINTS if plan.tile[1] > 1 else 1
         points = itertools.product(*map(points_for, plan.tile))
         matrices = [(i * across + j) * self.point_bytes for i, j in points]
         next_panel = method.layout.width * method.channels * method.sums.size
         to_points, from_points = map(address_of, plan.transforms)
-        return Winograd.pack(
+        return Transforming.pack(
             tile=_words(*plan.tile),
             to_points=to_points,
             from_points=from_points,
             dots=_words(*map(_address, plan.point_dots)),
-            most_rows=plan.most_passing,
+            most_rows=plan.most_rows,
             points=len(matrices),
             matrices=self._table(_words(*matrices, next_panel)),
             inputs=self.offsets["inputs"],

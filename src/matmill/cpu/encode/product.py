@@ -341,9 +341,9 @@ class _Encoder:
             return _NO_SIDE
         matrix = self.grid.operand(view.slot, view.offset, (*view.strides[:-2], 0, 0, 0))
 
-        gather = self._gather(factor.gather, self.problem.shape[axis]) if factor.gather else {}
+        gather = self._gather(factor.gather) if factor.gather else {}
 
-        def source(kernel: Kernel | None, held: bool, line_bytes: int, k_bytes: int) -> bytes:
+        def source(kernel: Kernel | None, held: bool, k_bytes: int) -> bytes:
             staging = Staging.pack(
                 kernel=_address(kernel),
                 lines=self.problem.shape[axis],
@@ -353,24 +353,24 @@ class _Encoder:
                 panel_stride=panel_stride,
                 step_stride=step_stride,
             )
-            sizes = {"line_bytes": line_bytes, "k_bytes": k_bytes}
             hold = next(self.holds) if held else -1
-            return Source.pack(staging=staging, operand=matrix, held=hold, **sizes, **gather)
+            return Source.pack(
+                staging=staging, operand=matrix, held=hold, k_bytes=k_bytes, **gather
+            )
 
         to = stage.destination if isinstance(stage, Stage) else None
-        staged = source(stage, held, panel_stride, to.width * to.element.size if to else 0)
+        staged = source(stage, held, to.width * to.element.size if to else 0)
         if not surveyed:
             return Side.pack(survey=_NO_SOURCE, stage=staged)
         kernel = plan_survey(factor, view.strides[axis], surveyed.result, self.plan.target)
         receiver = multiplication.FINISH_OPERANDS + len(self.plan.methods) + surveyed.number
-        survey = source(kernel, True, surveyed.result.size, 0)
+        survey = source(kernel, True, 0)
         return Side.pack(survey=survey, surveyed=receiver, stage=staged)
 
-    def _gather(self, gather: Gather, lines: int) -> dict[str, int]:
+    def _gather(self, gather: Gather) -> dict[str, int]:
         runs = self.tables_offset + len(self.tables)
         self.tables += offset_table(gather.outer)
-        line_run, line_jump = gather.line_run or lines, gather.line_jump
-        return {"run": gather.run, "runs": runs, "line_run": line_run, "line_jump": line_jump}
+        return {"run": gather.run, "runs": runs}
 
     def _in_place(self, view: View, method: Method, segment: int = 0) -> bytes:
         stride, step = view.strides[-2:]

@@ -15,7 +15,7 @@ from matmill.targets.target import Dot, Target
 
 
 class Reading(NamedTuple):
-    """Where a tile finds `depth` consecutive k. Each start has its bytes from one step to the next."""
+    """Where a tile finds `depth` consecutive k: the starts, and the bytes from step to step."""
 
     rows: list[Value]
     lhs_step: Operand

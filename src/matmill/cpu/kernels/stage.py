@@ -48,7 +48,7 @@ class Stage(NamedTuple):
     reads_on: bool = False
     #: The source may be so few lines with no gaps, as a matrix of two columns is.
     interleaved: int = 0
-    #: Rows have no steps. Transposing into them, it may prefetch `step_stride` beyond what it reads.
+    #: Prefetch `step_stride` beyond each square that goes to rows, which have no other use for it.
     looks_ahead: bool = False
 
     @property

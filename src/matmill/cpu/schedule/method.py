@@ -218,8 +218,6 @@ def _panels(dot: Dot, target: Target) -> Panels:
 def _tamed(
     product: Product, m: int, n: int, dot: Dot, target: Target, caches: Caches
 ) -> list[Method]:
-    if product.lhs.gather:  # Its rows are staged in pieces, and the stage never sees a whole one.
-        return list(_outer(product, m, n, target.code_dot(8), target, caches))
     (method,) = _outer(product, m, n, dot, target, caches)
     assert isinstance(method.stage_lhs, Stage)
     return [method._replace(stage_lhs=Tame(method.stage_lhs))]

@@ -143,7 +143,7 @@ class Problem(NamedTuple):
             return self._in_memory_order(axes)
         batch = merge_axes(batch)
         if not (self.fold and self.fold.axis == -2) and not any(
-            p.lhs.in_panels or (p.lhs.gather and p.lhs.gather.line_run) for p in self.products
+            p.lhs.in_panels for p in self.products
         ):
             for axis in sorted(batch, key=lambda axis: abs(axis.strides[0])):
                 shares_rhs = not any(axis.strides[1 : 2 * len(self.products) : 2])

@@ -1,17 +1,22 @@
 """A convolution in terms of strides, with nothing yet decided."""
 
 import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from matmill.cpu.abi.convolution import AXES
 from matmill.cpu.schedule.problem import Problem, View
 from matmill.formats.panels import Panels
 from matmill.jit.types import Type, f32
-from matmill.layout.axes import Axis
+from matmill.layout.axes import Axis, ceil_div
 from matmill.layout.extent import Extent
+from matmill.lazy import lazy
 from matmill.targets.target import Dot
 
+#: The outputs of a group that fill a panel, or a vector, on most targets.
 _NARROW = 16
+#: The taps along an axis that are looked at, to tell how many lie in the padding.
+_SAMPLE = 16
 
 
 class Method(NamedTuple):
@@ -48,7 +53,8 @@ class Method(NamedTuple):
         return f32 if self.quantizes else self.dot.accumulator
 
 
-class Convolution(NamedTuple):
+@dataclass(frozen=True)
+class Convolution:
     """Views have a stride for each extent, and then for the channels."""
 
     extents: tuple[Extent, ...]
@@ -60,7 +66,7 @@ class Convolution(NamedTuple):
     #: What follows. The first input of its expression is the sums.
     finish: Problem
 
-    @property
+    @lazy
     def taps(self) -> int:
         return math.prod(extent.taps for extent in self.extents)
 
@@ -68,6 +74,51 @@ class Convolution(NamedTuple):
     def arrays(self) -> tuple[View, ...]:
         """Those of the finish."""
         return *self.finish.operands, *self.finish.outputs
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether only the last two axes have taps or padding."""
+        return all(x.taps == 1 and x.before == x.after == 0 for x in self.extents[:-2])
+
+    @property
+    def has_plain_input(self) -> bool:
+        """Whether the dot can take the values of x as they are."""
+        x, method = self.x, self.method
+        return x.element == method.dot.lhs and not (x.swapped or method.quantizes)
+
+    @property
+    def has_channels_last(self) -> bool:
+        return self.x.strides[-1] == self.x.element.size
+
+    @lazy
+    def input_bytes(self) -> int:
+        pixels = math.prod(extent.length for extent in self.extents)
+        return pixels * self.method.groups * self.method.channels * self.x.element.size
+
+    @lazy
+    def spread(self) -> int:
+        """How many pixels of x an output has to itself."""
+        return math.prod(min(extent.stride, extent.taps) for extent in self.extents)
+
+    @lazy
+    def needed_shares(self) -> list[float]:
+        """For each axis, the share of the taps that do not lie in the padding."""
+        samples = [range(0, x.taps, ceil_div(x.taps, _SAMPLE)) for x in self.extents]
+        pairs = zip(self.extents, samples, strict=True)
+        return [max(sum(map(x.inside, taps)), 1) / len(taps) / x.outputs for x, taps in pairs]
+
+    @lazy
+    def inside_share(self) -> float:
+        """Of the outputs, those with no tap in the padding."""
+        return math.prod(
+            max(x.inside(0) + x.inside(x.taps - 1) - x.outputs, 0) / x.outputs for x in self.extents
+        )
+
+    @lazy
+    def seamless_axes(self) -> set[int]:
+        """Those at whose end every array of the finish goes on as the axis before steps."""
+        shape, strides = self.finish.shape, [view.strides for view in self.arrays]
+        return {i for i in range(1, AXES) if all(x[i - 1] == shape[i] * x[i] for x in strides)}
 
     def simplified(self) -> "Convolution":
         """With `AXES` extents, of which those that do not slide are merged where they can be."""
@@ -92,4 +143,4 @@ class Convolution(NamedTuple):
             operands=tuple(arrays[:count]),
             outputs=tuple(arrays[count:]),
         )
-        return self._replace(extents=extents, x=x, finish=finish)
+        return replace(self, extents=extents, x=x, finish=finish)

@@ -2,23 +2,17 @@
 
 from collections.abc import Iterable
 
-from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
-
-_FORMS = {
-    "patches": "directly, lanes across the output channels",
-    "depthwise": "directly, lanes across the groups",
-    "planes": "directly, lanes along the pixels",
-    "rows": "directly, lanes along each row",
-}
+from matmill.cpu.schedule.convolution.plan import SINGLE, ConvolutionPlan
 
 
 def convolution_facts(plan: ConvolutionPlan) -> list[tuple[str, str]]:
     problem, method = plan.problem, plan.problem.method
+    tiles = f" in tiles of {_times(plan.tile)}" * (plan.tile != SINGLE)
     source = "copied box by box" if plan.window else "read in place"
     return [
         ("target", plan.target.name),
         ("convolve", _sizes(plan)),
-        ("  how", f"{_form(plan)}, by {method.dot}"),
+        ("  how", f"{plan.manner}{tiles}, by {method.dot}"),
         (
             "  x",
             f"{problem.x.element}, {source}" + ", and scaled pixel by pixel" * method.quantizes,
@@ -30,7 +24,7 @@ def convolution_facts(plan: ConvolutionPlan) -> list[tuple[str, str]]:
 
 
 def convolution_summary(plan: ConvolutionPlan) -> str:
-    return f"convolve {_sizes(plan)}, {_form(plan).partition(',')[0]}"
+    return f"convolve {_sizes(plan)}, {plan.manner.partition(',')[0]}"
 
 
 def _sizes(plan: ConvolutionPlan) -> str:
@@ -38,10 +32,6 @@ def _sizes(plan: ConvolutionPlan) -> str:
     groups = f"{method.groups} groups of " * (method.groups > 1)
     pixels, taps = _times(problem.finish.shape[:-1]), _times(x.taps for x in problem.extents)
     return f"{pixels} pixels, {taps} taps, {groups}{method.channels} to {method.outputs} channels"
-
-
-def _form(plan: ConvolutionPlan) -> str:
-    return _FORMS.get(plan.form) or f"by Winograd's method, in tiles of {_times(plan.tile)}"
 
 
 def _times(lengths: Iterable[int]) -> str:

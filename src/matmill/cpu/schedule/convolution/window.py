@@ -1,8 +1,8 @@
 """The layout of what a box reads of x, when that is copied to scratch.
 
 Along each axis a window has *segments*, each of equally spaced *positions* of x. Segment i starts
-where tap i does. One segment serves close taps, and far ones get one each, so that no window is much
-larger than the patches that it holds.
+where tap i does. One segment serves close taps, and far ones get one each, so that no window is
+much larger than the patches that it holds.
 """
 
 import math
@@ -50,7 +50,7 @@ class Window(NamedTuple):
 def window_of_pixels(problem: Convolution, blocks: Shape, pitch: int) -> Window:
     """With the channels innermost. Padding has its place, but is never written or read."""
     *_, down, across, _ = problem.x.strides
-    is_transposed, axes = across == problem.x.element.size, []
+    is_transposed, axes = across == problem.x.element.size, list[WindowAxis]()
     for extent, block in zip(problem.extents, blocks, strict=True):
         common = math.gcd(extent.stride, extent.dilation * (extent.taps > 1))
         ways = [(1, common), (extent.taps, extent.stride)]
@@ -59,7 +59,7 @@ def window_of_pixels(problem: Convolution, blocks: Shape, pitch: int) -> Window:
         axes.append(min((_axis(extent, block, *way) for way in ways), key=lambda x: x.size))
 
     (*_, rows, columns), width = axes, problem.extents[-1]
-    is_whole = blocks[-1] >= width.outputs and 0 <= width.before <= width.length
+    is_whole = blocks[-1] >= width.outputs and 0 <= width.before <= width.length <= 2 * columns.size
     is_gapless = rows.spacing == columns.spacing == columns.segments == 1
     if not (is_whole and is_gapless and is_transposed and down == width.length * across):
         return _laid_out(axes, pitch, [axis.positions for axis in axes], 0)

@@ -1,0 +1,140 @@
+"""The form for any convolution but a depthwise one: a product whose rows are the patches."""
+
+import math
+from collections.abc import Iterable
+
+from matmill.cpu.abi.convolution import LISTS, MOST_ROWS, Run, Runs
+from matmill.cpu.drivers.convolver import Convolver
+from matmill.cpu.kernels.outer import OuterDot
+from matmill.cpu.kernels.patches import PatchDot
+from matmill.cpu.schedule.convolution import prices
+from matmill.cpu.schedule.convolution.across import AcrossChannels
+from matmill.cpu.schedule.convolution.plan import CHUNK, SINGLE, Areas, Tile
+from matmill.cpu.schedule.convolution.prices import CALL, ENTRY, ROW, TEST, TILE, Cycles
+from matmill.cpu.schedule.convolution.problem import Convolution
+from matmill.cpu.schedule.method import most_tile_rows, widening_cycles
+from matmill.formats.panels import Panels
+from matmill.jit.compiler import Kernel
+from matmill.jit.records import WORD
+from matmill.layout.axes import CACHE_LINE, ceil_div, even_share
+from matmill.lazy import lazy
+from matmill.targets.target import Target
+
+#: The taps of a chunk, at most, which bounds the table.
+_MOST_TAPS = 64
+#: Less than this of the weights is in the L2 cache already.
+_WORTH_PREFETCHING = 256 << 10
+
+
+class Patches(AcrossChannels):
+    form, manner = "patches", "directly, lanes across the output channels"
+
+    @classmethod
+    def tiles_for(cls, problem: Convolution, target: Target) -> Iterable[Tile]:
+        return [] if problem.method.is_depthwise else [SINGLE]
+
+    @property
+    def driver(self) -> Kernel:
+        return Convolver(self.target)
+
+    @property
+    def finds_channels(self) -> bool:
+        return self.problem.has_channels_last or self.channels == 1
+
+    @lazy
+    def vectors(self) -> int:
+        return min(ceil_div(self.columns, self.lanes), self.target.panel_vectors)
+
+    @lazy
+    def tile_rows(self) -> int:
+        method = self.problem.method
+        return even_share(
+            self.pixels, most_tile_rows(method.dot, method.layout, self.vectors, self.target)
+        )
+
+    @property
+    def dots(self) -> list[Kernel | None]:
+        method, passes = self.problem.method, ceil_div(self.pixels, self.tile_rows)
+
+        def dot(columns: int) -> Kernel:
+            outer = self._outer(method.layout, (self.tile_rows, columns), passes, self.problem.taps)
+            return PatchDot(outer, columns < method.layout.width, method.quantizes)
+
+        return [dot(columns) if columns else None for columns in self._widths]
+
+    @property
+    def areas(self) -> Areas:
+        return super().areas | {
+            "pixels": (LISTS, (self.pixels + 2 * MOST_ROWS) * WORD),
+            "table": (ceil_div(self.pixels, self.tile_rows), Runs.size + self._chunk * Run.size),
+        }
+
+    @property
+    def details(self) -> dict[str, int]:
+        return {"chunk": self._chunk, "joined_taps": self._joined_taps, "tile_rows": self.tile_rows}
+
+    def summing(self) -> Cycles:
+        problem, method, vectors = self.problem, self.problem.method, self.vectors
+        tiles = ceil_div(self.pixels, self.tile_rows)
+        panels, chunks = (
+            ceil_div(self.block_columns, method.layout.width),
+            ceil_div(problem.taps, self._chunk),
+        )
+        # A tile skips a tap only if all of its pixels do. That fails in a tile or two of each box.
+        needed, inside = math.prod(problem.needed_shares), problem.inside_share
+        taps = problem.taps * (needed + (1 - needed) * min(2 / tiles + (needed < 1 / 2) / 4, 1))
+        runs = inside * problem.taps / self._joined_taps + (1 - inside) * taps
+
+        step = prices.step(self.tile_rows, vectors, method.dot.cycles)
+        step += vectors * widening_cycles(method.layout, method.dot.rhs, self.target) / 2
+        tile = taps * method.channels / method.dot.depth * step + runs * ROW + chunks * TILE
+        read = self.pixels * problem.spread * self.channels * method.dot.lhs.size
+        work = panels * (tiles * tile + prices.spilt(read, self.caches))
+        weights = method.layout.matrix_bytes(self.block_columns, problem.taps * method.channels)
+        work = self._beside_weights(work, weights)
+
+        table = tiles * (TILE + runs * ENTRY + (1 - inside) * problem.taps * TEST) + self.pixels
+        table += 3 * CALL * math.prod(self.blocks[:-1]) / method.groups
+        if chunks > 1:
+            return Cycles(work + table, self._reading())
+        return Cycles(work, self._reading() + table / (method.groups if self.window else 1))
+
+    @property
+    def _most_taps(self) -> int:
+        return min(max(CHUNK // self.channels, 1), _MOST_TAPS)
+
+    @lazy
+    def _chunk(self) -> int:
+        """In taps: whole rows of the kernel, if one fits."""
+        row = self.problem.extents[-1].taps
+        unit = row if row <= self._most_taps else 1
+        return unit * even_share(self.problem.taps // unit, self._most_taps // unit)
+
+    @property
+    def _joined_taps(self) -> int:
+        """How many neighbouring taps are one run, where none of them is in the padding."""
+        method, row = self.problem.method, self.problem.extents[-1]
+        step = row.dilation * self.problem.x.strides[-2]
+        if self.window:
+            axis = self.window.axes[-1]
+            step = row.dilation // axis.spacing * axis.pitch * (axis.segments == 1)
+        is_one_run = step == self.channels * method.dot.lhs.size and not method.quantizes
+        return row.taps if is_one_run and row.taps <= self._most_taps else 1
+
+    @property
+    def _widths(self) -> tuple[int, int]:
+        """Of a whole panel and of a narrow one, or zero if there is none."""
+        width = self.problem.method.layout.width
+        return width * (self.columns >= width), self.columns % width
+
+    def _outer(self, layout: Panels, shape: tuple[int, int], passes: int, taps: int) -> OuterDot:
+        """The passes over a panel share the prefetching of the next."""
+        method, (rows, columns) = self.problem.method, shape
+        vectors = ceil_div(columns, self.lanes)
+        outer = OuterDot(self.target, method.dot, layout._replace(width=0), rows, vectors)
+        weights = method.groups * layout.matrix_bytes(method.outputs, taps * method.channels)
+        if weights <= _WORTH_PREFETCHING:
+            return outer
+        lines = ceil_div(outer.turn * layout.step_stride(columns), passes * CACHE_LINE)
+        level = 1 if self.caches.is_l3_quick else 2
+        return outer._replace(prefetches=lines, each_step=False, level=level)
