@@ -291,34 +291,41 @@ class Case:
             )
 
     def convolution(self):
-        groups, depth, outputs = (
-            self._pick(1, 1, 2, 5),
-            self._length(20) or 1,
-            self._length(40) or 1,
-        )
+        rank, groups = self._pick(1, 2, 2, 3), self._pick(1, 1, 2, 5, 16, 37)
+        depth, outputs = self._length(64 // groups), self._length(80 // groups) or 1
+        if self._pick(False, False, True):
+            depth, outputs = 1, self._pick(1, 1, 2)
         kernel, stride, dilation, padding = (
-            self.rng.integers(low, high, 2) for low, high in ((1, 4), (1, 3), (1, 3), (0, 3))
+            self.rng.integers(low, high, rank) for low, high in ((1, 5), (1, 4), (1, 6), (0, 5))
         )
-        reach, dtype = (kernel - 1) * dilation + 1, self._pick(*FLOATS, "i4")
-        size = reach + self.rng.integers(0, 12, 2)
+        if self._pick(True, False):
+            kernel[-2:], stride[:], dilation[:] = 3, self._pick(1, 1, 2), 1
+        reach, dtype = (kernel - 1) * dilation + 1, self._pick(*FLOATS, "f4", "f4", "i4", "i1")
+        size = np.maximum(reach - 2 * padding, 0) + self.rng.integers(
+            0, (150, 30, 6)[rank - 1], rank
+        )
         x = self._small((self._pick(1, 2), groups * depth, *size), dtype)
         w = self._small((groups * outputs, depth, *kernel), dtype)
+
         padded = np.pad(x.astype(float), [(0, 0), (0, 0), *zip(padding, padding, strict=True)])
-        windows = np.lib.stride_tricks.sliding_window_view(padded, reach, (2, 3))
-        windows = windows[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+        windows = np.lib.stride_tricks.sliding_window_view(padded, reach, range(2, 2 + rank))
+        windows = windows[:, :, *(slice(None, None, step) for step in (*stride, *dilation))]
+        summed = [1, *range(-rank, 0)]
         pairs = zip(np.split(windows, groups, 1), np.split(w.astype(float), groups), strict=True)
-        expected = np.concatenate(
-            [np.tensordot(p, q, ([1, 4, 5], [1, 2, 3])) for p, q in pairs], -1
-        )
-        last, weight = self._pick(True, False), self._pick(w, mm.pack_conv(w, groups=groups))
+        expected = np.concatenate([np.tensordot(p, q, (summed, summed)) for p, q in pairs], -1)
+
+        last, algorithm = self._pick(True, False), self._pick(None, "direct", "winograd")
+        weight = mm.pack_conv(w, groups=groups, algorithm=algorithm) if algorithm else w
         options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-        result = mm.conv(
-            self._placed(np.moveaxis(x, 1, -1)) if last else x,
-            weight,
-            channels_last=last,
-            **options,
-        )
-        check(result if last else np.moveaxis(result, 1, -1), expected)
+        given = self._placed(np.moveaxis(x, 1, -1) if last else x)
+        result = mm.conv(given, weight, channels_last=last, **options)
+        result = result if last else np.moveaxis(result, 1, -1)
+        if (
+            algorithm == "winograd" and result.dtype.kind != "i"
+        ):  # Small integers are exact directly.
+            np.testing.assert_allclose(result.astype(float), expected, rtol=2**-7, atol=1e-2)
+        else:
+            check(result, expected)
 
     def damaged_header(self):
         values = self._small(

@@ -9,6 +9,7 @@ import pytest
 from support import FLOATS, run_python
 
 import matmill as mm
+from matmill import hooks
 from matmill.cpu.schedule import report
 from matmill.jit import compiler, disk_cache
 from matmill.jit.function import Function, Signature
@@ -98,6 +99,23 @@ def test_no_object_has_undefined_symbols(any_target):
         kernels += kernels_of(mm.matmul, np.ones((2, 256), "f2"), w)
     kernels += kernels_of(mm.matmul, ones, mm.pack(ones.T, "int8"), activation="gelu", dtype="f4")
     for kernel in {repr(kernel): kernel for kernel in kernels}.values():
+        assert undefined_symbols(compiler.object_code(kernel)) == [], kernel
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
+def test_every_form_of_convolution_compiles(any_target, monkeypatch):
+    monkeypatch.setattr(hooks, "matmul", np.matmul)
+    x, w = np.ones((1, 32, 30, 60), "f4"), np.ones((70, 32, 3, 3), "f4")
+    calls = [
+        (x, mm.pack_conv(w, algorithm="winograd"), {}),
+        (x, mm.pack_conv(w, "int8"), {"stride": 2}),
+        (x.astype("bfloat16"), mm.pack_conv(w, "bf16"), {}),
+        (x.astype("f2"), w[:16, :4], {"groups": 8, "stride": 2}),
+        (x, w[:32, :1], {"groups": 32, "stride": 2}),
+        (x.reshape(1, 30, 60, 32), w[:32, :1], {"groups": 32, "channels_last": True}),
+    ]
+    kernels = {repr(k): k for x, w, options in calls for k in kernels_of(mm.conv, x, w, **options)}
+    for kernel in kernels.values():
         assert undefined_symbols(compiler.object_code(kernel)) == [], kernel
 
 

@@ -111,6 +111,10 @@ class ConvolutionPlan(ABC):
         boxes = map(ceil_div, pixels, self.blocks)
         return *boxes, channels // self.columns, ceil_div(self.columns, self.block_columns)
 
+    @lazy
+    def scratch_bytes(self) -> int:
+        return sum(map(math.prod, self.areas.values()))
+
     @property
     def pitches(self) -> Strides:
         """Those of the window, or else of one column's sums."""
