@@ -104,7 +104,7 @@ def test_no_object_has_undefined_symbols(any_target):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
 def test_every_form_of_convolution_compiles(any_target, monkeypatch):
-    monkeypatch.setattr(hooks, "matmul", np.matmul)
+    monkeypatch.setattr(hooks, "matmul", lambda a, b, dtype: np.zeros((len(a), b.shape[-1]), dtype))
     x, w = np.ones((1, 32, 30, 60), "f4"), np.ones((70, 32, 3, 3), "f4")
     calls = [
         (x, mm.pack_conv(w, algorithm="winograd"), {}),

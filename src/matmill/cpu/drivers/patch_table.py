@@ -7,7 +7,7 @@ from matmill.cpu.abi.convolution import AXES, LISTS, MOST_ROWS, Runs, Tap
 from matmill.cpu.abi.job import Integer
 from matmill.cpu.drivers.box import Box, dotted, is_within, nested_loops
 from matmill.jit.types import i64
-from matmill.jit.values import Operand, Value
+from matmill.jit.values import Value
 
 _LANES = i64.vector(MOST_ROWS)
 
@@ -57,7 +57,7 @@ def write_table(box: Box, origin: Value, first_tap: Value, end_tap: Value) -> No
     lengths = [axis.length.splat(MOST_ROWS) for axis in axes]
     # A patch that starts below these has no padding in it.
     limits = [(x.length - x.reach + 1).at_least(0).splat(MOST_ROWS) for x in axes]
-    channels, steps_per_tap, joined = job.channels, job.steps_per_tap, job.joined_taps
+    channels, steps_per_tap, joined_taps = job.channels, job.steps_per_tap, job.joined_taps
     table = fn.variable(box.scratch + job.table)
 
     def are_below(coordinates: list[Value], bounds: list[Value]) -> Value:
@@ -71,19 +71,21 @@ def write_table(box: Box, origin: Value, first_tap: Value, end_tap: Value) -> No
         def addresses(tap: Value) -> Value:
             return patches + taps[tap].offset.splat(MOST_ROWS)
 
-        def add_run(tap: Value, length: Operand, rows: Value) -> None:
+        def add_run(tap: Value, length: Value, rows: Value) -> None:
             run = Runs(table.value).runs[count.value]
             run.step, run.depth = tap * steps_per_tap, channels * length
             run.rows.address.store(rows)
             count.value += 1
 
+        # Neighbouring taps are one run, unless a pixel is at the end of a row.
+        joined = (is_row & ~is_within(corners[-1], limits[-1])).reduce("or").select(1, joined_taps)
         with fn.branch((is_row & ~are_below(corners, limits)).reduce("or")) as (border, inside):
-            with border, fn.loop(end_tap, start=first_tap) as tap:
+            with border, fn.loop(end_tap, start=first_tap, step=joined) as tap:
                 distances = (taps[tap].distances[i].value for i in range(AXES - 1))
                 places = [x + d.splat(MOST_ROWS) for x, d in zip(corners, distances, strict=True)]
                 exists = is_row & are_below(places, lengths)
                 with fn.when(exists.reduce("or")):
-                    add_run(tap, 1, exists.select(addresses(tap), zeros))
+                    add_run(tap, joined, exists.select(addresses(tap), zeros))
             with inside, fn.loop(end_tap, start=first_tap, step=joined) as tap:
                 add_run(tap, joined, addresses(tap))
         Runs(table.value).count = count.value

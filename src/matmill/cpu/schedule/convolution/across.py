@@ -13,7 +13,7 @@ from matmill.cpu.schedule.staging import plan_stage
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import Kernel
-from matmill.layout.axes import CACHE_LINE, ceil_div, padded_pitch, round_up
+from matmill.layout.axes import ceil_div, padded_pitch, round_up
 from matmill.lazy import lazy
 
 #: Pixels of fewer bytes lie side by side in a window, so that a row of taps is one run.
@@ -71,7 +71,6 @@ class AcrossChannels(ConvolutionPlan):
     def areas(self) -> Areas:
         size = self.problem.method.sums.size
         return {
-            "zeros": (1, padded_pitch(self.channels * size + CACHE_LINE)),
             "window": (1, self.window.nbytes if self.window else 0),
             "sums": (self.pixels + self.tile_rows, padded_pitch(self.block_columns * size)),
             "turned": (self.block_columns * bool(self.turn), padded_pitch(self.pixels * size)),

@@ -10,13 +10,13 @@ from matmill.cpu.kernels.patches import PatchDot
 from matmill.cpu.schedule.convolution import prices
 from matmill.cpu.schedule.convolution.across import AcrossChannels
 from matmill.cpu.schedule.convolution.plan import CHUNK, SINGLE, Areas, Tile
-from matmill.cpu.schedule.convolution.prices import CALL, ENTRY, ROW, TEST, TILE, Cycles
+from matmill.cpu.schedule.convolution.prices import CALL, ENTRY, TEST, TILE, Cycles
 from matmill.cpu.schedule.convolution.problem import Convolution
 from matmill.cpu.schedule.method import most_tile_rows, widening_cycles
 from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
 from matmill.jit.records import WORD
-from matmill.layout.axes import CACHE_LINE, ceil_div, even_share
+from matmill.layout.axes import CACHE_LINE, ceil_div, even_share, padded_pitch
 from matmill.lazy import lazy
 from matmill.targets.target import Target
 
@@ -24,6 +24,8 @@ from matmill.targets.target import Target
 _MOST_TAPS = 64
 #: Less than this of the weights is in the L2 cache already.
 _WORTH_PREFETCHING = 256 << 10
+#: In cycles, for taking up a run.
+_RUN = 12
 
 
 class Patches(AcrossChannels):
@@ -64,7 +66,9 @@ class Patches(AcrossChannels):
 
     @property
     def areas(self) -> Areas:
+        longest_run = self._joined_taps * self.channels * self.problem.method.sums.size
         return super().areas | {
+            "zeros": (1, padded_pitch(longest_run + CACHE_LINE)),  # With a quantized pixel's scale.
             "pixels": (LISTS, (self.pixels + 2 * MOST_ROWS) * WORD),
             "table": (ceil_div(self.pixels, self.tile_rows), Runs.size + self._chunk * Run.size),
         }
@@ -80,20 +84,22 @@ class Patches(AcrossChannels):
             ceil_div(self.block_columns, method.layout.width),
             ceil_div(problem.taps, self._chunk),
         )
-        # A tile skips a tap only if all of its pixels do. That fails in a tile or two of each box.
-        needed, inside = math.prod(problem.needed_shares), problem.inside_share
-        taps = problem.taps * (needed + (1 - needed) * min(2 / tiles + (needed < 1 / 2) / 4, 1))
-        runs = inside * problem.taps / self._joined_taps + (1 - inside) * taps
+        # A tile skips a tap only if all of its pixels do. That fails most in small boxes.
+        needed, inside = math.prod(problem.needed_shares), math.prod(problem.inside_shares)
+        fails = 2 / tiles + self.tile_rows / self.blocks[-1] / 2 + (needed < 1 / 2) / 4
+        taps = problem.taps * (needed + (1 - needed) * min(fails, 1))
+        joined = problem.inside_shares[-1] * (1 - 1 / self._joined_taps)
+        runs, tests = taps * (1 - joined), problem.taps * (1 - joined) * (1 - inside)
 
         step = prices.step(self.tile_rows, vectors, method.dot.cycles)
         step += vectors * widening_cycles(method.layout, method.dot.rhs, self.target) / 2
-        tile = taps * method.channels / method.dot.depth * step + runs * ROW + chunks * TILE
+        tile = taps * method.channels / method.dot.depth * step + runs * _RUN + chunks * TILE
         read = self.pixels * problem.spread * self.channels * method.dot.lhs.size
         work = panels * (tiles * tile + prices.spilt(read, self.caches))
         weights = method.layout.matrix_bytes(self.block_columns, problem.taps * method.channels)
         work = self._beside_weights(work, weights)
 
-        table = tiles * (TILE + runs * ENTRY + (1 - inside) * problem.taps * TEST) + self.pixels
+        table = tiles * (TILE + runs * ENTRY + tests * TEST) + self.pixels
         table += 3 * CALL * math.prod(self.blocks[:-1]) / method.groups
         if chunks > 1:
             return Cycles(work + table, self._reading())
@@ -110,7 +116,7 @@ class Patches(AcrossChannels):
         unit = row if row <= self._most_taps else 1
         return unit * even_share(self.problem.taps // unit, self._most_taps // unit)
 
-    @property
+    @lazy
     def _joined_taps(self) -> int:
         """How many neighbouring taps are one run, where none of them is in the padding."""
         method, row = self.problem.method, self.problem.extents[-1]

@@ -23,6 +23,8 @@ _MOST_VECTORS = 12
 _STREAMS = 16
 #: Rows of x with these strides are read whole, and thinned in registers.
 _THINNINGS = (1, 2, 4)
+#: In cycles. A step uses only a part of a cache line of weights, if it has to fetch that.
+_FROM_L2 = 2
 
 
 class Planes(ConvolutionPlan):
@@ -83,9 +85,10 @@ class Planes(ConvolutionPlan):
         *outer, row = problem.extents
         runs = method.channels * math.prod(x.taps for x in outer) * min(row.stride, row.taps)
         step += 1 / 2 + vectors / 2 * (runs * (vectors + 2) * width > self.caches.l1 // 2)
+        weights = depth * self.block_columns * method.sums.size
+        step += _FROM_L2 * min(max(weights / self.caches.l1 - 1 / 2, 0), 1)
         planes = (self.window.nbytes if self.window else size) * method.channels
         spilt = [prices.spilt(x, self.caches) for x in (planes, size * self.block_columns)]
-        weights = depth * self.block_columns * method.sums.size
         work = self._beside_weights(tiles * (depth * step + TILE) + sum(spilt), weights)
         return Cycles(work, method.channels * self._reading() + spilt[0])
 

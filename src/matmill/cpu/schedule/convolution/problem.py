@@ -108,11 +108,9 @@ class Convolution:
         return [max(sum(map(x.inside, taps)), 1) / len(taps) / x.outputs for x, taps in pairs]
 
     @lazy
-    def inside_share(self) -> float:
-        """Of the outputs, those with no tap in the padding."""
-        return math.prod(
-            max(x.inside(0) + x.inside(x.taps - 1) - x.outputs, 0) / x.outputs for x in self.extents
-        )
+    def inside_shares(self) -> list[float]:
+        """For each axis, the share of the outputs that have no tap in the padding."""
+        return [max((x.inside(0) + x.inside(x.taps - 1)) / x.outputs - 1, 0) for x in self.extents]
 
     @lazy
     def seamless_axes(self) -> set[int]:
