@@ -15,7 +15,7 @@ from benchmarks.harness import OURS, Case, Contestant
 from matmill.jit.types import f32
 from matmill.targets.target import MULTIPLY_ADD
 
-#: Of the largest result. Winograd's method needs a third of this.
+#: Of the largest result. Winograd's method needs a quarter of this.
 _TOLERANCE = 2e-5
 #: The multiply-adds of a random geometry lie between these.
 _LEAST_WORK, _MOST_WORK = 1e5, 1e9

@@ -181,6 +181,23 @@ def test_threads_change_no_bit(rng, algorithm):
     np.testing.assert_array_equal(results[1:], results[:1] * 2)
 
 
+@pytest.mark.parametrize(
+    ("w_shape", "groups"),
+    [((20, 150, 3, 3), 1), ((3, 40, 1, 1), 1), ((2, 1, 9, 11), 1), ((16, 1, 5, 5), 16)],
+)
+def test_direct_bits_depend_on_no_plan_batch_or_order(
+    vector_target, any_plan, rng, w_shape, groups
+):
+    x = random(rng, (3, groups * w_shape[1], 12, 14), "f4")
+    w = mm.pack_conv(random(rng, w_shape, "f4"), groups=groups)
+    padding = w_shape[-1] // 2
+    expected = mm.conv(x, w, padding=padding)[1]
+    for seed, form in enumerate(["patches", "planes", "rows", "depthwise"]):
+        any_plan(seed, form)
+        result = conv_in_order(x[1:2], w, last=form == "depthwise", padding=padding)
+        np.testing.assert_array_equal(result[0], expected)
+
+
 @pytest.mark.parametrize("format", [None, "int8"])
 @pytest.mark.parametrize(("channels", "kernel"), [(50, (2, 2)), (2, (9, 11))])
 def test_long_patches_are_summed_in_parts(monkeypatch, rng, format, channels, kernel):

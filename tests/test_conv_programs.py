@@ -114,6 +114,18 @@ def test_pooling(rng, dtype, name, size, stride):
     assert len(plans) == 1 or size > 3
 
 
+@pytest.mark.parametrize("reduce", [np.any, np.all, np.var, np.linalg.vector_norm, np.sum])
+def test_other_reductions_over_windows(x, reduce):
+    steps_of(
+        lambda x: reduce(windows(x > 1, 3) if reduce is np.sum else windows(x), axis=(4, 5)),
+        x.round(),
+    )
+
+
+def test_pooling_by_a_reshape(x):
+    assert len(steps_of(lambda x: x.reshape(2, 16, 6, 2, 5, 2).max(axis=(3, 5)), x)) == 1
+
+
 def test_windows_are_views_with_numpys_errors(x):
     view = mm.fuse(lambda x: sliding_window_view(x, 3, axis=-1), strict=True)(x)
     assert np.shares_memory(view, x)

@@ -1,13 +1,12 @@
 """Fold nodes: totals and the best values along axes. Each result keeps those axes."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from matmill.expr.folds import BEST_INDEX, BEST_VALUE, TOTALS, Fold, Ranking
+from matmill.expr.folds import BEST_INDEX, BEST_VALUE, Fold, Ranking
 from matmill.formats.elements import DTYPES, arithmetic, element_of
 from matmill.graph import elementwise, lookups, stores
 from matmill.graph.nodes import Graph, Tensor, current
@@ -21,8 +20,6 @@ _LONGEST_ROW = 1 << 15
 _ROW_SEGMENT, _COLUMN_SEGMENT = 1 << 13, 1 << 8
 #: An innermost axis that is shorter than this is not the first to be folded.
 _SHORT = 32
-#: A longer window fills vectors by itself, and one with more values would take many jobs.
-_WIDEST_WINDOW, _LARGEST_WINDOW = 16, 128
 _INDEX = np.dtype(np.int64)
 
 
@@ -33,8 +30,6 @@ def total(graph: Graph, name: str, x: Tensor, axes: Sequence[int], working: Type
         result = graph.add("empty", (), shape, dtype)
         lookups.set_item(graph, result, ..., 0)
         return result
-    if _are_windows(x, axes):
-        return _pooled(graph, name, x, axes, working)
     if not _is_computed(x):
         x = _with_merged_axes(x, axes)
     left = [axis for axis in axes if x.shape[axis] > 1]
@@ -84,29 +79,6 @@ def folded_shape(shape: Shape, axes: Sequence[int]) -> Shape:
 
 def count_along(shape: Shape, axes: Sequence[int]) -> int:
     return math.prod(shape[axis] for axis in axes)
-
-
-def _are_windows(x: Tensor, axes: Sequence[int]) -> bool:
-    """Whether they are a pooling's: short, and made by `sliding_window_view` or a reshape."""
-    lengths = [x.shape[axis] for axis in axes if x.shape[axis] > 1]
-    if x.is_whole or not lengths or math.prod(lengths) > _LARGEST_WINDOW:
-        return False
-    if max(lengths) > _WIDEST_WINDOW:
-        return False
-    return x.ndim > len(x.node.shape) and (len(lengths) > 1 or not x.writeable)
-
-
-def _pooled(graph: Graph, name: str, x: Tensor, axes: Sequence[int], working: Type) -> Tensor:
-    """As element-wise work on shifted views, whose lanes run across the windows."""
-    shape, dtype = folded_shape(x.shape, axes), DTYPES[working]
-    types = elementwise.Typing(dtype, working, dtype)
-    offsets = itertools.product(*([i * x.strides[a] for i in range(x.shape[a])] for a in axes))
-    result, *others = (x.view(shape, x.strides, sum(offset)) for offset in offsets)
-    if name == "sum":  # As in NumPy, a sum starts from zero, and so is never -0.
-        result = elementwise.apply(graph, "add", types, (result, 0))
-    for other in others:
-        result = elementwise.apply(graph, TOTALS[name], types, (result, other))
-    return result
 
 
 def _fold_once(graph: Graph, name: str, x: Tensor, axis: int, working: Type) -> Tensor:

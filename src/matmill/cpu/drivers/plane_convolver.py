@@ -36,6 +36,8 @@ class PlaneConvolver(NamedTuple):
     type: Type
     rows: int
     vectors: int
+    #: Whether a chunk goes on from the sums of the one before, and else is added to them.
+    resumes: bool
 
     @property
     def isa(self) -> Isa:
@@ -110,6 +112,16 @@ class PlaneConvolver(NamedTuple):
         offsets = Integer(box.item.job.address + job.tap_table)
 
         tile = Tile(fn, type, self.rows, self.vectors)
+        sums, pitch = box.scratch + (job.sums + offset), job.sums_pitch
+        places = {(r, v): sums + (column + r) * pitch + v * type.size for r, v in tile.cells}
+
+        def add_earlier() -> None:
+            with fn.when(first > 0):
+                for cell, place in places.items():
+                    tile[cell] += place.load(type)
+
+        if self.resumes:
+            add_earlier()
         # The shorter side is loaded first, and stays in registers.
         order = sorted(tile.cells, key=lambda cell: cell[self.rows <= self.vectors])
 
@@ -136,10 +148,7 @@ class PlaneConvolver(NamedTuple):
         with fn.loop(end, start=whole) as k:
             step(k)
 
-        pitch = job.sums_pitch
-        sums = box.scratch + (job.sums + column * pitch + offset)
-        with fn.when(first > 0):
-            for row, vector in tile.cells:
-                tile[row, vector] += (sums + pitch * row + vector * type.size).load(type)
-        for row, vector in tile.cells:
-            (sums + pitch * row + vector * type.size).store(tile[row, vector])
+        if not self.resumes:
+            add_earlier()
+        for cell, place in places.items():
+            place.store(tile[cell])

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from matmill.expr.folds import Ranking
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_real
 from matmill.frontends.numpy.arithmetic import delivered
-from matmill.graph import elementwise, folds
+from matmill.graph import elementwise, folds, pooling
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.operands import PYTHON_NUMBERS, kind_of, result_type
 from matmill.jit.types import boolean, i32
@@ -44,6 +44,8 @@ class _Reduction:
         return elementwise.apply(self.graph, operation, types, operands)
 
     def total(self, name: str, x: Tensor) -> Tensor:
+        if pooling.are_windows(x, self.axes):
+            return pooling.pooled(self.graph, name, x, self.axes, self.working)
         return folds.total(self.graph, name, x, self.axes, self.working)
 
     def mean(self, x: Tensor, less: float = 0) -> Tensor:

@@ -9,7 +9,7 @@ from matmill.cpu.kernels.outer import OuterDot
 from matmill.cpu.kernels.patches import PatchDot
 from matmill.cpu.schedule.convolution import prices
 from matmill.cpu.schedule.convolution.across import AcrossChannels
-from matmill.cpu.schedule.convolution.plan import CHUNK, SINGLE, Areas, Tile
+from matmill.cpu.schedule.convolution.plan import SINGLE, Areas, Tile
 from matmill.cpu.schedule.convolution.prices import CALL, ENTRY, TEST, TILE, Cycles
 from matmill.cpu.schedule.convolution.problem import Convolution
 from matmill.cpu.schedule.method import most_tile_rows, widening_cycles
@@ -20,8 +20,6 @@ from matmill.layout.axes import CACHE_LINE, ceil_div, even_share, padded_pitch
 from matmill.lazy import lazy
 from matmill.targets.target import Target
 
-#: The taps of a chunk, at most, which bounds the table.
-_MOST_TAPS = 64
 #: Less than this of the weights is in the L2 cache already.
 _WORTH_PREFETCHING = 256 << 10
 #: In cycles, for taking up a run.
@@ -70,19 +68,26 @@ class Patches(AcrossChannels):
         return super().areas | {
             "zeros": (1, padded_pitch(longest_run + CACHE_LINE)),  # With a quantized pixel's scale.
             "pixels": (LISTS, (self.pixels + 2 * MOST_ROWS) * WORD),
-            "table": (ceil_div(self.pixels, self.tile_rows), Runs.size + self._chunk * Run.size),
+            "table": (
+                ceil_div(self.pixels, self.tile_rows),
+                Runs.size + self.problem.chunk * Run.size,
+            ),
         }
 
     @property
     def details(self) -> dict[str, int]:
-        return {"chunk": self._chunk, "joined_taps": self._joined_taps, "tile_rows": self.tile_rows}
+        return {
+            "chunk": self.problem.chunk,
+            "joined_taps": self._joined_taps,
+            "tile_rows": self.tile_rows,
+        }
 
     def summing(self) -> Cycles:
         problem, method, vectors = self.problem, self.problem.method, self.vectors
         tiles = ceil_div(self.pixels, self.tile_rows)
         panels, chunks = (
             ceil_div(self.block_columns, method.layout.width),
-            ceil_div(problem.taps, self._chunk),
+            ceil_div(problem.taps, self.problem.chunk),
         )
         # A tile skips a tap only if all of its pixels do. That fails most in small boxes.
         needed, inside = math.prod(problem.needed_shares), math.prod(problem.inside_shares)
@@ -105,17 +110,6 @@ class Patches(AcrossChannels):
             return Cycles(work + table, self._reading())
         return Cycles(work, self._reading() + table / (method.groups if self.window else 1))
 
-    @property
-    def _most_taps(self) -> int:
-        return min(max(CHUNK // self.channels, 1), _MOST_TAPS)
-
-    @lazy
-    def _chunk(self) -> int:
-        """In taps: whole rows of the kernel, if one fits."""
-        row = self.problem.extents[-1].taps
-        unit = row if row <= self._most_taps else 1
-        return unit * even_share(self.problem.taps // unit, self._most_taps // unit)
-
     @lazy
     def _joined_taps(self) -> int:
         """How many neighbouring taps are one run, where none of them is in the padding."""
@@ -125,7 +119,7 @@ class Patches(AcrossChannels):
             axis = self.window.axes[-1]
             step = row.dilation // axis.spacing * axis.pitch * (axis.segments == 1)
         is_one_run = step == self.channels * method.dot.lhs.size and not method.quantizes
-        return row.taps if is_one_run and row.taps <= self._most_taps else 1
+        return row.taps if is_one_run and self.problem.chunk % row.taps == 0 else 1
 
     @property
     def _widths(self) -> tuple[int, int]:

@@ -24,8 +24,6 @@ Tile: TypeAlias = tuple[int, int]
 SINGLE = (1, 1)
 #: By name, how many rows an area of scratch has, and their pitch.
 Areas: TypeAlias = dict[str, tuple[int, int]]
-#: So many k are summed before the next tile's turn. A constant, since it shapes the bits.
-CHUNK = 1024
 #: The share of the weights' time on their way that arithmetic does not hide.
 _UNHIDDEN = 0.25
 

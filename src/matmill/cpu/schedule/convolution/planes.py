@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from matmill.cpu.abi.convolution import AXES, COLUMNS, LOOP, ROWS
 from matmill.cpu.drivers.plane_convolver import Copying, PlaneConvolver
 from matmill.cpu.schedule.convolution import prices
-from matmill.cpu.schedule.convolution.plan import CHUNK, SINGLE, Areas, ConvolutionPlan, Tile
+from matmill.cpu.schedule.convolution.plan import SINGLE, Areas, ConvolutionPlan, Tile
 from matmill.cpu.schedule.convolution.prices import CALL, COPIED, ROW, TILE, UNALIGNED, Cycles
 from matmill.cpu.schedule.convolution.problem import Convolution
 from matmill.cpu.schedule.convolution.window import Window, window_of_a_plane
@@ -40,7 +40,9 @@ class Planes(ConvolutionPlan):
         x, thinning = self.problem.x, self._thinning
         source = Strided(x.element, "dense" if thinning else "spaced", x.swapped)
         staged = Copying(source, thinning or 1) if self.window else None
-        return PlaneConvolver(self.target, staged, self.problem.method.sums, *self._registers)
+        return PlaneConvolver(
+            self.target, staged, self.problem.method.sums, *self._registers, self._streams
+        )
 
     @lazy
     def window(self) -> Window | None:
@@ -72,8 +74,8 @@ class Planes(ConvolutionPlan):
 
     @property
     def details(self) -> dict[str, int]:
-        is_streamed = self.problem.taps == 1 and self.problem.method.is_narrow
-        return {"chunk": _STREAMS if is_streamed else CHUNK}
+        chunk = self.problem.chunk * self.problem.method.channels
+        return {"chunk": _STREAMS if self._streams else chunk}
 
     def summing(self) -> Cycles:
         problem, method, (rows, vectors) = self.problem, self.problem.method, self._registers
@@ -102,6 +104,10 @@ class Planes(ConvolutionPlan):
         row = ROW + ceil_div(width, self.lanes) * (COPIED * self._thinning or gathered)
         clearing = self.window.nbytes / self.target.vector_bytes / self.problem.method.groups
         return CALL + rows * row + runs * self._far_run + clearing
+
+    @property
+    def _streams(self) -> bool:
+        return self.problem.taps == 1 and self.problem.method.is_narrow
 
     @property
     def _thinning(self) -> int:

@@ -8,7 +8,7 @@ from matmill.cpu.abi.convolution import AXES
 from matmill.cpu.schedule.problem import Problem, View
 from matmill.formats.panels import Panels
 from matmill.jit.types import Type, f32
-from matmill.layout.axes import Axis, ceil_div
+from matmill.layout.axes import Axis, ceil_div, even_share
 from matmill.layout.extent import Extent
 from matmill.lazy import lazy
 from matmill.targets.target import Dot
@@ -17,6 +17,8 @@ from matmill.targets.target import Dot
 _NARROW = 16
 #: The taps along an axis that are looked at, to tell how many lie in the padding.
 _SAMPLE = 16
+#: The k of a chunk, which keep a panel's part in L2, and its taps, which bound the table.
+_CHUNK, _MOST_TAPS = 1024, 64
 
 
 class Method(NamedTuple):
@@ -69,6 +71,19 @@ class Convolution:
     @lazy
     def taps(self) -> int:
         return math.prod(extent.taps for extent in self.extents)
+
+    @lazy
+    def chunk(self) -> int:
+        """So many taps are summed by themselves, in order, and then added to the rest.
+
+        They are whole rows of the kernel, if one fits. All direct forms keep to this, and so give
+        the same bits.
+        """
+        if self.method.is_depthwise:
+            return self.taps
+        most, row = min(max(_CHUNK // self.method.channels, 1), _MOST_TAPS), self.extents[-1].taps
+        unit = row if row <= most else 1
+        return unit * even_share(self.taps // unit, most // unit)
 
     @property
     def arrays(self) -> tuple[View, ...]:

@@ -23,7 +23,7 @@ class Rows(ConvolutionPlan):
         x, method, (*_, down, across) = problem.x, problem.method, problem.extents
         needs = (
             method.channels == 1 and (method.is_narrow or method.is_depthwise),
-            problem.is_flat and problem.taps <= _MOST_TAPS,
+            problem.is_flat and problem.taps <= min(_MOST_TAPS, problem.chunk),
             down.dilation == across.dilation == 1 and across.stride <= 2,
             problem.has_plain_input and x.strides[-2] == x.element.size,
             target.isa.masks_loads(x.element.bits),
