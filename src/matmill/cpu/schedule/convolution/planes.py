@@ -13,7 +13,7 @@ from matmill.cpu.schedule.convolution.window import Window, window_of_a_plane
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import Kernel
-from matmill.layout.axes import CACHE_LINE, ceil_div, padded_pitch, round_up
+from matmill.layout.axes import CACHE_LINE, ceil_div, compact_strides, padded_pitch, round_up
 from matmill.lazy import lazy
 from matmill.targets.target import Target
 
@@ -57,6 +57,8 @@ class Planes(ConvolutionPlan):
 
     @lazy
     def roles(self) -> tuple[int, ...]:
+        if self.pitches == compact_strides(self.blocks, self.problem.method.sums.size):
+            return super().roles
         roles = [*[LOOP] * (AXES - 1), COLUMNS, LOOP]
         roles[-3 if self.blocks[-2] > 1 else -1] = ROWS
         return tuple(roles)
@@ -90,18 +92,18 @@ class Planes(ConvolutionPlan):
         weights = depth * self.block_columns * method.sums.size
         step += _FROM_L2 * min(max(weights / self.caches.l1 - 1 / 2, 0), 1)
         planes = (self.window.nbytes if self.window else size) * method.channels
-        spilt = [prices.spilt(x, self.caches) for x in (planes, size * self.block_columns)]
-        work = self._beside_weights(tiles * (depth * step + TILE) + sum(spilt), weights)
-        return Cycles(work, method.channels * self._reading() + spilt[0])
+        spilt = 2 * prices.spilt(planes + size * self.block_columns, self.caches)
+        work = self._beside_weights(tiles * (depth * step + 2 * TILE) + spilt, weights)
+        return Cycles(work, method.channels * self._reading() + prices.spilt(planes, self.caches))
 
     def _reading(self) -> float:
         """The cycles for one plane."""
         if self.window is None:
-            return 4 * self._far_run
+            return 10 * self._far_run
         rows, width, runs = self._copied_rows(self.window)
         distance = self.problem.x.strides[-2] * self.window.axes[-1].spacing
         gathered = self.lanes * prices.gathered(distance, rows * width, self.caches)
-        row = ROW + ceil_div(width, self.lanes) * (COPIED * self._thinning or gathered)
+        row = 2 * ROW + ceil_div(width, self.lanes) * (COPIED * self._thinning or gathered)
         clearing = self.window.nbytes / self.target.vector_bytes / self.problem.method.groups
         return CALL + rows * row + runs * self._far_run + clearing
 

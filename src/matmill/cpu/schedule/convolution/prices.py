@@ -12,7 +12,7 @@ COPIED, TRANSPOSED = 1.5, 5
 #: For an entry of a table, for testing a tap against the padding, and for starting a tile.
 ENTRY, TEST, TILE = 5, 9, 25
 #: For starting a run in an array that is larger than L2, before the hardware prefetches it.
-FAR_RUN = 40
+FAR_RUN = 24
 #: Bytes in a cycle from L3, and from memory.
 FROM_L3, FROM_MEMORY = 20, 7
 #: A multiply-add's latency. Two start in a cycle, and so do two loads.

@@ -47,4 +47,4 @@ class Rows(ConvolutionPlan):
         turn = (self.problem.taps + loads * across.stride) / 2
         turns = height + ceil_div(down.taps, down.stride) - 1
         slides = self.block_columns * math.prod(images) * ceil_div(width, self.lanes)
-        return Cycles(slides * (turns * turn + 2 * CALL + self.problem.taps), 4 * self._far_run)
+        return Cycles(slides * (turns * turn + 2 * CALL + self.problem.taps), 10 * self._far_run)
