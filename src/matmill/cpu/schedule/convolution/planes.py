@@ -25,6 +25,8 @@ _STREAMS = 16
 _THINNINGS = (1, 2, 4)
 #: In cycles. A step uses only a part of a cache line of weights, if it has to fetch that.
 _FROM_L2 = 2
+#: Bytes in a cycle from L3, with one plane read at a time and nothing to do meanwhile.
+_ONE_STREAM = 6
 
 
 class Planes(ConvolutionPlan):
@@ -92,9 +94,11 @@ class Planes(ConvolutionPlan):
         weights = depth * self.block_columns * method.sums.size
         step += _FROM_L2 * min(max(weights / self.caches.l1 - 1 / 2, 0), 1)
         planes = (self.window.nbytes if self.window else size) * method.channels
-        spilt = 2 * prices.spilt(planes + size * self.block_columns, self.caches)
+        spilt = sum(prices.spilt(x, self.caches) for x in (planes, size * self.block_columns))
         work = self._beside_weights(tiles * (depth * step + 2 * TILE) + spilt, weights)
-        return Cycles(work, method.channels * self._reading() + prices.spilt(planes, self.caches))
+        return Cycles(
+            work, method.channels * self._reading() + 2 * prices.spilt(planes, self.caches)
+        )
 
     def _reading(self) -> float:
         """The cycles for one plane."""
@@ -104,6 +108,8 @@ class Planes(ConvolutionPlan):
         distance = self.problem.x.strides[-2] * self.window.axes[-1].spacing
         gathered = self.lanes * prices.gathered(distance, rows * width, self.caches)
         row = 2 * ROW + ceil_div(width, self.lanes) * (COPIED * self._thinning or gathered)
+        if self._far_run and self._thinning:
+            row += width * distance / _ONE_STREAM
         clearing = self.window.nbytes / self.target.vector_bytes / self.problem.method.groups
         return CALL + rows * row + runs * self._far_run + clearing
 
