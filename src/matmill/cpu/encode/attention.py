@@ -6,7 +6,7 @@ from matmill.cpu.abi.attention import KEY_BLOCK, Area, Attending, Multiplying, R
 from matmill.cpu.abi.job import JOB_SLOT, Address, Integer
 from matmill.cpu.abi.window import Staging
 from matmill.cpu.drivers.panel_attender import PanelAttender
-from matmill.cpu.encode.job import EncodedJob, Grid
+from matmill.cpu.encode.job import EncodedJob, Grid, address_or_null
 from matmill.cpu.kernels.lane_weighing import SPARE_LINES
 from matmill.cpu.kernels.outer import OuterDot
 from matmill.cpu.schedule.attention import AttentionPlan
@@ -110,7 +110,7 @@ def _for_panels(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:
 def _product(
     stage: Kernel | None, strides: Strides, dots: tuple[OuterDot, ...], ahead: int, **staged: int
 ) -> bytes:
-    kernel = address_of(stage) if stage else 0
+    kernel = address_or_null(stage)
     return Multiplying.pack(
         staging=Staging.pack(
             kernel=kernel, line_stride=strides[0], depth_stride=strides[1], **staged

@@ -19,7 +19,7 @@ from matmill.cpu.abi.convolution import (
 )
 from matmill.cpu.abi.job import JOB_SLOT, SCRATCH_BYTES, Job
 from matmill.cpu.abi.window import Staging
-from matmill.cpu.encode.job import EncodedJob, Grid
+from matmill.cpu.encode.job import EncodedJob, Grid, address_or_null
 from matmill.cpu.kernels.block import BlockStrides
 from matmill.cpu.schedule.convolution.depthwise import Depthwise
 from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
@@ -28,7 +28,7 @@ from matmill.cpu.schedule.convolution.winograd import Winograd
 from matmill.cpu.schedule.problem import View
 from matmill.formats.elements import Array
 from matmill.formats.winograd import POINTS, points_for
-from matmill.jit.compiler import Kernel, address_of
+from matmill.jit.compiler import address_of
 from matmill.layout.axes import CACHE_LINE, compact_strides, round_up
 
 #: In bytes along a long row. Several channels are read side by side, so a few lines are enough.
@@ -81,7 +81,7 @@ class _Encoder:
         plan, problem, method, layout = self.plan, self.problem, self.method, self.method.layout
         offsets, pitches, window = self.offsets, self.pitches, plan.window
         staging = Staging.pack(
-            kernel=_address(plan.stage),
+            kernel=address_or_null(plan.stage),
             line_stride=problem.x.strides[-2] * (window.axes[-1].spacing if window else 1),
             depth_stride=problem.x.strides[-1],
             panel_stride=window.axes[-1].pitch if window else 0,
@@ -106,7 +106,7 @@ class _Encoder:
             line_bytes=self.line_bytes,
             step_bytes=layout.step_bytes,
             steps_per_tap=method.channels // layout.step_depth,
-            dots=_words(*map(_address, plan.dots)),
+            dots=_words(*map(address_or_null, plan.dots)),
             pixels=offsets["pixels"],
             list_pitch=pitches["pixels"],
             table=offsets["table"],
@@ -174,7 +174,7 @@ class _Encoder:
             strides=self._table(b"".join(_words(*x.strides) for x in arrays)),
             arrays=len(arrays),
             turn=Staging.pack(
-                kernel=_address(plan.turn),
+                kernel=address_or_null(plan.turn),
                 line_stride=self.method.sums.size,
                 depth_stride=pitch,
                 panel_stride=self.pitches["turned"],
@@ -193,7 +193,7 @@ class _Encoder:
             tile=_words(*plan.tile),
             to_points=to_points,
             from_points=from_points,
-            dots=_words(*map(_address, plan.point_dots)),
+            dots=_words(*map(address_or_null, plan.point_dots)),
             most_rows=plan.most_rows,
             points=len(matrices),
             matrices=self._table(_words(*matrices, next_panel)),
@@ -219,7 +219,3 @@ class _Encoder:
 
 def _words(*numbers: int) -> bytes:
     return np.array(numbers, np.int64).tobytes()
-
-
-def _address(kernel: Kernel | None) -> int:
-    return 0 if kernel is None else address_of(kernel)

@@ -27,6 +27,10 @@ class EncodedJob(NamedTuple):
     shared_bytes: int = 0
 
 
+def address_or_null(kernel: Kernel | None) -> int:
+    return 0 if kernel is None else address_of(kernel)
+
+
 class _Cursor(NamedTuple):
     """How an operand of the job moves through the grid."""
 

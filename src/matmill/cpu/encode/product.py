@@ -17,7 +17,7 @@ from matmill.cpu.abi.multiplication import (
 )
 from matmill.cpu.abi.window import Staging
 from matmill.cpu.drivers.multiplier import Multiplier
-from matmill.cpu.encode.job import EncodedJob, Grid
+from matmill.cpu.encode.job import EncodedJob, Grid, address_or_null
 from matmill.cpu.kernels.block import BlockStrides
 from matmill.cpu.kernels.finish import Finish
 from matmill.cpu.kernels.heap import ENTRY
@@ -34,7 +34,7 @@ from matmill.cpu.schedule.staging import Stager, plan_survey
 from matmill.expr.expression import ExpressionBuilder
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.jit.compiler import BASELINE, Kernel, address_of
+from matmill.jit.compiler import BASELINE, Kernel
 from matmill.jit.records import WORD
 from matmill.jit.types import Type
 from matmill.layout.axes import (
@@ -135,7 +135,7 @@ class _Encoder:
             block_columns=blocks.columns,
             products=len(products),
             split=blocks.split,
-            finish=_address(plan.finish),
+            finish=address_or_null(plan.finish),
             finish_turned=plan.turned,
         )
         details = b"".join([header, *products, *finish_strides, self.tables])
@@ -195,7 +195,9 @@ class _Encoder:
             step_depth=method.rhs.step_depth,
             tile_rows=method.tile_rows,
             panel_width=method.tile_columns,
-            dots=b"".join(Address.pack(value=_address(k)) for k in dot_kernels(plan, number)),
+            dots=b"".join(
+                Address.pack(value=address_or_null(k)) for k in dot_kernels(plan, number)
+            ),
             span=method.span,
             lhs_side=lhs_side,
             rhs_side=rhs_side,
@@ -215,9 +217,9 @@ class _Encoder:
             next_block=next_block,
             segment_stride=sums.segment_stride,
             segments=segments,
-            add=_address(add),
+            add=address_or_null(add),
             turn=Staging.pack(
-                kernel=_address(turn),
+                kernel=address_or_null(turn),
                 line_stride=sums.step,
                 depth_stride=sums.stride,
                 panel_stride=sums.final_stride,
@@ -345,7 +347,7 @@ class _Encoder:
 
         def source(kernel: Kernel | None, held: bool, k_bytes: int) -> bytes:
             staging = Staging.pack(
-                kernel=_address(kernel),
+                kernel=address_or_null(kernel),
                 lines=self.problem.shape[axis],
                 depth=product.depth,
                 line_stride=view.strides[axis],
@@ -441,7 +443,3 @@ def _adder(type: Type, target: Target) -> Finish:
 def _row_pitch(size: int, factor: Factor) -> int:
     """A gathered run may start anywhere in a row, and is written in whole vectors."""
     return padded_pitch(size + CACHE_LINE * bool(factor.gather))
-
-
-def _address(kernel: Kernel | None) -> int:
-    return 0 if kernel is None else address_of(kernel)

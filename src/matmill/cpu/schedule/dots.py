@@ -14,7 +14,7 @@ from matmill.jit.compiler import Kernel
 from matmill.layout.axes import CACHE_LINE, ceil_div
 
 # Less rhs than this is in the L2 cache already.
-_WORTH_PREFETCHING = 256 << 10
+WORTH_PREFETCHING = 256 << 10
 _WORTH_WARMING = 512 << 10
 _STREAM_AHEAD = 4 * CACHE_LINE
 #: Far enough for memory, and near enough to stay in L1.
@@ -119,7 +119,7 @@ def _halvings(method: Method, lanes: int, columns: int) -> int:
 
 def _prefetches(plan: Plan, number: int) -> bool:
     product, method, blocks = plan.problem.products[number], plan.methods[number], plan.blocks
-    if product.depth * plan.problem.columns * method.rhs.element.size <= _WORTH_PREFETCHING:
+    if product.depth * plan.problem.columns * method.rhs.element.size <= WORTH_PREFETCHING:
         return False
     if not (method.stage_rhs or product.rhs.layout):  # A single panel is one run.
         return not plan.caches.is_l3_quick or plan.problem.columns > method.tile_columns

@@ -12,6 +12,7 @@ from matmill.cpu.schedule.convolution.across import AcrossChannels
 from matmill.cpu.schedule.convolution.plan import SINGLE, Areas, Tile
 from matmill.cpu.schedule.convolution.prices import CALL, ENTRY, TEST, TILE, Cycles
 from matmill.cpu.schedule.convolution.problem import Convolution
+from matmill.cpu.schedule.dots import WORTH_PREFETCHING
 from matmill.cpu.schedule.method import most_tile_rows, widening_cycles
 from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
@@ -20,8 +21,6 @@ from matmill.layout.axes import CACHE_LINE, ceil_div, even_share, padded_pitch
 from matmill.lazy import lazy
 from matmill.targets.target import Target
 
-#: Less than this of the weights is in the L2 cache already.
-_WORTH_PREFETCHING = 256 << 10
 #: In cycles, for taking up a run.
 _RUN = 12
 
@@ -133,7 +132,7 @@ class Patches(AcrossChannels):
         vectors = ceil_div(columns, self.lanes)
         outer = OuterDot(self.target, method.dot, layout._replace(width=0), rows, vectors)
         weights = method.groups * layout.matrix_bytes(method.outputs, taps * method.channels)
-        if weights <= _WORTH_PREFETCHING:
+        if weights <= WORTH_PREFETCHING:
             return outer
         lines = ceil_div(outer.turn * layout.step_stride(columns), passes * CACHE_LINE)
         level = 1 if self.caches.is_l3_quick else 2
