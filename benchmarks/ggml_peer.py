@@ -13,8 +13,8 @@ from benchmarks.harness import Contestant
 _cpu = ctypes.CDLL(str(next((Path(ggml.__file__).parent / "lib").glob("*ggml-cpu*"))))
 _repack_buffer_type = _cpu._Z35ggml_backend_cpu_repack_buffer_typev
 _repack_buffer_type.restype = _cpu.ggml_backend_cpu_buffer_type.restype = ctypes.c_void_p
-#: The formats that it can repack on every CPU with AVX2 or NEON's dot product.
-_REPACKED = ("q4_0", "q4_k")
+#: The formats that it can repack on every CPU with AVX2 or NEON's dot product, or with AVX-512.
+_REPACKED = ("q4_0", "q4_k", "iq4_nl", "mxfp4", *["q2_k"] * _cpu.ggml_cpu_has_avx512())
 _silence = ggml.ggml_log_callback(lambda *message: None)
 ggml.ggml_log_set(_silence, None)
 

@@ -11,6 +11,8 @@ import numpy as np
 from benchmarks.harness import Contestant, is_held_to_avx2
 
 NAME = "ik_llama.cpp"
+#: The formats of ggml that it does not have.
+_LACKS = ("tq2_0",)
 
 
 @cache
@@ -42,4 +44,6 @@ def multiply(x: np.ndarray, data: np.ndarray, format: str, threads: int) -> dict
         weakref.finalize(run, ik.layer_close, layer)
         return run
 
-    return {NAME: contestant(False), f"{NAME}, repacked": contestant(True)} if ik else {}
+    if not ik or format in _LACKS:
+        return {}
+    return {NAME: contestant(False), f"{NAME}, repacked": contestant(True)}

@@ -103,7 +103,7 @@ def blocks(threads: int) -> Iterator[Case]:
                 contestants |= ggml_peer.multiply(x, rows, format, threads)
             expected = np.tile(x @ values.T, copies)
             case = _case(f"{format} {m, k, len(rows)}", contestants, expected, 0.02, x, packed)
-            yield replace(case, dot=selection.current().code_dot(GGML[format].blocks.bits))
+            yield replace(case, dot=selection.current().code_dot(GGML[format].blocks.level_bits))
 
 
 def _n_bits(x: np.ndarray, data: np.ndarray, format: str, threads: int) -> dict[str, Contestant]:

@@ -1,12 +1,12 @@
 """Raw memory for tests. The fuzzer imports this where there is no pytest."""
 
 import ctypes
+import functools
 import mmap
 import os
 
+import gguf
 import numpy as np
-
-from matmill.formats.interchange import GGML
 
 #: What may be done to a protected page.
 allowed = 0
@@ -51,10 +51,21 @@ def hollow(size, keep, end=16 << 20):
     return memory
 
 
+def ggml_values(data, format):
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(data, gguf.GGMLQuantizationType[format.upper()])
+
+
+@functools.cache
+def _sensible_blocks(format):
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]][1]
+    blocks = np.random.default_rng(0).integers(0, 256, (1 << 13, size), np.uint8)
+    largest = np.abs(ggml_values(blocks, format)).max(1)
+    return blocks[(largest > 0.01) & (largest < 10)]
+
+
 def ggml_blocks(rng, format, k, n):
-    """Random bytes for at least k x n weights, with sensible numbers in their float16 scales."""
-    kind = GGML[format]
-    blocks = rng.integers(0, 256, (n, -(-k // kind.blocks.step_depth), kind.block_bytes), np.uint8)
-    scales = blocks[..., -2:] if format == "q6_k" else blocks[..., : 4 if kind.blocks.offset else 2]
-    scales.view("f2")[...] = rng.uniform(-0.01, 0.01, scales.view("f2").shape)
-    return blocks.reshape(n, blocks.shape[1] * kind.block_bytes)
+    """Random bytes for at least k x n weights, in blocks whose scales are of a sensible size."""
+    depth, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]]
+    count = -(-k // depth)
+    return rng.choice(_sensible_blocks(format), (n, count)).reshape(n, count * size)

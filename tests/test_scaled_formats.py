@@ -6,7 +6,7 @@ import pickle
 import gguf
 import numpy as np
 import pytest
-from memory import beside_protected_page, ggml_blocks
+from memory import beside_protected_page, ggml_blocks, ggml_values
 from support import assert_product, assert_same_bits, laid_out, needs_posix, random, strictly
 
 import matmill as mm
@@ -120,12 +120,22 @@ def test_fused_around_scaled_formats(rng, format):
 
 @pytest.mark.parametrize("format", GGML)
 def test_imported_values_are_ggufs(rng, format):
-    data = ggml_blocks(rng, format, 512, 300)
-    expected = gguf.dequantize(data, gguf.GGMLQuantizationType[format.upper()])
+    data = np.stack([ggml_blocks(rng, format, 512, 300) for _ in range(2)])
     w = mm.from_blocks(np.asfortranarray(data), format)
-    np.testing.assert_array_equal(w.unpack(), expected.T, strict=True)
-    assert (w.shape, w.format, w.dtype) == ((512, 300), format, "f4")
-    assert w.nbytes <= 1.05 * data.nbytes
+    np.testing.assert_array_equal(w.unpack(), ggml_values(data, format).mT, strict=True)
+    assert (w.shape, w.format, w.dtype) == ((2, 512, 300), format, "f4")
+    assert w.nbytes <= 1.06 * data.nbytes
+    assert GGML[format].type_number == gguf.GGMLQuantizationType[format.upper()]
+
+
+@pytest.mark.parametrize("format", GGML)
+def test_any_bytes_give_ggufs_values(rng, format):
+    """Scales of every kind: subnormal, huge, infinite and NaN."""
+    data = rng.integers(0, 256, (3001, GGML[format].block_bytes), np.uint8)
+    data[:256, 0] = range(256)
+    np.testing.assert_array_equal(
+        mm.from_blocks(data, format).unpack().T, ggml_values(data, format)
+    )
 
 
 @each_format
@@ -232,16 +242,15 @@ def test_the_largest_sums_of_four_bit_groups_are_exact(group_size):
 
 
 @pytest.mark.parametrize("format", GGML)
-@pytest.mark.parametrize("byte", [0x00, 0xFF])
 @pytest.mark.parametrize("m", [1, 40])
-def test_the_largest_codes_overflow_no_16_bit_sum(format, byte, m):
-    kind = GGML[format]
-    data = np.full((20, 2, kind.block_bytes), byte, "u1")
-    scales = slice(-2, None) if format == "q6_k" else slice(4 if kind.blocks.offset else 2)
-    data[..., scales].view("f2")[:] = 1
-    if format == "q6_k":
-        data[..., 192:208] = 0x80  # The groups' scales, at -128.
-    w = mm.from_blocks(data.reshape(20, -1), format)
+def test_the_largest_codes_overflow_no_16_bit_sum(format, m):
+    """Each line repeats one byte, in its codes and its groups' scales."""
+    kind, lines = GGML[format], np.arange(256, dtype="u1")
+    data = np.tile(lines[:, None, None], (1, 2, kind.block_bytes))
+    for field in kind.sources.keys() & {"scale", "minimum"}:
+        ((start, _, bits),) = kind.sources[field].find(0)
+        data[..., start : start + bits // 8] = {16: (0, 0x3C), 8: 128}[bits]  # Both are 1.
+    w = mm.from_blocks(data.reshape(256, -1), format)
     for signs in ([1], [-1], [1, 1, -1, -1]):
         x = np.resize(127 * np.array(signs, "f4"), (m, w.shape[0]))
         assert_product(x @ w, x, w.unpack(), slack=4)

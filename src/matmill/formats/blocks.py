@@ -1,35 +1,62 @@
 """Block-quantized weights: one family of layouts, the same on every machine.
 
-A weight is `scale * (code - zero) + minimum`. A *group* of weights along k shares the scale, and a
-*block* is one group, or several under a second level of scales. A panel holds 16 lines, block after
-block. A block is a list of fields, and each field holds its value for all 16 lines side by side.
-The codes come last, as 32-bit words whose bytes belong to four consecutive k: a *step*. Narrow
-codes are split into planes of 4, 2 or 1 bits, so that a word holds one plane of several steps.
+A weight is `scale * (level - zero) + minimum`, where a code's *level* is the code itself or its
+entry in a table. A *group* of weights along k shares the scale, and a *block* is one group, or
+several under a second level of scales. A panel holds 16 lines, block after block. A block is a list
+of fields, and each field holds its value for all 16 lines side by side. The codes come last, as
+32-bit words whose bytes belong to four consecutive k: a *step*. Narrow codes share their words
+with the other steps of a *run*, which may span groups.
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Literal, NamedTuple
 
+from matmill.jit.function import Function
 from matmill.jit.types import Type, f16, f32, i8, i32, u8, u32
 from matmill.jit.values import Operand, Value
+from matmill.jit.vectors import look_up
 from matmill.layout.axes import ceil_div, round_up
 
 WIDTH = 16
 #: Longer groups are stored as several, which repeat the scale.
 LONGEST_GROUP = 256
+EACH_BYTE = 0x01010101
+#: As the type of a scale: a byte e that stands for 2 ** (e - 128).
+EXPONENT = u8
 
-_PLANES = {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
-_EACH_BYTE = 0x01010101
+
+class Piece(NamedTuple):
+    """Some bits of a step's four codes, in each byte of one of the run's words."""
+
+    word: int
+    shift: int
+    bits: int
 
 
-class Line(NamedTuple):
-    """One line's share of a block, as scalars of generated code."""
+#: The fewest codes that fill whole words, by their bits.
+_FILLING = {2: 16, 3: 32, 4: 8, 5: 32, 6: 16, 8: 4}
+#: Codes are split into planes. A word holds one plane of several steps, the earliest lowest.
+_PLANES = {2: (2,), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+#: Six steps lie whole, and two get what those leave. Planes would take twice as long to decode.
+_THREE_BITS = (
+    *([Piece(word, shift, 3)] for word in range(3) for shift in (0, 3)),
+    [Piece(0, 6, 2), Piece(2, 6, 1)],
+    [Piece(1, 6, 2), Piece(2, 7, 1)],
+)
 
-    #: The values of each field but the codes.
-    fields: dict[str, Sequence[Value]]
-    #: A word of four codes for each step.
-    steps: Sequence[Value]
+
+class Group(NamedTuple):
+    """One of a block's groups. Its place in a run is known when code is generated."""
+
+    first_of_run: Operand = 0
+    place: int = 0
+
+    @property
+    def number(self) -> Operand:
+        return self.first_of_run + self.place
 
 
 class Blocks(NamedTuple):
@@ -41,12 +68,25 @@ class Blocks(NamedTuple):
     offset: Literal["minimum", "zero point"] | None = None
     #: Groups in a block. If several, their scales and minima are integer multiples of the block's.
     groups: int = 1
-    #: Whether each code has a byte to itself, as in scratch.
+    #: Whether those two integers are the low and the high half of one byte.
+    in_nibbles: bool = False
+    #: For each of 16 codes, `level - zero`. Without them the level is the code.
+    values: tuple[int, ...] = ()
+    #: Whether each code has a byte to itself, which holds its level, as in scratch.
     in_bytes: bool = False
 
     @property
-    def planes(self) -> tuple[int, ...]:
-        return _PLANES[8 if self.in_bytes else self.bits]
+    def stored_bits(self) -> int:
+        return 8 if self.in_bytes else self.bits
+
+    @property
+    def levels(self) -> Sequence[int]:
+        """Each code's, from 0 to 255."""
+        return [value + self.zero for value in self.values] or range(1 << self.bits)
+
+    @property
+    def level_bits(self) -> int:
+        return max(self.levels).bit_length()
 
     @property
     def width(self) -> int:
@@ -63,13 +103,22 @@ class Blocks(NamedTuple):
 
     @property
     def padded(self) -> int:
-        """A group's codes, with the zeros that fill its last words."""
-        return round_up(self.group_size, 32 // _PLANES[self.bits][-1])
+        """A group's codes. If it is the whole block, zeros fill its last words."""
+        return round_up(self.step_depth, _FILLING[self.bits]) // self.groups
 
     @property
     def run(self) -> int:
-        """How many codes are laid out together, plane after plane."""
-        return math.gcd(self.padded, 32)
+        """How many codes are laid out together."""
+        return max(math.gcd(self.padded, 32), _FILLING[self.stored_bits])
+
+    @property
+    def run_in_group(self) -> int:
+        """How many of those belong to one group."""
+        return min(self.run, self.padded)
+
+    @property
+    def groups_in_run(self) -> int:
+        return self.run // self.run_in_group
 
     @property
     def fields(self) -> dict[str, tuple[Type, int]]:
@@ -79,10 +128,10 @@ class Blocks(NamedTuple):
         return {
             "scale": (self.scale, 1),
             "minimum": (self.scale, has_minimum),
-            "group scale": (i8, nested),
-            "group minimum": (u8, nested * has_minimum),
+            "group scale": (u8 if self.in_nibbles else i8, nested),
+            "group minimum": (u8, nested * (has_minimum and not self.in_nibbles)),
             "zero point": (u8, self.offset == "zero point"),
-            "codes": (u32, self.groups * self.padded * sum(self.planes) // 32),
+            "codes": (u32, self.groups * self.padded * self.stored_bits // 32),
         }
 
     @property
@@ -100,6 +149,23 @@ class Blocks(NamedTuple):
         """From one block to the next."""
         return WIDTH * self.step_bytes
 
+    def pieces(self, step: int) -> Sequence[Piece]:
+        """Where the codes of one of a run's steps lie, their lowest bits first."""
+        if self.stored_bits == 3:
+            return _THREE_BITS[step]
+        pieces, first_word = [], 0
+        for plane in _PLANES[self.stored_bits]:
+            word, part = divmod(step, 8 // plane)
+            pieces.append(Piece(first_word + word, part * plane, plane))
+            first_word += self.run * plane // 32
+        return pieces
+
+    @property
+    def pieces_of_step(self) -> float:
+        """On average. Each takes a few instructions to decode."""
+        steps = self.run // 4
+        return sum(len(self.pieces(step)) for step in range(steps)) / steps
+
     def address(self, block: Value, field: str, index: Operand, line: Operand) -> Value:
         start = 0
         for name, (type, count) in self.fields.items():
@@ -108,19 +174,24 @@ class Blocks(NamedTuple):
             start += type.size * count
         return block + (index * (WIDTH * type.size) + line * type.size + WIDTH * start)
 
-    def write(self, block: Value, line: Value, content: Line) -> None:
-        words = []
-        for first in range(0, len(content.steps), self.run // 4):
-            run, below = content.steps[first : first + self.run // 4], 0
-            for plane in self.planes:
-                parts = [step >> below & _mask(plane) for step in run]
-                for start in range(0, len(parts), 8 // plane):
-                    shifted = [parts[start + i] << i * plane for i in range(8 // plane)]
-                    words.append(sum(shifted[1:], shifted[0]))
-                below += plane
-        for field, values in {**content.fields, "codes": words}.items():
-            for index, value in enumerate(values):
-                self.address(block, field, index, line).store(value)
+    def groups_from(self, first: Operand) -> list[Group]:
+        """Those that share a run with the `first`."""
+        return [Group(first, place) for place in range(self.groups_in_run)]
+
+    def each_group(self, fn: Function) -> Iterator[Group]:
+        """A loop over those of a block."""
+        with fn.loop(self.groups, step=self.groups_in_run) as first:
+            yield from self.groups_from(first)
+
+    def words(self, steps: Sequence[Value]) -> list[Value]:
+        """Those of a run, from a word of four codes for each of its steps."""
+        parts: list[list[Value]] = [[] for _ in range(self.run * self.stored_bits // 32)]
+        for step, codes in enumerate(steps):
+            below = 0
+            for word, shift, bits in self.pieces(step):
+                parts[word].append(moved_bits(codes, below, shift, bits))
+                below += bits
+        return [reduce(operator.or_, each) for each in parts]
 
 
 class Lanes(NamedTuple):
@@ -131,45 +202,52 @@ class Lanes(NamedTuple):
     line: Operand
     lanes: int
 
-    def scale(self, group: Operand) -> Value:
-        return self._two_levels("scale", group)
-
     def block_scale(self) -> Value:
-        return self._load("scale", 0).cast(f32)
+        scale = self._load("scale", 0)
+        if self.format.scale != EXPONENT:
+            return scale.cast(f32)
+        exponent = scale.cast(i32)
+        normal, subnormal = exponent - 1 << 23, exponent + 1 << 21  # The second is for 0 and 1.
+        return normal.at_least(subnormal).bitcast(f32)
 
     def group_scale(self, group: Operand) -> Value:
         """The integer by which the block's scale is multiplied."""
-        return self._load("group scale", group)
+        scale = self._load("group scale", group)
+        return scale & 15 if self.format.in_nibbles else scale
 
-    def minimum(self, group: Operand) -> Value:
-        return self._two_levels("minimum", group)
+    def block_minimum(self) -> Value:
+        return self._load("minimum", 0).cast(f32)
+
+    def group_minimum(self, group: Operand) -> Value:
+        """The same for the block's minimum."""
+        if self.format.in_nibbles:
+            return self._load("group scale", group).cast(i32) >> 4
+        return self._load("group minimum", group).cast(i32)
 
     def zero_point(self) -> Value:
         return self._load("zero point", 0).cast(f32)
 
-    def steps(self, group: Operand, first_k: Operand) -> Iterator[Value]:
-        """The words of four codes for each step of a run, loaded as they are needed."""
-        format = self.format
-        first_word = (group * format.padded + first_k) * sum(format.planes) // 32
-        words: dict[int, Value] = {}
-        for step in range(format.run // 4):
-            parts, below = [], 0
-            for plane in format.planes:
-                index, part = divmod(step, 8 // plane)
-                index += format.run * below // 32
-                if index not in words:
-                    words[index] = self._load("codes", first_word + index)
-                shift = part * plane - below
-                moved = words[index] >> shift if shift >= 0 else words[index] << -shift
-                parts.append(moved & _mask(plane) << below)
-                below += plane
-            yield parts[0] | parts[1] if parts[1:] else parts[0]
+    def steps(self, group: Group, first_k: Operand, flips: bool = False) -> Iterator[Value]:
+        """A word of four levels for each of the group's steps in a run, loaded as it is needed.
 
-    def _two_levels(self, field: str, group: Operand) -> Value:
-        value = self._load(field, 0).cast(f32)
-        if self.format.groups == 1:
-            return value
-        return value * self._load(f"group {field}", group).cast(f32)
+        If it `flips` them, they are 128 less, as int8.
+        """
+        format, count = self.format, self.format.run_in_group // 4
+        first_word = (group.first_of_run * format.padded + first_k) * format.stored_bits // 32
+        words: dict[int, Value] = {}
+        for step in range(group.place * count, (group.place + 1) * count):
+            parts, below = [], 0
+            for word, shift, bits in format.pieces(step):
+                if word not in words:
+                    words[word] = self._load("codes", first_word + word)
+                parts.append(moved_bits(words[word], shift, below, bits))
+                below += bits
+            codes = reduce(operator.or_, parts)
+            if format.values and not format.in_bytes:
+                table = [level ^ 128 * flips for level in format.levels]
+                yield look_up(table, codes.bitcast(u8)).bitcast(u32)
+            else:
+                yield codes ^ 128 * flips * EACH_BYTE
 
     def _load(self, field: str, index: Operand) -> Value:
         type = self.format.fields[field][0].vector(self.lanes)
@@ -205,5 +283,7 @@ class CodedRows(NamedTuple):
         return ceil_div(depth, self.group_size) * self.group_bytes + WIDTH  # A last whole vector.
 
 
-def _mask(bits: int) -> int:
-    return ((1 << bits) - 1) * _EACH_BYTE
+def moved_bits(words: Value, source: int, target: int, bits: int) -> Value:
+    """So many bits of each byte, moved from one place in it to another. The others are zero."""
+    moved = words >> source - target if source >= target else words << target - source
+    return moved & ((1 << bits) - 1 << target) * EACH_BYTE

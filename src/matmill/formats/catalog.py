@@ -6,8 +6,8 @@ from matmill.jit.types import bf16, f16, f32, i8
 
 #: Formats stored as `Panels` of one element type.
 ELEMENT_FORMATS = {"f32": f32, "f16": f16, "bf16": bf16, "int8": i8}
-#: What `pack` can make. The K-quants can only be imported.
-FORMATS = (*ELEMENT_FORMATS, *(name for name, kind in GGML.items() if kind.blocks.groups == 1))
+#: What `pack` can make. ggml's other formats can only be imported.
+FORMATS = (*ELEMENT_FORMATS, "q4_0", "q4_1", "q5_0", "q5_1", "q8_0")
 #: What `from_quantized` makes of groups: their bits, and whether they have zero points.
 GROUP_FORMATS = {"g4": (4, False), "g4_zp": (4, True), "g8": (8, False), "g8_zp": (8, True)}
 

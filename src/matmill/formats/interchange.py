@@ -1,115 +1,129 @@
-"""Blocks as other programs store them, one line after another: a function reads each kind."""
+"""Blocks as other programs store them, one line after another. Each kind is a row of a table."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from matmill.formats.blocks import Blocks, Line
-from matmill.jit.types import f16, f32, i8, u8, u16, u32
-from matmill.jit.values import Value
+from matmill.formats.blocks import EXPONENT, Blocks
+
+#: An import reads so many bytes at once, so no block may be shorter.
+SHORTEST_BLOCK = 16
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+class Bits(NamedTuple):
+    """So many bits of a foreign block, from a byte's `shift`-th on."""
+
+    byte: int
+    shift: int
+    count: int
+
+
+class Source(NamedTuple):
+    """Where the numbers of one of our fields lie in a foreign block."""
+
+    #: For a number's index, its bits, the lowest first.
+    find: Callable[[int], Sequence[Bits]]
+    #: What is added to each. The sum wraps in the field's type, and for codes in a byte.
+    plus: int = 0
+
+
+@dataclass(frozen=True, repr=False)
 class Interchange:
     name: str
-    #: Our layout for the same values.
-    blocks: Blocks
-    block_bytes: int
-    read: Callable[[Value], Line]
+    #: In a GGUF file.
+    type_number: int | None = field(compare=False)
+    block_bytes: int = field(compare=False)
+    #: Our layout for the same values, and a source for each of its fields.
+    blocks: Blocks = field(compare=False)
+    sources: Mapping[str, Source] = field(compare=False)
 
     def __repr__(self) -> str:
         return self.name
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Interchange) and self.name == other.name
 
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-
-def _words(start: Value, count: int, shift: int = 0, bits: int = 8) -> list[Value]:
-    """`count` words, with `bits` bits from each of their bytes."""
-    mask = ((1 << bits) - 1) * 0x01010101
-    return [(start + 4 * i).load(u32) >> shift & mask for i in range(count)]
+def _whole(start: int, size: int = 2, plus: int = 0) -> Source:
+    """Numbers of `size` bytes, one after another."""
+    return Source(lambda index: [Bits(start + index * size, 0, 8 * size)], plus)
 
 
-def _joined(low: list[Value], high: list[Value]) -> list[Value]:
-    return [nibbles | rest << 4 for nibbles, rest in zip(low, high, strict=True)]
+def _planes(*planes: tuple[int, int, int], plus: int = 0) -> Source:
+    """Numbers that are split into planes, each a (start, bits, span).
+
+    `span` bytes hold as many numbers in their lowest bits, the next ones above those, and so on.
+    When they are full, another span follows.
+    """
+
+    def in_plane(index: int, start: int, bits: int, span: int) -> Bits:
+        full, rest = divmod(index, span * 8 // bits)
+        return Bits(start + full * span + rest % span, rest // span * bits, bits)
+
+    return Source(lambda index: [in_plane(index, *plane) for plane in planes], plus)
 
 
-def _nibbles(block: Value, *, minimum: bool, fifth_bits: bool) -> Line:
-    fields = {"scale": [block.load(f16)], "minimum": [(block + 2).load(f16)] if minimum else []}
-    extra = block + (4 if minimum else 2)
-    codes = extra + (4 if fifth_bits else 0)
-    steps = _words(codes, 4, 0, 4) + _words(codes, 4, 4, 4)
-    if fifth_bits:  # The product moves four adjacent bits into four bytes.
-        spread = [(extra.load(u32) >> 4 * i & 15) * 0x204081 & 0x01010101 for i in range(8)]
-        steps = _joined(steps, spread)
-    return Line({**fields}, steps)
+def _six_bits(start: int, shift: int) -> Source:
+    """Eight numbers. The first four have a byte each, whose top bits they lend to the others."""
+
+    def find(index: int) -> list[Bits]:
+        if index < 4:
+            return [Bits(start + index, 0, 6)]
+        return [Bits(8 + index, shift, 4), Bits(start + index - 4, 6, 2)]
+
+    return Source(find)
 
 
-def _q8_0(block: Value) -> Line:
-    return Line({"scale": [block.load(f16)]}, [word ^ 0x80808080 for word in _words(block + 2, 8)])
+def _row(name: str, number: int, size: int, blocks: Blocks, **sources: Source) -> Interchange:
+    fields = {key.replace("_", " "): source for key, source in sources.items()}
+    return Interchange(name, number, size, blocks, fields)
 
 
-def _k_nibbles(block: Value, *, fifth_bits: bool) -> Line:
-    # Sixteen 6-bit numbers in twelve bytes: the last eight lend their top bits to the first eight.
-    packed = [(block + (4 + i)).load(u8) for i in range(12)]
-    scales, minima = (
-        [byte & 63 for byte in packed[start : start + 4]]
-        + [packed[8 + i] >> start & 15 | packed[start + i] >> 6 << 4 for i in range(4)]
-        for start in (0, 4)
-    )
-    steps = []
-    for group in range(8):
-        low = _words(block + (16 + 32 * fifth_bits + group // 2 * 32), 8, group % 2 * 4, 4)
-        steps += _joined(low, _words(block + 16, 8, group, 1)) if fifth_bits else low
-    fields = {"scale": [block.load(f16)], "minimum": [(block + 2).load(u16) ^ 0x8000]}
-    return Line({**fields, "group scale": scales, "group minimum": minima}, steps)
+#: Added to a float16, it turns the sign. K-quants subtract their minima, where we add them.
+_NEGATED = 0x8000
+_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+#: Twice the floats with two bits of exponent and one of mantissa.
+_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
-
-def _q6_k(block: Value) -> Line:
-    steps = []
-    for half in range(2):
-        for quarter in range(4):
-            low = _words(block + (64 * half + quarter % 2 * 32), 8, quarter // 2 * 4, 4)
-            steps += _joined(low, _words(block + (128 + 32 * half), 8, 2 * quarter, 2))
-    scales = [(block + (192 + i)).load(i8) for i in range(16)]
-    return Line({"scale": [(block + 208).load(f16)], "group scale": scales}, steps)
-
-
-def _legacy(name: str, bits: int, minimum: bool) -> Interchange:
-    blocks = Blocks(bits, 32, offset="minimum") if minimum else Blocks(bits, 32, zero=1 << bits - 1)
-    read = partial(_nibbles, minimum=minimum, fifth_bits=bits == 5)
-    return Interchange(name, blocks, blocks.step_bytes, read)
-
-
-def _k_quant(name: str, bits: int) -> Interchange:
-    blocks = Blocks(bits, 32, offset="minimum", groups=8)
-    return Interchange(name, blocks, 16 + 32 * bits, partial(_k_nibbles, fifth_bits=bits == 5))
-
-
-GGML = {
-    kind.name: kind
-    for kind in (
-        _legacy("q4_0", 4, minimum=False),
-        _legacy("q4_1", 4, minimum=True),
-        _legacy("q5_0", 5, minimum=False),
-        _legacy("q5_1", 5, minimum=True),
-        Interchange("q8_0", Blocks(8, 32, zero=128), 34, _q8_0),
-        _k_quant("q4_k", 4),
-        _k_quant("q5_k", 5),
-        Interchange("q6_k", Blocks(6, 16, zero=32, groups=16), 210, _q6_k),
-    )
-}
+# fmt: off
+_ROWS = (
+    _row("q4_0", 2, 18, Blocks(4, 32, zero=8),
+         scale=_whole(0), codes=_planes((2, 4, 16))),
+    _row("q4_1", 3, 20, Blocks(4, 32, offset="minimum"),
+         scale=_whole(0), minimum=_whole(2), codes=_planes((4, 4, 16))),
+    _row("q5_0", 6, 22, Blocks(5, 32, zero=16),
+         scale=_whole(0), codes=_planes((6, 4, 16), (2, 1, 1))),
+    _row("q5_1", 7, 24, Blocks(5, 32, offset="minimum"),
+         scale=_whole(0), minimum=_whole(2), codes=_planes((8, 4, 16), (4, 1, 1))),
+    _row("q8_0", 8, 34, Blocks(8, 32, zero=128),
+         scale=_whole(0), codes=_whole(2, 1, plus=128)),
+    _row("q2_k", 10, 84, Blocks(2, 16, offset="minimum", groups=16, in_nibbles=True),
+         scale=_whole(80), minimum=_whole(82, plus=_NEGATED), group_scale=_whole(0, 1),
+         codes=_planes((16, 2, 32))),
+    _row("q3_k", 11, 110, Blocks(3, 16, zero=4, groups=16),
+         scale=_whole(108), group_scale=_planes((96, 4, 8), (104, 2, 4), plus=-32),
+         codes=_planes((32, 2, 32), (0, 1, 32))),
+    _row("q4_k", 12, 144, Blocks(4, 32, offset="minimum", groups=8),
+         scale=_whole(0), minimum=_whole(2, plus=_NEGATED), group_scale=_six_bits(4, 0),
+         group_minimum=_six_bits(8, 4), codes=_planes((16, 4, 32))),
+    _row("q5_k", 13, 176, Blocks(5, 32, offset="minimum", groups=8),
+         scale=_whole(0), minimum=_whole(2, plus=_NEGATED), group_scale=_six_bits(4, 0),
+         group_minimum=_six_bits(8, 4), codes=_planes((48, 4, 32), (16, 1, 32))),
+    _row("q6_k", 14, 210, Blocks(6, 16, zero=32, groups=16),
+         scale=_whole(208), group_scale=_whole(192, 1), codes=_planes((0, 4, 64), (128, 2, 32))),
+    _row("iq4_nl", 20, 18, Blocks(4, 32, zero=128, values=_NON_LINEAR),
+         scale=_whole(0), codes=_planes((2, 4, 16))),
+    _row("iq4_xs", 23, 136, Blocks(4, 32, zero=128, groups=8, values=_NON_LINEAR),
+         scale=_whole(0), group_scale=_planes((4, 4, 1), (2, 2, 1), plus=-32),
+         codes=_planes((8, 4, 16))),
+    _row("tq2_0", 35, 66, Blocks(2, 256, zero=1),
+         scale=_whole(64), codes=_planes((0, 2, 32))),
+    _row("mxfp4", 39, 17, Blocks(4, 32, EXPONENT, zero=12, values=_E2M1),
+         scale=_whole(0, 1), codes=_planes((1, 4, 16))),
+)
+# fmt: on
+GGML = {kind.name: kind for kind in _ROWS}
 
 
 def unpacked_codes(blocks: Blocks) -> Interchange:
-    """A float32 scale, a zero point, and then a byte for each code."""
-
-    def read(block: Value) -> Line:
-        zero_points = [(block + 4).load(u8)] if blocks.offset else []
-        fields = {"scale": [block.load(f32)], "zero point": zero_points}
-        return Line({**fields}, _words(block + 5, blocks.padded // 4))
-
-    return Interchange(f"unpacked {blocks}", blocks, 5 + blocks.padded, read)
+    """A float32 scale, a zero point as a word, and then a byte for each code."""
+    sources = {"scale": _whole(0, 4), "zero point": _whole(4, 1), "codes": _whole(8, 1)}
+    size = max(8 + blocks.padded, SHORTEST_BLOCK)
+    return Interchange(f"unpacked {blocks}", None, size, blocks, sources)

@@ -31,6 +31,13 @@ class Isa(NamedTuple):
         """Whether it has only 16 for vectors, and a constant must take one of them."""
         return "avx2" in self.features and "avx512f" not in self.features
 
+    def byte_shuffle(self, lanes: int) -> str | None:
+        """The intrinsic that picks so many bytes by indices that are known only at run time."""
+        if self.arch == "aarch64":
+            return "aarch64.neon.tbl1.v16i8"
+        names = {16: "x86.ssse3.pshuf.b.128", 32: "x86.avx2.pshuf.b", 64: "x86.avx512.pshuf.b.512"}
+        return names[lanes] if "avx2" in self.features else None
+
     def masks_loads(self, bits: int) -> bool:
         return self.masks_stores or ("avx2" in self.features and bits >= 32)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from matmill.jit.function import Function
-from matmill.jit.types import Type, i32
+from matmill.jit.types import Type, i32, u8
 from matmill.jit.values import Operand, Value
 
 #: How many lanes are real, from 0 to all. None says at generation time that all are.
@@ -161,6 +161,22 @@ def _copy_lanes(
 ) -> None:
     with fn.loop(count) as lane:
         (target + lane * target_stride).store((source + lane * source_stride).load(scalar))
+
+
+def look_up(table: Sequence[int], indices: Value) -> Value:
+    """The entry of a table of 16 bytes for each byte of `indices`, which must be below 16."""
+    code, lanes = indices.code, indices.type.lanes
+    if lanes < len(table):
+        widened = indices.shuffle([lane % lanes for lane in range(len(table))])
+        return look_up(table, widened).shuffle(range(lanes))
+    if name := code.isa.byte_shuffle(lanes):  # It looks within each 128 bits.
+        repeated = code.table(u8, [*table] * (lanes // len(table)))
+        return code.intrinsic(name, indices.type, repeated, indices)
+    entries = [indices.like(entry) for entry in table]
+    for bit in (1, 2, 4, 8):
+        pairs = zip(entries[0::2], entries[1::2], strict=True)
+        entries = [(indices & bit == 0).select(even, odd) for even, odd in pairs]
+    return entries[0]
 
 
 def interleave(vectors: Sequence[Value]) -> Value:

@@ -28,7 +28,8 @@ def from_blocks(data: Any, format: str, *, activations: str | None = None) -> Pa
 
     Args:
         data: uint8, with shape (n, bytes for each row).
-        format: "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k" or "q6_k".
+        format: "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k" to "q6_k", "iq4_nl", "iq4_xs",
+            "tq2_0" or "mxfp4".
         activations: "int8" by default, or "exact".
     """
     check_choice("from_blocks", "format", format, GGML)
@@ -44,9 +45,8 @@ def from_blocks(data: Any, format: str, *, activations: str | None = None) -> Pa
     *batch, n, size = rows.shape
     k = size // kind.block_bytes * kind.blocks.step_depth
     header = Header((*batch, k, n), kind.blocks, format, "rhs", activations or "int8")
-    memory, matrix = storage.begin(header), kind.blocks.matrix_bytes(n, k)
-    for number, index in enumerate(np.ndindex(*batch)):
-        storage.write_blocks(kind, rows[index], memory, header.data_offset + number * matrix)
+    memory = storage.begin(header)
+    storage.write_blocks(kind, rows, memory, header.data_offset)
     return Packed(storage.seal(header, memory), header)
 
 
@@ -142,7 +142,8 @@ def _per_group(name: str, values: Array, groups: int, n: int) -> Array:
 def _unpacked_rows(blocks: Blocks, codes: Array, scales: Array, zero_points: Array) -> Array:
     """What `unpacked_codes` reads."""
     groups, n = scales.shape
-    rows = np.zeros((n, groups), [("scale", "f4"), ("zero", "u1"), ("codes", "u1", blocks.padded)])
+    room = unpacked_codes(blocks).block_bytes - 8
+    rows = np.zeros((n, groups), [("scale", "<f4"), ("zero", "<u4"), ("codes", "u1", room)])
     rows["scale"], rows["zero"] = scales.T, zero_points.T
     padded = np.pad(codes, [(0, groups * blocks.group_size - len(codes)), (0, 0)])
     rows["codes"][..., : blocks.group_size] = padded.T.reshape(n, groups, blocks.group_size)

@@ -70,15 +70,11 @@ def write_panels(
 
 
 def write_blocks(kind: Interchange, rows: Array, memory: Array, offset: int) -> None:
-    """Import `rows`, the bytes of whole lines. All but the last lot must fill whole panels."""
-    shape = (len(rows), rows.shape[1] // kind.block_bytes)
-    if all(shape):
-        line = shape[1] * kind.blocks.step_bytes
-        memory[offset + len(rows) // WIDTH * WIDTH * line :][
-            : len(rows) % WIDTH and WIDTH * line
-        ] = 0
-        rows = rows if rows.strides[1] == 1 else rows.copy()
+    """Import `rows`, (*batch, lines, bytes). All but a matrix's last lot must fill whole panels."""
+    if rows.size:
+        rows = rows if rows.strides[-1] == 1 else rows.copy()
         source = plain_factor(rows, "lhs")._replace(depth_stride=kind.block_bytes)
+        shape = (*rows.shape[:-1], rows.shape[-1] // kind.block_bytes)
         run_sweep(_transfer(source, shape).imported(kind, offset), rows, memory)
 
 

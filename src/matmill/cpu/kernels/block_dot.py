@@ -4,10 +4,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from matmill.cpu.kernels.tile import DOT, DotCall, Tile, each_tile
-from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Lanes
+from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Group, Lanes
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.types import Type, f32, i8, i16, i32, i64, u32
+from matmill.jit.types import Type, f32, i8, i16, i32, u32
 from matmill.jit.values import Operand, Value
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.target import Dot, Target
@@ -17,19 +17,20 @@ def coded_rows(format: Blocks, dot: Dot) -> CodedRows:
     """The activations that go with `format`."""
     zero = format.zero - 128 * _flips(format, dot)
     # Sums of 16 bits may wrap on the way, if they start from the zero's share and end in range.
-    is_halved = dot.halves is not None and 4 * _steps_in_16_bits(zero) >= format.padded
+    largest = max(abs(level - zero) for level in format.levels)
+    is_halved = bool(dot.halves and zero) and 4 * _steps_in_16_bits(largest) >= format.padded
     scales_sum = format.offset == "minimum"
     return CodedRows(format.group_size, format.padded, format.groups, zero, scales_sum, is_halved)
 
 
 def _flips(format: Blocks, dot: Dot) -> bool:
-    """Whether the codes must be moved into the range of int8."""
-    return format.bits == 8 and dot.rhs == i8
+    """Whether the levels must be moved into the range of int8."""
+    return format.level_bits == 8 and dot.rhs == i8
 
 
-def _steps_in_16_bits(largest_code: int) -> int:
+def _steps_in_16_bits(largest: int) -> int:
     """Each step adds two products to such a sum."""
-    return (1 << 15) // (2 * 127 * largest_code) if largest_code else 0
+    return (1 << 15) // (2 * 127 * largest)
 
 
 class BlockDot(NamedTuple):
@@ -101,12 +102,12 @@ class _Block:
 
     def add_to(self, tile: Tile) -> None:
         """A block of one group."""
-        offset, group = self.format.offset, self.fn.constant(i64, 0)
-        dots = self._integer_sums(group)
+        offset, group = self.format.offset, 0
+        dots = self._integer_sums(Group())
         for column, w in enumerate(self.weights):
             scales = w.block_scale()
             if offset:
-                offsets = w.minimum(0) if offset == "minimum" else -w.zero_point()
+                offsets = w.block_minimum() if offset == "minimum" else -w.zero_point()
             for row in range(self.spec.rows):
                 sums = dots[row, column].cast(f32)
                 if offset == "zero point":  # Before scaling it is exact: all is below 2**24.
@@ -122,12 +123,12 @@ class _Block:
         """Groups with integer scales. Where 16-bit sums are widened, those multiply for free."""
         fn, spec = self.fn, self.spec
         sums = self._tile(i32 if spec.dot.halves else f32)
-        with fn.loop(self.format.groups) as group:
+        for group in self.format.each_group(fn):
             if spec.dot.halves:
                 self._add_products(group, sums)
             else:
                 dots = self._integer_sums(group)
-                scales = [w.group_scale(group).cast(f32) for w in self.weights]
+                scales = [w.group_scale(group.number).cast(f32) for w in self.weights]
                 for cell in sums.cells:
                     sums[cell] = dots[cell].cast(f32).multiply_add(scales[cell[1]], sums[cell])
         scales = [w.block_scale() for w in self.weights]
@@ -135,35 +136,44 @@ class _Block:
             both = scales[column] * self._word(row, 0, "scale")
             tile[row, column] = sums[row, column].cast(f32).multiply_add(both, tile[row, column])
         if self.format.offset:
-            with fn.loop(self.format.groups) as group:
-                minima = [w.minimum(group) for w in self.weights]
-                for row, column in tile.cells:
-                    total = self._word(row, group, "sum")
-                    tile[row, column] = minima[column].multiply_add(total, tile[row, column])
+            self._add_minima(tile)
 
-    def _integer_sums(self, group: Value) -> Tile:
+    def _add_minima(self, tile: Tile) -> None:
+        sums = self._tile(f32)
+        with self.fn.loop(self.format.groups) as group:
+            minima = [w.group_minimum(group).cast(f32) for w in self.weights]
+            for row, column in tile.cells:
+                total = self._word(row, group, "sum")
+                sums[row, column] = minima[column].multiply_add(total, sums[row, column])
+        minima = [w.block_minimum() for w in self.weights]
+        for cell in tile.cells:
+            tile[cell] = sums[cell].multiply_add(minima[cell[1]], tile[cell])
+
+    def _integer_sums(self, group: Group) -> Tile:
         dots = self._tile(i32)
         if self.coded.zero and not self.coded.is_halved:
             for row, column in dots.cells:
-                dots[row, column] = self._word(row, group, "start")
+                dots[row, column] = self._word(row, group.number, "start")
         self._add_products(group, dots)
         return dots
 
-    def _add_products(self, group: Value, dots: Tile) -> None:
+    def _add_products(self, group: Group, dots: Tile) -> None:
         format, dot = self.format, self.spec.dot
         self._prefetch(group)
-        pairs, steps = self._tile(i16), format.run // 4
+        pairs, steps = self._tile(i16), format.run_in_group // 4
         if self.coded.is_halved:
             for row, column in pairs.cells:
-                pairs[row, column] = self._word(row, group, "start").bitcast(i16)
-        between_widenings = min(steps, _steps_in_16_bits((1 << format.bits) - 1))
+                pairs[row, column] = self._word(row, group.number, "start").bitcast(i16)
+        between_widenings = min(steps, _steps_in_16_bits(max(format.levels)))
 
         with self._each_run() as k:
-            decoded = zip(*(w.steps(group, k) for w in self.weights), strict=True)
+            decoded = zip(
+                *(w.steps(group, k, _flips(format, dot)) for w in self.weights), strict=True
+            )
             for step, words in enumerate(decoded):
-                codes = [(w ^ 0x80808080 * _flips(format, dot)).bitcast(dot.rhs) for w in words]
+                codes = [w.bitcast(dot.rhs) for w in words]
                 for row, start in enumerate(self.rows):
-                    address = start + (group * self.coded.group_bytes + k + 4 * step)
+                    address = start + (group.number * self.coded.group_bytes + k + 4 * step)
                     x = address.load(u32).splat(self.lanes).bitcast(i8)
                     for cell, w in (((row, column), w) for column, w in enumerate(codes)):
                         if dot.halves:
@@ -183,18 +193,18 @@ class _Block:
         spill. Groups with integer scales have none, and with AVX2 they are 5% faster without it.
         """
         format, is_narrow = self.format, self.spec.dot.halves and self.lanes < WIDTH
-        if format.groups > 1 and is_narrow and format.padded == format.run:
+        if format.groups > 1 and is_narrow and format.padded <= format.run:
             return nullcontext(0)
         return self.fn.loop(format.padded, step=format.run)
 
-    def _widen(self, group: Value, pairs: Tile, dots: Tile) -> None:
+    def _widen(self, group: Group, pairs: Tile, dots: Tile) -> None:
         """Move `pairs` into `dots`, times the group's scale if it has one."""
         halves = self.spec.dot.halves
         assert halves
         for column, w in enumerate(self.weights):
             factors = pairs[0, 0].like(1)
             if self.format.groups > 1:
-                factors = w.group_scale(group).cast(i16)
+                factors = w.group_scale(group.number).cast(i16)
                 factors = factors.shuffle([lane // 2 for lane in range(2 * self.lanes)])
             for row in range(self.spec.rows):
                 dots[row, column] = halves.widen(dots[row, column], pairs[row, column], factors)
@@ -210,8 +220,8 @@ class _Block:
             self.fn, type.vector(self.spec.target.lanes(type)), self.spec.rows, self.spec.vectors
         )
 
-    def _prefetch(self, group: Value) -> None:
+    def _prefetch(self, group: Group) -> None:
         share = ceil_div(self.format.step_stride(), self.format.groups)
         for start in self.ahead:
             for offset in range(0, share, CACHE_LINE):
-                (start + group * share + offset).prefetch(level=self.spec.level)
+                (start + group.number * share + offset).prefetch(level=self.spec.level)

@@ -1,12 +1,11 @@
-"""Into and out of block formats: activations quantized, weights imported, and weights expanded."""
+"""Into and out of block formats: activations quantized, and weights expanded or decoded."""
 
 import operator
 from typing import NamedTuple
 
 from matmill.cpu.abi.window import STAGE, Window, quantize
 from matmill.cpu.kernels.survey import magnitude, scale_for
-from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Lanes
-from matmill.formats.interchange import Interchange
+from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Group, Lanes
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
@@ -112,7 +111,7 @@ class Expand(NamedTuple):
         lanes = min(self.target.lanes(f32), self.destination.width)
         with (
             fn.loop(window.lines, step=lanes) as line,
-            fn.loop(window.depth, step=format.group_size) as k,
+            fn.loop(window.depth, step=format.group_size * format.groups_in_run) as k,
         ):
             within, number = (
                 (window.first_line + line) % WIDTH,
@@ -120,13 +119,18 @@ class Expand(NamedTuple):
             )
             panel = window.source + (window.first_line + line - within) * window.line_stride
             weights = Lanes(format, panel + number * format.step_stride(), within, lanes)
-            self._group(window, weights, k // format.group_size % format.groups, line, k)
+            for group in format.groups_from(k // format.group_size % format.groups):
+                self._group(window, weights, group, line, k + group.place * format.group_size)
 
-    def _group(self, window: Window, weights: Lanes, group: Value, line: Value, k: Value) -> None:
+    def _group(self, window: Window, weights: Lanes, group: Group, line: Value, k: Value) -> None:
         fn, format = window.fn, self.source
-        scale, start = weights.scale(group), window.place(self.destination, line, k)
+        scale, start = weights.block_scale(), window.place(self.destination, line, k)
         zero = weights.zero_point() if format.offset == "zero point" else float(format.zero)
-        minimum = weights.minimum(group) if format.offset == "minimum" else -0.0
+        minimum = weights.block_minimum() if format.offset == "minimum" else -0.0
+        if format.groups > 1:
+            scale *= weights.group_scale(group.number).cast(f32)
+            if format.offset:
+                minimum *= weights.group_minimum(group.number).cast(f32)
         with fn.loop(format.padded, step=format.run) as first:
             for step, words in enumerate(weights.steps(group, first)):
                 for byte in range(4):
@@ -141,7 +145,7 @@ class Expand(NamedTuple):
 
 
 class Decode(NamedTuple):
-    """Narrow codes as bytes, with the other fields as they are. It writes whole panels."""
+    """Narrow codes as a byte for each level, with the other fields as they are. It writes whole panels."""
 
     target: Target
     source: Blocks
@@ -171,33 +175,16 @@ class Decode(NamedTuple):
             fields_bytes = format.step_stride() - WIDTH * u32.size * format.fields["codes"][1]
             for offset in range(0, fields_bytes, WIDTH):
                 (block + offset).store((source + offset).load(u8.vector(WIDTH)))
-            with fn.loop(format.groups) as group, fn.loop(format.padded, step=format.run) as first:
-                self._run(source, block, group, first)
+            for group in format.each_group(fn):
+                with fn.loop(format.padded, step=format.run) as first:
+                    self._run(source, block, group, first)
 
-    def _run(self, source: Value, block: Value, group: Value, first_k: Value) -> None:
+    def _run(self, source: Value, block: Value, group: Group, first_k: Value) -> None:
         format, lanes = self.source, self.target.lanes(u32)
-        first_step = (group * format.padded + first_k) // 4
-        for offset in range(0, WIDTH * format.run * format.bits // 8, CACHE_LINE):
+        first_step = (first_k + group.number * format.padded) // 4
+        for offset in range(0, WIDTH * format.run_in_group * format.bits // 8, CACHE_LINE):
             codes = format.address(source, "codes", first_step * format.bits // 8, 0)
             (codes + (offset + _AHEAD)).prefetch(level=2)
         for line in range(0, WIDTH, lanes):
             for step, words in enumerate(Lanes(format, source, line, lanes).steps(group, first_k)):
                 self.destination.address(block, "codes", first_step + step, line).store(words)
-
-
-class Import(NamedTuple):
-    """Another program's blocks as ours. The source's stride along k is from block to block."""
-
-    isa: Isa
-    source: Interchange
-
-    @property
-    def signature(self) -> Signature:
-        return STAGE
-
-    def generate(self, fn: Function) -> None:
-        window, format = Window(fn), self.source.blocks
-        with fn.loop(window.lines) as line, fn.loop(window.depth) as number:
-            panel = window.destination + line // WIDTH * window.panel_stride
-            content = self.source.read(window.address(line, number))
-            format.write(panel + number * format.step_stride(), line % WIDTH, content)

@@ -109,9 +109,9 @@ def methods_for(product: Product, m: int, n: int, target: Target, caches: Caches
 
 def decoding_cycles(method: Method) -> float:
     """What the dot kernel spends on a vector of narrow codes before it can multiply by it."""
-    if not isinstance(method.rhs, Blocks) or method.rhs.planes == (8,):
+    if not isinstance(method.rhs, Blocks) or method.rhs.stored_bits == 8:
         return 0
-    return 2.4 * len(method.rhs.planes) - 1.4
+    return 2.4 * method.rhs.pieces_of_step - 1.4 + bool(method.rhs.values)
 
 
 def widening_cycles(layout: Layout, wanted: Type, target: Target) -> float:
@@ -249,7 +249,7 @@ def _coded(
 
     Narrow codes are decoded by each tile, or once for a block.
     """
-    dot, lanes, view = target.code_dot(format.bits), target.lanes(f32), product.lhs.view
+    dot, lanes, view = target.code_dot(format.level_bits), target.lanes(f32), product.lhs.view
     vectors = max(2, format.width // lanes)
     spacing: Literal["dense", "spaced"] = (
         "dense" if product.lhs.depth_stride == view.element.size else "spaced"

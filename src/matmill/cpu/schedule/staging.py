@@ -64,7 +64,7 @@ def staging_cycles(stage: Stager | None, lines: int, depth: int) -> float:
     if isinstance(stage, Tame):
         return 1.5 * staging_cycles(stage.rows, lines, depth)
     if isinstance(stage, Decode):
-        return lines * depth / stage.target.vector_bytes * (1 + 2 * len(stage.source.planes))
+        return lines * depth / stage.target.vector_bytes * (1 + 2 * stage.source.pieces_of_step)
     if not isinstance(stage, Stage):
         return 0 if stage is None else lines * depth * 16 / stage.target.vector_bytes
     lanes = stage.lanes

@@ -7,7 +7,8 @@ import math
 from typing import NamedTuple
 
 from matmill.cpu.abi.job import FIRST_SLOT
-from matmill.cpu.kernels.block_stage import Expand, Import
+from matmill.cpu.kernels.block_import import Import
+from matmill.cpu.kernels.block_stage import Expand
 from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.schedule.problem import Factor
 from matmill.cpu.schedule.staging import plan_stage, plan_survey, staging_cycles
@@ -16,7 +17,7 @@ from matmill.formats.blocks import WIDTH, Blocks
 from matmill.formats.elements import arithmetic, flipped
 from matmill.formats.interchange import Interchange
 from matmill.formats.panels import Panels
-from matmill.jit.compiler import BASELINE, Kernel
+from matmill.jit.compiler import Kernel
 from matmill.jit.types import Type, bf16, f32, i32, i64
 from matmill.layout.axes import Shape, round_up
 from matmill.targets.target import Target
@@ -96,7 +97,7 @@ class Transfer(NamedTuple):
         line = blocks * kind.blocks.step_bytes
         strides = (round_up(lines, WIDTH) * line, line, blocks, 0, WIDTH * line)
         return self.sweep(
-            Import(BASELINE, kind), Destination(offset, *strides), lines * line, 0, lines
+            Import(self.target, kind), Destination(offset, *strides), lines * line, 0, lines
         )
 
     def expand(self, blocks: Blocks) -> "Sweep":
