@@ -9,6 +9,8 @@ from matmill.api.channels import channels as _channels
 from matmill.api.conv import conv, pack_conv
 from matmill.api.einsum import einsum, tensordot
 from matmill.api.explain import explain
+from matmill.api.joins import concatenate
+from matmill.api.joins import copy_channels as _copy_channels
 from matmill.api.matmul import matmul
 from matmill.api.permute import copyto, permute
 from matmill.api.quantized import fixed_point, qmatmul, rescale, saturate
@@ -28,6 +30,7 @@ __all__ = [
     "Packed",
     "PackedConv",
     "attention",
+    "concatenate",
     "conv",
     "copyto",
     "einsum",
@@ -68,6 +71,7 @@ def _lazy_matmul(*arguments: object) -> object:
 
 
 hooks.matmul, hooks.channels, hooks.lazy_matmul = matmul, _channels, _lazy_matmul
+hooks.copy_channels = _copy_channels
 released.restore_paths(globals())
 
 

@@ -6,5 +6,6 @@ from typing import Any
 #: For the methods of a `Packed`.
 matmul: Callable[..., Any]
 channels: Callable[..., Any]
+copy_channels: Callable[..., Any]
 #: For a product of Dask arrays.
 lazy_matmul: Callable[..., Any]

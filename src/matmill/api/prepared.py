@@ -16,6 +16,7 @@ from matmill.cpu.runtime.threads import get_num_threads
 from matmill.cpu.schedule.report import AnyPlan
 from matmill.cpu.schedule.tiling import Tiling
 from matmill.graph.nodes import Graph, Tensor, Unsupported, current
+from matmill.graph.packed_parts import origin_of
 from matmill.layout.overlap import twin
 from matmill.lower.actions import this_machine
 from matmill.lower.program import Lowered
@@ -63,7 +64,8 @@ class _Draft:
         self.graph = graph = Graph(len(request.arguments), overlaps)
         self.inputs = [as_input(graph, *pair) for pair in enumerate(request.arguments)]
         self.outputs = request.build(graph, self.inputs, *request.options)
-        nodes = [current(x).node for x in self.outputs if type(x) is Tensor]
+        origins = [origin_of(current(x).node) for x in self.outputs if type(x) is Tensor]
+        nodes = [node for x in origins for node in (x.node, *[index for index, _ in x.moves])]
         computed = [node for node in dict.fromkeys(nodes) if not node.is_given]
         self.written = sorted(node.detail for node in graph.written_inputs())
         self.lowered = Lowered(graph, computed, this_machine())
@@ -98,11 +100,12 @@ class Prepared(cache.Cached):
         def reader(x: Any) -> Callable[[Sequence[Any]], Any]:
             if type(x) is not Tensor:
                 return lambda arguments: x
+            if x.node.is_given and x is draft.inputs[x.node.detail]:
+                return itemgetter(x.node.detail)
+            if x.header:
+                return results.packed_reader(x, places)
             if x.node.is_given:
-                number = x.node.detail
-                return (
-                    itemgetter(number) if x is draft.inputs[number] else results.reader(x, number)
-                )
+                return results.reader(x, x.node.detail)
             x = current(x)
             return (
                 itemgetter(places[x.node])

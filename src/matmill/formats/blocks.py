@@ -12,10 +12,11 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from matmill.jit.function import Function
-from matmill.jit.types import Type, f16, f32, i8, i32, u8, u32
+from matmill.jit.types import Type, f16, f32, i8, i16, i32, u8, u32
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import look_up
 from matmill.layout.axes import ceil_div, round_up
@@ -135,6 +136,13 @@ class Blocks(NamedTuple):
         }
 
     @property
+    def items(self) -> list[tuple[int, int]]:
+        """The fields as (size, count), with neighbours of one size together."""
+        by_size = groupby(self.fields.values(), lambda field: field[0].size)
+        totals = [(size, sum(count for _, count in fields)) for size, fields in by_size]
+        return [(size, count) for size, count in totals if count]
+
+    @property
     def step_bytes(self) -> int:
         """What one line takes in a block."""
         return sum(type.size * count for type, count in self.fields.values())
@@ -215,13 +223,21 @@ class Lanes(NamedTuple):
         scale = self._load("group scale", group)
         return scale & 15 if self.format.in_nibbles else scale
 
+    def group_scale_twice(self, group: Operand) -> Value:
+        """The same as a pair of int16 in each lane."""
+        scale = self._load("group scale", group)
+        pairs = scale.shuffle([byte // 4 for byte in range(4 * self.lanes)]).settled().bitcast(i16)
+        return pairs & 15 if self.format.in_nibbles else pairs >> 8
+
     def block_minimum(self) -> Value:
         return self._load("minimum", 0).cast(f32)
 
     def group_minimum(self, group: Operand) -> Value:
         """The same for the block's minimum."""
         if self.format.in_nibbles:
-            return self._load("group scale", group).cast(i32) >> 4
+            both = self._load("group scale", group).cast(i32)
+            # LLVM would shift the bytes, which takes a mask too.
+            return (both.settled() if self.lanes >= 4 else both) >> 4
         return self._load("group minimum", group).cast(i32)
 
     def zero_point(self) -> Value:

@@ -14,6 +14,9 @@ from matmill.layout.axes import Shape, round_up
 
 Layout: TypeAlias = Panels | Blocks
 
+#: The bytes of a line's sum, and of its scale.
+PER_LINE = 4
+
 _MAGIC = b"matmill\0"
 _VERSION = 1
 # Magic, version, panel width, group, rank; names of the element, format, side and activations.
@@ -31,6 +34,8 @@ class Header(NamedTuple):
     format: str | None
     side: str
     activations: str
+    #: The offsets of the sums and the scales, if they lie among those of a larger operand.
+    apart: tuple[int, int] | None = None
 
     @property
     def stored_shape(self) -> Shape:
@@ -57,19 +62,26 @@ class Header(NamedTuple):
 
     @property
     def sums_offset(self) -> int:
-        return round_up(self.data_end, _ALIGNMENT)
+        return self.apart[0] if self.apart else round_up(self.data_end, _ALIGNMENT)
 
     @property
     def scales_offset(self) -> int:
-        return self.sums_offset + self.has_sums * self._word_per_line
+        return self.apart[1] if self.apart else self.sums_offset + self.has_sums * self._per_lines
 
     @property
     def nbytes(self) -> int:
-        return self.scales_offset + (self.format == "int8") * self._word_per_line + SLACK
+        """In a buffer of its own."""
+        numbers = self.has_sums + (self.format == "int8")
+        return round_up(self.data_end, _ALIGNMENT) + numbers * self._per_lines + SLACK
 
     @property
-    def _word_per_line(self) -> int:
-        return round_up(4 * math.prod(self.stored_shape[:-1]), _ALIGNMENT)
+    def _per_lines(self) -> int:
+        return round_up(PER_LINE * math.prod(self.stored_shape[:-1]), _ALIGNMENT)
+
+    def with_lines(self, lines: int) -> "Header":
+        """For a buffer of its own."""
+        *batch, _, depth = self.stored_shape
+        return self._replace(shape=lines_first((*batch, lines, depth), self.side), apart=None)
 
     def transposed(self) -> "Header":
         """The same bytes as each matrix's transpose, for the other side."""

@@ -15,7 +15,7 @@ class Bits(NamedTuple):
 
     byte: int
     shift: int
-    count: int
+    length: int
 
 
 class Source(NamedTuple):

@@ -29,6 +29,11 @@ class Panels(NamedTuple):
         """What one line takes in one step."""
         return self.step_depth * self.element.size
 
+    @property
+    def items(self) -> list[tuple[int, int]]:
+        """The (size, count) of what a step holds for each line, side by side."""
+        return [(self.step_bytes, 1)]
+
     def line_bytes(self, depth: int) -> int:
         return round_up(depth, self.step_depth) * self.element.size
 

@@ -10,6 +10,7 @@ from matmill.graph import elementwise
 from matmill.graph.nodes import Graph, Tensor, Unsupported, current
 from matmill.graph.operands import kind_of
 from matmill.graph.orders import numpys_strides
+from matmill.graph.packed_parts import line_numbers
 from matmill.graph.stores import assigned, check_writeable, copy, store
 from matmill.graph.views import check_plain, has_ellipsis, indexed, transposed
 from matmill.layout.axes import dense_strides, round_up
@@ -96,11 +97,9 @@ def _indexed(arrays: list[Any], axis: int) -> Any:
 
 def channels(graph: Graph, packed: Tensor, indices: Any, dtype: DType) -> Tensor:
     """`Packed.channels`"""
-    header, indices = packed.header, as_indices(graph, indices)
+    header, indices = packed.header, as_signed_indices(graph, indices)
     if header is None or packed.ndim != 2 or not has_element(dtype):
         raise Unsupported
-    if indices.dtype == np.uint64:  # A cast would make the largest ones count from the end.
-        indices = elementwise.primitive(graph, "saturate", _INDEX, indices)
     (lines, depth), layout = header.stored_shape, header.layout
     message = f"channels: index {{}} is out of range for {lines} channels"
     safe = checked(graph, indices, Bounds(lines, message))
@@ -108,9 +107,7 @@ def channels(graph: Graph, packed: Tensor, indices: Any, dtype: DType) -> Tensor
     rows = graph.add("channels", (packed, safe), (*indices.shape, room), packed.dtype)
     rows = rows.view((*indices.shape, depth), rows.strides)
     if header.format == "int8":
-        scales = Tensor(
-            packed.node, (lines, 1), (4 * (lines > 1), 0), _FLOAT32, header.scales_offset
-        )
+        scales = indexed(line_numbers(graph, packed)["scales"], (slice(None), None))
         picked = graph.add("take", (scales, safe), (*indices.shape, 1), _FLOAT32, detail=0)
         rows = elementwise.ufunc(graph, np.multiply, rows, picked)
     if dtype != rows.dtype:
@@ -129,6 +126,14 @@ def as_indices(graph: Graph, indices: Any) -> Tensor:
         raise Unsupported
     result: Tensor = indices
     return result
+
+
+def as_signed_indices(graph: Graph, indices: Any) -> Tensor:
+    """For a `Packed`. NumPy's own cast makes the largest uint64 count from the end."""
+    tensor = as_indices(graph, indices)
+    if tensor.dtype == np.uint64:
+        return elementwise.primitive(graph, "saturate", _INDEX, tensor)
+    return tensor
 
 
 def _checked_for(graph: Graph, indices: Tensor, axis: int, length: int) -> Tensor:

@@ -23,9 +23,9 @@ class Node:
     | operation | inputs | detail |
     | "input" | | its number among the call's arguments |
     | "literal" | | its offset among the graph's literals |
-    | "empty" | | |
+    | "empty" | | a `Header`, if it is to hold a packed operand |
     | a function of an `Expression` | its operands | that term's detail |
-    | "product" | a, b, and any bias and zero points | `ProductOptions` |
+    | "product" | a, b, and its `extras` | `ProductOptions` |
     | "convolution" | x, its packed weight, and perhaps Winograd's | `ConvolutionOptions` |
     | a fold of an `Expression` | what it takes in | `Fold` |
     | "attention" | q, k, v, the scale, and any mask and checked lengths | `AttentionOptions` |
@@ -35,6 +35,7 @@ class Node:
     | "put" | table, checked indices, source | the axis |
     | "channels" | packed matrix, checked indices | |
     | "pack" | matrices | `Header` |
+    | "pick" | packed stack, a checked index | `Spacing`; its memory is part of the stack's |
 
     A node reads memory as it is at the node's place in the graph.
     """
@@ -195,6 +196,8 @@ class Graph:
 
     def memory_of(self, node: Node) -> Node | None:
         """The same for any two nodes that may share memory: None for inputs that overlap."""
+        while node.operation == "pick":
+            node = node.inputs[0].node
         shared = self.overlaps and node.operation == "input" and self._overlap_of(node)
         return None if shared else node
 

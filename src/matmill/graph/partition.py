@@ -89,16 +89,17 @@ def partition(
     """The parts in the order in which they run, and the nodes that need memory."""
     cutter = _Cutter(graph, nodes, results)
     for node in nodes:
+        if node.operation in ("empty", "pick"):
+            continue
         if node.operation == BEST_VALUE:
             cutter.accompany(node)
         elif node.working:
             cutter.compute(node)
         elif node.operation == "store":
             cutter.store(node)
-        elif node.operation != "empty":
+        else:
             cutter.stand_alone(node)
-        if node.operation != "empty":
-            cutter.previous = node
+        cutter.previous = node
     parts = [part for part in cutter.parts if part.nodes]
     return sorted(parts, key=lambda part: part.last), cutter.stored
 

@@ -17,6 +17,7 @@ from matmill.graph.elementwise import cast
 from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
 from matmill.graph.operands import as_tensor, kind_of, result_type, value_of
 from matmill.graph.orders import following_strides
+from matmill.graph.packed_parts import line_numbers
 from matmill.graph.product_types import as_zero_point, check_kind, has_kernels, result_dtype
 from matmill.graph.stores import check_writeable, store
 from matmill.graph.views import check_plain
@@ -58,7 +59,8 @@ class Frame(NamedTuple):
 class ProductOptions(NamedTuple):
     frame: Frame
     activation: str | None = None
-    #: The parameters of `matmul` that the node's inputs after the first two stand for.
+    #: What the node's inputs after the first two are: parameters of `matmul`, or the likes of
+    #: "b_sums" and "b_scales" for a packed operand that does not have its own.
     extras: tuple[str, ...] = ()
     gathers: tuple[Gather | None, Gather | None] = (None, None)
 
@@ -76,6 +78,12 @@ def product(
         terms = graph.add("multiply", inputs, shape, dtype, strides, "", working)
         zero = as_tensor(graph, 0.0, dtype)  # A sum starts from it, and so is never -0.
         return graph.add("add", (terms, zero), shape, dtype, strides, "", working)
+    for side, name in enumerate("ab"):
+        if (header := inputs[side].header) and header.apart:  # So all parts share their plans.
+            numbers = line_numbers(graph, inputs[side])
+            plain = inputs[side]._replace(header=header._replace(apart=None))
+            inputs = (*inputs[:side], plain, *inputs[side + 1 :], *numbers.values())
+            options = options._replace(extras=(*options.extras, *(f"{name}_{x}" for x in numbers)))
     return graph.add("product", inputs, shape, dtype, strides, options, working)
 
 

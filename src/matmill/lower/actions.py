@@ -24,6 +24,7 @@ from matmill.cpu.schedule.report import AnyPlan
 from matmill.cpu.schedule.tiling import Tiling
 from matmill.graph.lifetimes import Buffer
 from matmill.graph.nodes import Node
+from matmill.graph.packed_parts import origin_of
 from matmill.targets import host, selection
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
@@ -95,3 +96,21 @@ class Action(NamedTuple):
     #: Pairs of a node that it computes and one that it reads in step, whose memory could serve.
     donations: tuple[tuple[Node, Node], ...] = ()
     complaint: Callable[[int], NoReturn] | None = None
+    #: Each moves one of the locations, by a stride for each unit of a checked index.
+    moves: tuple[tuple[int, int, Node], ...] = ()
+
+    @property
+    def owners(self) -> list[Node | Buffer]:
+        """Of all the memory that it uses."""
+        return [owner for owner, _ in self.locations] + [index for _, _, index in self.moves]
+
+    def without_picks(self) -> "Action":
+        """The same, with each "pick" node as the memory of its stack, and a move."""
+        locations, moves = [], []
+        for number, (owner, offset) in enumerate(self.locations):
+            if isinstance(owner, Node):
+                owner, start, own = origin_of(owner)
+                moves += [(number, spacing.panels, index) for index, spacing in own]
+                offset += start
+            locations.append((owner, offset))
+        return self._replace(locations=locations, moves=tuple(moves))

@@ -1,6 +1,6 @@
 """From operands to a `Problem`. Zero points and scales become steps of its expression."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from matmill.cpu.schedule.problem import DEPTH_SLOT, Factor, Problem, Product, Surveyed, View
@@ -36,9 +36,11 @@ class Argument(NamedTuple):
 class _Side:
     """One operand of a product that is being lowered."""
 
-    def __init__(self, argument: Argument, side: str, rank: int) -> None:
+    def __init__(
+        self, argument: Argument, side: str, rank: int, extras: Mapping[str, Argument]
+    ) -> None:
         self.operand, self.slot, gather = argument
-        self.side, self.rank = side, rank
+        self.side, self.rank, self._extras = side, rank, extras
         self.packed = self.operand.header
         if self.packed:
             factor = packed_factor(self.packed, self.slot)
@@ -47,10 +49,12 @@ class _Side:
         view = factor.view._replace(strides=self._spread(factor.view.strides))
         self.factor: Factor = factor._replace(view=view, gather=gather)
 
-    def per_line(self, element: Type, offset: int) -> View:
-        """One of the numbers that a packed operand keeps for each line."""
+    def per_line(self, name: str, element: Type, offset: int) -> View:
+        """The numbers that a packed operand keeps for its lines, there or else among the extras."""
         strides = compact_strides(lines_first(self.operand.shape, self.side)[:-1], element.size)
-        return View(self.slot, element, self._spread(strides), offset=offset)
+        apart = self._extras.get(f"{'a' if self.side == 'lhs' else 'b'}_{name}")
+        slot, offset = (apart.slot, 0) if apart else (self.slot, offset)
+        return View(slot, element, self._spread(strides), offset=offset)
 
     def _spread(self, strides: Strides) -> Strides:
         """Strides for (*batch, lines), as strides for the result's axes."""
@@ -84,9 +88,7 @@ class Lowering:
             x._replace(gather=gather) for x, gather in zip(inputs, options.gathers, strict=False)
         )
         extras, activation = dict(zip(options.extras, inputs[2:], strict=True)), options.activation
-        value = self._product(
-            a, b, result, (extras.get("a_zero_point"), extras.get("b_zero_point"))
-        )
+        value = self._product(a, b, result, extras)
         working = self.expression.type_of(value)
         if "bias" in extras:
             value = self.expression.apply("add", working, value, self.array(extras["bias"]))
@@ -97,14 +99,11 @@ class Lowering:
         return self._input(0, type)
 
     def _product(
-        self,
-        a: Argument,
-        b: Argument,
-        result: DType,
-        zero_points: tuple[Argument | None, Argument | None],
+        self, a: Argument, b: Argument, result: DType, extras: Mapping[str, Argument]
     ) -> int:
         """`a @ b`. Float sums stay as wide as they are; integer ones take the result's type."""
-        lhs, rhs = _Side(a, "lhs", self._rank), _Side(b, "rhs", self._rank)
+        lhs, rhs = _Side(a, "lhs", self._rank, extras), _Side(b, "rhs", self._rank, extras)
+        zero_points = extras.get("a_zero_point"), extras.get("b_zero_point")
         # A plan puts the packed operand on the right, where it stays as it is.
         other, weights = (rhs, lhs) if lhs.packed and not rhs.packed else (lhs, rhs)
         depth, sums = a.spec.shape[-1], sums_type(a.spec, b.spec, result, any(zero_points))
@@ -119,7 +118,8 @@ class Lowering:
         elif scaled and mode == "int8" and depth <= _EXACT_QUANTIZED:
             scales, sums = [self._survey(other, f32)], i32
         if weights.packed and scaled and not in_blocks:
-            scales.append(self._operand(weights.per_line(f32, weights.packed.scales_offset)))
+            view = weights.per_line("scales", f32, weights.packed.scales_offset)
+            scales.append(self._operand(view))
 
         value = self.sums(sums)
         if sums.is_integer:
@@ -187,7 +187,7 @@ class Lowering:
 
     def _line_sums(self, side: _Side, sums: Type) -> int:
         if side.packed and side.packed.has_sums and sums == i32:
-            return self._operand(side.per_line(i32, side.packed.sums_offset))
+            return self._operand(side.per_line("sums", i32, side.packed.sums_offset))
         return self._survey(side, sums)
 
     def _survey(self, side: _Side, result: Type, times: int = 1) -> int:

@@ -25,6 +25,7 @@ class Lowered:
         nodes = needed_nodes(graph, results)
         parts, stored = partition(graph, nodes, results)
         self._storage = storage = Storage(nodes, parts, results)
+        self._has_picks = any(node.operation == "pick" for node in nodes)
         actions: list[Action] = []
         for part in parts:
             if part.nodes[0].working:
@@ -47,29 +48,34 @@ class Lowered:
         """With its kernels compiled, and the size of the array that it wants as its arena, or 0."""
         first_result = FIRST_ARGUMENT + self.graph.arity + len(self.graph.numbers)
         arena, steps, heaps_bytes = first_result + len(self.results), [], 0
+
+        def binding(owner: Node | Buffer, offset: int) -> tuple[int, int]:
+            if buffer := self._buffers.get(owner):
+                argument = arena if buffer.result is None else first_result + buffer.result
+                return argument, buffer.offset + offset
+            assert isinstance(owner, Node)
+            if owner.operation == "input":
+                return FIRST_ARGUMENT + owner.detail, offset
+            return PROGRAM_ARGUMENT, LITERALS_OFFSET + owner.detail + offset
+
         for action in self.actions:
-            job, bindings = action.planned.job(), list[int]()
-            for owner, offset in action.locations:
-                if buffer := self._buffers.get(owner):
-                    argument = arena if buffer.result is None else first_result + buffer.result
-                    bindings += argument, buffer.offset + offset
-                elif isinstance(owner, Node) and owner.operation == "input":
-                    bindings += FIRST_ARGUMENT + owner.detail, offset
-                else:
-                    assert isinstance(owner, Node)
-                    bindings += PROGRAM_ARGUMENT, LITERALS_OFFSET + owner.detail + offset
+            job = action.planned.job()
+            bindings = [word for location in action.locations for word in binding(*location)]
+            moves = [(number, stride, *binding(x, 0)) for number, stride, x in action.moves]
             if job.shared_bytes:
                 bindings += arena, self.arena_bytes
                 heaps_bytes = max(heaps_bytes, job.shared_bytes)
-            steps.append(Step(job, bindings, action.complaint))
+            steps.append(Step(job, bindings, action.complaint, moves))
         program = Program(steps, bytes(self.graph.literals), arena)
         uses_arena = heaps_bytes or any(x.result is None for x in self._buffers.values())
         return program, self.arena_bytes + heaps_bytes + CACHE_LINE if uses_arena else 0
 
     def _place(self) -> None:
+        if self._has_picks:
+            self.actions = [action.without_picks() for action in self.actions]
         last_uses: dict[Node | Buffer, int] = {}
         for number, action in enumerate(self.actions):
-            for owner, _ in action.locations:
+            for owner in action.owners:
                 last_uses[owner] = number
         last_uses.update(dict.fromkeys(self.results, FOR_EVER))
 
@@ -80,7 +86,7 @@ class Lowered:
                 if dies and new not in buffers and last_uses[new] > number:
                     buffers[new] = buffers[old]
                     buffers[new].last = last_uses[new]
-            for owner, _ in action.locations:
+            for owner in action.owners:
                 if owner not in buffers and (isinstance(owner, Buffer) or not owner.is_given):
                     size = owner.size if isinstance(owner, Buffer) else self._storage.nbytes(owner)
                     buffers[owner] = Buffer(size, number, last_uses[owner])

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 import sys
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from matmill import hooks
-from matmill.arguments import as_array, as_bytes, check_choice
+from matmill.arguments import Deferred, as_array, as_bytes, check_choice
 from matmill.cpu.abi.objects import Wrapper
 from matmill.cpu.runtime.memory import aligned_bytes
 from matmill.cpu.schedule.transfer import choose_panels
@@ -17,6 +19,7 @@ from matmill.formats.catalog import ACTIVATIONS
 from matmill.formats.elements import Array, DType
 from matmill.formats.header import Header, parse_header
 from matmill.formats.panels import Panels
+from matmill.formats.parts import Part, matrix_number, parse_index
 from matmill.layout.axes import CACHE_LINE, Shape
 from matmill.lower.factors import packed_factor
 from matmill.targets import selection
@@ -79,7 +82,7 @@ class Packed(Wrapper):
 
     def tobytes(self) -> bytes:
         """A copy of the bytes, which `matmill.from_buffer` reads."""
-        return self._header.to_bytes() + self._bytes[self._header.data_offset :].tobytes()
+        return b"".join(piece.data for piece in storage.serialized(self._header, self._bytes))
 
     def unpack(self, dtype: DTypeLike | None = None) -> Array:
         """The values that the kernels multiply by."""
@@ -91,6 +94,27 @@ class Packed(Wrapper):
         """Those columns (rows, on the left), shaped (*indices.shape, k): an embedding look-up."""
         rows: Array = hooks.channels(self, indices, dtype)
         return rows
+
+    def __getitem__(self, index: Any) -> Packed:
+        """`w[e]` is one matrix of a stack, and `w[:, start:stop]` some output channels.
+
+        On the left those are `w[start:stop]`. Matrices and whole panels share this one's memory.
+        """
+        if (traced := _first_deferred(index)) is not None:
+            return cast(Packed, traced.__matmill_defer__(operator.getitem, self, index))
+        picks, stack, channels = parse_index(self._header, index)
+        part = Part(self._header)
+        for entry in picks:
+            part = part.entry(matrix_number(entry, part.header.shape[0]))
+        part = part.entries(stack)
+        if view := part.channels(channels):
+            return within(self._bytes, view)
+        return cast(Packed, hooks.copy_channels(within(self._bytes, part), channels))
+
+    def __iter__(self) -> Iterator[Packed]:
+        if self.ndim < 3:
+            raise TypeError(f"a Packed of shape {self.shape} is no stack, so it is not iterable")
+        return (self[number] for number in range(self.shape[0]))
 
     def __matmul__(self, other: Any) -> Any:
         return hooks.matmul(self, other)
@@ -122,6 +146,15 @@ class Packed(Wrapper):
 
 
 Operand: TypeAlias = Array | Packed
+
+
+def within(memory: Array, part: Part) -> Packed:
+    return Packed(memory[part.offset :], part.header)
+
+
+def _first_deferred(index: Any) -> Deferred | None:
+    entries = index if type(index) is tuple else (index,)
+    return next((entry for entry in entries if isinstance(entry, Deferred)), None)
 
 
 def as_operand(value: Any) -> Operand:

@@ -1,5 +1,8 @@
 """Writing the bytes of a packed operand, and reading its values back."""
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 
 from matmill.cpu.abi.program import FIRST_ARGUMENT
@@ -12,7 +15,7 @@ from matmill.cpu.schedule.problem import Factor, Surveyed
 from matmill.cpu.schedule.transfer import Sweep, Transfer
 from matmill.formats.blocks import WIDTH, Blocks
 from matmill.formats.elements import DTYPES, Array
-from matmill.formats.header import Header
+from matmill.formats.header import PER_LINE, Header
 from matmill.formats.interchange import Interchange
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32, i32
@@ -88,6 +91,21 @@ def begin(header: Header, memory: Array | None = None) -> Array:
 def seal(header: Header, memory: Array) -> Array:
     memory[: header.data_offset] = np.frombuffer(header.to_bytes(), np.uint8)
     return memory
+
+
+def serialized(header: Header, memory: Array) -> Iterator[Array]:
+    """The bytes of a buffer of its own, piece by piece. `memory` may be another operand's."""
+    own = header._replace(apart=None)
+    size = PER_LINE * math.prod(header.stored_shape[:-1])
+    sums, scales = size * header.has_sums, size * (header.format == "int8")
+    yield np.frombuffer(header.to_bytes(), np.uint8)
+    for start, length, room in (
+        (own.data_offset, own.data_end - own.data_offset, own.sums_offset - own.data_offset),
+        (header.sums_offset, sums, own.scales_offset - own.sums_offset),
+        (header.scales_offset, scales, own.nbytes - own.scales_offset),
+    ):
+        yield memory[start : start + length]
+        yield np.zeros(room - length, np.uint8)
 
 
 def read_lines(header: Header, memory: Array) -> Array:

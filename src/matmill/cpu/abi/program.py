@@ -4,7 +4,7 @@ The executor is called as `run(program, scratch, *arguments)`. A step runs one j
 binds to places in those arguments. So layers that are alike share one job.
 """
 
-from matmill.jit.records import Field, Record
+from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import pointer
 
 PROGRAM_ARGUMENT, SCRATCH_ARGUMENT, FIRST_ARGUMENT = 0, 1, 2
@@ -28,6 +28,8 @@ class StepRecord(Record):
     #: From the start of the program to a `Binding` for each slot, and how many there are.
     first_binding = Field()
     bindings = Field()
+    #: How many `Move`s follow those.
+    moves = Field()
     #: A Python function that raises, given the index at which the job has failed.
     complaint = Field(pointer)
 
@@ -35,3 +37,11 @@ class StepRecord(Record):
 class Binding(Record):
     argument = Field()
     offset = Field()
+
+
+class Move(Record):
+    """Moves what a binding gave by so many bytes for each unit of an int64 that is checked."""
+
+    binding = Field()
+    stride = Field()
+    index = Nested(Binding)

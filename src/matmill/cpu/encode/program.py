@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from matmill.cpu.abi.program import Binding, ProgramHead, StepRecord
+from matmill.cpu.abi.program import Binding, Move, ProgramHead, StepRecord
 from matmill.cpu.encode.job import EncodedJob
 
 #: In cycles. Letting go of the GIL and taking it again costs about a fiftieth of this.
@@ -22,6 +22,8 @@ class Step(NamedTuple):
     #: For each of the job's slots, an argument's number and then an offset into it.
     bindings: Sequence[int]
     complaint: Callable[[int], NoReturn] | None = None
+    #: The words of each `Move`.
+    moves: Sequence[tuple[int, int, int, int]] = ()
 
 
 class Program:
@@ -38,15 +40,21 @@ class Program:
         records: list[bytes] = []
         words: list[int] = []
         cycles, threads = 0, 1
-        for job, bindings, complaint in steps:
+        for job, bindings, complaint, moves in steps:
             count = len(bindings) // 2
             records.append(
                 StepRecord.pack(
-                    job=job.address, first_binding=offset, bindings=count, complaint=id(complaint)
+                    job=job.address,
+                    first_binding=offset,
+                    bindings=count,
+                    moves=len(moves),
+                    complaint=id(complaint),
                 )
             )
             words += bindings
-            offset += count * Binding.size
+            for move in moves:
+                words += move
+            offset += count * Binding.size + len(moves) * Move.size
             cycles, threads = cycles + job.cycles + _CYCLES_PER_STEP, max(threads, job.threads)
         head = ProgramHead.pack(
             first_step=first_step,

@@ -204,8 +204,7 @@ class _Block:
         for column, w in enumerate(self.weights):
             factors = pairs[0, 0].like(1)
             if self.format.groups > 1:
-                factors = w.group_scale(group.number).cast(i16)
-                factors = factors.shuffle([lane // 2 for lane in range(2 * self.lanes)])
+                factors = w.group_scale_twice(group.number)
             for row in range(self.spec.rows):
                 dots[row, column] = halves.widen(dots[row, column], pairs[row, column], factors)
                 pairs[row, column] = factors.like(0)

@@ -74,7 +74,7 @@ class _Foreign:
         parts, below = [], 0
         for bits in source.find(index):
             parts.append(self._bits(bits) << below)
-            below += bits.count
+            below += bits.length
         return reduce(operator.or_, parts) + source.plus
 
     def _step(self, source: Source, first: int) -> Value:
@@ -92,8 +92,8 @@ class _Foreign:
     def _bits(self, bits: Bits) -> Value:
         """They must not straddle a multiple of four bytes."""
         start = min(bits.byte - bits.byte % u32.size, self._kind.block_bytes - u32.size)
-        assert 8 * (bits.byte - start) + bits.shift + bits.count <= u32.bits
-        return self._word(start) >> 8 * (bits.byte - start) + bits.shift & (1 << bits.count) - 1
+        assert 8 * (bits.byte - start) + bits.shift + bits.length <= u32.bits
+        return self._word(start) >> 8 * (bits.byte - start) + bits.shift & (1 << bits.length) - 1
 
     def _word(self, offset: int) -> Value:
         """It comes with its neighbours, as a square that is transposed."""

@@ -145,7 +145,7 @@ class Expand(NamedTuple):
 
 
 class Decode(NamedTuple):
-    """Narrow codes as a byte for each level, with the other fields as they are. It writes whole panels."""
+    """Each level as a byte, with the other fields as they are. It writes whole panels."""
 
     target: Target
     source: Blocks

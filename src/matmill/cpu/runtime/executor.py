@@ -8,6 +8,7 @@ from matmill.cpu.abi.job import (
     JOB_SLOT,
     WORK,
     Address,
+    Integer,
     Invocation,
     Job,
 )
@@ -16,6 +17,7 @@ from matmill.cpu.abi.program import (
     PROGRAM_ARGUMENT,
     SCRATCH_ARGUMENT,
     Binding,
+    Move,
     ProgramHead,
     StepRecord,
 )
@@ -132,12 +134,19 @@ class _Run:
         bindings = Binding(self.program.address + step.first_binding)
         invocation.arrays[JOB_SLOT].value = step.job
         with self.fn.loop(step.bindings) as number:
-            binding = bindings[number]
-            argument = self.arguments[binding.argument].value
-            start = self.objects.memory(argument, self.pool.ndarray).data
-            is_arena = binding.argument == self.program.arena
-            skipped = is_arena.select(-start.as_integer() & CACHE_LINE - 1, 0)
-            invocation.arrays[number + FIRST_SLOT].value = start + (skipped + binding.offset)
+            invocation.arrays[number + FIRST_SLOT].value = self._find(bindings[number])
+        moves = Move(bindings[step.bindings].address)
+        with self.fn.loop(step.moves) as number:
+            move = moves[number]
+            distance = Integer(self._find(move.index)).value * move.stride
+            invocation.arrays[move.binding + FIRST_SLOT].value += distance
+
+    def _find(self, binding: Binding) -> Value:
+        argument = self.arguments[binding.argument].value
+        start = self.objects.memory(argument, self.pool.ndarray).data
+        is_arena = binding.argument == self.program.arena
+        skipped = is_arena.select(-start.as_integer() & CACHE_LINE - 1, 0)
+        return start + (skipped + binding.offset)
 
     def _work_alone(self, job: Job, invocation: Invocation) -> None:
         fn = self.fn

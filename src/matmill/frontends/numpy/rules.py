@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from matmill.api import activations, channels, conv, einsum, matmul, permute, quantized, rows
+from matmill.api import activations, channels, conv, einsum, joins, matmul, permute, quantized, rows
 from matmill.expr.functions import FUNCTIONS
-from matmill.frontends.numpy import arithmetic, arranging, multiplying, outs, reducing
+from matmill.frontends.numpy import arithmetic, arranging, multiplying, outs, packed, reducing
 from matmill.frontends.numpy.stand_ins import MATRICES_TRANSPOSED, TRANSPOSED
 from matmill.frontends.numpy.trees import leaves
 from matmill.graph import attention, elementwise, lookups
@@ -83,6 +83,8 @@ def _rules() -> dict[Any, Rule]:
         permute.copyto: Rule(arranging.copyto),
         permute.permute: Rule(arranging.permute),
         outs.deliver: Rule(outs.deliver_in_graph),
+        Packed.__getitem__: Rule(packed.get_item, [1]),
+        joins.concatenate: Rule(packed.concatenate),
         Packed.channels: Rule(arranging.channels),
         channels.channels: Rule(arranging.channels),
         operator.matmul: Rule(multiplying.numpy_matmul),
@@ -142,7 +144,8 @@ def _rules() -> dict[Any, Rule]:
 def find(
     function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> Rule | None:
-    rule = _rules().get(function)
+    is_part = function is operator.getitem and isinstance(arguments[0], Packed)
+    rule = _rules().get(Packed.__getitem__ if is_part else function)
     return rule if rule and _accepts(rule.build, len(arguments), *options) else None
 
 

@@ -212,7 +212,9 @@ def _length(x: Any) -> int:
 def _items(x: Any) -> Iterator[Any]:
     if not x.ndim:
         raise TypeError("iteration over a 0-d array")
-    return (x[index] for index in range(len(x)))
+    if x.ndim < 3 and not hasattr(x, "__len__"):
+        raise TypeError(f"a Packed of shape {x.shape} is no stack, so it is not iterable")
+    return (x[index] for index in range(_length(x)))
 
 
 def _special_methods() -> dict[str, Callable[..., Any]]:

@@ -6,13 +6,12 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from matmill.arguments import as_array
 from matmill.formats.elements import Array
 from matmill.weights.files import container
 from matmill.weights.files.mapping import Weights
 from matmill.weights.packed import Packed, for_this_machine, from_buffer
+from matmill.weights.storage import serialized
 
 VERSION = "1"
 _PREFIX = "matmill."
@@ -47,8 +46,7 @@ def save_each(
         writer, layouts, plain = container.Writer(file, names, metadata), {}, {}
         for name, tensor in items:
             if isinstance(tensor, Packed):
-                header = np.frombuffer(tensor._header.to_bytes(), np.uint8)
-                writer.add(name, (tensor.nbytes,), header, tensor._bytes[header.size :])
+                writer.add(name, (tensor.nbytes,), *serialized(tensor._header, tensor._bytes))
                 layouts[name] = _layout(tensor)
             elif container.can_hold(array := as_array(tensor)):
                 plain[name] = array

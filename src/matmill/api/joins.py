@@ -1,0 +1,40 @@
+"""`concatenate`, and the slices of a `Packed` that must be copied."""
+
+from collections.abc import Iterable
+from typing import cast
+
+from matmill.api.prepared import run
+from matmill.arguments import Deferred
+from matmill.graph import packed_joins
+from matmill.graph.nodes import Graph, Tensor
+from matmill.weights.packed import Packed
+
+
+def concatenate(operands: Iterable[Packed]) -> Packed:
+    """One `Packed` with the output channels of all, in turn, and the same codes and scales.
+
+    They must have the same format, side, k and activations.
+    """
+    if isinstance(operands, Packed):
+        raise TypeError("concatenate: operands is one Packed, but must be a list of them")
+    given = list(operands)
+    for number, x in enumerate(given):
+        if not isinstance(x, Packed):
+            raise TypeError(
+                f"concatenate: operand {number} is of type {type(x).__name__}, but must be a Packed"
+            )
+    if traced := [x for x in given if isinstance(x, Deferred)]:
+        return cast(Packed, traced[0].__matmill_defer__(concatenate, given))
+    return cast(Packed, run(_join, (), given)[0])
+
+
+def copy_channels(packed: Packed, wanted: range) -> Packed:
+    return cast(Packed, run(_slice, (wanted,), (packed,))[0])
+
+
+def _join(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:
+    return [packed_joins.concatenate(graph, tensors)]
+
+
+def _slice(graph: Graph, tensors: list[Tensor], wanted: range) -> list[Tensor]:
+    return [packed_joins.channels_of(graph, tensors[0], wanted)]
