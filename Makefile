@@ -11,6 +11,7 @@ test: .venv/has-test
 
 fuzz: .venv/has-core
 	$(BIN)/python tests/fuzz.py
+	$(BIN)/python tests/fuzz_files.py
 
 emulate: .venv/has-test
 	tools/install_emulators

@@ -327,6 +327,21 @@ class Case:
         else:
             check(result, expected)
 
+    def packed_parts(self):
+        format, side = self._pick(None, None, *FORMATS), self._pick("lhs", "rhs")
+        values = self._small((self._length(4) or 1, self._length(70), self._length()), "i1")
+        w = mm.pack(values.astype(self._pick("f4", "bfloat16", "i1", "i2")), format, side=side)
+        w = mm.from_buffer(self._protected(w.with_activations("exact").tobytes()))
+        w = w if side == "rhs" else w.T
+        e, (start, stop) = self.rng.integers(w.shape[0]), self.rng.integers(-1, w.shape[2] + 1, 2)
+        x, values = self._small((self._length(9), w.shape[1]), "f4"), w.unpack()[e]
+        expected = np.concatenate([values[:, start:stop], values], 1)
+        for parts in (_parts, strictly(_parts)):
+            picked, joined, product = parts(x, w, np.array(e), int(start), int(stop))
+            check(picked.unpack(), values)
+            check(joined.unpack(), expected)
+            check_close(product / 100, x.astype(float) @ expected.astype(float) / 100)
+
     def damaged_header(self):
         values = self._small(
             (self._length(70), self._length(70)), self._pick("f4", "bfloat16", "i1")
@@ -374,6 +389,11 @@ def _moves(table, indices, out, axis):
     out[...] = table
     out[where] = table[where] + 1
     return np.concatenate([picked, np.pad(picked, 1)[1:-1, 1:-1]], axis)
+
+
+def _parts(x, w, e, start, stop):
+    joined = mm.concatenate([w[e][:, start:stop], w[e]])
+    return w[e], joined, x @ joined
 
 
 _REDUCTIONS = ["sum", "max", "min", "any", "all", "argmax", "argmin"]

@@ -51,6 +51,20 @@ def hollow(size, keep, end=16 << 20):
     return memory
 
 
+def write_gguf(path, tensors, metadata=(), **options):
+    """Each tensor is a pair of its data and its type."""
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    for key, value in dict(metadata).items():
+        type = gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, type)
+    for name, (data, type) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def ggml_values(data, format):
     with np.errstate(all="ignore"):
         return gguf.dequantize(data, gguf.GGMLQuantizationType[format.upper()])

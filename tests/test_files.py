@@ -1,23 +1,21 @@
-"""`save` and `load`: our own files, plain safetensors and GGUF."""
+"""`save` and `load`: our own files and plain safetensors."""
 
-import contextlib
 import json
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
-from memory import ggml_blocks
 from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
-from support import downloaded, random
+from safetensors.numpy import save_file
+from support import assert_same_bits, random
 
 import matmill as mm
-from matmill.cli.main import main
 from matmill.formats.catalog import FORMATS
+from matmill.formats.interchange import GGML
+from matmill.weights.files import container
 
-Type = gguf.GGMLQuantizationType
 VERSION_1 = Path(__file__).parent / "data" / "version1.safetensors"
+LATER_FORMATS = VERSION_1.with_name("version1-later-formats.safetensors")
 
 
 def sample_tensors():
@@ -41,6 +39,14 @@ def sample_tensors():
     }
 
 
+def later_formats():
+    """What `LATER_FORMATS` holds. It must never be saved again either."""
+    blocks = (np.arange(3 * 136) * 37 % 59).astype("u1").reshape(3, 136)
+    blocks[:, 0] = 120, 127, 130  # The exponents of mxfp4.
+    names = "q2_k q3_k iq4_nl iq4_xs mxfp4 tq2_0".split()
+    return {name: mm.from_blocks(blocks[:, : GGML[name].block_bytes], name) for name in names}
+
+
 def assert_same_tensors(loaded, tensors):
     assert loaded.keys() == tensors.keys()
     for name, tensor in tensors.items():
@@ -56,6 +62,7 @@ def assert_same_tensors(loaded, tensors):
 
 def test_a_file_of_version_1_opens_on_every_target(target):
     assert_same_tensors(mm.load(VERSION_1), sample_tensors())
+    assert_same_tensors(mm.load(LATER_FORMATS), later_formats())
 
 
 def test_saving_and_mapping(target, tmp_path):
@@ -129,64 +136,48 @@ def test_plain_safetensors(tmp_path, rng):
         mm.load(tmp_path / "odd")["w"]
 
 
-def write_gguf(path, tensors):
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_array("sizes", [1, 2, 3])
-    for name, (data, type) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+@pytest.mark.parametrize("dtype", [x for x in container.TYPES.values() if "float8" in x])
+def test_float8_is_saved_and_loaded(tmp_path, dtype):
+    values = np.arange(256, dtype="u1").view(dtype).reshape(16, 16)
+    mm.save(tmp_path / "w", {"w": values.T})
+    assert_same_bits(mm.load(tmp_path / "w")["w"], values.T)
 
 
-def test_gguf(tmp_path, rng):
-    values = random(rng, (5, 256), "f4")
-    tensors = {t.name: (gguf.quantize(values, t), t) for t in (Type.F32, Type.F16, Type.BF16)}
-    tensors |= {
-        t.name: (ggml_blocks(rng, t.name.lower(), 256, 5), t) for t in (Type.Q4_K, Type.Q6_K)
-    }
-    others = {"norm": (values[0], None), "odd": (np.zeros((5, 84), "u1"), Type.Q2_K)}
-    write_gguf(tmp_path / "w", tensors | others)
-    loaded = mm.load(tmp_path / "w")
-    for name, (data, type) in tensors.items():
-        np.testing.assert_array_equal(loaded[name].unpack("f4"), gguf.dequantize(data, type).T)
-    np.testing.assert_array_equal(loaded["norm"], values[0])
-    assert loaded.metadata == {"general.architecture": "llama", "sizes": [1, 2, 3]}
-    assert "odd" in loaded
-    with pytest.raises(ValueError, match="'odd' has type Q2_K"):
-        loaded["odd"]
+def test_a_file_of_very_many_tensors_opens_here_and_elsewhere(tmp_path):
+    tensors = dict.fromkeys(map("layers.{:040}".format, range(165_000)), np.ones(1, "u1"))
+    mm.save(tmp_path / "w", tensors)
+    assert list(mm.load(tmp_path / "w")) == list(tensors)
+    with safe_open(tmp_path / "w", "numpy") as file:
+        assert len(file.keys()) == len(tensors)
 
 
-def test_a_damaged_gguf_file_is_refused_or_harmless(tmp_path, rng):
-    write_gguf(tmp_path / "w", {"w": (ggml_blocks(rng, "q8_0", 32, 16), Type.Q8_0)})
-    content = (tmp_path / "w").read_bytes()
-    for length in range(4, len(content), 13):
-        (tmp_path / "cut").write_bytes(content[:length])
-        with pytest.raises(ValueError, match="not a whole"):
-            mm.load(tmp_path / "cut")
-    for place in range(4, 160):
-        (tmp_path / str(place)).write_bytes(content[:place] + b"\x7f" + content[place + 1 :])
-        with contextlib.suppress(ValueError):
-            for w in mm.load(tmp_path / str(place)).values():
-                assert w.unpack().shape == w.shape
+def test_a_header_that_others_would_refuse_is_read_but_not_written(tmp_path):
+    """Version 1 wrote such headers for very many tensors."""
+    header = json.dumps({"w": {"dtype": "U8", "shape": [], "data_offsets": [0, 1]}}).encode()
+    size = 100_000_056
+    (tmp_path / "w").write_bytes(size.to_bytes(8, "little") + header.ljust(size) + b"\7")
+    with pytest.raises(ValueError, match="the header has room for"):
+        mm.save(tmp_path / "w", {}, {"note": "x" * size})
+    with pytest.raises(ValueError, match="up to 500000 tensors"):
+        mm.save(tmp_path / "w", dict.fromkeys(map(str, range(500_001))))
+    assert mm.load(tmp_path / "w")["w"] == 7
 
 
-def test_real_weights_through_gguf_and_the_command(tmp_path, rng):
-    model = load_file(downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors"))
-    layer = {
-        name: w.astype("f4") for name, w in model.items() if ".layers.3." in name and w.ndim == 2
-    }
-    types = dict(
-        zip(layer, [Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, *[Type.Q8_0] * 3], strict=True)
-    )
-    tensors = {name: (gguf.quantize(layer[name], type), type) for name, type in types.items()}
-    write_gguf(tmp_path / "model.gguf", tensors)
-    main(["pack", str(tmp_path / "model.gguf"), str(tmp_path / "packed"), "--format", "q8_0"])
-    imported, converted = mm.load(tmp_path / "model.gguf"), mm.load(tmp_path / "packed")
-    for name, (data, type) in tensors.items():
-        values = gguf.dequantize(data, type).T
-        np.testing.assert_array_equal(imported[name].unpack(), values)
-        x = random(rng, (9, len(values)), "f4")
-        for w in (imported[name], converted[name]):
-            assert np.linalg.norm(x @ w - x @ values) < 0.015 * np.linalg.norm(x @ values)
+@pytest.mark.parametrize(
+    ("message", "header"),
+    [
+        ("no JSON object", []),
+        ("not all strings", {"__metadata__": {"count": 1}}),
+        ("entry of tensor 'w'", {"w": {"dtype": "U8", "shape": [-4], "data_offsets": [0, 4]}}),
+        ("entry of tensor 'w'", {"w": {"dtype": "U8", "shape": [4]}}),
+        ("does not fit its bytes", {"w": {"dtype": "F16", "shape": [4], "data_offsets": [0, 4]}}),
+        ("ends before tensor 'w'", {"w": {"dtype": "U8", "shape": [5], "data_offsets": [0, 5]}}),
+        ("leave gaps", {"w": {"dtype": "U8", "shape": [3], "data_offsets": [1, 4]}}),
+        ("overlap", {x: {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]} for x in "ab"}),
+    ],
+)
+def test_a_damaged_header_names_its_fault(tmp_path, message, header):
+    text = json.dumps(header).encode()
+    (tmp_path / "w").write_bytes(len(text).to_bytes(8, "little") + text + bytes(4))
+    with pytest.raises(ValueError, match=message):
+        mm.load(tmp_path / "w")

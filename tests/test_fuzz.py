@@ -1,6 +1,11 @@
-"""A short form of the fuzzer."""
+"""A short form of the fuzzers."""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import fuzz
+import pytest
 from support import needs_posix
 
 from matmill.targets import selection
@@ -9,3 +14,9 @@ from matmill.targets import selection
 @needs_posix
 def test_a_few_cases_of_every_operation(target):
     fuzz.run(seed=selection.TARGETS.index(target), first=0, count=90)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
+def test_a_few_damaged_files():
+    script = Path(__file__).with_name("fuzz_files.py")
+    subprocess.run([sys.executable, script, "--cases", "3000"], check=True)

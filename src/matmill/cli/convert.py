@@ -1,8 +1,9 @@
-"""`matmill pack`: a file of weights in, a file of packed weights out."""
+"""`matmill pack`: a model's weights in, a file of packed weights out."""
 
 import json
-from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,70 +12,129 @@ from rich.console import Console
 from rich.filesize import decimal
 
 import matmill as mm
-from matmill.cli.display import is_matrix, printable, relative_error, table_of, with_progress
+from matmill.cli.choice import Choice, matches
+from matmill.cli.display import printable, relative_error, table_of, with_progress
+from matmill.formats.elements import is_real
+from matmill.weights.files.checkpoints import Checkpoint, Reader
+from matmill.weights.files.container import Member
+from matmill.weights.files.mapping import Weights
 from matmill.weights.files.native import save_each
+from matmill.weights.files.shards import numbered_like
 
 #: The error is measured on this many output channels, evenly spread.
 _CHECKED_CHANNELS = 512
+_FLOAT8 = "float8, which is packed only as a matrix of E4M3 or E5M2 with its scales"
 
 
-class Choice(NamedTuple):
-    """Which tensors to pack, and how."""
+class _Task(NamedTuple):
+    """A tensor of the new file."""
 
-    format: str
-    activations: str | None
-    include: Sequence[str]
-    exclude: Sequence[str]
-    #: Whether plain matrices are stored (n, k), as PyTorch's Linear has them, or else (k, n).
-    transposed: bool
-
-    def covers(self, name: str) -> bool:
-        def matches(patterns: Sequence[str]) -> bool:
-            return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
-
-        return matches(self.include or ["*"]) and not matches(self.exclude)
+    #: The stored tensors that it is made of.
+    members: list[str]
+    #: Why it is copied, if that is known before it is read.
+    reason: str | None = None
+    #: For a quantized layer.
+    read: Reader | None = None
 
 
 def convert(console: Console, source: Path, destination: Path, choice: Choice) -> None:
     tensors = mm.load(source)
-    table = table_of(["tensor", "k x n"], ["before", "after", "error"])
+    tasks = _tasks(tensors, choice)
+    table = table_of(["tensor", "k x n", "format"], ["before", "after", "error"])
+    left: dict[str, list[str]] = defaultdict(list)
 
     def items() -> Iterator[tuple[str, Any]]:
-        for name in with_progress(console, list(tensors), "Packing"):
-            tensor = tensors[name]
-            if choice.covers(name) and is_matrix(tensor):
-                try:
-                    packed, error = _packed(tensor, choice)
-                except ValueError as cause:
-                    raise ValueError(f"tensor {name!r}: {cause}") from None
-                sizes = decimal(tensor.nbytes), decimal(packed.nbytes)
-                shape = " x ".join(map(str, packed.shape))
-                table.add_row(printable(name), shape, *sizes, f"{error:.1e}")
-                tensor = packed
-            yield name, tensor
+        for name, task in with_progress(console, list(tasks.items()), "Packing"):
+            stored = list(map(tensors.stored, task.members))
+            if reason := None if task.read else task.reason or _why_unsuitable(stored[0]):
+                left[reason].append(name)
+                yield name, stored[0]
+                continue
+            with _naming(name):
+                tensor = task.read() if task.read else stored[0]
+                packed, error = _packed(tensor, _format(name, task, tensor, choice), choice)
+            labels = " x ".join(map(str, packed.shape)), packed.format or packed.dtype.name
+            sizes = decimal(sum(x.nbytes for x in stored)), decimal(packed.nbytes)
+            table.add_row(printable(name), *labels, *sizes, f"{error:.1e}")
+            yield name, packed
         if not table.row_count:
             raise ValueError(f"no matrix of floats in {source} is chosen, so nothing was written")
 
     metadata = {k: v if isinstance(v, str) else json.dumps(v) for k, v in tensors.metadata.items()}
-    before = decimal(source.stat().st_size)
-    save_each(destination, tensors.keys(), items(), metadata)
+    before = decimal(sum(file.stat().st_size for file in tensors.files))
+    save_each(destination, tasks.keys(), items(), metadata)
     console.print(table)
+    for reason, names in left.items():
+        console.print(f"Left unpacked, {reason}:", *map(printable, names), sep="\n  ", end="\n\n")
+    if len(shards := numbered_like(source)) > len(tensors.files):
+        console.print(f"This is one of {len(shards)} shards. To pack all, name their folder.")
     console.print(
-        f"Packed {table.row_count} of {len(tensors)} tensors as {choice.format}: "
+        f"Packed {table.row_count} of {len(tasks)} tensors: "
         f"{before} became {decimal(destination.stat().st_size)} in {printable(str(destination))}."
     )
 
 
-def _packed(tensor: Any, choice: Choice) -> tuple[mm.Packed, float]:
-    """The matrix in the chosen format, and the relative error of its values."""
+def _tasks(tensors: Weights, choice: Choice) -> dict[str, _Task]:
+    """By their names. What must be refused is refused here, before the work."""
+    tasks = {name: _Task([name], choice.why_not([name])) for name in tensors}
+    for name, members, prepare in Checkpoint(tensors, int(not choice.transposed)).layers():
+        reason = choice.why_not([name, members[0]])
+        if reason or not prepare:
+            tasks |= {member: _Task([member], reason or _FLOAT8) for member in members}
+            continue
+        with _naming(name):
+            if name in tensors and name not in members:
+                raise ValueError(f"it is stored, and so is {members[0]!r}")
+            task = _Task(members, read=prepare())
+        for member in members:
+            tasks.pop(member, None)
+        tasks[name] = task
+    names = [*tasks, *tensors]
+    for pattern, _ in choice.formats:
+        if pattern is not None and not matches(names, pattern):
+            raise ValueError(f"the pattern {pattern!r} of --format matches no tensor")
+    return tasks
+
+
+def _why_unsuitable(tensor: Any) -> str | None:
+    if isinstance(tensor, Member):
+        return f"of type {tensor.type}"
+    if tensor.ndim < 2 or min(tensor.shape[-2:]) < 2 or not all(tensor.shape):
+        return "not a matrix"
+    if not is_real(tensor.dtype):
+        return _FLOAT8 if tensor.dtype.name.startswith("float8") else f"of type {tensor.dtype}"
+    if tensor.ndim > 2 and not isinstance(tensor, mm.Packed):
+        return "more than two axes, of which the file does not say which is k"
+    return None
+
+
+def _format(name: str, task: _Task, tensor: Any, choice: Choice) -> str | None:
+    """None keeps the values. Those of GPTQ and AWQ yield only to a pattern."""
+    is_imported = task.read and isinstance(tensor, mm.Packed)
+    default = None if is_imported else choice.default_format
+    return choice.format_by_pattern([name, task.members[0]]) or default
+
+
+def _packed(tensor: Any, format: str | None, choice: Choice) -> tuple[mm.Packed, float]:
+    """The matrices in that format, and the relative error of the first one's values."""
     side = "rhs"
     if not isinstance(tensor, mm.Packed):
         values = tensor.T if choice.transposed else tensor
-    elif tensor.format == choice.format:
+    elif format in (None, tensor.format):
         return tensor.with_activations(choice.activations or tensor.activations), 0.0
     else:
         values, side = tensor.unpack(), tensor.side
-    packed = mm.pack(values, choice.format, side=side, activations=choice.activations)
-    lines = values.T if side == "rhs" else values
+    packed = mm.pack(values, format, side=side, activations=choice.activations)
+    first = (0,) * (values.ndim - 2)
+    lines = values[first].T if side == "rhs" else values[first]
     checked = np.arange(0, len(lines), 1 + len(lines) // _CHECKED_CHANNELS)
-    return packed, relative_error(packed.channels(checked), lines[checked].astype(np.float64))
+    exact = lines[checked].astype(np.float64)
+    return packed, relative_error(packed[first].channels(checked), exact)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as cause:
+        raise ValueError(f"tensor {name!r}: {cause}") from None

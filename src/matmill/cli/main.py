@@ -8,6 +8,7 @@ from rich.console import Console
 
 import matmill
 from matmill.cli import bench, compare, convert, info
+from matmill.cli.choice import Choice, format_rule
 from matmill.cli.display import printable
 from matmill.formats.catalog import ACTIVATIONS, FORMATS
 
@@ -21,9 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             info.show(console)
         elif given.command == "pack":
             patterns = given.include, given.exclude
-            choice = convert.Choice(
-                given.format, given.activations, *patterns, given.layout == "nk"
-            )
+            choice = Choice(given.format, given.activations, *patterns, given.layout == "nk")
             convert.convert(console, given.source, given.destination, choice)
         elif given.weights:
             compare.compare_formats(console, given.weights, given.rows)
@@ -42,13 +41,26 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help="show the CPU, the target, the threads and the kernel cache")
 
     add = commands.add_parser("bench", help="time checked products against NumPy").add_argument
-    add("weights", nargs="?", type=Path, help="a safetensors or GGUF file: time its matrices")
+    add("weights", nargs="?", type=Path, help="a model, as for pack: time its matrices")
     add("--rows", type=int, default=16, help="rows to multiply the weights by (default: 16)")
 
-    add = commands.add_parser("pack", help="pack the matrices of a file of weights").add_argument
-    add("source", metavar="IN", type=Path, help="a safetensors or GGUF file")
+    add = commands.add_parser("pack", help="pack the matrices of a model").add_argument
+    add(
+        "source",
+        metavar="IN",
+        type=Path,
+        help="a safetensors file or index, a GGUF file or shard, or a folder",
+    )
     add("destination", metavar="OUT", type=Path, help="the file to write, for matmill.load")
-    add("--format", required=True, choices=FORMATS, type=str.lower)
+    add(
+        "--format",
+        action="append",
+        default=[],
+        type=format_rule,
+        metavar="[PATTERN=]FORMAT",
+        help=f"one of {', '.join(FORMATS)}; may be repeated with patterns, such as '*embed*=q8_0'. "
+        "Without one, a matrix keeps its values",
+    )
     add("--activations", choices=ACTIVATIONS, help="how far inputs may be narrowed")
     for option, meaning in (("--include", "pack only"), ("--exclude", "copy as they are")):
         text = f"{meaning} the tensors whose names match, such as '*.mlp.*'; may be repeated"

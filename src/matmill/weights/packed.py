@@ -32,12 +32,14 @@ class Packed(Wrapper):
     Multiply by it with `@`, `np.matmul` or `matmill.matmul`.
     """
 
-    __slots__ = ("__weakref__", "_header")
+    __slots__ = ("__weakref__", "_entries", "_header")
 
     def __init__(self, buffer: Array, header: Header) -> None:
         self._bytes = buffer.view()
         self._bytes.flags.writeable = False
         self._header = header
+        #: The matrices of a stack that have been asked for. Finding one takes as long as a product.
+        self._entries: dict[int, Packed] = {}
         self._key = sys.intern(repr(header))
 
     @property
@@ -100,8 +102,15 @@ class Packed(Wrapper):
 
         On the left those are `w[start:stop]`. Matrices and whole panels share this one's memory.
         """
+        if type(index) is int or issubclass(type(index), np.integer):
+            if index not in self._entries:
+                self._entries[index] = self._part(index)
+            return self._entries[index]
         if (traced := _first_deferred(index)) is not None:
             return cast(Packed, traced.__matmill_defer__(operator.getitem, self, index))
+        return self._part(index)
+
+    def _part(self, index: Any) -> Packed:
         picks, stack, channels = parse_index(self._header, index)
         part = Part(self._header)
         for entry in picks:

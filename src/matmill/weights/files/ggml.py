@@ -1,53 +1,130 @@
-"""GGUF files. Importing this module imports the `gguf` package."""
+"""One GGUF file. The `gguf` package is imported only for the types that have no kernels."""
 
+import math
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
 
-from matmill.formats.elements import BFLOAT16, Array, is_real
+from matmill.formats.elements import Array, is_real
 from matmill.formats.interchange import GGML
+from matmill.layout.axes import Shape
 from matmill.lazy import lazy
+from matmill.weights.files.gguf_header import GgufHeader, Stored
 from matmill.weights.files.mapping import Weights
 from matmill.weights.importers import from_blocks
 from matmill.weights.pack import pack
 from matmill.weights.packed import Packed
 
+#: NumPy's names for the types of plain numbers.
+_PLAIN = {
+    **{0: "float32", 1: "float16", 28: "float64", 30: "bfloat16"},
+    **{24: "int8", 25: "int16", 26: "int32", 27: "int64"},
+}
+_IN_BLOCKS = {kind.type_number: kind for kind in GGML.values()}
+#: Weights that are decoded in one lot, few enough for the temporaries to stay in cache.
+_DECODED_AT_ONCE = 1 << 16
+#: A matrix's k must be a multiple of this for ggml to quantize it.
+_SHORTEST_BLOCK = 32
 
-class _Reader(gguf.GGUFReader):
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
-        # The package reads on past the end, for as long as a damaged count tells it to.
-        if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
-            raise ValueError("it ends too early")
-        return super()._get(offset, dtype, count, override_order)
+
+class Split(NamedTuple):
+    """A file's place among the shards of a model. A whole file counts 0 or 1 `files`."""
+
+    number: int
+    files: int
+    tensors: int
+
+
+class _Type(NamedTuple):
+    name: str
+    #: Of a block.
+    weights: int
+    size: int
 
 
 class Gguf(Weights):
-    def __init__(self, path: Path, activations: str | None) -> None:
+    def __init__(self, path: Path, memory: Array, activations: str | None) -> None:
+        self._memory = memory
         try:
-            with np.errstate(over="raise"):
-                self._reader = _Reader(path)
-        except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
+            self._header = header = GgufHeader(memory)
+            for name, tensor in header.tensors.items():
+                if type := _type_of(tensor):
+                    self._bytes(name, type)
+            keys = ("split.no", "split.count", "split.tensors.count")
+            self.split = Split(*(header.integer(key, 0) for key in keys))
+        except ValueError as error:
             raise ValueError(f"{path} is not a whole GGUF file: {error}") from None
-        if self._reader.byte_order != "I":
-            raise ValueError(f"{path} is a GGUF file for the other byte order")
-        self._tensors = {tensor.name: tensor for tensor in self._reader.tensors}
-        super().__init__(path, self._tensors, activations)
+        super().__init__(path, header.tensors, activations)
 
     @lazy
     def metadata(self) -> dict[str, Any]:
-        fields = self._reader.fields.items()
-        return {key: field.contents() for key, field in fields if not key.startswith("GGUF.")}
+        return self._header.metadata()
 
     def _make(self, name: str) -> Array | Packed:
-        tensor = self._tensors[name]
-        data, type = np.asarray(tensor.data), tensor.tensor_type.name
-        if type.lower() in GGML:
-            packed = from_blocks(np.atleast_2d(data), type.lower())
-            return packed if data.ndim > 1 else packed.channels(0)
-        if type == "BF16":
-            data = data.view(BFLOAT16)
-        elif data.dtype == np.uint8:
-            raise self._unsupported(name, type)
-        return pack(data.T) if data.ndim == 2 and is_real(data.dtype) else data
+        number, shape, _ = tensor = self._header.tensors[name]
+        if not (type := _type_of(tensor)):
+            raise self._unsupported(name, str(number))
+        rows = self._bytes(name, type)
+        are_matrices = _are_matrices(name, shape, is_quantized=number not in _PLAIN)
+        if number in _IN_BLOCKS:
+            packed = from_blocks(np.atleast_2d(rows), _IN_BLOCKS[number].name)
+            return packed if are_matrices else packed.unpack().mT.reshape(shape)
+        if number in _PLAIN:
+            values = rows.view(_PLAIN[number]).reshape(shape)
+            return pack(values.mT) if are_matrices and is_real(values.dtype) else values
+        values = self._decoded(name, type, rows, np.float16 if are_matrices else np.float32)
+        return pack(values.mT, "f16") if are_matrices else values
+
+    def _bytes(self, name: str, type: _Type) -> Array:
+        """Those of each row."""
+        _, shape, offset = self._header.tensors[name]
+        blocks, rest = divmod(shape[-1] if shape else 1, type.weights)
+        if rest:
+            raise ValueError(f"tensor {name!r} of shape {shape} is not whole {type.name} blocks")
+        size = math.prod(shape[:-1]) * blocks * type.size
+        if size and offset + size > self._memory.size:
+            raise ValueError(f"it ends before tensor {name!r} does")
+        return self._memory[offset : offset + size].reshape(*shape[:-1], blocks * type.size)
+
+    def _decoded(self, name: str, type: _Type, rows: Array, dtype: type[np.floating]) -> Array:
+        import gguf
+
+        blocks, at_once = rows.reshape(-1, type.size), _DECODED_AT_ONCE // type.weights
+        values = np.empty((len(blocks), type.weights), dtype)
+        try:
+            for first in range(0, len(blocks), at_once):
+                some = slice(first, first + at_once)
+                with np.errstate(all="ignore"):
+                    exact = gguf.dequantize(blocks[some], gguf.GGMLQuantizationType[type.name])
+                with np.errstate(all="ignore", over="raise"):
+                    values[some] = exact
+        except NotImplementedError:
+            raise self._unsupported(name, type.name) from None
+        except FloatingPointError:
+            raise ValueError(f"{self.path}: tensor {name!r} is too large for float16") from None
+        return values.reshape(self._header.tensors[name].shape)
+
+
+def _type_of(tensor: Stored) -> _Type | None:
+    if name := _PLAIN.get(tensor.type):
+        return _Type(name, 1, np.dtype(name).itemsize)
+    if kind := _IN_BLOCKS.get(tensor.type):
+        return _Type(kind.name, kind.blocks.step_depth, kind.block_bytes)
+    import gguf
+
+    sizes = {int(type): _Type(type.name, *pair) for type, pair in gguf.GGML_QUANT_SIZES.items()}
+    return sizes.get(tensor.type)
+
+
+def _are_matrices(name: str, shape: Shape, is_quantized: bool) -> bool:
+    """A file does not say which tensors are stacks of matrices, but names and shapes tell."""
+    if len(shape) < 3:
+        return len(shape) == 2
+    if re.search("exps|expert", name):
+        return True
+    if re.search("conv|patch", name):
+        return False
+    is_square_kernel = len(shape) > 3 and shape[-1] == shape[-2]
+    return is_quantized or not (shape[-1] % _SHORTEST_BLOCK or 1 in shape or is_square_kernel)

@@ -1,29 +1,80 @@
-"""Opening a file of weights, whichever kind it is."""
+"""Opening a model's weights, however they were downloaded."""
 
 import os
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from matmill.arguments import check_choice
 from matmill.formats.catalog import ACTIVATIONS
+from matmill.weights.files import gguf_header, shards
+from matmill.weights.files.ggml import Gguf
 from matmill.weights.files.mapping import Weights
 from matmill.weights.files.native import Safetensors
 
+#: What a folder is searched for, in turn. The first that matches must match just one model.
+_IN_FOLDER = (
+    ("model.safetensors",),
+    ("model.safetensors.index.json",),
+    ("*.safetensors.index.json",),
+    ("*.safetensors", "*.gguf"),
+    ("*.packed",),
+)
+_LFS_POINTER = b"version https://git-lfs"
+
 
 def load(path: str | os.PathLike[str], *, activations: str | None = None) -> Weights:
-    """A lazy mapping of a file's tensors, with its `.metadata`.
+    """A lazy mapping of a model's tensors, with its `.metadata`.
 
-    Files from `save` and plain safetensors are mapped without a copy. The matrices of a GGUF file
+    `path` is a file from `save`, a safetensors file or index, a GGUF file or any of its shards, or
+    a folder with one of those. Safetensors are mapped without a copy. The matrices of a GGUF file
     are repacked on access, as (k, n) `Packed`. `activations` applies to every `Packed`.
     """
     check_choice("load", "activations", activations, (None, *ACTIVATIONS))
-    path = Path(path)
+    path, open_file = Path(path), partial(_open_file, activations=activations)
+    if path.is_dir():
+        folder, path = path, _model_in(path)
+        if path.suffix == ".safetensors" and (paths := shards.numbered_like(path))[1:]:
+            return shards.Sharded(folder, shards.open_all(folder, paths, open_file))
+    if _is_index(path):
+        return shards.from_index(path, open_file)
+    weights = open_file(path)
+    if isinstance(weights, Gguf) and weights.split.files > 1:
+        return shards.from_split(weights, open_file)
+    return weights
+
+
+def _model_in(folder: Path) -> Path:
+    """Its file, or one of its shards."""
+    files = sorted(x for x in folder.iterdir() if not (x.name.startswith(".") or x.is_dir()))
+    for patterns in _IN_FOLDER:
+        found = [x for x in files if any(fnmatchcase(x.name.lower(), p) for p in patterns)]
+        models = list({shards.without_number(x): x for x in found}.values())
+        if len(models) > 1:
+            names = shards.some_of([x.name for x in models])
+            raise ValueError(f"{folder} holds several models, so name one of them: {names}")
+        if models:
+            return models[0]
+    raise ValueError(f"{folder} holds no safetensors or GGUF file")
+
+
+def _is_index(path: Path) -> bool:
+    """By its name, unless it starts as a safetensors file does, with the high bytes of a length."""
+    if ".json" not in path.name.lower() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(8)
+    return start[4:] != bytes(4) and not start.startswith(gguf_header.MAGIC)
+
+
+def _open_file(path: Path, activations: str | None) -> Weights:
     if path.stat().st_size < 8 or not path.is_file():
         raise ValueError(f"{path} is not a whole safetensors or GGUF file: it is empty or no file")
     memory = np.asarray(np.memmap(path, np.uint8, "r"))
-    if memory[:4].tobytes() == b"GGUF":
-        from matmill.weights.files.ggml import Gguf
-
-        return Gguf(path, activations)
-    return Safetensors(path, memory, activations)
+    start = memory[: len(_LFS_POINTER)].tobytes()
+    if start == _LFS_POINTER:
+        raise ValueError(f"{path} is only a Git LFS pointer: run 'git lfs pull' to get the weights")
+    kind = Gguf if start.startswith(gguf_header.MAGIC) else Safetensors
+    return kind(path, memory, activations)

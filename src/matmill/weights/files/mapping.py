@@ -1,5 +1,6 @@
-"""What `load` returns."""
+"""What `load` returns, and the JSON files that come with a model."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -8,6 +9,9 @@ from weakref import WeakValueDictionary
 
 from matmill.formats.elements import Array
 from matmill.weights.packed import Packed
+
+#: The index of the largest models takes a tenth of this.
+_LARGEST_JSON = 256 << 20
 
 
 class Weights(Mapping[str, Any]):
@@ -20,6 +24,14 @@ class Weights(Mapping[str, Any]):
     @property
     @abstractmethod
     def metadata(self) -> dict[str, Any]: ...
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path]
+
+    def stored(self, name: str) -> Any:
+        """A tensor, or else its bytes, if its type is not supported but `save` can copy it."""
+        return self[name]
 
     @abstractmethod
     def _make(self, name: str) -> Array | Packed: ...
@@ -46,3 +58,16 @@ class Weights(Mapping[str, Any]):
 
     def _unsupported(self, name: str, type: str) -> ValueError:
         return ValueError(f"{self.path}: tensor {name!r} has type {type}, which is not supported")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """In UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    if path.stat().st_size > _LARGEST_JSON:
+        raise ValueError(f"{path} is larger than {_LARGEST_JSON >> 20} MB")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON in Unicode: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, in braces")
+    return content

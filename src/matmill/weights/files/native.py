@@ -36,6 +36,8 @@ def save_each(
     path: Path, names: Collection[str], items: Iterable[tuple[str, Any]], metadata: dict[str, str]
 ) -> None:
     """`save` for tensors that are made one at a time. No `Packed` is held after it is written."""
+    if len(names) > container.MOST_TENSORS:
+        raise ValueError(f"save: a file holds up to {container.MOST_TENSORS} tensors")
     for text in (*names, *metadata, *metadata.values()):
         if not isinstance(text, str):
             raise TypeError(f"save: names and metadata must be strings, not {text!r}")
@@ -43,11 +45,13 @@ def save_each(
     if container.METADATA in names or any(key.startswith(_PREFIX) for key in metadata):
         raise ValueError(f"save: {container.METADATA!r} and keys like '{_PREFIX}*' are reserved")
     with container.replacing(path) as file:
-        writer, layouts, plain = container.Writer(file, names, metadata), {}, {}
+        writer, layouts, plain, raw = container.Writer(file, names, metadata), {}, {}, {}
         for name, tensor in items:
             if isinstance(tensor, Packed):
                 writer.add(name, (tensor.nbytes,), *serialized(tensor._header, tensor._bytes))
                 layouts[name] = _layout(tensor)
+            elif isinstance(tensor, container.Member):
+                raw[name] = tensor
             elif container.can_hold(array := as_array(tensor)):
                 plain[name] = array
             else:
@@ -55,6 +59,8 @@ def save_each(
         # The format allows no gaps, so it is this order that keeps every tensor aligned.
         for name, array in sorted(plain.items(), key=lambda item: -item[1].itemsize):
             writer.add(name, array.shape, array)
+        for name, (type, shape, memory) in raw.items():
+            writer.add(name, shape, memory, type=type)
         writer.finish({**metadata, _VERSION_KEY: VERSION, _PACKED_KEY: json.dumps(layouts)})
 
 
@@ -75,6 +81,9 @@ class Safetensors(Weights):
     @property
     def metadata(self) -> dict[str, Any]:
         return self._metadata
+
+    def stored(self, name: str) -> Any:
+        return self[name] if self._entries[name].type in container.TYPES else self._entries[name]
 
     def _make(self, name: str) -> Array | Packed:
         if name in self._packed:

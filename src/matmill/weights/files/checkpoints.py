@@ -1,0 +1,104 @@
+"""Quantized checkpoints, in which several stored tensors make one matrix: fp8, GPTQ and AWQ."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from matmill.formats.elements import Array, is_real
+from matmill.lazy import lazy
+from matmill.weights.files import float8, packed_words
+from matmill.weights.files.mapping import Weights, read_json
+from matmill.weights.packed import Packed
+
+#: The last parts of names, in the schemes that are in use: those of codes, and of what else it
+#: takes to read them. The scales of activations are not among those.
+_CODES = re.compile(r"weight|_blocks$|^W_q$")
+_COMPANIONS = re.compile(r"scale|zero|g_idx|absmax|SCB|biases")
+_OF_ACTIVATIONS = re.compile(r"input|output|activation|_act$|^[qkv]+_scale$")
+_FLOAT8_SCALES = re.compile(r"(weight_scale|_scale_inv)$")
+
+Reader: TypeAlias = Callable[[], Array | Packed]
+
+
+class Layer(NamedTuple):
+    """Stored tensors that belong together, the codes first."""
+
+    #: That of their matrix.
+    name: str
+    members: list[str]
+    #: Checks them, and raises ValueError for a variant that is not handled.
+    #: None for float8 that can only be copied.
+    prepare: Callable[[], Reader] | None
+
+
+class Checkpoint:
+    def __init__(self, tensors: Weights, channel_axis: int) -> None:
+        """A plain matrix has its output channels along `channel_axis`."""
+        self._tensors, self._channel_axis = tensors, channel_axis
+        self._companions = defaultdict(list)
+        for name in filter(_is_companion, tensors):
+            self._companions[name.rpartition(".")[0]].append(name)
+
+    def layers(self) -> Iterator[Layer]:
+        """A tensor may be in several, of which the last counts."""
+        for name in filter(_FLOAT8_SCALES.search, self._tensors):  # Their codes may be elsewhere.
+            yield Layer(name, [name], None)
+        for name in self._tensors:
+            if not _is_companion(name) and (layer := self._layer(name)):
+                yield layer
+
+    def _layer(self, name: str) -> Layer | None:
+        module, dot, leaf = name.rpartition(".")
+        members = [name, *self._companions[module], *self._companions[name]]
+        if leaf == "qweight":
+            return Layer(f"{module}{dot}weight", members, partial(self._words, members))
+        if not members[1:]:
+            return None
+        codes = self._tensors.stored(name)
+        if not isinstance(codes, np.ndarray) or codes.ndim < 2 or is_real(codes.dtype):
+            return None
+        if codes.dtype.name.startswith("float8"):
+            own = [x for x in members if x.startswith(f"{name}_")]
+            members = members if leaf == "weight" else [name, *own]
+            is_read = members[1:] and codes.ndim == 2 and codes.dtype.name in float8.TYPES
+            return Layer(name, members, partial(self._float8, members) if is_read else None)
+        return Layer(name, members, partial(self._refuse, members)) if _CODES.search(leaf) else None
+
+    def _words(self, members: list[str]) -> Reader:
+        parts = {_leaf(name): self._tensors[name] for name in members}
+        return packed_words.prepare(parts, self._settings)
+
+    def _float8(self, members: list[str]) -> Reader:
+        codes, scales, *others = (self._tensors[name] for name in members)
+        if others or not float8.SCALES.search(_leaf(members[1])):
+            self._refuse(members)
+        block = self._settings.get("weight_block_size")
+        return float8.prepare(codes, scales, block, self._channel_axis)
+
+    def _refuse(self, members: list[str]) -> NoReturn:
+        method, leaves = self._settings.get("quant_method"), ", ".join(map(_leaf, members))
+        scheme = f"the scheme {method!r}" if method else "the scheme"
+        raise ValueError(f"{scheme} of its {leaves} is none of fp8, GPTQ and AWQ")
+
+    @lazy
+    def _settings(self) -> dict[str, Any]:
+        """What the quantizer noted in the files beside the weights."""
+        path, settings = self._tensors.path, dict[str, Any]()
+        for name in ("quant_config.json", "quantize_config.json", "config.json"):
+            if (file := (path if path.is_dir() else path.parent) / name).is_file():
+                content = read_json(file)
+                found = content.get("quantization_config") if name == "config.json" else content
+                settings |= found if isinstance(found, dict) else {}
+        return settings
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _is_companion(name: str) -> bool:
+    return bool(_COMPANIONS.search(_leaf(name))) and not _OF_ACTIVATIONS.search(_leaf(name))

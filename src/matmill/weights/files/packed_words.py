@@ -1,0 +1,99 @@
+"""The layers of GPTQ and AWQ: codes and zero points that share int32 words, and scales by groups.
+
+GPTQ packs its codes along k, and AWQ along n. Both pack their zero points along n.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from matmill.formats.elements import Array, is_real
+from matmill.layout.axes import ceil_div
+from matmill.weights.importers import from_quantized
+from matmill.weights.packed import Packed
+
+_NEEDED = ("qweight", "qzeros", "scales")
+#: The variants that are handled. Only "gptq_v2" stores GPTQ's zero points as they are.
+_VARIANTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
+#: Of eight neighbouring columns, AWQ has the even ones in a word's lower half.
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+
+
+def prepare(parts: Mapping[str, Any], settings: Mapping[str, Any]) -> Callable[[], Packed]:
+    """What imports a layer's tensors, which go by the last parts of their names."""
+    method, variant = _named_in(settings)
+    _check_parts(parts)
+    words, zeros, scales = (parts[name] for name in _NEEDED)
+    (groups, n), shapes = scales.shape, ", ".join(f"{x} {parts[x].shape}" for x in _NEEDED)
+    bits, rest = divmod(32 * zeros.shape[1], n)
+    found = "gptq" if words.shape[1] == n else "awq" if words.shape[1] == zeros.shape[1] else None
+    if rest or len(zeros) != groups or not found or method not in (None, found):
+        raise ValueError(f"its shapes do not fit {method or 'GPTQ or AWQ'}: {shapes}")
+    if bits not in ((4, 8) if found == "gptq" else (4,)):
+        raise ValueError(f"{found.upper()} with {bits} bits is not supported")
+    k = len(words) * (32 // bits if found == "gptq" else 1)
+    size = _group_size(k, groups, parts.get("g_idx"), settings)
+
+    def read() -> Packed:
+        if found == "awq":
+            codes, points = (_unpacked(x, bits, _AWQ_PLACES) for x in (words, zeros))
+        else:
+            places = range(32 // bits)
+            codes, points = _unpacked(words.T, bits, places).T, _unpacked(zeros, bits, places)
+            if variant != "gptq_v2":  # So a zero point of 0 is stored as the largest code.
+                points = (points + np.uint8(1)) & (1 << bits) - 1
+        return from_quantized(codes, scales, points, bits=bits, group_size=size)
+
+    return read
+
+
+def _named_in(settings: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    """The method and its variant, if the settings name them."""
+    method = str(settings.get("quant_method") or "").lower() or None
+    if method and method not in _VARIANTS:
+        raise ValueError(f"the scheme {method!r} is none of fp8, GPTQ and AWQ")
+    named = [settings.get(key) for key in ("checkpoint_format", "format", "version")]
+    variants = ["marlin"] if settings.get("is_marlin_format") else [x for x in named if x]
+    variant = str(variants[0]).lower() if variants else None
+    handled = _VARIANTS[method] if method else sum(_VARIANTS.values(), ())
+    if variant and variant not in handled:
+        raise ValueError(f"the variant {variant!r} of {method or 'its scheme'} is not supported")
+    return method, variant
+
+
+def _check_parts(parts: Mapping[str, Any]) -> None:
+    if missing := [name for name in _NEEDED if name not in parts]:
+        raise ValueError(f"it lacks the {' and '.join(missing)} that GPTQ and AWQ need")
+    if unknown := parts.keys() - {*_NEEDED, "g_idx"}:
+        raise ValueError(f"a variant with {' and '.join(sorted(unknown))} is not supported")
+    for name in _NEEDED:
+        x = parts[name]
+        fits = is_real(x.dtype) if name == "scales" else x.dtype in (np.int32, np.uint32)
+        if not (fits and isinstance(x, np.ndarray) and x.ndim == 2 and x.size):
+            raise ValueError(f"{name} of {x.dtype} with shape {x.shape} is not supported")
+
+
+def _group_size(k: int, groups: int, order: Array | None, settings: Mapping[str, Any]) -> int:
+    candidates: list[Any]
+    if order is not None:
+        candidates = [max(int(np.count_nonzero(order == 0)), 1)]
+        if not np.array_equal(order, np.arange(k) // candidates[0]):
+            raise ValueError("rows that are reordered by g_idx (desc_act) are not supported")
+    else:  # A layer may differ from the settings. Its own size is beyond doubt if it is usual.
+        own, rest = divmod(k, groups)
+        is_usual = not rest and (groups == 1 or own.bit_count() == 1)
+        candidates = [settings.get("group_size"), settings.get("q_group_size"), is_usual and own]
+    for size in candidates:
+        if type(size) is int and size > 0 and ceil_div(k, size) == groups:
+            return size
+    raise ValueError(f"it takes the group_size of a config.json to fit {groups} groups to {k} rows")
+
+
+def _unpacked(words: Array, bits: int, places: Any) -> Array:
+    """A byte for each code, along the last axis. A word has its i-th code at `places[i]`."""
+    codes = np.empty((*words.shape, len(places)), np.uint8)
+    words = np.ascontiguousarray(words).view(np.uint32)
+    for number, place in enumerate(places):
+        codes[..., number] = words >> place * bits & (1 << bits) - 1
+    return codes.reshape(len(words), -1)
