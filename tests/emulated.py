@@ -20,6 +20,9 @@ OPERATIONS = [*fuzz.OPERATIONS, _CASE.integer_product, _CASE.scaled_product, _CA
 def weights():
     codes = np.random.default_rng(0).integers(-128, 128, (2, 100, 70), np.int8)
     packed = {dtype: mm.pack(codes[0].astype(dtype)) for dtype in ("i1", "u1", "i2", "bfloat16")}
+    for format in ("q3_k", "iq4_xs"):
+        blocks = memory.ggml_blocks(np.random.default_rng(0), format, 256, 19)
+        packed[format] = mm.from_blocks(blocks, format)
     return packed | {format: mm.pack(codes[1], format) for format in ("int8", "q4_0", "q8_0")}
 
 

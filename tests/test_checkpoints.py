@@ -35,7 +35,7 @@ def in_words(codes, bits, order=None):
     return sum(codes[..., j] << bits * i for i, j in enumerate(order)).view("i4")
 
 
-def quantized(rng, method, bits=4, k=96, size=32, less=1):
+def quantized(rng, method, bits=4, k=96, size=32, less=1, borrows=False):
     """A layer's tensors, and its values."""
     groups = np.arange(k) // size
     codes, points = (rng.integers(0, 1 << bits, (rows, 24)) for rows in (k, groups[-1] + 1))
@@ -45,6 +45,8 @@ def quantized(rng, method, bits=4, k=96, size=32, less=1):
         words, zeros = (in_words(x, bits, [0, 2, 4, 6, 1, 3, 5, 7]) for x in (codes, points))
     else:
         words, zeros = in_words(codes.T, bits).T, in_words((points - less) % (1 << bits), bits)
+    if borrows:
+        zeros = in_words(points, bits) - in_words(np.ones_like(points), bits)
     tensors = {"a.qweight": words, "a.qzeros": zeros, "a.scales": scales, "a.bias": scales[0]}
     if method == "gptq":
         tensors["a.g_idx"] = groups.astype("i4")
@@ -58,6 +60,7 @@ def quantized(rng, method, bits=4, k=96, size=32, less=1):
         ("gptq", {"bits": 8}, {"quant_method": "gptq", "desc_act": True}),
         ("gptq", {"size": 96}, {"quant_method": "gptq", "group_size": -1}),
         ("gptq", {"size": 64, "less": 0}, {"checkpoint_format": "gptq_v2"}),
+        ("gptq", {"borrows": True}, {"meta": {"quantizer": ["gptqmodel:2.0.0"]}}),
         ("awq", {}, None),
         ("awq", {"size": 64}, {"quant_method": "awq", "version": "GEMM", "group_size": 64}),
     ],

@@ -10,7 +10,11 @@ from support import FLOATS, run_python
 
 import matmill as mm
 from matmill import hooks
+from matmill.cpu.kernels.block_import import Import
+from matmill.cpu.kernels.block_stage import Decode, Expand
 from matmill.cpu.schedule import report
+from matmill.formats.interchange import GGML
+from matmill.formats.panels import Panels
 from matmill.jit import compiler, disk_cache
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
@@ -139,6 +143,18 @@ def test_the_inner_loop_keeps_its_vectors_in_registers(any_target, types):
         if re.search(r"\(%rsp\).*mm\d|mm\d.*\(%rsp\)|\sq\d.*\[sp", line)
     ]
     assert spills == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
+@pytest.mark.parametrize("format", ["q2_k", "q3_k", "iq4_xs", "mxfp4"])
+def test_shared_words_and_tables_compile(any_target, format):
+    kind = GGML[format]
+    w = mm.from_blocks(np.zeros((16, kind.block_bytes), "u1"), format)
+    kernels = [Import(any_target, kind), Decode(any_target, kind.blocks)]
+    kernels += [Expand(any_target, kind.blocks, Panels(f32, width)) for width in (1, 16)]
+    kernels += kernels_of(mm.matmul, np.ones((1, w.shape[0]), "f4"), w)
+    for kernel in kernels:
+        assert undefined_symbols(compiler.object_code(kernel)) == [], kernel
 
 
 @pytest.mark.parametrize(("format", "block_bytes"), [("q4_0", 8 * 18), ("q6_k", 210)])

@@ -78,7 +78,9 @@ class GgufHeader:
         return value
 
     def metadata(self) -> dict[str, Any]:
-        return {key: _Cursor(self._memory, at).value(True) for key, at in self._places.items()}
+        return {
+            key: _Cursor(self._memory, at).value(decodes=True) for key, at in self._places.items()
+        }
 
 
 class _Cursor:
@@ -90,7 +92,7 @@ class _Cursor:
         return struct.unpack(f"<{code}", self._take(struct.calcsize(f"<{code}")))[0]
 
     def new_name(self, known: dict[str, Any]) -> str:
-        (name,) = self._strings(1)
+        (name,) = self._strings(1, decodes=True)
         if not name or name in known:
             raise ValueError(f"it has {name[:80]!r} twice" if name else "it has an empty name")
         return name
@@ -122,7 +124,7 @@ class _Cursor:
             content = self._take(count * dtype.itemsize)
             return np.frombuffer(content, dtype).tolist() if decodes else []
         if type == _STRING:
-            return self._strings(count) if decodes else self._pass_strings(count)
+            return self._strings(count, decodes)
         if type != _ARRAY:
             raise ValueError(f"its metadata has a value of type {type}")
         if depth == _DEEPEST:
@@ -132,21 +134,20 @@ class _Cursor:
             for _ in range(count)
         ]
 
-    def _strings(self, count: int) -> list[str]:
-        take, length = self._take, _LENGTH.unpack
-        return [str(take(*length(take(8))), "utf-8", "backslashreplace") for _ in range(count)]
-
-    def _pass_strings(self, count: int) -> list[str]:
-        """Opening a file with a vocabulary spends its time here."""
-        data, at, length = self._data, self.at, _LENGTH.unpack_from
-        self._check_room(8 * count)
+    def _strings(self, count: int, decodes: bool) -> list[str]:
+        """A file with a vocabulary spends its time here, so the end is checked only once."""
+        data, at, length, strings = self._data, self.at, _LENGTH.unpack_from, []
+        self._check_room(_LENGTH.size * count)
         try:
             for _ in range(count):
-                at += 8 + length(data, at)[0]
+                start = at + 8
+                at = start + length(data, at)[0]
+                if decodes and at <= len(data):
+                    strings.append(str(data[start:at], "utf-8", "backslashreplace"))
         except (struct.error, OverflowError):
             at = len(data) + 1
         self._take(at - self.at)
-        return []
+        return strings
 
     def _take(self, size: int) -> memoryview:
         self._check_room(size)

@@ -3,7 +3,7 @@
 GPTQ packs its codes along k, and AWQ along n. Both pack their zero points along n.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,9 +40,11 @@ def prepare(parts: Mapping[str, Any], settings: Mapping[str, Any]) -> Callable[[
             codes, points = (_unpacked(x, bits, _AWQ_PLACES) for x in (words, zeros))
         else:
             places = range(32 // bits)
-            codes, points = _unpacked(words.T, bits, places).T, _unpacked(zeros, bits, places)
-            if variant != "gptq_v2":  # So a zero point of 0 is stored as the largest code.
-                points = (points + np.uint8(1)) & (1 << bits) - 1
+            codes = _unpacked(words.T, bits, places).T
+            if variant == "gptq_v2":
+                points = _unpacked(zeros, bits, places)
+            else:
+                points = _plus_one(zeros, bits, borrows="gptqmodel" in str(settings.get("meta")))
         return from_quantized(codes, scales, points, bits=bits, group_size=size)
 
     return read
@@ -90,7 +92,18 @@ def _group_size(k: int, groups: int, order: Array | None, settings: Mapping[str,
     raise ValueError(f"it takes the group_size of a config.json to fit {groups} groups to {k} rows")
 
 
-def _unpacked(words: Array, bits: int, places: Any) -> Array:
+def _plus_one(zeros: Array, bits: int, borrows: bool) -> Array:
+    """GPTQ's zero points. One of 0 is stored as the largest code.
+
+    GPTQModel subtracts from whole words, so there it also `borrows` from its neighbour.
+    """
+    places, largest = range(32 // bits), (1 << bits) - 1
+    if borrows:
+        return _unpacked(zeros.view(np.uint32) + np.uint32(0xFFFFFFFF // largest), bits, places)
+    return (_unpacked(zeros, bits, places) + np.uint8(1)) & largest
+
+
+def _unpacked(words: Array, bits: int, places: Sequence[int]) -> Array:
     """A byte for each code, along the last axis. A word has its i-th code at `places[i]`."""
     codes = np.empty((*words.shape, len(places)), np.uint8)
     words = np.ascontiguousarray(words).view(np.uint32)
