@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LAYOUTS, laid_out, only_elements_were_written
+from support import LAYOUTS, assert_alike, laid_out, only_elements_were_written, strictly
 
 import matmill as mm
 
@@ -144,3 +144,44 @@ X = np.ones((2, 3))
 def test_errors_name_their_cause(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "subscripts",
+    [
+        *("bik,KN->bin", "ikb,KN->nbi", "KN,k->n", "k,K->", "bik,BKN->bin", "ik,BKN->nib"),
+        *("bik,BKN->i", "...k,KN", "kk,KN->n", "ik,k,KN,n->in", "NM,ik,KN->mi", "ik,KN,jn->ij"),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f4", "i1"])
+@pytest.mark.parametrize("side", ["lhs", "rhs"])
+def test_packed_operands(rng, subscripts, dtype, side):
+    """Capitals stand for a `Packed`, which on the left has its last two axes exchanged."""
+    lengths = dict(zip("bijknm.", (2, 3, 5, 40, 19, 7, 2), strict=True))
+    inputs, arrow, output = subscripts.partition("->")
+    terms, arrays, operands = [], [], []
+    for term in inputs.split(","):
+        labels = term[:-2] + term[:-3:-1] if term.isupper() and side == "lhs" else term
+        terms.append(labels.lower())
+        arrays.append(rng.integers(-20, 20, [lengths[x] for x in terms[-1]]).astype(dtype))
+        operands.append(mm.pack(arrays[-1], side=side) if term.isupper() else arrays[-1])
+    subscripts = ",".join(terms) + arrow + output
+    exact = np.einsum(subscripts, *(x.astype("i8") for x in arrays))
+    expected = exact.astype("f4" if dtype == "f4" else "i4")
+    assert_alike(mm.einsum(subscripts, *operands), expected)
+    assert_alike(strictly(lambda *given: mm.einsum(subscripts, *given))(*operands), expected)
+    out = np.empty(exact.shape, "f8" if dtype == "f4" else "i8")
+    np.testing.assert_array_equal(mm.einsum(subscripts, *operands, out=out), exact)
+
+
+def test_a_packed_operand_is_summed_along_its_k_or_refused(rng):
+    x, w = rng.standard_normal((2, 32, 3), "f4"), mm.pack(rng.standard_normal((32, 32)), "q4_0")
+    assert_alike(mm.tensordot(x, w, (1, 0)), x.mT @ w)
+    assert_alike(
+        strictly(lambda x, w: mm.tensordot(w, x, (0, 1)).T)(x, w), x.transpose(2, 0, 1) @ w
+    )
+    assert_alike(mm.tensordot(x * 1j, w, (1, 0)), x.mT * 1j @ w.unpack())
+    assert_alike(mm.einsum("k,kn", np.ones(1, "f4"), w), np.ones(32, "f4") @ w)
+    for subscripts in ("bni,kn->k", "bki,kn->kn", "bki,kk->i"):
+        with pytest.raises(ValueError, match="must be summed along its k"):
+            mm.einsum(subscripts, x, w)

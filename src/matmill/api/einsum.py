@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill.api.prepared import Report, Request, run
-from matmill.arguments import as_array, as_output, deferrable
-from matmill.formats.elements import BFLOAT16, Array, DType
+from matmill.arguments import as_output, deferrable
+from matmill.formats.elements import BFLOAT16, DType
 from matmill.graph.nodes import Graph, Tensor, Unsupported
-from matmill.lower.contraction import contract, contraction_result
+from matmill.lower.contraction import contraction_result
 from matmill.lower.factors import Spec
+from matmill.lower.packed_contraction import contract_any
 from matmill.lower.subscripts import Spelling, choose_path, equation_of, split_operands, summed_axes
+from matmill.weights.packed import Operand, Packed, as_operand
 
 
 @deferrable
@@ -23,6 +25,7 @@ def einsum(
 
     Types follow `matmul`. As with NumPy's `optimize`, a new result may have any order in memory.
     `optimize` takes the values of `np.einsum_path`, and those of `opt_einsum` if it is installed.
+    An operand may be a `Packed` that is summed along its k.
     """
     return einsum_call(*operands, out=out, dtype=dtype, optimize=optimize).run()
 
@@ -39,7 +42,7 @@ class Contraction(NamedTuple):
     """One call. Its equation is worked out from the `spelling` only if the call is new."""
 
     spelling: Spelling
-    arrays: list[Array]
+    arrays: list[Operand]
     out: Any
     dtype: Any
     optimize: Any
@@ -71,18 +74,17 @@ class Contraction(NamedTuple):
 
     def _with_numpy(self, request: Request) -> list[Any]:
         out, spelling = request.arguments[0], self.spelling
-        specs = [
-            None if x is None else Spec(x.shape, x.strides, x.dtype) for x in request.arguments
-        ]
+        arrays = [x.unpack() if isinstance(x, Packed) else x for x in self.arrays]
+        specs = [None if x is None else Spec(x.shape, x.strides, x.dtype) for x in (out, *arrays)]
         asked = None if self.dtype is None else np.dtype(self.dtype)
         equation = equation_of(spelling, self.arrays)
         shape, dtype = contraction_result(
             _function(spelling), equation, list(filter(None, specs[1:])), asked, specs[0]
         )
         result = np.zeros(shape, dtype)
-        if all(array.size for array in self.arrays):
+        if all(array.size for array in arrays):
             wide = np.dtype(np.float32) if dtype == BFLOAT16 else dtype
-            arrays = [array.astype(wide, copy=False) for array in self.arrays]
+            arrays = [array.astype(wide, copy=False) for array in arrays]
             if isinstance(spelling, str):
                 result[...] = np.einsum(spelling, *arrays, optimize=bool(self.optimize))
             else:
@@ -96,13 +98,13 @@ def einsum_call(
     *operands: Any, out: Any = None, dtype: Any = None, optimize: Any = True
 ) -> Contraction:
     subscripts, operands = split_operands(operands)
-    return Contraction(subscripts, [as_array(x) for x in operands], out, dtype, optimize)
+    return Contraction(subscripts, [as_operand(x) for x in operands], out, dtype, optimize)
 
 
 def tensordot_call(
     a: Any, b: Any, axes: Any = 2, *, out: Any = None, dtype: Any = None
 ) -> Contraction:
-    a, b = as_array(a), as_array(b)
+    a, b = as_operand(a), as_operand(b)
     return Contraction(summed_axes(axes, a.ndim, b.ndim), [a, b], out, dtype, False)
 
 
@@ -115,7 +117,7 @@ def _build(
 ) -> list[Tensor]:
     out, *operands = tensors
     equation, asked = equation_of(spelling, operands), dtype[0] if dtype else None
-    return [contract(graph, _function(spelling), equation, operands, asked, optimize, out)]
+    return [contract_any(graph, _function(spelling), equation, operands, asked, optimize, out)]
 
 
 def _function(spelling: Spelling) -> str:

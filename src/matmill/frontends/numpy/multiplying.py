@@ -16,6 +16,7 @@ from matmill.graph.views import check_plain, indexed
 from matmill.layout.axes import Shape, Strides, dense_strides
 from matmill.lower.contraction import contract
 from matmill.lower.convolution import Packing, Weight, convolve
+from matmill.lower.packed_contraction import contract_any
 from matmill.lower.subscripts import Equation, equation_of, split_operands, summed_axes
 
 matmul = products.matmul
@@ -64,7 +65,7 @@ def einsum(
     graph: Graph, /, *given: Any, out: Any = None, dtype: Any = None, optimize: Any = True
 ) -> Tensor:
     subscripts, operands = split_operands(given)
-    equation = equation_of(subscripts, list(map(check_plain, operands)))
+    equation = equation_of(subscripts, list(map(_plain_or_packed, operands)))
     if isinstance(optimize, list):
         optimize = tuple(tuple(x) if isinstance(x, list) else x for x in optimize)
     return _contract(graph, "einsum", equation, operands, dtype, optimize, out)
@@ -134,13 +135,18 @@ def _contract(
         None if dtype is None else np.dtype(dtype),
         None if out is None else check_plain(out),
     )
-    return contract(graph, function, equation, operands, asked, optimize, out)
+    return contract_any(graph, function, equation, operands, asked, optimize, out)
 
 
 def _pairing(a: Any, b: Any, axes: Any) -> Equation:
     if Tensor in map(type, leaves([axes])):
         raise Unsupported
-    return equation_of(summed_axes(axes, check_plain(a).ndim, check_plain(b).ndim), (a, b))
+    ranks = (_plain_or_packed(x).ndim for x in (a, b))
+    return equation_of(summed_axes(axes, *ranks), (a, b))
+
+
+def _plain_or_packed(x: Any) -> Tensor:
+    return x if type(x) is Tensor and x.header else check_plain(x)
 
 
 def _einsum_of(arrays: list[Any], subscripts: str, optimize: bool) -> Any:
