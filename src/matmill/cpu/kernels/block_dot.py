@@ -159,7 +159,9 @@ class _Block:
 
     def _add_products(self, group: Group, dots: Tile) -> None:
         format, dot = self.format, self.spec.dot
-        self._prefetch(group)
+        is_long = format.padded > format.run
+        if not is_long:
+            self._prefetch(group.number, format.groups)
         pairs, steps = self._tile(i16), format.run_in_group // 4
         if self.coded.is_halved:
             for row, column in pairs.cells:
@@ -167,6 +169,8 @@ class _Block:
         between_widenings = min(steps, _steps_in_16_bits(max(format.levels)))
 
         with self._each_run() as k:
+            if is_long:  # All at once, the prefetches would have to wait for each other.
+                self._prefetch(k // format.run, format.padded // format.run)
             decoded = zip(
                 *(w.steps(group, k, _flips(format, dot)) for w in self.weights), strict=True
             )
@@ -219,8 +223,8 @@ class _Block:
             self.fn, type.vector(self.spec.target.lanes(type)), self.spec.rows, self.spec.vectors
         )
 
-    def _prefetch(self, group: Group) -> None:
-        share = ceil_div(self.format.step_stride(), self.format.groups)
+    def _prefetch(self, part: Operand, parts: int) -> None:
+        share = ceil_div(self.format.step_stride(), parts)
         for start in self.ahead:
             for offset in range(0, share, CACHE_LINE):
-                (start + group.number * share + offset).prefetch(level=self.spec.level)
+                (start + part * share + offset).prefetch(level=self.spec.level)
