@@ -7,14 +7,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
+import gguf
 import numpy as np
 
 import matmill as mm
 from benchmarks import ceilings
 from benchmarks.floats import random
 from benchmarks.harness import OURS, race, sample
+from matmill.formats.interchange import GGML
 from matmill.jit.types import f32, i8, i32, u8
 from matmill.targets import host, selection
 
@@ -99,11 +102,6 @@ def peaks() -> Iterator[Row]:
 def large_weights() -> Iterator[Row]:
     blocks = np.random.default_rng(0).integers(0, 48, (1 << 16, 18 * 512), np.uint8)
     w, x = mm.from_blocks(blocks, "q4_0"), random((1, 32 * 512))
-    yield (
-        "importing q4_0",
-        f"{blocks.nbytes / sample(lambda: mm.from_blocks(blocks, 'q4_0')) / 1e9:.1f} GB/s",
-        "1 GB/s",
-    )
     reading = ceilings.seconds_to_read(w.nbytes, mm.get_num_threads())
     share = reading / min(sample(lambda: x @ w) for _ in range(3))
     yield "one row by 600 MB of q4_0, share of the read bandwidth", f"{share:.0%}", "85%"
@@ -112,6 +110,34 @@ def large_weights() -> Iterator[Row]:
         start = time.perf_counter()
         dict(mm.load(Path(folder, "w")))
         yield "opening a file of 1.2 GB", f"{(time.perf_counter() - start) * 1e3:.0f} ms", "50 ms"
+
+
+def importing() -> Iterator[Row]:
+    rng, rates = np.random.default_rng(0), {}
+    for format, kind in GGML.items():
+        row = 4096 // kind.blocks.step_depth * kind.block_bytes
+        blocks = rng.integers(0, 48, ((64 << 20) // row, row), np.uint8)
+        with mm.num_threads(1):
+            rates[format] = blocks.nbytes / sample(partial(mm.from_blocks, blocks, format), 0.3)
+    rate, format = min(zip(rates.values(), rates, strict=True))
+    what = f"importing 64 MB of blocks on one thread, in the slowest format, {format}"
+    yield what, f"{rate / 1e9:.1f} GB/s", "2 GB/s"
+
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(path := Path(folder, "w"), "llama")
+        writer.add_token_list([f"token{number}" for number in range(150_000)])
+        writer.add_token_merges([f"tok en{number}" for number in range(150_000)])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        opening, decoding = sample(lambda: mm.load(path)), sample(lambda: mm.load(path).metadata)
+    yield "opening a GGUF with 150,000 tokens and as many merges", f"{opening:.2f} s", "0.3 s"
+    yield "the same, and decoding its metadata", f"{decoding:.2f} s", ""
+
+    index, more = mm.pack(random((384, 200_003)), "int8"), mm.pack(random((384, 10)), "int8")
+    plain = np.ones(index.nbytes, np.uint8)
+    ours, copying = pair(lambda: mm.concatenate([index, more]), plain.copy)
+    yield "appending to 77 MB of int8, over NumPy's copy", f"{ours / copying:.2f}", ""
 
 
 def growth() -> Iterator[Row]:
@@ -134,4 +160,4 @@ def print_table(title: str, *parts: Callable[[], Iterator[Row]]) -> None:
 
 
 if __name__ == "__main__":
-    print_table("costs", starting, overheads, peaks, large_weights, growth)
+    print_table("costs", starting, overheads, peaks, large_weights, importing, growth)
