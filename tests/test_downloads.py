@@ -99,6 +99,12 @@ def test_a_missing_shard_is_named(tmp_path, write, number):
         (tmp_path / INDEX).unlink(missing_ok=True)
 
 
+def test_shards_that_count_from_zero(tmp_path):
+    for number, (name, x) in enumerate(TENSORS.items()):
+        save_file({name: x}, tmp_path / f"model-{number:05}-of-000004.safetensors")
+    assert_whole(mm.load(tmp_path))
+
+
 def test_shards_that_are_mixed_up_or_renamed(tmp_path):
     first, second, third = write_split(tmp_path)
     third.write_bytes(second.read_bytes())

@@ -36,7 +36,7 @@ def load(path: str | os.PathLike[str], *, activations: str | None = None) -> Wei
     path, open_file = Path(path), partial(_open_file, activations=activations)
     if path.is_dir():
         folder, path = path, _model_in(path)
-        if path.suffix == ".safetensors" and (paths := shards.numbered_like(path))[1:]:
+        if path.suffix.lower() == ".safetensors" and (paths := shards.numbered_like(path))[1:]:
             return shards.Sharded(folder, shards.open_all(folder, paths, open_file))
     if _is_index(path):
         return shards.from_index(path, open_file)
@@ -47,11 +47,11 @@ def load(path: str | os.PathLike[str], *, activations: str | None = None) -> Wei
 
 
 def _model_in(folder: Path) -> Path:
-    """Its file, or one of its shards."""
+    """Its file, or the first of its shards that is there."""
     files = sorted(x for x in folder.iterdir() if not (x.name.startswith(".") or x.is_dir()))
     for patterns in _IN_FOLDER:
         found = [x for x in files if any(fnmatchcase(x.name.lower(), p) for p in patterns)]
-        models = list({shards.without_number(x): x for x in found}.values())
+        models = sorted({shards.without_number(x): x for x in reversed(found)}.values())
         if len(models) > 1:
             names = shards.some_of([x.name for x in models])
             raise ValueError(f"{folder} holds several models, so name one of them: {names}")

@@ -11,8 +11,8 @@ from matmill.weights.files.ggml import Gguf
 from matmill.weights.files.mapping import Weights, read_json
 from matmill.weights.packed import Packed
 
-#: As in "model-00002-of-00003.gguf".
-_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
+#: As in "model-00002-of-00003.gguf". Some models count from 0, or pad the count to six digits.
+_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>0?\d{5})(?P<suffix>\.\w+)")
 
 Opener = Callable[[Path], Weights]
 
@@ -53,10 +53,11 @@ class Sharded(Weights):
 def numbered_like(path: Path) -> list[Path]:
     """The files that its name says it is one of, or else itself."""
     parts = _NUMBERED.fullmatch(path.name)
-    if not parts or not 1 <= int(parts["number"]) <= int(parts["count"]):
+    if not parts or int(parts["number"]) > int(parts["count"]):
         return [path]
-    stem, _, count, suffix = parts.groups()
-    return [path.with_name(f"{stem}-{n + 1:05}-of-{count}{suffix}") for n in range(int(count))]
+    stem, own, count, suffix = parts.groups()
+    numbers = range(min(int(own), 1), int(count) + 1)
+    return [path.with_name(f"{stem}-{number:05}-of-{count}{suffix}") for number in numbers]
 
 
 def without_number(path: Path) -> str:
