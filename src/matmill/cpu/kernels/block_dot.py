@@ -4,7 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from matmill.cpu.kernels.tile import DOT, DotCall, Tile, each_tile
-from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Group, Lanes
+from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Group
+from matmill.formats.lanes import Lanes
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import Type, f32, i8, i16, i32, u32
@@ -122,6 +123,8 @@ class _Block:
     def add_nested_to(self, tile: Tile) -> None:
         """Groups with integer scales. Where 16-bit sums are widened, those multiply for free."""
         fn, spec = self.fn, self.spec
+        # Only sums of 16 bits can start from the zero's share before they are scaled.
+        assert self.coded.is_halved or not (spec.dot.halves and self.coded.zero)
         sums = self._tile(i32 if spec.dot.halves else f32)
         for group in self.format.each_group(fn):
             if spec.dot.halves:
@@ -171,10 +174,8 @@ class _Block:
         with self._each_run() as k:
             if is_long:  # All at once, the prefetches would have to wait for each other.
                 self._prefetch(k // format.run, format.padded // format.run)
-            decoded = zip(
-                *(w.steps(group, k, _flips(format, dot)) for w in self.weights), strict=True
-            )
-            for step, words in enumerate(decoded):
+            decoded = [w.steps(group, k, _flips(format, dot)) for w in self.weights]
+            for step, words in enumerate(zip(*decoded, strict=True)):
                 codes = [w.bitcast(dot.rhs) for w in words]
                 for row, start in enumerate(self.rows):
                     address = start + (group.number * self.coded.group_bytes + k + 4 * step)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from matmill.cpu.abi.window import STAGE, Window, quantize
 from matmill.cpu.kernels.survey import magnitude, scale_for
-from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Group, Lanes
+from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Group
+from matmill.formats.lanes import Lanes
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
