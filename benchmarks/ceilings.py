@@ -80,7 +80,7 @@ class Loop(NamedTuple):
 
 def _add_products(dot: Dot, total: Value, x: Value, w: Value) -> Value:
     """At best, sums of 16 bits are never widened."""
-    if not dot.halves:
+    if not dot.halves or dot.code_bits == 8:  # Products of whole bytes are widened at once.
         return dot.emit(total, x, w)
     return (total.bitcast(i16) + dot.halves.multiply(x, w)).settled().bitcast(dot.accumulator)
 

@@ -21,11 +21,16 @@ def _pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
     return _pmaddwd(sum, pairs, pairs.like(1))
 
 
-def _signed_pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
+def _signed_pairs(x: Value, w: Value) -> Value:
     """With the sign of w moved onto x."""
-    if sum.type.size == 32:
-        return _pmaddubsw(sum, sum.code.intrinsic("x86.avx2.psign.b", x.type, x, w), abs(w))
-    return _pmaddubsw(sum, (w < 0).select(-x, x), abs(w))
+    if x.type.size == 32:
+        return _pairs(x.code.intrinsic("x86.avx2.psign.b", x.type, x, w), abs(w))
+    return _pairs((w < 0).select(-x, x), abs(w))
+
+
+def _signed_pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
+    pairs = _signed_pairs(x, w)
+    return _pmaddwd(sum, pairs, pairs.like(1))
 
 
 def _offset_pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
@@ -52,7 +57,17 @@ CODES = (
         halves=Halves(_pairs, _pmaddwd),
         cycles=2,
     ),
-    Dot("signed vpmaddubsw", i8, i8, i32, 4, _signed_pmaddubsw, temporaries=3, cycles=3),
+    Dot(
+        "signed vpmaddubsw",
+        i8,
+        i8,
+        i32,
+        4,
+        _signed_pmaddubsw,
+        temporaries=3,
+        halves=Halves(_signed_pairs, _pmaddwd),
+        cycles=3,
+    ),
 )
 TAME = Dot("tamed vpmaddubsw", i8, i8, i32, 4, _offset_pmaddubsw, temporaries=3, cycles=2)
 VNNI = (

@@ -1,5 +1,6 @@
 """The dot kernel for block formats: integer sums within a group, and float sums across blocks."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -11,7 +12,10 @@ from matmill.jit.isa import Isa
 from matmill.jit.types import Type, f32, i8, i16, i32, u32
 from matmill.jit.values import Operand, Value
 from matmill.layout.axes import CACHE_LINE, ceil_div
-from matmill.targets.target import Dot, Target
+from matmill.targets.target import Dot, Halves, Target
+
+#: A cell of the tile, and the x and w of its dot.
+_Operands = tuple[tuple[int, int], Value, Value]
 
 
 def coded_rows(format: Blocks, dot: Dot) -> CodedRows:
@@ -55,6 +59,11 @@ class BlockDot(NamedTuple):
     def signature(self) -> Signature:
         return DOT
 
+    @property
+    def is_tall(self) -> bool:
+        """Whether it takes its vectors in turn, since each sum needs two registers."""
+        return 2 * self.rows * self.vectors > self.target.registers
+
     def generate(self, fn: Function) -> None:
         fn.align_spills()
         call, format, lanes = DotCall(fn.arguments[0]), self.format, self.target.lanes(f32)
@@ -70,14 +79,18 @@ class BlockDot(NamedTuple):
 
             with fn.loop((call.depth + (format.step_depth - 1)) // format.step_depth) as number:
                 offset = number * format.step_stride()
-                block = _Block(
-                    fn,
-                    self,
-                    [row + number * block_bytes for row in rows],
-                    [panel + offset for panel in panels],
-                    [panel + offset for panel in ahead if self.level],
-                )
-                block.add_to(tile) if format.groups == 1 else block.add_nested_to(tile)
+                blocks = [row + number * block_bytes for row in rows]
+                weights = [
+                    Lanes(format, panels[line // WIDTH] + offset, line % WIDTH, lanes)
+                    for line in range(0, self.vectors * lanes, lanes)
+                ]
+                later = [panel + offset for panel in ahead if self.level]
+                if self.is_tall:
+                    for column, w in enumerate(weights):
+                        block = _Block(fn, self, blocks, [w], [] if column else later)
+                        block.add_to(tile.column(column))
+                else:
+                    _Block(fn, self, blocks, weights, later).add_to(tile)
 
             last = None if self.whole else call.columns - (self.vectors - 1) * lanes
             tile.store(fn, call, start_of, last)
@@ -91,17 +104,20 @@ class _Block:
         fn: Function,
         spec: BlockDot,
         rows: list[Value],
-        panels: list[Value],
+        weights: list[Lanes],
         ahead: list[Value],
     ) -> None:
         self.fn, self.spec, self.format, self.rows, self.ahead = fn, spec, spec.format, rows, ahead
         self.lanes, self.coded = spec.target.lanes(f32), coded_rows(spec.format, spec.dot)
-        self.weights = [
-            Lanes(spec.format, panels[line // WIDTH], line % WIDTH, self.lanes)
-            for line in range(0, spec.vectors * self.lanes, self.lanes)
-        ]
+        self.weights = weights
 
     def add_to(self, tile: Tile) -> None:
+        if self.format.groups == 1:
+            self._add_plain_to(tile)
+        else:
+            self._add_nested_to(tile)
+
+    def _add_plain_to(self, tile: Tile) -> None:
         """A block of one group."""
         offset, group = self.format.offset, 0
         dots = self._integer_sums(Group())
@@ -120,7 +136,7 @@ class _Block:
                     total = offsets.multiply_add(self._word(row, group, "sum"), total)
                 tile[row, column] = total
 
-    def add_nested_to(self, tile: Tile) -> None:
+    def _add_nested_to(self, tile: Tile) -> None:
         """Groups with integer scales. Where 16-bit sums are widened, those multiply for free."""
         fn, spec = self.fn, self.spec
         # Only sums of 16 bits can start from the zero's share before they are scaled.
@@ -161,35 +177,54 @@ class _Block:
         return dots
 
     def _add_products(self, group: Group, dots: Tile) -> None:
+        """With halves, they are multiplied by the group's scale if it has one."""
+        dot, format = self.spec.dot, self.format
+        if dot.halves and _steps_in_16_bits(max(format.levels)):
+            self._add_in_16_bits(group, dots, dot.halves)
+            return
+        factors = [self._factors(group, w) for w in self.weights if dot.halves]
+        for step in self._each_step(group):
+            for cell, x, w in step:
+                if dot.halves:
+                    products = dot.halves.multiply(x, w)
+                    dots[cell] = dot.halves.widen(dots[cell], products, factors[cell[1]])
+                else:
+                    dots[cell] = dot.emit(dots[cell], x, w)
+
+    def _add_in_16_bits(self, group: Group, dots: Tile, halves: Halves) -> None:
+        """Sums are widened only as often as they must be."""
+        pairs, steps = self._tile(i16), self.format.run_in_group // 4
+        if self.coded.is_halved:
+            for row, column in pairs.cells:
+                pairs[row, column] = self._word(row, group.number, "start").bitcast(i16)
+        between_widenings = _steps_in_16_bits(max(self.format.levels))
+        for done, step in enumerate(self._each_step(group), start=1):
+            for cell, x, w in step:
+                pairs[cell] = (pairs[cell] + halves.multiply(x, w)).settled()
+            if not self.coded.is_halved and (done == steps or done % between_widenings == 0):
+                self._widen(group, pairs, dots, halves)
+        if self.coded.is_halved:
+            self._widen(group, pairs, dots, halves)
+
+    def _each_step(self, group: Group) -> Iterator[Iterator[_Operands]]:
+        """A loop over the group's runs, in which it gives the operands of each step."""
         format, dot = self.format, self.spec.dot
         is_long = format.padded > format.run
         if not is_long:
             self._prefetch(group.number, format.groups)
-        pairs, steps = self._tile(i16), format.run_in_group // 4
-        if self.coded.is_halved:
-            for row, column in pairs.cells:
-                pairs[row, column] = self._word(row, group.number, "start").bitcast(i16)
-        between_widenings = min(steps, _steps_in_16_bits(max(format.levels)))
-
         with self._each_run() as k:
             if is_long:  # All at once, the prefetches would have to wait for each other.
                 self._prefetch(k // format.run, format.padded // format.run)
             decoded = [w.steps(group, k, _flips(format, dot)) for w in self.weights]
             for step, words in enumerate(zip(*decoded, strict=True)):
-                codes = [w.bitcast(dot.rhs) for w in words]
-                for row, start in enumerate(self.rows):
-                    address = start + (group.number * self.coded.group_bytes + k + 4 * step)
-                    x = address.load(u32).splat(self.lanes).bitcast(i8)
-                    for cell, w in (((row, column), w) for column, w in enumerate(codes)):
-                        if dot.halves:
-                            pairs[cell] = (pairs[cell] + dot.halves.multiply(x, w)).settled()
-                        else:
-                            dots[cell] = dot.emit(dots[cell], x, w)
-                is_due = step + 1 == steps or (step + 1) % max(between_widenings, 1) == 0
-                if dot.halves and not self.coded.is_halved and is_due:
-                    self._widen(group, pairs, dots)
-        if self.coded.is_halved:
-            self._widen(group, pairs, dots)
+                offset = group.number * self.coded.group_bytes + k + 4 * step
+                yield self._operands(offset, [w.bitcast(dot.rhs) for w in words])
+
+    def _operands(self, offset: Operand, codes: list[Value]) -> Iterator[_Operands]:
+        for row, start in enumerate(self.rows):
+            x = (start + offset).load(u32).splat(self.lanes).bitcast(i8)
+            for column, w in enumerate(codes):
+                yield (row, column), x, w
 
     def _each_run(self) -> AbstractContextManager[Operand]:
         """The first k of each run in a group.
@@ -202,17 +237,17 @@ class _Block:
             return nullcontext(0)
         return self.fn.loop(format.padded, step=format.run)
 
-    def _widen(self, group: Group, pairs: Tile, dots: Tile) -> None:
-        """Move `pairs` into `dots`, times the group's scale if it has one."""
-        halves = self.spec.dot.halves
-        assert halves
+    def _widen(self, group: Group, pairs: Tile, dots: Tile, halves: Halves) -> None:
         for column, w in enumerate(self.weights):
-            factors = pairs[0, 0].like(1)
-            if self.format.groups > 1:
-                factors = w.group_scale_twice(group.number)
+            factors = self._factors(group, w)
             for row in range(self.spec.rows):
                 dots[row, column] = halves.widen(dots[row, column], pairs[row, column], factors)
                 pairs[row, column] = factors.like(0)
+
+    def _factors(self, group: Group, w: Lanes) -> Value:
+        if self.format.groups > 1:
+            return w.group_scale_twice(group.number)
+        return self.fn.constant(i16.vector(2 * self.lanes), 1)
 
     def _word(self, row: int, group: Operand, name: str) -> Value:
         return self.coded.word(self.rows[row] + group * self.coded.group_bytes, name).splat(
@@ -221,7 +256,7 @@ class _Block:
 
     def _tile(self, type: Type) -> Tile:
         return Tile(
-            self.fn, type.vector(self.spec.target.lanes(type)), self.spec.rows, self.spec.vectors
+            self.fn, type.vector(self.spec.target.lanes(type)), self.spec.rows, len(self.weights)
         )
 
     def _prefetch(self, part: Operand, parts: int) -> None:

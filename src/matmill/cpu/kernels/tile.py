@@ -1,5 +1,6 @@
 """What the two dot kernels have in common: how they are called, and their sums."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -80,6 +81,13 @@ class Tile:
 
     def __setitem__(self, cell: tuple[int, int], value: Value) -> None:
         self._sums[cell].value = value
+
+    def column(self, number: int) -> "Tile":
+        """Its sums in one column, as a tile of their own."""
+        part = copy.copy(self)
+        part.cells = [(row, 0) for row, column in self.cells if column == number]
+        part._sums = {cell: self._sums[cell[0], number] for cell in part.cells}
+        return part
 
     def store(
         self,

@@ -261,8 +261,10 @@ def _coded(
     most_rows = target.registers // (2 * vectors)
     if not (dot.halves and lanes < WIDTH) and (m > most_rows or vectors > 2):
         most_rows = max(1, most_rows * 3 // 4)
-    rows = even_share(m, most_rows)
     span, columns = 2 if 2 * m <= most_rows else 1, vectors * lanes
+    if dot.halves and lanes < WIDTH and format.level_bits == 8:
+        most_rows = _MAX_TILE_ROWS  # One vector at a time, so that more rows share its decoding.
+    rows = even_share(m, most_rows)
     if m == 1 and format.bits == 8 and caches.is_l3_quick and n >= _MANY_PANELS * WIDTH:
         span = MEMORY_STREAMS * WIDTH // columns
     yield Method(dot, False, rows, format, columns, stage, None, *cut, span=span)
