@@ -13,7 +13,7 @@ from matmill.jit.isa import Isa
 from matmill.jit.types import Type, u8, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import concatenate, first_lanes, transpose
-from matmill.layout.axes import round_up
+from matmill.layout.axes import CACHE_LINE, round_up
 from matmill.targets.target import Target
 
 #: The words of a line that are loaded at once.
@@ -46,7 +46,11 @@ class Import(NamedTuple):
             # Lanes beyond the last line read that one again, and store zeros.
             lines = [(first + line + lane).at_most(window.lines - 1) for lane in range(lanes)]
             is_real = first_lanes(fn, lanes, window.lines - first - line)
-            foreign = _Foreign(self.source, [window.address(each, number) for each in lines])
+            starts = [window.address(each, number) for each in lines]
+            for start in starts:  # So many short streams are beyond the hardware's prefetcher.
+                for offset in range(0, self.source.block_bytes, CACHE_LINE):
+                    (start + (WIDTH * window.line_stride + offset)).prefetch(level=2)
+            foreign = _Foreign(self.source, starts)
             for field, (type, count) in format.fields.items():
                 for index, words in enumerate(foreign.field(field, count)):
                     stored = is_real.select(words, 0).cast(Type("uint", type.bits))
