@@ -41,9 +41,9 @@ def contract_any(
                 f"{function}: a Packed must be summed along its k with arrays that lack its "
                 "channels, and have no index twice. For anything else, unpack() it"
             )
-        partners = [term for term in terms if term is not w and _k_of(w) in term.labels]
+        x = _as_one(graph, function, _partners_of(w, terms), dtype)
         terms = [term for term in terms if _k_of(w) not in term.labels]
-        terms.append(_multiplied(graph, _as_one(graph, function, partners, dtype), w, dtype))
+        terms.append(_multiplied(graph, x, w, dtype))
 
     labels, tensors = zip(*terms, strict=True)
     if out is None and len(terms) == 1 and sorted(labels[0]) == sorted(equation.output):
@@ -67,8 +67,13 @@ def _channels_of(w: _Term) -> Labels:
     return w.labels[-1:] if len(w.labels) > 1 else ()
 
 
+def _partners_of(w: _Term, terms: Sequence[_Term]) -> list[_Term]:
+    """The others that have its k."""
+    return [term for term in terms if term is not w and _k_of(w) in term.labels]
+
+
 def _is_ready(w: _Term, terms: Sequence[_Term], output: Labels) -> bool:
-    partners = [term for term in terms if term is not w and _k_of(w) in term.labels]
+    partners = _partners_of(w, terms)
     return (
         bool(partners)
         and _k_of(w) not in output

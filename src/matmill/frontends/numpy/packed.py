@@ -1,4 +1,4 @@
-"""Rules for the parts of a `Packed`, and for joining them."""
+"""The rule for the parts of a `Packed`."""
 
 from typing import Any
 
@@ -33,7 +33,3 @@ def _entry(graph: Graph, stack: Tensor, entry: Any) -> Tensor:
     index = lookups.as_signed_indices(graph, entry._replace(scalar=False))
     bounds = lookups.Bounds(length, OUT_OF_RANGE.format(index="{}", length=length))
     return pick(graph, stack, lookups.checked(graph, index, bounds))
-
-
-def concatenate(graph: Graph, given: list[Tensor]) -> Tensor:
-    return packed_joins.concatenate(graph, given)

@@ -16,7 +16,7 @@ from matmill.expr.functions import FUNCTIONS
 from matmill.frontends.numpy import arithmetic, arranging, multiplying, outs, packed, reducing
 from matmill.frontends.numpy.stand_ins import MATRICES_TRANSPOSED, TRANSPOSED
 from matmill.frontends.numpy.trees import leaves
-from matmill.graph import attention, elementwise, lookups
+from matmill.graph import attention, elementwise, lookups, packed_joins
 from matmill.graph import rows as row_nodes
 from matmill.weights.packed import Packed
 
@@ -84,7 +84,7 @@ def _rules() -> dict[Any, Rule]:
         permute.permute: Rule(arranging.permute),
         outs.deliver: Rule(outs.deliver_in_graph),
         Packed.__getitem__: Rule(packed.get_item, [1]),
-        joins.concatenate: Rule(packed.concatenate),
+        joins.concatenate: Rule(packed_joins.concatenate),
         Packed.channels: Rule(arranging.channels),
         channels.channels: Rule(arranging.channels),
         operator.matmul: Rule(multiplying.numpy_matmul),

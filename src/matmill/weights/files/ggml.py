@@ -26,7 +26,7 @@ _IN_BLOCKS = {kind.type_number: kind for kind in GGML.values()}
 #: Weights that are decoded in one lot, few enough for the temporaries to stay in cache.
 _DECODED_AT_ONCE = 1 << 16
 #: A matrix's k must be a multiple of this for ggml to quantize it.
-_SHORTEST_BLOCK = 32
+_QUANTIZABLE_K = 32
 
 
 class Split(NamedTuple):
@@ -127,4 +127,4 @@ def _are_matrices(name: str, shape: Shape, is_quantized: bool) -> bool:
     if re.search("conv|patch", name):
         return False
     is_square_kernel = len(shape) > 3 and shape[-1] == shape[-2]
-    return is_quantized or not (shape[-1] % _SHORTEST_BLOCK or 1 in shape or is_square_kernel)
+    return is_quantized or not (shape[-1] % _QUANTIZABLE_K or 1 in shape or is_square_kernel)
