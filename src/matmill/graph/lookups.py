@@ -28,6 +28,12 @@ class Bounds(NamedTuple):
     error: type[Exception] = IndexError
 
 
+class Putting(NamedTuple):
+    axis: int
+    #: Whether the later of two stores to one entry must win.
+    in_order: bool = True
+
+
 class _Index(NamedTuple):
     """`x[index]` as a look-up along one axis of a view."""
 
@@ -53,7 +59,7 @@ def get_item(graph: Graph, x: Any, index: Any) -> Tensor:
     return result._replace(scalar=not result.shape and not has_ellipsis(entries))
 
 
-def set_item(graph: Graph, x: Any, index: Any, value: Any) -> None:
+def set_item(graph: Graph, x: Any, index: Any, value: Any, in_order: bool = True) -> None:
     entries = _entries(graph, index)
     check_writeable(check_plain(x))
     if _is_basic(entries):
@@ -70,7 +76,7 @@ def set_item(graph: Graph, x: Any, index: Any, value: Any) -> None:
     if graph.may_overlap(source, current(table)):
         source = copy(graph, source)
     safe = _checked_for(graph, indices, original_axis, table.shape[axis])
-    graph.add("put", (table, safe, source), (), x.dtype, detail=axis)
+    graph.add("put", (table, safe, source), (), x.dtype, detail=Putting(axis, in_order))
 
 
 def take(

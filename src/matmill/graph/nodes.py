@@ -32,7 +32,7 @@ class Node:
     | "store" | destination, source | |
     | "check" | indices | `Bounds` |
     | "take" | table, checked indices | the axis |
-    | "put" | table, checked indices, source | the axis |
+    | "put" | table, checked indices, source | `Putting` |
     | "channels" | packed matrix, checked indices | |
     | "pack" | matrices | `Header` |
     | "pick" | packed stack, a checked index | `Spacing`; its memory is part of the stack's |

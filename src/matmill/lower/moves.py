@@ -44,11 +44,9 @@ def lower_move(node: Node, storage: Storage, machine: Machine) -> list[Action]:
         case (("take" | "put"), (table, indices, *source)):
             picked = source[0] if source else own
             specs = spec(table), spec(indices), spec(picked)
-            return [
-                action(
-                    _plan_pick(*specs, node.detail, bool(source), machine), table, indices, picked
-                )
-            ]
+            axis, in_order = node.detail if source else (node.detail, False)
+            planned = _plan_pick(*specs, axis, bool(source), in_order, machine)
+            return [action(planned, table, indices, picked)]
         case "channels", (packed, indices):
             planned = _plan_channels(packed.header, indices.size, node.shape[-1], machine)
             return [action(planned, packed, indices, own)]
@@ -92,14 +90,21 @@ def _plan_check(count: int, bounds: Bounds) -> Planned:
 
 @lru_cache(MOST_PLANS)
 def _plan_pick(
-    table: Spec, indices: Spec, picked: Spec, axis: int, into_table: bool, machine: Machine
+    table: Spec,
+    indices: Spec,
+    picked: Spec,
+    axis: int,
+    into_table: bool,
+    in_order: bool,
+    machine: Machine,
 ) -> Planned:
     before, after = table.strides[:axis], table.strides[axis + 1 :]
     of_table = (*before, *[0] * len(indices.shape), *after)
     of_indices = (*[0] * len(before), *indices.strides, *[0] * len(after))
     axes = list(map(Axis, picked.shape, zip(of_table, of_indices, picked.strides, strict=True)))
     indexed, size = (table.shape[axis], table.strides[axis]), table.dtype.itemsize
-    return Planned(plan_pick(axes, indexed, size, into_table, machine.target, machine.threads), 3)
+    plan = plan_pick(axes, indexed, size, into_table, machine.target, machine.threads)
+    return Planned(plan.in_order() if in_order else plan, 3)
 
 
 @lru_cache(MOST_PLANS)

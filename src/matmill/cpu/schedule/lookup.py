@@ -23,7 +23,8 @@ _STILL = Axis(1, (0, 0, 0))
 #: The cycles of one item: long beside the cost of finding it, and short beside a task.
 _ITEM_CYCLES = 2_000
 _CYCLES_PER_INDEX = 4
-_BYTES_PER_CYCLE = 16
+#: A table that is large enough for threads to matter, such as a key-value cache, is seldom in L2.
+_BYTES_PER_CYCLE = 4
 
 
 class PackedTable(NamedTuple):
@@ -57,6 +58,12 @@ class Lookup(NamedTuple):
     def threads(self) -> int:
         return threads_for(self.cycles, self.thread_limit)
 
+    def in_order(self) -> "Lookup":
+        """So that the later of two stores to one entry wins. Threads may share only other axes."""
+        is_spread = any(axis.strides[INDICES] for axis in self.outer)
+        items_share_entries = is_spread or ceil_div(self.indices.length, self.block) > 1
+        return self._replace(thread_limit=1) if items_share_entries else self
+
 
 def plan_check(count: int, entries: int, wraps: bool) -> Lookup:
     """On one thread, so that the first bad index is the one that is reported."""
@@ -80,10 +87,7 @@ def plan_pick(
     dense = run.strides[TABLE] == run.strides[PICKED] == size
     cycles = _CYCLES_PER_INDEX + run.length * (size / _BYTES_PER_CYCLE if dense else 1)
     driver = Picker(target, size, dense, into_table)
-    plan = Lookup(driver, *indexed, tuple(outer), indices, run, cycles, thread_limit)
-    # Of two stores to one entry the later wins, so threads may share only the other axes.
-    items_share_entries = len(along) > 1 or ceil_div(indices.length, plan.block) > 1
-    return plan._replace(thread_limit=1) if into_table and items_share_entries else plan
+    return Lookup(driver, *indexed, tuple(outer), indices, run, cycles, thread_limit)
 
 
 def plan_channels(
