@@ -1,4 +1,4 @@
-"""`concatenate`, and the slices of a `Packed` that must be copied."""
+"""`concatenate`, and the other ways to copy the channels of a `Packed`."""
 
 from collections.abc import Iterable
 from typing import cast
@@ -30,6 +30,14 @@ def concatenate(operands: Iterable[Packed]) -> Packed:
 
 def copy_channels(packed: Packed, wanted: range) -> Packed:
     return cast(Packed, run(_slice, (wanted,), (packed,))[0])
+
+
+def reorder_channels(packed: Packed, order: tuple[int, ...]) -> Packed:
+    return cast(Packed, run(_reorder, order, (packed,))[0])
+
+
+def _reorder(graph: Graph, tensors: list[Tensor], *order: int) -> list[Tensor]:
+    return [packed_joins.reordered(graph, tensors[0], order)]
 
 
 def _join(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:

@@ -46,6 +46,29 @@ def concatenate(graph: Graph, operands: Sequence[Tensor]) -> Tensor:
     return result
 
 
+def reordered(graph: Graph, x: Tensor, order: Sequence[int]) -> Tensor:
+    """With each `len(order)` neighbouring channels in that order. They must come out even."""
+    header = part_of(x).header
+    (lines, _), width = header.stored_shape[-2:], header.layout.width
+    result, period = _new(graph, header.with_lines(lines)), math.lcm(width, len(order))
+    numbers = zip(*(line_numbers(graph, y).values() for y in (x, result)), strict=True)
+    for old, new in (
+        [stores.reshape(graph, y, (-1, len(order))) for y in pair] for pair in numbers
+    ):
+        for place, taken in enumerate(order):
+            stores.store(
+                graph, stores.narrowed(new, 1, place, 1), stores.narrowed(old, 1, taken, 1)
+            )
+    periods = min(_in_full_panels(x), lines) // period
+    repeated = [_Run(line, 1, periods, period // width) for line in range(period) if periods]
+    for run in (*repeated, *(_Run(line, 1) for line in range(periods * period, lines))):
+        place = run.first % len(order)
+        source = run._replace(first=run.first - place + order[place])
+        for pair in zip(_views(result, run), _views(x, source), strict=True):
+            stores.store(graph, *pair)
+    return result
+
+
 def _check_alike(headers: Sequence[Header]) -> None:
     if not headers:
         raise ValueError("concatenate: there is nothing to join")
@@ -116,6 +139,8 @@ class _Run(NamedTuple):
     first: int
     lines: int
     panels: int = 1
+    #: How many panels apart those are.
+    apart: int = 1
 
 
 def _runs(source: Tensor, wanted: range, result: Tensor, first: int) -> Iterator[_Run]:
@@ -144,7 +169,7 @@ def _views(x: Tensor, run: _Run) -> Iterator[Tensor]:
     first = run.first - within
     across = layout.width if first < _in_full_panels(x) else lines - first
     outer = (math.prod(batch), run.panels, line_bytes // layout.step_bytes)
-    strides = layout.matrix_bytes(lines, depth), layout.width * line_bytes
+    strides = layout.matrix_bytes(lines, depth), run.apart * layout.width * line_bytes
     start = x.offset + header.data_offset + first * line_bytes
     for size, count in [(1, layout.step_bytes)] if run.lines == layout.width else layout.items:
         items = Tensor(x.node, (), (), np.dtype(f"u{size}"), start + within * size)
