@@ -91,6 +91,11 @@ def strided(
     )
 
 
+def at_address(address: int, shape: Shape, strides: Strides, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An array on memory that somebody else keeps alive."""
+    return np.asarray(_Interface(address, shape, strides, dtype.itemsize, True)).view(dtype)
+
+
 def twin(array: NDArray[Any]) -> NDArray[Any]:
     """A copy with the very same strides."""
     low, high = bounds(array.shape, array.strides, array.itemsize)

@@ -1,153 +1,233 @@
-"""What `optimize` turns layers into. They keep their attributes, hooks and state-dict keys."""
+"""What `optimize` turns layers into. Each stays an instance of the class that it was.
 
-from typing import Any
+The work is `PackedTensor`'s. These classes add a quicker way to it, and keep it out of state dicts.
+"""
+
+from abc import ABCMeta
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch import get_num_threads as get_torch_threads
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
-from matmill.api.conv import conv
 from matmill.api.matmul import matmul
-from matmill.arguments import as_array
-from matmill.cpu.runtime.pool import share_openmp
-from matmill.cpu.runtime.threads import get_num_threads, local_limit
-from matmill.formats.elements import Array
-from matmill.lower.geometry import extents
-from matmill.torch import operator
-from matmill.torch.weights import StandIn, Weight, as_tensor
-from matmill.weights.packed import Packed
+from matmill.cpu.runtime.threads import get_num_threads
+from matmill.torch.arrays import as_tensor, to_array
+from matmill.torch.operators import convolved, multiplied
+from matmill.torch.tensors import PackedTensor, as_parameter
+from matmill.torch.weights import Weight
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_PLAIN = (nn.Parameter, Tensor, type(None))
 
 
-class PackedLayer(nn.Module):
-    _weight: Weight
-    _handle: torch.Tensor
-    #: Empty. It follows the model's type through `to` and its like.
-    _type: torch.Tensor
+class PackedLayer(nn.Module, metaclass=ABCMeta):
+    """A module with packed parameters of its own."""
 
-    @classmethod
-    def adopt(cls, module: Any, weight: Weight) -> None:
-        """Turn `module` into this class, and let go of its own weight."""
-        original = module._parameters.pop("weight")
-        module.__class__, module._weight = cls, weight
-        module.register_buffer("_type", torch.empty(0, dtype=original.dtype), persistent=False)
-        module._connect(original.requires_grad)
+    _parameters: dict[str, Any]
 
     @property
     def packed(self) -> Any:
-        """The weight as matmill has it."""
-        return self._weight.packed
-
-    @property
-    def weight(self) -> torch.Tensor:
-        dtype = self._type.dtype
-        if torch.compiler.is_compiling():
-            dense: torch.Tensor = operator.call(
-                self._handle.detach(), None, None, self._weight.shape, dtype
-            )
-            return dense
-        return StandIn(self._weight, dtype)
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        bias = self._parameters.get("bias")
-        if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
-            return self.compute(input, bias)
-        dtype = input.dtype if input.is_floating_point() else self._type.dtype
-        result: torch.Tensor = operator.call(
-            self._handle, input, bias, self._shape(input.shape), dtype
-        )
-        return result
-
-    def compute(self, x: torch.Tensor | None, bias: torch.Tensor | None) -> torch.Tensor:
-        """The layer's output, on no more threads than PyTorch may use. Without `x`, its weight."""
-        if x is None:
-            return self._weight.dense(self._type.dtype)
-        token = local_limit.set(min(get_num_threads(), torch.get_num_threads()))
-        try:
-            return self._compute(as_array(x), None if bias is None else as_array(bias))
-        finally:
-            local_limit.reset(token)
-
-    def _compute(self, x: Array, bias: Array | None) -> torch.Tensor:
-        raise NotImplementedError
-
-    def _shape(self, input: torch.Size) -> list[int]:
-        raise NotImplementedError
-
-    def _connect(self, requires_grad: bool) -> None:
-        self._handle = operator.new_handle(self, requires_grad)
-        share_openmp(torch._C.__file__)
+        """The weight as matmill has it, or would have it if it has been replaced."""
+        weight: Any = self.weight
+        if type(weight) is PackedTensor:
+            return weight._weight.packed
+        recipe: Any = self._weight_recipe
+        return recipe.follow(weight).packed
 
     def extra_repr(self) -> str:
-        return f"{tuple(self._weight.shape)}, format={self.packed.format!r}"
+        formats = {x._weight.packed.format: None for x in self._packed_parameters().values()}
+        listed = [f"format={format!r}" for format in formats]
+        return ", ".join(filter(None, [super().extra_repr(), *listed]))
+
+    def _packed_parameters(self) -> dict[str, PackedTensor]:
+        return {name: x for name, x in self._parameters.items() if type(x) is PackedTensor}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        elif value.shape != self._weight.shape:
-            raise ValueError(f"the new weight has shape {value.shape}, not {self._weight.shape}")
-        elif not (isinstance(value, StandIn) and value.weight is self._weight):
-            self._weight.set(value)
+        """A tensor is packed as the old one was, which any tied layers keep.
+
+        Whoever else has a `Parameter` may write to it, so the layer takes that very one.
+        """
+        old = vars(self).get("_parameters", {}).get(name)
+        if type(old) is PackedTensor and type(old._weight) is Weight:
+            vars(self)[f"_{name}_recipe"] = old._weight.recipe
+        recipe = vars(self).get(f"_{name}_recipe")
+        if recipe and isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            if type(value) is not PackedTensor:
+                value = PackedTensor(recipe.follow(value), value.dtype)
+            value = as_parameter(value, old is not None and old.requires_grad)
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` and its like change only the type that a weight reads as, unless it must move."""
+        staying = {}
+        for name, parameter in self._packed_parameters().items():
+            sample = fn(torch.empty(0, dtype=parameter.dtype, device="cpu"))
+            if sample.is_cpu and sample.is_floating_point():
+                if sample.dtype != parameter.dtype:
+                    parameter.data = parameter.retyped(sample.dtype)
+                staying[name] = parameter
+        self._parameters.update(dict.fromkeys(staying))
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters.update(staying)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Whatever saves a state dict wants values. Whatever traces a model wants parameters."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, parameter in self._packed_parameters().items():
+            if not keep_vars and type(parameter._weight) is Weight:
+                destination[prefix + name] = parameter.snapshot()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        """The values are packed, even with `assign=True`."""
+        errors = rest[-1]
+        for name, parameter in self._packed_parameters().items():
+            if not isinstance(values := state.get(key := prefix + name), Tensor):
+                continue
+            try:
+                if values.shape != parameter.shape:
+                    raise ValueError(
+                        f"the new weight has shape {values.shape}, not {parameter.shape}"
+                    )
+                parameter.data.copy_(values.detach())
+            except ValueError as error:
+                errors.append(f"{key}: {error}")
+            state = {**state, key: parameter}
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The classes that `packed_class` makes have no names to be found by."""
+        return _new_layer, (original_class(self),), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._connect(self._handle.requires_grad)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight"] = self._weight.for_state_dict(self._type.dtype)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        *_, missing, _, errors = rest
-        key = f"{prefix}weight"
-        try:
-            self.__setattr__("weight", state[key])
-        except KeyError:
-            missing.append(key)
-        except ValueError as error:
-            errors.append(f"{key}: {error}")
-        others = {name: value for name, value in state.items() if name != key}
-        super()._load_from_state_dict(others, prefix, *rest)
+        if "_handle" in state:
+            _upgrade(self)
 
 
-class PackedLinear(PackedLayer):
-    """`nn.Linear`, or the `Conv1D` of `transformers`."""
+def _is_unobserved(x: Tensor, weight: Any, bias: Any) -> bool:
+    """Whether a call can go past PyTorch's dispatcher, and nobody would know."""
+    if type(x) is not Tensor or type(weight) is not PackedTensor or type(bias) not in _PLAIN:
+        return False
+    if is_grad_enabled() and any(y is not None and y.requires_grad for y in (x, weight, bias)):
+        return False
+    return not (
+        _get_tracing_state()
+        or _is_any_autocast_enabled()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
-    def _compute(self, x: Array, bias: Array | None) -> torch.Tensor:
-        return as_tensor(matmul(x, self._weight.packed, dtype=x.dtype, bias=bias))
 
-    def _shape(self, input: torch.Size) -> list[int]:
-        return [*input[:-1], self._weight.outputs]
+class _Multiplying(PackedLayer):
+    """Its `forward` is the whole cost of a small layer, and so calls few functions."""
+
+    _layout = "kn"
+
+    def forward(self, input: Tensor) -> Any:
+        if is_dynamo_compiling():
+            return super().forward(input)
+        weight: Any = self._parameters.get("weight")
+        bias = self._parameters.get("bias")
+        if not _is_unobserved(input, weight, bias) or weight._whole_as != self._layout:
+            return super().forward(input)
+        packed = weight._weight.packed
+        if get_torch_threads() < get_num_threads():
+            return multiplied(input, packed, bias)
+        x, addend = to_array(input), None if bias is None else weight._weight.bias_array(bias)
+        return as_tensor(matmul(x, packed, dtype=x.dtype, bias=addend))
 
 
-class PackedEmbedding(PackedLayer):
+class PackedLinear(_Multiplying, nn.Linear):
+    """An `nn.Linear`. A packed `Conv1D` of `transformers` counts as an instance too."""
+
+    _layout, _original = "nk", nn.Linear
+
+
+class PackedEmbedding(PackedLayer, nn.Embedding):
     """An `nn.Embedding` that shares its weight with an output layer."""
 
-    def _compute(self, x: Array, bias: Array | None) -> torch.Tensor:
-        assert isinstance(self._weight.packed, Packed)
-        if x.size and x.min() < 0:
-            raise IndexError(f"an embedding's index is {x.min()}, but must not be negative")
-        return as_tensor(self._weight.packed.channels(x)).to(self._type.dtype)
-
-    def _shape(self, input: torch.Size) -> list[int]:
-        return [*input, self._weight.shape[1]]
+    _original = nn.Embedding
 
 
 class PackedConv(PackedLayer):
-    """`nn.Conv1d` or `nn.Conv2d`."""
+    """An `nn.Conv1d`, `nn.Conv2d` or `nn.Conv3d`."""
 
     stride: Any
     padding: Any
     dilation: Any
 
-    def _compute(self, x: Array, bias: Array | None) -> torch.Tensor:
-        options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
-        return as_tensor(conv(x, self._weight.packed, bias, **options).astype(x.dtype, copy=False))
+    def forward(self, input: Tensor) -> Any:
+        if not is_dynamo_compiling() and self.padding_mode == "zeros":
+            weight: Any = self._parameters.get("weight")
+            bias = self._parameters.get("bias")
+            if _is_unobserved(input, weight, bias) and weight._whole_as == "conv":
+                steps = self.stride, self.padding, self.dilation
+                return convolved(input, weight._weight.packed, bias, *steps)
+        return super().forward(input)
 
-    def _shape(self, input: torch.Size) -> list[int]:
-        outputs, _, *kernel = self._weight.shape
-        sizes = input[-len(kernel) :]
-        axes = extents(tuple(sizes), tuple(kernel), self.stride, self.padding, self.dilation)
-        return [
-            *input[: -1 - len(kernel)],
-            outputs,
-            *[axis.outputs for axis in axes],
-        ]
+
+def is_conv1d_of_transformers(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def original_class(module: nn.Module) -> Any:
+    """What it was before it was packed. Anybody else's subclass stands for itself."""
+    return vars(type(module)).get("_original", type(module))
+
+
+@cache
+def packed_class(original: Any) -> Any:
+    if issubclass(original, PackedLayer):
+        return original
+    if known := {nn.Linear: PackedLinear, nn.Embedding: PackedEmbedding}.get(original):
+        return known
+    members = {"__module__": __name__, "_original": original}
+    if is_conv1d_of_transformers(original):
+        return PackedLinear.register(ABCMeta("PackedLinear", (_Multiplying, original), members))
+    base = PackedConv if original in CONVOLUTIONS else PackedLayer
+    return ABCMeta(f"Packed{original.__name__}", (base, original), members)
+
+
+def install(module: nn.Module, name: str, parameter: PackedTensor) -> None:
+    """Give a module a packed parameter in place of its own."""
+    module.__class__ = packed_class(original_class(module))
+    module._parameters[name] = parameter  # type: ignore[assignment]
+
+
+def _new_layer(original: Any) -> Any:
+    kind = packed_class(original)
+    return kind.__new__(kind)
+
+
+def _upgrade(layer: Any) -> None:
+    """A layer of version 1 had its weight beside its parameters, and none of PyTorch's classes."""
+    weight, handle = vars(layer).pop("_weight"), vars(layer).pop("_handle")
+    dtype, (layout, shape, _) = layer._buffers.pop("_type").dtype, weight.form
+    layer._non_persistent_buffers_set.discard("_type")
+    if "tied" not in vars(weight):
+        weight.tied = as_parameter(PackedTensor(weight, dtype), handle.requires_grad)
+    layer._parameters = {"weight": weight.tied, **layer._parameters}
+    if layout == "conv":
+        layer.__class__ = packed_class(CONVOLUTIONS[len(shape) - 3])
+    elif layout == "kn":
+        from transformers.pytorch_utils import Conv1D
+
+        layer.__class__ = packed_class(Conv1D)

@@ -1,35 +1,57 @@
-"""Choosing the layers of a model, and packing them."""
+"""Choosing the weights of a model, and packing them."""
 
-import sys
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from matmill.arguments import check_choice
-from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS
-from matmill.torch.layers import PackedConv, PackedEmbedding, PackedLayer, PackedLinear
-from matmill.torch.weights import Weight
+from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS, has_scales
+from matmill.formats.interchange import GGML
+from matmill.torch.calibration import calibrated
+from matmill.torch.layers import install
+from matmill.torch.places import Place, places_in
+from matmill.torch.tensors import PackedTensor, as_parameter
+from matmill.torch.weights import Form, Recipe, Weight
 
 Model = TypeVar("Model", bound=nn.Module)
 Chooser = Callable[[str, nn.Module], str | Literal[False] | None]
 
-#: With fewer weights to an output, or fewer outputs, PyTorch's convolution is as fast as ours.
+#: With fewer weights to an output, or fewer outputs, a convolution is small and easily spoilt.
 _SHORTEST_PATCH, _FEWEST_OUTPUTS = 128, 32
+#: The share of the weights that may stay unpacked without a word.
+_MOST_UNPACKED = 0.1
+_MOST_NAMED = 3
+
+
+class _Change(NamedTuple):
+    """One parameter, and the places that are to share its packed form."""
+
+    values: Tensor
+    weight: Weight
+    places: list[Place]
 
 
 def optimize(
-    model: Model, format: str | Chooser | None = None, *, activations: str | None = None
+    model: Model,
+    format: str | Chooser | None = None,
+    *,
+    activations: str | None = None,
+    example: Any = None,
 ) -> Model:
-    """Pack the model's layers in place, for inference on the CPU, and return it.
+    """Pack the model's weights in place, for inference on the CPU, and return it.
 
     Args:
-        model: Its `nn.Linear` layers are packed, with the `Conv1D` of `transformers`, embeddings
-            that are tied to one of them, and the convolutions that gain. If one of them cannot
-            be, the model stays as it was.
-        format: As for `matmill.pack`. Or a function of (name, module) that gives a format, or
-            False to skip that layer. Convolutions keep their own type in place of a block format.
+        model: Its linear layers, attention projections, experts and convolutions are packed, with
+            the embeddings that are tied to one. If one cannot be, the model stays as it was.
+        format: As for `matmill.pack`. One of fewer than 8 bits leaves the output layer in q8_0.
+            Or a function of (name, module) that gives a format, or False to skip that layer.
+            Convolutions keep their own type in place of a block format.
         activations: As for `matmill.pack`.
+        example: A tensor, a tuple of arguments or a dict of keyword arguments. The model is run on
+            it, and each layer whose error would be large gets a safer mode.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize: model is a {type(model).__name__}, but must be an nn.Module")
@@ -37,46 +59,104 @@ def optimize(
         check_choice("optimize", "format", format, (None, *FORMATS))
     check_choice("optimize", "activations", activations, (None, *ACTIVATIONS))
 
-    weights: dict[tuple[int, str], Weight] = {}
-    changes: list[tuple[type[PackedLayer], nn.Module, Weight]] = []
-    modules: list[tuple[str, Any]] = [
-        (name, module)
-        for name, module in model.named_modules()
-        if type(module._parameters.get("weight")) is nn.Parameter
-    ]
-    for name, module in modules:
-        layout = _layout(module)
-        chosen = layout and (format(name, module) if callable(format) else format)
-        if not layout or chosen is False:
-            continue
-        key = id(module.weight), layout
-        try:
-            check_choice("optimize", "format", chosen, (None, *FORMATS))
-            chosen = None if layout == "conv" and chosen not in ELEMENT_FORMATS else chosen
-            weights[key] = weights.get(key) or Weight(module.weight, chosen, activations, layout)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"layer {name!r}: {error}") from None
-        changes.append((PackedConv if layout == "conv" else PackedLinear, module, weights[key]))
-    for _, module in modules:
-        tied = weights.get((id(module.weight), "nk"))
-        if tied and type(module) is nn.Embedding and module.max_norm is None:
-            changes.append((PackedEmbedding, module, tied))
+    places = list(places_in(model))
+    chosen = dict(_formats(model, places, format))
+    changes = _packed(chosen, activations)
+    if example is not None:
+        weights = calibrated(model, example, [(x.values, x.weight) for x in changes])
+        changes = [x._replace(weight=y) for x, y in zip(changes, weights, strict=True)]
 
-    for kind, module, weight in changes:
-        kind.adopt(module, weight)
+    tables = [place for place in places if place.is_table]
+    for values, weight, holders in changes:
+        parameter = as_parameter(PackedTensor(weight, values.dtype), values.requires_grad)
+        tied = [x for x in tables if x.parameter is values and weight.form.layout == "nk"]
+        for place in (*holders, *tied):
+            install(place.module, place.key, parameter)
+    _warn_of_the_rest(model, [place for place in places if place not in chosen])
     return model
 
 
-def _layout(module: Any) -> str | None:
-    """How a layer that we pack stores its weight. A subclass may compute anything, so it stays."""
-    kind, weight = type(module), module.weight
-    if not weight.is_floating_point() or "forward" in vars(module):
-        return None
-    if kind is nn.Linear:
-        return "nk"
-    if kind is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None):
-        return "kn"
-    if kind in (nn.Conv1d, nn.Conv2d) and module.groups == 1 and module.padding_mode == "zeros":
-        gains = len(weight) >= _FEWEST_OUTPUTS and weight[0].numel() >= _SHORTEST_PATCH
-        return "conv" if gains else None
-    return None
+def _formats(
+    model: nn.Module, places: list[Place], format: str | Chooser | None
+) -> Iterator[tuple[Place, str | None]]:
+    """For each place that is to be packed."""
+    is_coarse = isinstance(format, str) and format in GGML and GGML[format].blocks.bits < 8
+    outputs = _output_weights(model, places) if is_coarse else set()
+    for place in places:
+        if place.is_table:
+            continue
+        chosen = format(place.path, place.module) if callable(format) else format
+        if chosen is False:
+            continue
+        try:
+            check_choice("optimize", "format", chosen, (None, *FORMATS))
+        except ValueError as error:
+            raise ValueError(f"layer {place.path!r}: {error}") from None
+        if place.form.layout == "conv":
+            chosen = chosen if chosen in ELEMENT_FORMATS and _is_large(place.form) else None
+        yield place, "q8_0" if id(place.parameter) in outputs else chosen
+
+
+def _is_large(form: Form) -> bool:
+    outputs, *patch = form.shape
+    return form.groups == 1 and outputs >= _FEWEST_OUTPUTS and math.prod(patch) >= _SHORTEST_PATCH
+
+
+def _output_weights(model: nn.Module, places: list[Place]) -> set[int]:
+    """Those that score a vocabulary. Their errors go straight into the probabilities."""
+    tables = [place for place in places if place.is_table]
+    found = {id(place.parameter) for place in tables}
+    for module in model.modules():
+        if find := getattr(module, "get_output_embeddings", None):
+            found.add(id(getattr(find(), "weight", None)))
+    matrices = [x for x in places if x.form.layout == "nk" and not x.is_table]
+    if matrices and any(matrices[-1].form.shape[0] == x.form.shape[0] for x in tables):
+        found.add(id(matrices[-1].parameter))
+    return found
+
+
+def _packed(chosen: dict[Place, str | None], activations: str | None) -> list[_Change]:
+    changes: dict[tuple[int, Form], _Change] = {}
+    kept = set()
+    for place, format in chosen.items():
+        values = place.parameter
+        if (key := (id(values), place.form)) not in changes:
+            try:
+                weight = _weight_for(values, Recipe(place.form, format, activations))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"layer {place.path!r}: {error}") from None
+            changes[key] = _Change(values, weight, [])
+            if format is None and has_scales(weight.recipe.format):
+                kept.add(str(weight.recipe.format))
+        changes[key].places.append(place)
+    if kept:
+        listed = ", ".join(sorted(kept))
+        warnings.warn(f"optimize: layers stay in {listed}; name a format to repack", stacklevel=3)
+    return list(changes.values())
+
+
+def _weight_for(values: Tensor, recipe: Recipe) -> Weight:
+    """One that is packed already keeps its format, unless another is named."""
+    if type(values) is PackedTensor and values._weight.form == recipe.form:
+        old: Weight = values._weight
+        if recipe.format in (None, old.recipe.format):
+            return old.with_activations(recipe.activations)
+    return recipe.follow(values)
+
+
+def _warn_of_the_rest(model: nn.Module, left: list[Place]) -> None:
+    """Tables that are only looked up do not count, nor layers that the caller has skipped."""
+    excused = {id(place.parameter) for place in left}
+    weights: dict[str, Tensor] = {
+        name: x for name, x in model.named_parameters() if x.ndim > 1 and id(x) not in excused
+    }
+    tables = {id(x.parameter) for x in left if x.is_table}
+    total = sum(x.numel() for x in model.parameters() if x.ndim > 1 and id(x) not in tables)
+    sizes = {name: x.numel() for name, x in weights.items() if type(x) is not PackedTensor}
+    if sum(sizes.values()) > _MOST_UNPACKED * total:
+        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MOST_NAMED]
+        warnings.warn(
+            f"optimize: {sum(sizes.values()) / total:.0%} of the weights stay unpacked, since it "
+            f"does not know their layers. The largest are {', '.join(map(repr, largest))}",
+            stacklevel=3,
+        )

@@ -1,129 +1,159 @@
-"""A layer's packed weight, and the tensor that stands for it."""
+"""A layer's packed weight, and its bytes as a tensor, which is all that an operator can take."""
 
+import math
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from matmill.api.conv import pack_conv
 from matmill.api.permute import permute
 from matmill.arguments import as_array
-from matmill.formats.elements import BFLOAT16, Array
+from matmill.formats.elements import Array
+from matmill.layout.axes import Shape
+from matmill.layout.overlap import strided
+from matmill.lazy import lazy
+from matmill.torch.arrays import as_tensor, share_threads, to_array
 from matmill.weights.pack import pack
-from matmill.weights.packed import Packed
+from matmill.weights.packed import Packed, for_this_machine, from_buffer
 from matmill.weights.packed_conv import PackedConv
 
-#: What a stand-in answers without its values.
-_ABOUT = {
-    "shape",
-    "dtype",
-    "device",
-    "ndim",
-    "layout",
-    "requires_grad",
-    "is_cuda",
-    "is_cpu",
-    "is_meta",
-}
-_ABOUT |= {
-    "is_nested",
-    "size",
-    "dim",
-    "numel",
-    "element_size",
-    "is_floating_point",
-    "__len__",
-    "__hash__",
-}
+AnyPacked: TypeAlias = Packed | PackedConv
+
+#: By the address of their bytes.
+_in_use: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def as_tensor(array: Array) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view("i2")).view(torch.bfloat16)
-    return torch.from_numpy(array)
+class Form(NamedTuple):
+    """How a layer has its weight."""
+
+    #: "nk" or "kn" for a matrix or a stack of them, or else "conv".
+    layout: str
+    shape: Shape
+    groups: int = 1
+
+    def channels_in(
+        self, shape: Sequence[int], strides: Sequence[int], offset: int
+    ) -> list[int] | None:
+        """For a (k, n) view of some outputs of one matrix: that matrix, the first, and how many."""
+        if self.layout == "conv" or not all(self.shape):
+            return None
+        rows, columns = self.shape[-2:]
+        depth, lines, steps = rows, columns, (columns, 1)
+        if self.layout == "nk":
+            depth, lines, steps = columns, rows, (1, columns)
+        matrix, rest = divmod(offset, rows * columns)
+        first, skew = divmod(rest, steps[1])
+        in_step = all(n == 1 or a == b for n, a, b in zip(shape, strides, steps, strict=True))
+        if skew or not in_step or shape[0] != depth or first + shape[1] > lines:
+            return None
+        return [matrix, first, shape[1]]
 
 
 class Weight:
-    """Layers whose weights were tied share one of these."""
+    """A packed parameter and all its views share one of these, and so see it repacked."""
 
-    packed: Packed | PackedConv
+    _bias: tuple[Any, int, Any] = None, 0, None
 
-    def __init__(
-        self, values: torch.Tensor, format: str | None, activations: str | None, layout: str
-    ) -> None:
-        """`layout` is how the layer has it: "nk", "kn" or "conv"."""
-        self._format, self._activations, self._layout = format, activations, layout
-        self.shape, self.outputs = values.shape, values.shape[layout == "kn"]
-        self.set(values)
+    def __init__(self, form: Form, packed: AnyPacked) -> None:
+        self.form, self.packed = form, packed
+        share_threads()
 
-    def set(self, values: torch.Tensor) -> None:
-        array = as_array(values)
-        if self._layout == "conv":
-            self.packed = pack_conv(array, self._format)
-        else:
-            matrix = array.T if self._layout == "nk" else array
-            self.packed = pack(matrix, self._format, activations=self._activations)
-        self._dense: Callable[[], torch.Tensor | None] | None = None
+    @property
+    def matrices(self) -> Packed:
+        return self.packed.matrix if isinstance(self.packed, PackedConv) else self.packed
 
-    def dense(self, dtype: torch.dtype) -> torch.Tensor:
-        """The values that the kernels multiply by."""
-        values = self.packed.unpack()
-        return as_tensor(
-            permute(values.T if self._layout == "nk" else values, tuple(range(values.ndim)))
-        ).to(dtype)
+    @lazy
+    def codes(self) -> torch.Tensor:
+        """Nothing may write to it, though PyTorch has no way to say so."""
+        memory = self.matrices._bytes
+        with torch.inference_mode(False), torch._C._DisableTorchDispatch():
+            codes = torch.from_numpy(strided(memory, memory.shape, (1,), memory.dtype, 0, True))
+            _in_use[codes.data_ptr()] = self.packed
+        return codes
 
-    def for_state_dict(self, dtype: torch.dtype) -> torch.Tensor:
-        """`dense`, as one tensor for all tied layers for as long as somebody holds it."""
-        tensor = self._dense and self._dense()
-        if tensor is None or tensor.dtype != dtype or tensor._version:
-            with torch.inference_mode(False):
-                tensor = self.dense(dtype)
-            self._dense = weakref.ref(tensor)
-        return tensor
+    @property
+    def recipe(self) -> "Recipe":
+        return Recipe(self.form, self.matrices.format, self.matrices.activations)
+
+    def bias_array(self, bias: torch.Tensor) -> Array:
+        """The layer's bias. Asking PyTorch for its memory takes as long as a small product."""
+        tensor, address, array = self._bias
+        if tensor is not bias or address != bias.data_ptr():
+            self._bias = _, _, array = bias, bias.data_ptr(), to_array(bias)
+        result: Array = array
+        return result
+
+    def with_activations(self, mode: str | None) -> "Weight":
+        if isinstance(self.packed, PackedConv) or mode in (None, self.packed.activations):
+            return self
+        return Weight(self.form, self_describing(self.packed.with_activations(str(mode))))
+
+    def become(self, other: "Weight") -> None:
+        self.__dict__ = {"form": other.form, "packed": other.packed}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_dense": None}
+        return {"form": self.form, "packed": self.packed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 1 has the parts of the form.
+        form = state.get("form") or Form(state["_layout"], tuple(state["shape"]))
+        self.form, self.packed = form, state["packed"]
+        share_threads()
 
 
-class StandIn(torch.Tensor):
-    """What `.weight` gives. Models often ask it for its type alone, so it unpacks only on use."""
+class Recipe(NamedTuple):
+    """How a weight is to be packed."""
 
-    weight: Weight
+    form: Form
+    format: str | None
+    activations: str | None
 
-    @staticmethod
-    def __new__(cls, weight: Weight, dtype: torch.dtype) -> "StandIn":
-        tensor: StandIn = torch.Tensor._make_wrapper_subclass(
-            cls, weight.shape, dtype=dtype, device=torch.device("cpu")
-        )
-        tensor.weight = weight
-        return tensor
+    def follow(self, values: torch.Tensor) -> Weight:
+        """The values may have other lengths than the form."""
+        layout, shape, groups = self.form
+        if values.ndim != len(shape):
+            raise ValueError(f"the new weight has shape {values.shape}, not {shape}")
+        array, form = as_array(values), Form(layout, tuple(values.shape), groups)
+        if layout == "conv":
+            return Weight(form, pack_conv(array, self.format, groups=groups, algorithm="auto"))
+        matrices = array.mT if layout == "nk" else array
+        return Weight(form, pack(matrices, self.format, activations=self.activations))
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, arguments: Any = (), options: Any = None
-    ) -> Any:
-        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        if name == "data":
-            return arguments[0]
-        if name in _ABOUT:
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*arguments, **options or {})
-        written = (options or {}).get("out")
-        if name in ("__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
-            written = arguments[0] if arguments else options.get("tensor")
-        if isinstance(written, StandIn):
-            raise RuntimeError(
-                "a packed weight cannot change in place: assign to the layer's weight"
-            )
-        return cls.__torch_dispatch__(function, types, arguments, options)
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: Any, arguments: Any = (), options: Any = None
-    ) -> Any:
-        arguments, options = tree_map_only(
-            StandIn, lambda x: x.weight.dense(x.dtype), (arguments, options or {})
-        )
-        return function(*arguments, **options)
+class Codes(NamedTuple):
+    """What is left of a `Weight` when PyTorch takes a tensor apart, perhaps to trace it."""
+
+    form: Form
+    codes: torch.Tensor
+
+
+def packed_in(codes: torch.Tensor, conv_shape: Sequence[int] | None = None) -> Any:
+    """What has those bytes. They may have come from another process."""
+    if known := _in_use.get(codes.data_ptr()):
+        return known
+    packed = for_this_machine(from_buffer(codes.numpy()))
+    return packed if conv_shape is None else PackedConv(tuple(conv_shape), packed, "auto")
+
+
+def self_describing(packed: Packed) -> Packed:
+    """A copy whose bytes start with its own header, as `packed_in` needs."""
+    return for_this_machine(from_buffer(packed.tobytes()))
+
+
+def some_channels(packed: Packed, matrix: int, first: int, count: int) -> Packed:
+    packed = packed[matrix] if packed.ndim > 2 else packed
+    return packed if count == packed.shape[1] else packed[:, first : first + count]
+
+
+def unpacked(packed: AnyPacked, layout: str, dtype: torch.dtype) -> torch.Tensor:
+    """The values that the kernels multiply by, as the layer has them."""
+    values: Array = packed.unpack()
+    values = values.mT if layout == "nk" else values
+    return as_tensor(permute(values, tuple(range(values.ndim)))).to(dtype)
+
+
+def dense_steps(shape: Sequence[int]) -> Shape:
+    """The strides of a contiguous tensor."""
+    return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
