@@ -1,0 +1,124 @@
+"""Finding a model's tensors in a file, which may name and arrange them otherwise."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from matmill.api.joins import concatenate, reorder_channels
+from matmill.torch.weights import self_describing
+from matmill.weights.files.mapping import Weights
+from matmill.weights.packed import Packed
+
+#: The key, in a file's metadata, of what `matmill.torch.save` says about its tensors.
+ABOUT = "torch"
+_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")
+
+
+class Source:
+    """A file from `matmill pack`, or any other that has the names of a state dict."""
+
+    #: Whether a tensor that the model has no use for shows the file to be another model's.
+    is_exact = False
+
+    def __init__(self, file: Weights, prefix: str = "") -> None:
+        """`prefix` is that of a `transformers` model's base, which a file may have or lack."""
+        self.file, self._prefix = file, prefix and f"{prefix}."
+
+    def members(self, name: str) -> tuple[str, ...] | None:
+        """The names in the file of what makes the model's tensor."""
+        candidates = name, self._prefix + name, name.removeprefix(self._prefix)
+        return next(((x,) for x in candidates if x in self.file), None)
+
+    def read(self, members: tuple[str, ...]) -> Any:
+        return self.file[members[0]]
+
+    def unused(self, used: Iterable[str]) -> list[str]:
+        return sorted(self.file.keys() - set(used))
+
+
+class Saved(Source):
+    """A file from `matmill.torch.save`."""
+
+    is_exact = True
+
+    def __init__(self, file: Weights) -> None:
+        super().__init__(file)
+        try:
+            about = json.loads(file.metadata[ABOUT])
+            #: Tied tensors are stored once, under the first of their names.
+            self._aliases = {name: str(first) for name, first in about["aliases"].items()}
+            #: For each packed one: its layout, its shape and its type in PyTorch.
+            self.packed = {
+                name: (str(layout), tuple(map(int, shape)), str(dtype))
+                for name, (layout, shape, dtype) in about["packed"].items()
+            }
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise ValueError(f"{file.path} is damaged: its list of layers cannot be read") from None
+
+    def members(self, name: str) -> tuple[str, ...] | None:
+        return super().members(self._aliases.get(name, name))
+
+
+class FromGguf(Source):
+    """A GGUF file, or what `matmill pack` has made of one."""
+
+    is_exact = True
+
+    def __init__(self, file: Weights, architecture: str) -> None:
+        import gguf
+
+        super().__init__(file)
+        if architecture not in _ARCHITECTURES:
+            raise ValueError(
+                f"{file.path} is of the architecture {architecture!r}, "
+                f"but must be of {', '.join(_ARCHITECTURES)}"
+            )
+        number = next(x for x, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+        self._architecture = architecture
+        self._names = gguf.get_tensor_name_map(number, self._size("block_count"))
+
+    def members(self, name: str) -> tuple[str, ...] | None:
+        layer, is_expert, kind = name.partition(".mlp.experts.")
+        if is_expert:
+            block, parts = f"blk.{layer.rpartition('.')[2]}", kind.removesuffix("_proj").split("_")
+            found = tuple(f"{block}.ffn_{part}_exps.weight" for part in parts)
+        else:
+            names = (self._names.get_name(x, (".weight", ".bias")) for x in (name, f"model.{name}"))
+            found = (next(filter(None, names), ""),)
+        return found if all(member in self.file for member in found) else None
+
+    def read(self, members: tuple[str, ...]) -> Any:
+        if len(members) > 1:
+            return self_describing(concatenate(self.file[member] for member in members))
+        tensor, kind = self.file[members[0]], members[0].split(".")[-2]
+        if self._architecture != "llama" or kind not in ("attn_q", "attn_k"):
+            return tensor
+        # Two numbers that turn together are neighbours here, and half a head apart in PyTorch.
+        heads = self._size("attention.head_count")
+        heads = self._size("attention.head_count_kv", heads) if kind == "attn_k" else heads
+        depth, rest = divmod(tensor.shape[-1], heads)
+        if rest or depth % 2:
+            raise ValueError(f"{self.file.path}: {members[0]!r} is not {heads} heads of pairs")
+        order = (*range(0, depth, 2), *range(1, depth, 2))
+        if isinstance(tensor, Packed):
+            return self_describing(reorder_channels(tensor, order))
+        return tensor.reshape(heads, depth)[:, order].reshape(-1)
+
+    def unused(self, used: Iterable[str]) -> list[str]:
+        """The model computes its rotary frequencies from its own configuration."""
+        return [name for name in super().unused(used) if not name.startswith("rope_")]
+
+    def _size(self, key: str, default: int = 0) -> int:
+        text = str(self.file.metadata.get(f"{self._architecture}.{key}", default))
+        if not (text.isdecimal() and 0 < int(text) <= max(len(self.file), 1 << 10)):
+            raise ValueError(f"{self.file.path} has no usable {self._architecture}.{key}")
+        return int(text)
+
+
+def source_for(file: Weights, prefix: str) -> Source:
+    metadata: Mapping[str, Any] = file.metadata
+    if ABOUT in metadata:
+        return Saved(file)
+    if architecture := metadata.get("general.architecture"):
+        return FromGguf(file, str(architecture))
+    return Source(file, prefix)
