@@ -122,7 +122,7 @@ class LlamaCpp:
         self.api.llama_model_free(self.model)
 
 
-def _quantized(folder: Path, format: str) -> Path:
+def quantized_gguf(folder: Path, format: str) -> Path:
     import llama_cpp as api
 
     source, path = folder / "f16.gguf", folder / f"{format}.gguf"
@@ -150,7 +150,7 @@ def smollm(folder: Path, threads: int, wanted: re.Pattern) -> Iterator[Row]:
         cases = [(f"SmolLM2 {format}, {name}", *rest) for name, *rest in cases]
         if not (cases := [case for case in cases if wanted.search(case[0])]):
             continue
-        path = _quantized(folder, format)
+        path = quantized_gguf(folder, format)
         models = {
             OURS: Llama(path, context),
             "llama.cpp": LlamaCpp(path, context, threads, flash=False),

@@ -1,91 +1,240 @@
-"""Whole models after `matmill.torch.optimize`, beside eager PyTorch and ONNX Runtime."""
+"""PyTorch models through `torch.compile`, beside ONNX Runtime and llama.cpp.
 
+python -m benchmarks.models [--only PATTERN]
+
+Eager PyTorch, inductor with freezing and `quantize_dynamic` are shown too, and set no bar.
+Inductor needs a C++ compiler, and llama.cpp comes from `pip install llama-cpp-python`.
+"""
+
+import argparse
 import copy
-import inspect
-import pydoc_data.topics
+import itertools
+import logging
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import onnxruntime
 import torch
-from huggingface_hub import hf_hub_download
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, logging
+import transformers
+from onnxruntime import quantization
+from torch import nn
+from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache
 
 import matmill as mm
-from benchmarks.harness import OURS, race
-from matmill.targets import host
+from benchmarks.harness import OURS, Contestant, race
+from benchmarks.jobs import LlamaCpp, quantized_gguf
+from examples.write_gguf import MODEL as DECODER
+from matmill.targets import host, selection
 
-ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-#: Prose that every Python has: the language reference's chapter on the data model.
-TEXT = inspect.cleandoc(pydoc_data.topics.topics["objects"] + pydoc_data.topics.topics["types"])
-ROUNDS, NEW_TOKENS = 5, 32
+#: With the sentences of each batch, and the tokens of the longest.
+ENCODERS = {
+    "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", [(1, 16), (8, 32), (16, 128)]),
+    "DistilBERT": ("distilbert/distilbert-base-uncased", [(1, 32), (4, 128)]),
+}
+#: With the shapes of their inputs.
+OTHERS = {
+    "ResNet-50": ("microsoft/resnet-50", [(1, 3, 224, 224), (8, 3, 224, 224)]),
+    "ViT": ("google/vit-base-patch16-224", [(1, 3, 224, 224)]),
+    "Whisper's encoder": ("openai/whisper-base", [(1, 80, 3000)]),
+}
+PROMPTS, CACHED, NEW_TOKENS = (128, 512), (128, 1024), 16
+EAGER, INDUCTOR, DYNAMIC = SHOWN = ("eager", "inductor", "quantize_dynamic")
 
 
-def row(name: str, contestants: dict, bar: float, quality: str) -> None:
-    times = race(contestants, ROUNDS)
-    eager = min(seconds for who, seconds in times.items() if who.startswith("PyTorch"))
-    others = ", ".join(f"{who} {s * 1e3:.1f}" for who, s in times.items() if who != OURS)
-    figures = f"{times[OURS] * 1e3:.1f} | {others} | {eager / times[OURS]:.2f} | {bar}"
-    print(f"| {name} | {figures} | {quality} |", flush=True)
+class Row(NamedTuple):
+    name: str
+    bar: float
+    contestants: dict[str, Contestant]
+    quality: str
 
 
-def encoder_row(format: str | None, sentences: int, length: int, file: str, bar: float) -> None:
-    ids = AutoTokenizer.from_pretrained(ENCODER)(
-        TEXT[:20000], return_tensors="pt", verbose=False
-    ).input_ids
-    ids = ids[0, : sentences * length].reshape(sentences, length)
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": 0 * ids}
-    eager = AutoModel.from_pretrained(ENCODER).eval()
-    ours = mm.torch.optimize(copy.deepcopy(eager), format)
+class Setting(NamedTuple):
+    folder: Path
+    wanted: re.Pattern
+    inductor: bool
+
+
+class Features(nn.Module):
+    """A model of tensors in and one tensor out, as ONNX has it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(*inputs).last_hidden_state
+
+
+def _ours(eager: nn.Module, format: str | None) -> nn.Module:
+    torch.compiler.reset()
+    return torch.compile(mm.torch.optimize(copy.deepcopy(eager), format), backend="matmill")
+
+
+def _shown(eager: nn.Module, format: str | None, setting: Setting) -> dict[str, nn.Module]:
+    models = {EAGER: eager}
+    if format:
+        models[DYNAMIC] = torch.ao.quantization.quantize_dynamic(eager, {nn.Linear})
+    if setting.inductor:
+        models[INDUCTOR] = torch.compile(copy.deepcopy(eager), options={"freezing": True})
+    return models
+
+
+def _onnx(eager: nn.Module, inputs: tuple, format: str | None, folder: Path) -> Contestant:
+    """Exported for these very shapes, which lets it fold the most."""
+    path, names = folder / "model.onnx", [f"input{i}" for i in range(len(inputs))]
+    torch.onnx.export(eager, inputs, path, input_names=names, dynamo=False)
+    if format:
+        plain, path = path, folder / "int8.onnx"
+        quantization.quantize_dynamic(plain, path, per_channel=True, reduce_range=True)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", file), options
-    )
-    feed = {name: tensor.numpy() for name, tensor in inputs.items()}
-    contestants = {
-        OURS: lambda: ours(**inputs),
-        "PyTorch": lambda: eager(**inputs),
-        "ONNX Runtime": lambda: session.run(None, feed),
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    session = onnxruntime.InferenceSession(path, options)
+    feed = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+    return lambda: torch.from_numpy(session.run(None, feed)[0])
+
+
+def _against_onnx(
+    model: nn.Module, format: str | None, cases: dict[str, tuple], setting: Setting
+) -> Iterator[Row]:
+    eager = Features(model).eval()
+    models = {OURS: _ours(eager, format), **_shown(eager, format, setting)}
+    for name, inputs in cases.items():
+        contestants = {who: partial(each, *inputs) for who, each in models.items()}
+        contestants["ONNX Runtime"] = _onnx(eager, inputs, format, setting.folder)
+        results = {who: run() for who, run in contestants.items()}
+        ours, theirs = (
+            (results[who] - results[EAGER]).norm() / results[EAGER].norm()
+            for who in (OURS, "ONNX Runtime")
+        )
+        yield Row(name, 1.05, contestants, f"error {ours:.0e}, the peer's {theirs:.0e}")
+
+
+def _sentences(count: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The others have from half as many tokens on."""
+    lengths = torch.linspace(length, length // 2, count)
+    mask = (torch.arange(length) < lengths[:, None]).long()
+    return torch.randint(1000, 20000, (count, length)), mask
+
+
+def encoders(setting: Setting) -> Iterator[Row]:
+    for (name, (source, batches)), format in itertools.product(ENCODERS.items(), (None, "int8")):
+        names = {f"{name}, {format or 'float32'}, {n} x {t} tokens": (n, t) for n, t in batches}
+        if cases := {x: _sentences(*names[x]) for x in names if setting.wanted.search(x)}:
+            yield from _against_onnx(AutoModel.from_pretrained(source), format, cases, setting)
+
+
+def others(setting: Setting) -> Iterator[Row]:
+    for name, (source, shapes) in OTHERS.items():
+        names = {f"{name}, batch of {shape[0]}": shape for shape in shapes}
+        if cases := {x: (torch.randn(names[x]),) for x in names if setting.wanted.search(x)}:
+            model = AutoModel.from_pretrained(source, dtype=torch.float32)
+            model = model.encoder if model.config.is_encoder_decoder else model
+            yield from _against_onnx(model, None, cases, setting)
+
+
+def _prompt(model: nn.Module, tokens: torch.Tensor) -> Contestant:
+    return lambda: model(tokens, logits_to_keep=1).logits[0, -1].numpy()
+
+
+def _decoding(model: nn.Module, eager: nn.Module, tokens: torch.Tensor, static: bool) -> Contestant:
+    """The last few tokens, one at a time. Each run starts from the same cache."""
+    known, config = tokens.shape[1] - NEW_TOKENS, eager.config
+    cache = StaticCache(config, tokens.shape[1]) if static else DynamicCache(config=config)
+    eager(tokens[:, :known], past_key_values=cache, logits_to_keep=1)
+    before = [(layer.keys, layer.values) for layer in cache.layers]
+    steps = [token.clone(memory_format=torch.contiguous_format) for token in tokens.split(1, 1)]
+
+    def run() -> np.ndarray:
+        for layer, held in zip(cache.layers, before, strict=True):
+            layer.keys, layer.values = held
+            if static:
+                layer.cumulative_length.fill_(known)
+        for token in steps[known:]:
+            logits = model(token, past_key_values=cache).logits
+        return logits[0, -1].numpy()
+
+    return run
+
+
+def _passes(model: LlamaCpp, tokens: np.ndarray, known: int) -> Contestant:
+    bounds = range(known, len(tokens) + 1) if known else (0, len(tokens))
+    pieces = [(tokens[a:b], np.arange(a, b)) for a, b in itertools.pairwise(bounds)]
+    if known:
+        model(tokens[:known], np.arange(known))
+    return lambda: [model(*piece) for piece in pieces][-1]
+
+
+def decoder(setting: Setting) -> Iterator[Row]:
+    cases = {f"SmolLM2, q8_0, prompt of {n}": (0, n, False) for n in PROMPTS}
+    for kind, n in itertools.product(("growing", "static"), CACHED):
+        name = f"SmolLM2, q8_0, {NEW_TOKENS} tokens after {n}, {kind} cache"
+        cases[name] = n, n + NEW_TOKENS, kind == "static"
+    if not (cases := {name: x for name, x in cases.items() if setting.wanted.search(name)}):
+        return
+    path, context = quantized_gguf(setting.folder, "Q8_0"), max(CACHED) + NEW_TOKENS
+    peers = {
+        name: LlamaCpp(path, context, torch.get_num_threads(), flash)
+        for name, flash in (("llama.cpp", False), ("llama.cpp, flash", True))
     }
-    vectors = (model(**inputs).last_hidden_state.double().mean(1) for model in (ours, eager))
-    quality = f"cosine {torch.cosine_similarity(*vectors).min():.6f}"
-    row(f"MiniLM, {sentences} x {length} tokens, {format}", contestants, bar, quality)
+    eager = AutoModelForCausalLM.from_pretrained(DECODER, dtype=torch.float32)
+    models = {OURS: _ours(eager, "q8_0"), **_shown(eager, "q8_0", setting)}
+    for name, (known, length, static) in cases.items():
+        tokens = torch.randint(100, 20000, (1, length))
+        contestants = {
+            who: _decoding(model, eager, tokens, static) if known else _prompt(model, tokens)
+            for who, model in models.items()
+        }
+        contestants |= {who: _passes(x, tokens[0].numpy(), known) for who, x in peers.items()}
+        results = {who: run() for who, run in contestants.items()}
+        ours, theirs = (
+            (results[who] - results[EAGER]).std() / results[EAGER].std()
+            for who in (OURS, "llama.cpp")
+        )
+        quality = f"error {ours:.0e}, the peer's {theirs:.0e}"
+        yield Row(name, 0.85 if known else 1.5, contestants, quality)
 
 
-def decoder_rows() -> None:
-    ids = AutoTokenizer.from_pretrained(DECODER)(TEXT[:8000], return_tensors="pt").input_ids[
-        :, :1024
-    ]
-    models = {
-        f"PyTorch {name}": AutoModelForCausalLM.from_pretrained(DECODER, dtype=getattr(torch, name))
-        for name in ("float32", "bfloat16")
-    }
-    models[OURS] = mm.torch.optimize(copy.deepcopy(models["PyTorch float32"]), "q8_0")
-    losses = [models[name](ids, labels=ids).loss for name in (OURS, "PyTorch float32")]
-    quality = f"perplexity {(losses[0] - losses[1]).exp() - 1:+.1%}"
-    prompt = ids[:, :128]
-
-    def decoding(model):
-        cache = model(prompt).past_key_values
-
-        def run():
-            for position in range(128, 128 + NEW_TOKENS):
-                model(ids[:, position : position + 1], past_key_values=cache)
-            cache.crop(-NEW_TOKENS)
-
-        return run
-
-    prompts = {name: lambda m=m: m(prompt, logits_to_keep=1) for name, m in models.items()}
-    row("SmolLM2, prompt of 128, q8_0", prompts, 1.5, quality)
-    steps = {name: decoding(model) for name, model in models.items()}
-    row(f"SmolLM2, {NEW_TOKENS} more tokens, q8_0", steps, 1.5, quality)
+def _line(row: Row, rounds: int) -> str:
+    times = race(row.contestants, rounds, aside=SHOWN)
+    shown = [f"{times.pop(who) * 1e3:.1f}" if who in times else "" for who in SHOWN]
+    ours, peer = times.pop(OURS), min(times, key=times.__getitem__)
+    figures = f"{ours * 1e3:.1f}", peer, f"{times[peer] * 1e3:.1f}", f"{times[peer] / ours:.2f}"
+    return f"| {' | '.join([row.name, *figures, str(row.bar), *shown, row.quality])} |"
 
 
-logging.set_verbosity_error()
-logging.disable_progress_bar()
-torch.set_grad_enabled(False)
-print(f"### models, {torch.get_num_threads()} thread(s), {host.name()}\n")
-print("| model | matmill, ms | others, ms | ratio to PyTorch | bar | quality |")
-print("| --- | ---: | --- | ---: | ---: | --- |")
-encoder_row(None, 1, 16, "onnx/model.onnx", 1.3)
-encoder_row("int8", 16, 128, "onnx/model_quantized.onnx", 2)
-decoder_rows()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--threads", type=int, default=mm.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", type=re.compile, help="just the rows that match")
+    parser.add_argument("--files", type=Path, help="a folder that keeps the quantized models")
+    parser.add_argument("--no-inductor", action="store_true", help="it compiles for many minutes")
+    arguments = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(arguments.threads)
+    torch._dynamo.config.recompile_limit = 64  # The contestants share their models' code.
+
+    print(f"### models, {arguments.threads} thread(s), {selection.current()}, {host.name()}\n")
+    print(f"| job | matmill, ms | peer | its ms | ratio | bar | {' | '.join(SHOWN)} | results |")
+    print("| --- | ---: | --- | ---: | ---: | ---: | ---: | ---: | ---: | --- |")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = arguments.files or Path(temporary)
+        setting = Setting(folder, arguments.only, not arguments.no_inductor)
+        for rows in (encoders, others, decoder):
+            for row in rows(setting):
+                print(_line(row, arguments.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
