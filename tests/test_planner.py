@@ -201,3 +201,19 @@ def test_many_threads_give_the_bits_of_one(rng, shape):
             results.append(np.stack([layer(*arguments, total), total]))
     for result in results[1:]:
         assert_same_bits(result, results[0])
+
+
+def test_small_products_take_threads_once_their_weights_outgrow_the_caches(rng, monkeypatch):
+    monkeypatch.setattr(host, "caches", host.Caches)
+    weights = [mm.pack(random(rng, (256, 128), "f4")) for _ in range(12)]
+    x, layers = random(rng, (1, 256), "f4"), mm.fuse(lambda x, weights: [x @ w for w in weights])
+
+    def threads(count):
+        with mm.num_threads(2):
+            return {plan.threads for plan in mm.explain(layers, x, weights[:count]).steps}
+
+    assert (threads(2), threads(12)) == ({1}, {2})
+    with mm.num_threads(2):
+        results = layers(x, weights)
+    for result, w in zip(results, weights, strict=True):
+        assert_same_bits(result, mm.matmul(x, w))

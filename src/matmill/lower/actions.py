@@ -1,7 +1,7 @@
 """What lowering yields: plans for one machine, and the memory on which each is to run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple, NoReturn, TypeAlias
 
@@ -25,6 +25,7 @@ from matmill.cpu.schedule.tiling import Tiling
 from matmill.graph.lifetimes import Buffer
 from matmill.graph.nodes import Node
 from matmill.graph.packed_parts import origin_of
+from matmill.lazy import lazy
 from matmill.targets import host, selection
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
@@ -38,9 +39,20 @@ class Machine:
     target: Target
     caches: Caches
     threads: int
+    #: Whether packed operands have left the caches by the time that they are used again.
+    is_cold: bool = field(default=False, kw_only=True)
 
     def plan(self, problem: Problem) -> Plan:
-        return plan_product(problem, self.target, self.caches, self.threads)
+        return plan_product(problem, self.target, self.caches, self.threads, self.is_cold)
+
+    def for_weights(self, nbytes: int) -> "Machine":
+        """As it is to a program that reads so many packed bytes in each call."""
+        room = self.caches.l3 if self.caches.is_l3_quick else self.caches.l2 * self.threads
+        return self._cold if nbytes > room and self.threads > 1 else self
+
+    @lazy
+    def _cold(self) -> "Machine":
+        return replace(self, is_cold=True)
 
 
 _machine = cache(Machine)

@@ -26,6 +26,8 @@ class Lowered:
         parts, stored = partition(graph, nodes, results)
         self._storage = storage = Storage(nodes, parts, results)
         self._has_picks = any(node.operation == "pick" for node in nodes)
+        packed = {x.node: x.header.nbytes for node in nodes for x in node.inputs if x.header}
+        machine = machine.for_weights(sum(packed.values()))
         actions: list[Action] = []
         for part in parts:
             if part.nodes[0].working:

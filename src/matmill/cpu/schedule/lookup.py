@@ -8,7 +8,7 @@ from matmill.cpu.kernels.block_stage import Expand
 from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.schedule.problem import Factor
 from matmill.cpu.schedule.staging import plan_stage
-from matmill.cpu.schedule.tasks import threads_for
+from matmill.cpu.schedule.tasks import COLD_BYTES_PER_CYCLE, threads_for
 from matmill.formats.panels import Panels
 from matmill.jit.compiler import BASELINE
 from matmill.jit.records import WORD
@@ -23,8 +23,6 @@ _STILL = Axis(1, (0, 0, 0))
 #: The cycles of one item: long beside the cost of finding it, and short beside a task.
 _ITEM_CYCLES = 2_000
 _CYCLES_PER_INDEX = 4
-#: A table that is large enough for threads to matter, such as a key-value cache, is seldom in L2.
-_BYTES_PER_CYCLE = 4
 
 
 class PackedTable(NamedTuple):
@@ -85,7 +83,8 @@ def plan_pick(
     along = [number for number, axis in enumerate(outer) if axis.strides[INDICES]]
     indices = outer.pop(along[-1]) if along else _STILL
     dense = run.strides[TABLE] == run.strides[PICKED] == size
-    cycles = _CYCLES_PER_INDEX + run.length * (size / _BYTES_PER_CYCLE if dense else 1)
+    # A table that is large enough for threads to matter, as a key-value cache is, is seldom in L2.
+    cycles = _CYCLES_PER_INDEX + run.length * (size / COLD_BYTES_PER_CYCLE if dense else 1)
     driver = Picker(target, size, dense, into_table)
     return Lookup(driver, *indexed, tuple(outer), indices, run, cycles, thread_limit)
 

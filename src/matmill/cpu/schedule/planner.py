@@ -4,13 +4,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from matmill.cpu.schedule.blocking import LONGEST_ITEM, Blocking, Cutter, elementwise_blocks
+from matmill.cpu.schedule.blocking import (
+    LONGEST_ITEM,
+    Blocking,
+    Cutter,
+    distinct_matrices,
+    elementwise_blocks,
+)
 from matmill.cpu.schedule.cost import Model, least_work
 from matmill.cpu.schedule.folding import fold_blocks, selection_cycles
 from matmill.cpu.schedule.method import Method, methods_for
 from matmill.cpu.schedule.problem import Problem, Product, View
 from matmill.cpu.schedule.product import Plan, finish_for
-from matmill.cpu.schedule.tasks import TASKS_PER_THREAD, threads_for
+from matmill.cpu.schedule.tasks import COLD_BYTES_PER_CYCLE, TASKS_PER_THREAD, threads_for
 from matmill.cpu.schedule.work import prices_for
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32
@@ -32,10 +38,13 @@ _MOST_STAGINGS = 2
 _WORTH_A_LOOK, _WORTH_CYCLES = 0.03, 150
 
 
-def plan_product(problem: Problem, target: Target, caches: Caches, thread_limit: int) -> Plan:
+def plan_product(
+    problem: Problem, target: Target, caches: Caches, thread_limit: int, is_cold: bool = False
+) -> Plan:
     """Decide how to compute `problem`, whose result is not empty.
 
     The methods are those that are best on one thread, so that no bit depends on the threads.
+    If the packed operands are cold, waiting for them is work too, which threads can share.
     """
     if not problem.products:
         return _elementwise(problem.simplified(), target, caches, thread_limit)
@@ -47,11 +56,22 @@ def plan_product(problem: Problem, target: Target, caches: Caches, thread_limit:
             best, least = candidate, candidate.alone[0]
     assert best
     base = best.alone[1]
+    if is_cold:
+        least = max(least, _packed_bytes(problem) / COLD_BYTES_PER_CYCLE)
     threads = threads_for(least, thread_limit)
     blocks, *others = choices = best.blockings(base, least, threads)
     if others:
         blocks = min(choices, key=lambda x: best.cost(x, threads))
     return best.plan(blocks, least, thread_limit)
+
+
+def _packed_bytes(problem: Problem) -> int:
+    return sum(
+        factor.layout.matrix_bytes(lines, product.depth) * distinct_matrices(problem, factor)
+        for product in problem.products
+        for factor, lines in zip(product.factors, problem.shape[-2:], strict=True)
+        if factor.layout
+    )
 
 
 def candidates(problem: Problem, target: Target, caches: Caches) -> Iterator["Candidate"]:

@@ -3,6 +3,9 @@
 #: In cycles. Waking and joining a spinning worker takes about a quarter of this.
 _WORTH_A_THREAD = 12_000
 
+#: What one core reads from beyond its own caches.
+COLD_BYTES_PER_CYCLE = 4
+
 #: Enough for a thread that falls behind to be relieved of most of its share.
 TASKS_PER_THREAD = 16
 
