@@ -37,7 +37,7 @@ def convolved(x: Tensor, packed: PackedConv, bias: Tensor | None, *steps: Any) -
     """`steps` are the stride, the padding and the dilation."""
     array, addend = to_array(x), None if bias is None else to_array(bias)
     options: dict[str, Any] = dict(zip(("stride", "padding", "dilation"), steps, strict=True))
-    if has_channels_last(x, packed.shape):
+    if _has_channels_last(x, packed.shape):
         array = array.transpose(0, 2, 3, 1)
         result = on_torch_threads(conv, array, packed, addend, channels_last=True, **options)
         result = result.transpose(0, 3, 1, 2)
@@ -46,7 +46,7 @@ def convolved(x: Tensor, packed: PackedConv, bias: Tensor | None, *steps: Any) -
     return as_tensor(result.astype(array.dtype, copy=False))
 
 
-def has_channels_last(x: Tensor, weight: Sequence[int]) -> bool:
+def _has_channels_last(x: Tensor, weight: Sequence[int]) -> bool:
     """Then the result of a convolution has them last too."""
     return x.ndim == len(weight) == 4 and bool(x.stride(1) == 1) and not x.is_contiguous()
 
@@ -91,7 +91,7 @@ def _fake_convolve(
             x.shape[2:], shape[2:], *steps, strict=True
         )
     ]
-    order = torch.channels_last if has_channels_last(x, shape) else torch.contiguous_format
+    order = torch.channels_last if _has_channels_last(x, shape) else torch.contiguous_format
     return torch.empty((x.shape[0], shape[0], *sizes), dtype=x.dtype, memory_format=order)
 
 

@@ -1,6 +1,5 @@
 """A layer's packed weight, and its bytes as a tensor, which is all that an operator can take."""
 
-import math
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +10,7 @@ from matmill.api.conv import pack_conv
 from matmill.api.permute import permute
 from matmill.arguments import as_array
 from matmill.formats.elements import Array
-from matmill.layout.axes import Shape
+from matmill.layout.axes import Shape, compact_strides
 from matmill.layout.overlap import strided
 from matmill.lazy import lazy
 from matmill.torch.arrays import as_tensor, share_threads, to_array
@@ -156,4 +155,4 @@ def unpacked(packed: AnyPacked, layout: str, dtype: torch.dtype) -> torch.Tensor
 
 def dense_steps(shape: Sequence[int]) -> Shape:
     """The strides of a contiguous tensor."""
-    return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+    return compact_strides(tuple(max(n, 1) for n in shape), 1)

@@ -51,14 +51,9 @@ def _unfold(site: Site, x: Tensor, dim: int, size: int, step: int) -> Tensor:
 
 def _cat(site: Site, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = [site.cast(x) for x in tensors if x.size]
-    if len(parts) == 1:
-        return parts[0]
-    axis, start = dim % len(site.shape), 0
-    result = site.graph.add("empty", (), site.shape, site.dtype)
-    for x in parts:
-        _copy_into(site, narrowed(result, axis, start, x.shape[axis]), x)
-        start += x.shape[axis]
-    return result
+    if not parts:
+        return site.graph.add("empty", (), site.shape, site.dtype)
+    return parts[0] if len(parts) == 1 else stores.concatenate(site.graph, parts, dim)
 
 
 def _flip(site: Site, x: Tensor, dims: Sequence[int]) -> Tensor:

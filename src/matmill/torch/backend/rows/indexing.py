@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from matmill.graph import lookups, stores
+from matmill.graph import lookups
 from matmill.graph.nodes import Tensor, Unsupported
 from matmill.graph.views import transposed
 from matmill.torch.backend.site import INDEX, Row, Site, axis_of
@@ -75,7 +75,6 @@ def _index_put(
 ) -> Tensor:
     if accumulate or any(entry is not None and entry.dtype.kind != "i" for entry in entries):
         raise Unsupported
-    stores.check_writeable(x)
     index = tuple(slice(None) if entry is None else entry for entry in entries)
     lookups.set_item(site.graph, x, index, source)
     return x
