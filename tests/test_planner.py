@@ -217,3 +217,13 @@ def test_small_products_take_threads_once_their_weights_outgrow_the_caches(rng, 
         results = layers(x, weights)
     for result, w in zip(results, weights, strict=True):
         assert_same_bits(result, mm.matmul(x, w))
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1500, 2048, 512), (1024, 4096, 1024)])
+def test_whole_rows_are_not_walked_across_panels_that_outgrow_l2(monkeypatch, m, k, n):
+    w = mm.pack(np.zeros((k, n), "f4"))
+    monkeypatch.setattr(host, "caches", lambda: host.Caches(48 << 10, 1280 << 10))
+    layer = mm.fuse(lambda x, w, y: mm.layer_norm(x @ w + y))
+    with mm.num_threads(1):
+        (plan,) = mm.explain(layer, np.zeros((m, k), "f4"), w, np.zeros((m, n), "f4")).plans
+    assert (plan.blocks.columns, plan.blocks.sideways) == (n, False)

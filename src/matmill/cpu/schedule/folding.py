@@ -63,11 +63,16 @@ def _whole_rows(
     cutter = Cutter(problem, methods)
     row_unit, columns = cutter.row_unit, round_up(problem.columns, cutter.span_unit)
     row_bytes = columns * sum(product.accumulator.size for product in problem.products)
-    most = min(blocks.rows, caches.l2 // 2 // row_bytes)
+    room, (lhs_chunk, rhs_chunk) = caches.l2 // 2, cutter.chunk_bytes
+    most, sideways = min(blocks.rows, room // row_bytes), blocks.sideways
+    # Row by row, each tile reads all the block's panels, which at this width may have left L2.
+    spills = columns > blocks.columns and columns * rhs_chunk > room and not caches.is_l3_quick
+    if sideways and spills and most > row_unit:
+        most, sideways = min(most, room // (lhs_chunk + row_bytes)), False
     count = round_up(ceil_div(problem.rows, max(most, row_unit)), threads * _TASKS_PER_THREAD)
     rows = min(round_up(ceil_div(problem.rows, count), row_unit), blocks.rows)
     holds = False, cutter.can_hold(1, columns)
-    return Blocking(rows, columns, sideways=blocks.sideways, holds=holds)
+    return Blocking(rows, columns, sideways=sideways, holds=holds)
 
 
 def _in_strips(
