@@ -131,23 +131,22 @@ def _in_panels(
         factor = Factor(view, view.strides[-1])
         return plan_stage(factor, view.strides[-2], Panels(working, 1), target)
 
-    def dots(dense_lhs: bool) -> tuple[OuterDot, ...]:
-        dot, rhs = MULTIPLY_ADD[working], Panels(working, 0)
-        return tuple(
-            OuterDot(target, dot, rhs, 8 if 9 * n < registers else 4, n, "whole", dense_lhs, 1)
-            for n in range(1, across + 1)
-        )
-
-    stage_k = stage(problem.k)
+    # The step along lhs is given at run time. With a constant one, LLVM gathers all the loads of
+    # an unrolled turn at its start, and spills them.
+    dot, rhs = MULTIPLY_ADD[working], Panels(working, 0)
+    dots = tuple(
+        OuterDot(target, dot, rhs, 8 if 9 * n < registers else 4, n, dense_lhs=False, prefetches=1)
+        for n in range(1, across + 1)
+    )
     return AttentionPlan(
         problem,
         PanelAttender(target, working, *_accesses(problem)),
         tile_rows=across * lanes,
         block_rows=block_tiles * across * lanes,
         shares=1,
-        score_dots=dots(bool(stage_k) or problem.k.strides[-1] == working.size),
-        value_dots=dots(False),
-        stage_k=stage_k,
+        score_dots=dots,
+        value_dots=dots,
+        stage_k=stage(problem.k),
         stage_v=stage(problem.v),
         cycles=cycles,
         threads=threads,
