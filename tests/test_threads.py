@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import threadpoolctl
-from support import needs_posix, run_python
+from support import INTERRUPTING, needs_posix, run_python
 
 import matmill as mm
 from matmill.targets import host
@@ -109,20 +109,13 @@ def test_child_and_parent_go_on_after_a_fork():
 @needs_posix
 @pytest.mark.parametrize("threads", ["1", "2"])
 def test_a_signal_interrupts_a_product_and_the_pool_survives(threads):
-    code = """
-        import signal
-        a = np.broadcast_to(np.float32(1), (9000, 9000))
-        out = np.zeros(a.shape, "f4")
-        def interrupt(*_):
-            if out[0, 0]:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-                raise KeyboardInterrupt
-        signal.signal(signal.SIGALRM, interrupt)
-        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    code = f"""
+        dtype = "f4"
+        {INTERRUPTING}
         try:
-            mm.matmul(a, a, out)
+            mm.matmul(ones, ones, out)
         except KeyboardInterrupt:
-            print(out.min(), mm.matmul(a[:500, :500], a[:500, :500]).min())
+            print(out.min(), mm.matmul(ones[:500, :500], ones[:500, :500]).min())
     """
     assert run_python(code, MATMILL_NUM_THREADS=threads) == "0.0 500.0"
 
@@ -178,3 +171,95 @@ def test_each_task_is_done_once_however_the_tree_is_cut(threads):
         for _ in range(20):
             add_to(total, a, b)
     assert (total == 20 * 200).all()
+
+
+_BESIDE_OPENBLAS = """
+        import os, threading, time
+        from matmill.cpu.runtime.blas import likely_clock
+        a = np.random.default_rng(0).standard_normal((500, 500))
+        expected = mm.matmul(a, a)
+        if not likely_clock():
+            raise SystemExit(print("no threads"))
+"""
+
+
+def beside_openblas(code):
+    printed = run_python(_BESIDE_OPENBLAS + code, MATMILL_NUM_THREADS="2", OPENBLAS_NUM_THREADS="2")
+    if printed == "no threads":
+        pytest.skip("NumPy has no OpenBLAS with threads, or this is not Linux")
+    return printed
+
+
+def test_the_threads_of_openblas_serve_while_they_spin():
+    code = """
+        from matmill.cpu.runtime import pool
+        def who_serves():
+            guests = pool._workers().memory[pool.Pool.offset_of("team") :][:8].view("i8")
+            guests[0] = 0
+            assert (mm.matmul(a, a) == expected).all()
+            return "openblas" if guests[0] else "own"
+        def after_openblas():
+            for _ in range(500):
+                a @ a
+                if who_serves() == "openblas":
+                    return "openblas"
+        print(after_openblas())
+        time.sleep(1)
+        print(who_serves())
+        os.waitpid(os.fork() or os._exit(0), 0)
+        print(after_openblas())
+    """
+    assert beside_openblas(code).split() == ["openblas", "own", "openblas"]
+
+
+def test_a_thread_that_is_mistaken_for_one_of_openblas_is_given_up():
+    code = """
+        from matmill.cpu.runtime import pool
+        clock = pool._workers().memory[pool.Pool.offset_of("blas") + pool.Blas.offset_of("clock") :]
+        right = int(clock[:8].view("i8")[0])
+        clock[:8].view("i8")[0] = time.pthread_getcpuclockid(threading.get_ident())
+        are_right = all((mm.matmul(a, a) == expected).all() for _ in range(100))
+        print(are_right, clock[:8].view("i8")[0] == right)
+    """
+    assert beside_openblas(code) == "True True"
+
+
+def test_calls_do_not_queue_behind_another_threads_use_of_openblas():
+    code = """
+        large, done = np.ones((2500, 2500)), []
+        def keep_busy():
+            while len(done) < 100:
+                large @ large
+                turns.append(len(done))
+        turns, busy = [], threading.Thread(target=keep_busy)
+        busy.start()
+        for _ in range(100):
+            done.append(mm.matmul(a[:100], a))
+        busy.join()
+        print(len(turns))
+    """
+    assert int(beside_openblas(code)) < 30
+
+
+def test_forks_and_signals_while_openblas_serves():
+    code = f"""
+        def keep_multiplying():
+            while not stop:
+                assert (mm.matmul(a, a) == expected).all()
+        for _ in range(10):
+            a @ a
+            stop, busy = False, threading.Thread(target=keep_multiplying)
+            busy.start()
+            time.sleep(0.01)
+            os.waitpid(os.fork() or os._exit(0), 0)
+            stop = True
+            busy.join()
+        dtype = "f4"
+        {INTERRUPTING}
+        try:
+            a @ a
+            mm.matmul(ones, ones, out)
+        except KeyboardInterrupt:
+            print(out.min(), (mm.matmul(a, a) == expected).all())
+    """
+    assert beside_openblas(code) == "0.0 True"

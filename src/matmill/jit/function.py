@@ -69,6 +69,13 @@ class Function(Emitter):
         slot.type, slot.align = llvm_type(pointer), align
         return Value(self, slot, pointer)
 
+    def static(self, type: Type) -> Variable:
+        """A variable that starts as zero, and keeps its value from call to call."""
+        memory = ir.GlobalVariable(self.module, llvm_type(type), self.module.get_unique_name("own"))
+        memory.initializer, memory.linkage = self.constant(type, 0).ir, "private"
+        memory.type = llvm_type(pointer)
+        return Variable(Value(self, memory, pointer), type)
+
     def variable(self, initial: Operand) -> Variable:
         type = initial.type if isinstance(initial, Value) else i64
         variable = Variable(self.stack(type.size), type)

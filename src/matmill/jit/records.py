@@ -1,6 +1,7 @@
 """Structures that Python fills and generated code reads, declared once for both."""
 
 import struct
+from collections.abc import Sequence
 from typing import ClassVar, Generic, Self, TypeVar
 
 from matmill.jit.types import Type, i64
@@ -72,3 +73,8 @@ class Nested(Generic[R]):
 
     def __get__(self, outer: Record, owner: object = None) -> R:
         return self.record(outer.address + self.offset)
+
+
+def pack_words(numbers: Sequence[int]) -> bytes:
+    """A table of integers, as generated code reads it."""
+    return struct.pack(f"={len(numbers)}q", *numbers)

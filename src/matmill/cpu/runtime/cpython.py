@@ -13,16 +13,34 @@ from matmill.jit.types import i64, pointer
 _METH_FASTCALL = 0x80
 #: builtin(self, arguments, their count)
 FASTCALL = Signature((pointer, pointer, i64), pointer)
+#: Those of most of CPython's functions that generated code calls.
+TAKES_POINTER = Signature((pointer,))
+GIVES_POINTER = Signature((), pointer)
+CALL_ONE = Signature((pointer, pointer), pointer)
 
 
 def function_address(name: str, library: ctypes.CDLL = ctypes.pythonapi) -> int:
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
-def held_lock() -> int:
+def new_lock() -> int:
+    """One that generated code can take too."""
     lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(function_address("PyThread_allocate_lock"))()
-    acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
-    acquire(function_address("PyThread_acquire_lock"))(lock, 1)
+    return lock
+
+
+def acquire(lock: int) -> None:
+    """Other threads run while it waits."""
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+    prototype(function_address("PyThread_acquire_lock"))(lock, 1)
+
+
+def release(lock: int) -> None:
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(function_address("PyThread_release_lock"))(lock)
+
+
+def held_lock() -> int:
+    acquire(lock := new_lock())
     return lock
 
 

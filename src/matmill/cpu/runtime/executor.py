@@ -21,7 +21,8 @@ from matmill.cpu.abi.program import (
     ProgramHead,
     StepRecord,
 )
-from matmill.cpu.runtime.cpython import FASTCALL
+from matmill.cpu.runtime.blas import Blas
+from matmill.cpu.runtime.cpython import CALL_ONE, FASTCALL, GIVES_POINTER, TAKES_POINTER
 from matmill.cpu.runtime.team import SPINS, Participant, Team, count_of, hand_down
 from matmill.jit.atomics import Atomic, float_mode, pause
 from matmill.jit.function import Function, Signature, Variable
@@ -31,9 +32,8 @@ from matmill.jit.types import boolean, i32, i64, pointer
 from matmill.jit.values import Value
 from matmill.layout.axes import CACHE_LINE
 
-_TAKES_POINTER = Signature((pointer,))
-_GIVES_POINTER = Signature((), pointer)
-_CALL_ONE = Signature((pointer, pointer), pointer)
+#: For a lock, so many microseconds.
+_WAIT = Signature((pointer, i64, i32), i32)
 
 
 class Pool(Record):
@@ -55,11 +55,16 @@ class Pool(Record):
     PyEval_SaveThread = Field(pointer)
     PyEval_RestoreThread = Field(pointer)
     PyThread_acquire_lock_timed = Field(pointer)
-    #: Null, unless OpenMP's threads are to be used in place of the workers.
+    #: What a thread of OpenMP's does for a job, and one of OpenBLAS's.
     guest = Field(pointer)
+    blas_guest = Field(pointer)
+    #: Null, unless OpenMP's threads are to be used in place of the workers.
     GOMP_parallel_start = Field(pointer)
     GOMP_parallel_end = Field(pointer)
     omp_get_max_threads = Field(pointer)
+    blas = Nested(Blas)
+    #: So that the team starts a pair of cache lines.
+    padding = Nested(Integer, 15)
     team = Nested(Team)
 
 
@@ -77,8 +82,28 @@ class Executor(NamedTuple):
         with fn.when(~run.raised.value):
             run.steps()
         with fn.when(~run.raised.value):
-            fn.call(run.pool.Py_IncRef, _TAKES_POINTER, run.pool.none)
+            fn.call(run.pool.Py_IncRef, TAKES_POINTER, run.pool.none)
         return run.raised.value.select(0, run.pool.none)
+
+
+class BlasGuest(NamedTuple):
+    """help(pool)"""
+
+    isa: Isa
+
+    @property
+    def signature(self) -> Signature:
+        return TAKES_POINTER
+
+    def generate(self, fn: Function) -> None:
+        pool = Pool(fn.arguments[0])
+        pool.blas.greet(fn)
+        fn.call(pool.guest, TAKES_POINTER, pool.team.address)
+
+
+def _afresh(done: Value) -> Value:
+    """For a thread whose scratch others use between its tasks."""
+    return done.code.constant(boolean, 1)
 
 
 class _Run:
@@ -93,12 +118,16 @@ class _Run:
         self.raised = fn.variable(fn.constant(boolean, 0))
         self.thread_state = fn.variable(fn.constant(pointer, 0))
         self.since_signals = fn.variable(0)
+        self.uses_blas = fn.variable(fn.constant(boolean, 0))
 
     def hire(self) -> None:
         fn, pool = self.fn, self.pool
-        with fn.when(self.program.threads > pool.threads):
-            program = self.arguments[PROGRAM_ARGUMENT].value
-            self._check(fn.call(pool.PyObject_CallOneArg, _CALL_ONE, pool.hire, program))
+        threads = self.program.threads
+        with fn.when(threads > 1):
+            with fn.when((threads > pool.threads) | pool.blas.is_search_due(fn)):
+                program = self.arguments[PROGRAM_ARGUMENT].value
+                self._check(fn.call(pool.PyObject_CallOneArg, CALL_ONE, pool.hire, program))
+            self.uses_blas.value = pool.blas.is_to_be_used(fn, threads)
 
     def steps(self) -> None:
         fn, pool, program = self.fn, self.pool, self.program
@@ -106,7 +135,7 @@ class _Run:
         own, number = Invocation(fn.stack(Invocation.size)), fn.variable(0)
         own.failed = 0
         with fn.when(program.releases_gil != 0):
-            self.thread_state.value = fn.call(pool.PyEval_SaveThread, _GIVES_POINTER)
+            self.thread_state.value = fn.call(pool.PyEval_SaveThread, GIVES_POINTER)
 
         with fn.repeat(
             lambda: (number.value < program.steps) & (own.failed == 0) & ~self.raised.value
@@ -126,7 +155,7 @@ class _Run:
             number.value += 1
 
         with fn.when(program.releases_gil != 0):
-            fn.call(pool.PyEval_RestoreThread, _TAKES_POINTER, self.thread_state.value)
+            fn.call(pool.PyEval_RestoreThread, TAKES_POINTER, self.thread_state.value)
         with fn.when((own.failed != 0) & ~self.raised.value):
             self._complain(steps[number.value - 1], own.culprit)
 
@@ -151,19 +180,50 @@ class _Run:
     def _work_alone(self, job: Job, invocation: Invocation) -> None:
         fn = self.fn
         with fn.loop(job.tasks) as task:
-            fresh = self._look_for_signals(job) | (task == 0)
+            fresh = self._look_for_signals(job.task_cycles) | (task == 0)
             with fn.when(~self.raised.value):
                 fn.call(job.work, WORK, invocation.address, task, self.scratch, fresh.cast(i64))
 
     def _lead(self, job: Job) -> None:
-        """Do the job with the workers, and then let go of them."""
+        """Do the job on several threads, and then let go of the pool."""
         fn, pool, team = self.fn, self.pool, self.pool.team
-        threads = job.threads.at_most(pool.threads)
-        team.threads, team.float_mode = threads, float_mode(fn)
+        team.threads, team.float_mode = job.threads.at_most(pool.threads), float_mode(fn)
+        with fn.when(self.uses_blas.value):
+            self.uses_blas.value = ~pool.blas.is_shunned(fn)
+        with fn.branch(self.uses_blas.value) as (blas, usual):
+            with blas:
+                self._hand_to_blas(job)
+            with usual:
+                self._work_with_helpers(job)
+        pool.busy.exchange(0)
+
+    def _hand_to_blas(self, job: Job) -> None:
+        """In rounds, since no signal can be handled while OpenBLAS has this thread."""
+        fn, pool, team = self.fn, self.pool, self.pool.team
+        each = job.task_cycles.like(BETWEEN_SIGNALS) // (job.task_cycles + 1) + 1
+        done, lock = fn.variable(0), pool.blas.lock
+        me = Participant(fn, team, fn.constant(i64, 0), self.scratch, fn.variable(0), _afresh)
+        team.seat(0).guest_scratch = self.scratch
+        with fn.loop(job.tasks, step=each * team.threads) as first:
+            count = (job.tasks - first).at_most(each * team.threads)
+            self._look_for_signals(job.task_cycles * count // team.threads)
+            with fn.when(~self.raised.value):
+                team.share_out(fn, first, count)
+                team.guests.exchange(-1)
+                with (
+                    fn.when(~pool.blas.is_shunned(fn)),
+                    fn.when(fn.call(pool.PyThread_acquire_lock_timed, _WAIT, lock, 0, 0) == 1),
+                ):
+                    pool.blas.run(fn, team.threads, pool.blas_guest, pool.address)
+                    fn.call(team.PyThread_release_lock, TAKES_POINTER, lock)
+                self._wait(me, first + count, done)
+
+    def _work_with_helpers(self, job: Job) -> None:
+        fn, pool, team, threads = self.fn, self.pool, self.pool.team, self.pool.team.threads
         borrowed, elsewhere = self._call_helpers(threads), fn.variable(0)
 
         def before_task(done: Value) -> Value:
-            looked = self._look_for_signals(job)
+            looked = self._look_for_signals(job.task_cycles)
             with fn.when(self.raised.value), fn.loop(threads) as number:
                 elsewhere.value += count_of(team.seat(number).tasks.exchange(0))
             return looked | (done == 0)
@@ -172,14 +232,13 @@ class _Run:
         me.work()
         with fn.when(borrowed):
             fn.call(pool.GOMP_parallel_end, Signature(()))
-        self._wait(me, job, elsewhere)
-        pool.busy.exchange(0)
+        self._wait(me, job.tasks, elsewhere)
 
-    def _wait(self, me: Participant, job: Job, elsewhere: Variable) -> None:
-        """Until all is done. Meanwhile go round the seats, since no worker need ever come."""
+    def _wait(self, me: Participant, tasks: Value, elsewhere: Variable) -> None:
+        """Until so many are done. Meanwhile go round the seats, since no worker need ever come."""
         fn, pool, team = self.fn, self.pool, self.pool.team
         spins = fn.variable(0)
-        with fn.repeat(lambda: me.done.value + elsewhere.value < job.tasks):
+        with fn.repeat(lambda: me.done.value + elsewhere.value < tasks):
             with fn.loop(team.counters) as number, fn.when(team.seat(number).done.read() != 0):
                 elsewhere.value += team.seat(number).done.exchange(0)
             me.empty(spins.value % team.threads)
@@ -187,21 +246,18 @@ class _Run:
             spins.value += 1
             # The worker may be waiting for this very core.
             with fn.when((spins.value > SPINS // 8) & (spins.value % team.threads == 0)):
-                nap = Signature((pointer, i64, i32), i32)
-                fn.call(pool.PyThread_acquire_lock_timed, nap, pool.bed, 20, 0)
+                fn.call(pool.PyThread_acquire_lock_timed, _WAIT, pool.bed, 20, 0)
 
     def _call_helpers(self, threads: Value) -> Value:
         """Start OpenMP's team if it is to be used and large enough, and tell. Else wake workers."""
         fn, pool, team = self.fn, self.pool, self.pool.team
-        borrowed = fn.variable((threads > 1) & (pool.guest != 0))
+        borrowed = fn.variable((threads > 1) & (pool.GOMP_parallel_start != 0))
         with fn.when(borrowed.value):
             available = fn.call(pool.omp_get_max_threads, Signature((), i32))
             borrowed.value = available.cast(i64) >= threads
         with fn.branch(borrowed.value) as (openmp, own):
             with openmp:  # The whole team, since libgomp ends the threads that a region leaves out.
-                with fn.loop(threads) as number:
-                    first, end = team.first_task(number), team.first_task(number + 1)
-                    team.seat(number).tasks.exchange(first | end << 32)
+                team.share_out(fn, threads.like(0), team.job.tasks)
                 team.guests.exchange(0)
                 start = Signature((pointer, pointer, i32))
                 fn.call(pool.GOMP_parallel_start, start, pool.guest, team.address, 0)
@@ -209,27 +265,30 @@ class _Run:
                 hand_down(fn, team, fn.constant(i64, 0), team.job.tasks << 32)
         return borrowed.value
 
-    def _look_for_signals(self, job: Job) -> Value:
-        """Run Python's handlers if it is time, and tell. One may multiply in the scratch."""
+    def _look_for_signals(self, cycles: Value) -> Value:
+        """Before so long a task: run Python's handlers if it is time, and tell.
+
+        One of them may multiply in the scratch.
+        """
         fn, pool = self.fn, self.pool
         due = (self.since_signals.value > BETWEEN_SIGNALS) & ~self.raised.value
         with fn.when(due):  # A program that keeps the GIL never runs for so long.
-            fn.call(pool.PyEval_RestoreThread, _TAKES_POINTER, self.thread_state.value)
+            fn.call(pool.PyEval_RestoreThread, TAKES_POINTER, self.thread_state.value)
             self.raised.value = fn.call(pool.PyErr_CheckSignals, Signature((), i32)) != 0
-            fn.call(pool.PyEval_SaveThread, _GIVES_POINTER)
+            fn.call(pool.PyEval_SaveThread, GIVES_POINTER)
             self.since_signals.value = 0
-        self.since_signals.value += job.task_cycles
+        self.since_signals.value += cycles
         return due
 
     def _complain(self, step: StepRecord, culprit: Value) -> None:
         fn, pool = self.fn, self.pool
         index = fn.call(pool.PyLong_FromLongLong, Signature((i64,), pointer), culprit)
         with fn.when(index != 0):
-            fn.call(pool.PyObject_CallOneArg, _CALL_ONE, step.complaint, index)
+            fn.call(pool.PyObject_CallOneArg, CALL_ONE, step.complaint, index)
         self._check(index)
         self.raised.value = fn.constant(boolean, 1)
 
     def _check(self, reference: Value) -> None:
         """Give up a new reference, which is null after an exception."""
         self.raised.value = reference == 0
-        self.fn.call(self.pool.Py_DecRef, _TAKES_POINTER, reference)
+        self.fn.call(self.pool.Py_DecRef, TAKES_POINTER, reference)

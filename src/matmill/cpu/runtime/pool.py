@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -10,14 +11,23 @@ import numpy as np
 
 from matmill.cpu.abi.objects import Objects
 from matmill.cpu.abi.program import ProgramHead
-from matmill.cpu.runtime.cpython import builtin, function_address, held_lock
-from matmill.cpu.runtime.executor import Executor, Pool
+from matmill.cpu.runtime.blas import Blas, blas_symbols, likely_clock
+from matmill.cpu.runtime.cpython import (
+    acquire,
+    builtin,
+    function_address,
+    held_lock,
+    new_lock,
+    release,
+)
+from matmill.cpu.runtime.executor import BlasGuest, Executor, Pool
 from matmill.cpu.runtime.memory import aligned_bytes, immortal, new_scratch
 from matmill.cpu.runtime.team import MAX_THREADS, Guest, Seat, Team, Worker
 from matmill.formats.elements import Array
 from matmill.jit.compiler import BASELINE, address_of
 
-_OPENMP = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_max_threads")
+#: The last to be set is the one by which the executor knows that all are.
+_OPENMP = ("omp_get_max_threads", "GOMP_parallel_end", "GOMP_parallel_start")
 _first_process = os.getpid()
 
 
@@ -29,12 +39,16 @@ class _Workers:
         self._hire = immortal(self.hire)
         self.reset()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self.reset)
+            os.register_at_fork(
+                before=lambda: acquire(self._blas_lock),
+                after_in_parent=lambda: release(self._blas_lock),
+                after_in_child=self.reset,
+            )
 
     def reset(self) -> None:
         """Begin with no workers, as a forked child does."""
         self._hiring = threading.RLock()
-        self._threads = 1
+        self._threads, self._blas_lock = 1, new_lock()
         self.memory[:] = 0
         functions = {name: function_address(name) for name in vars(Pool) if name.startswith("Py")}
         pool = Pool.pack(
@@ -43,7 +57,11 @@ class _Workers:
             bed=held_lock(),
             none=id(None),
             ndarray=id(np.ndarray),
-            team=Team.pack(PyThread_release_lock=function_address("PyThread_release_lock")),
+            blas=Blas.pack(lock=self._blas_lock, **blas_symbols()),
+            team=Team.pack(
+                PyThread_release_lock=function_address("PyThread_release_lock"),
+                make_way=_make_way(),
+            ),
             **functions,
         )
         self._write(0, pool)
@@ -54,6 +72,10 @@ class _Workers:
         serve = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(address_of(Worker(BASELINE)))
         team = self.memory.ctypes.data + Pool.offset_of("team")
         with self._hiring:
+            self.set("guest", address_of(Guest(BASELINE)))
+            self.set("blas_guest", address_of(BlasGuest(BASELINE)))
+            for member, value in (("is_guess", 1), ("clock", likely_clock())):
+                self._set_word(Pool.offset_of("blas") + Blas.offset_of(member), value)
             while self._threads < wanted:
                 number, scratch = self._threads, immortal(new_scratch())
                 seat = Seat.pack(
@@ -78,10 +100,19 @@ class _Workers:
                     return  # The others will steal an empty seat's tasks.
 
     def set(self, member: str, value: int) -> None:
-        self.memory[Pool.offset_of(member) :][:8].view(np.int64)[0] = value
+        self._set_word(Pool.offset_of(member), value)
+
+    def _set_word(self, offset: int, value: int) -> None:
+        self.memory[offset:][:8].view(np.int64)[0] = value
 
     def _write(self, offset: int, content: bytes) -> None:
         self.memory[offset : offset + len(content)] = np.frombuffer(content, np.uint8)
+
+
+def _make_way() -> int:
+    if sys.platform == "win32":
+        return function_address("SwitchToThread", ctypes.windll.kernel32)
+    return function_address("sched_yield", ctypes.CDLL(None))
 
 
 @cache
@@ -106,4 +137,3 @@ def share_openmp(library: str) -> None:
     if os.getpid() == _first_process and all(hasattr(loaded, name) for name in _OPENMP):
         for name in _OPENMP:
             _workers().set(name, function_address(name, loaded))
-        _workers().set("guest", address_of(Guest(BASELINE)))

@@ -25,6 +25,8 @@ MAX_THREADS = 512
 
 #: About a millisecond of spinning: enough to bridge the NumPy calls between a model's products.
 SPINS = 1 << 15
+#: Another library's thread waits for a spinning worker's core no longer than so many spins.
+_BETWEEN_OFFERS = 512
 
 ACQUIRE_LOCK = Signature((pointer, i32), i32)
 #: A seat's children on each level of the tree are one fewer than this.
@@ -42,7 +44,7 @@ class Seat(Record):
     ticket = Nested(Atomic)
     asleep = Nested(Atomic)
     lock = Field(pointer)
-    #: For a thread of OpenMP's. The seat's own worker may come late, with its own.
+    #: For another library's thread. The seat's own worker may come late, with its own.
     guest_scratch = Field(pointer)
     padding = Nested(Integer, 11)
     #: Tasks that some threads have done, and that the caller has not counted yet.
@@ -53,14 +55,16 @@ class Seat(Record):
 class Team(Record):
     """The threads on one job. Their seats follow this record."""
 
-    #: How many of OpenMP's threads have come.
+    #: The seat of the last of another library's threads that has come.
     guests = Nested(Atomic)
     padding = Nested(Integer, 14)
     PyThread_release_lock = Field(pointer)
     threads = Field()
     float_mode = Field()
     invocation = Nested(Invocation)
-    more_padding = Nested(Integer, 12)
+    #: Offers the core to any other thread that waits for it.
+    make_way = Field(pointer)
+    more_padding = Nested(Integer, 11)
 
     def seat(self, number: Value | int) -> Seat:
         return Seat(self.address + Team.size)[number]
@@ -77,6 +81,12 @@ class Team(Record):
     def first_task(self, number: Value) -> Value:
         """Of a seat's own share."""
         return self.job.tasks * number.at_most(self.threads) // self.threads
+
+    def share_out(self, fn: Function, first: Value, count: Value) -> None:
+        """Seat a range of tasks evenly, for threads that need no waking."""
+        with fn.loop(self.threads) as number:
+            start, end = (first + count * n // self.threads for n in (number, number + 1))
+            self.seat(number).tasks.exchange(start | end << 32)
 
 
 def hand_down(fn: Function, team: Team, number: Value, tasks: Value) -> None:
@@ -161,6 +171,8 @@ class Worker(NamedTuple):
             with fn.repeat(lambda: seat.ticket.read() == served.value):
                 pause(fn)
                 spins.value += 1
+                with fn.when(spins.value % _BETWEEN_OFFERS == 0):
+                    fn.call(team.make_way, Signature((), i32))
                 with fn.when(spins.value > SPINS):
                     seat.asleep.exchange(1)
                     # Whoever clears the flag decides: if the caller does, it releases the lock.
@@ -178,7 +190,7 @@ class Worker(NamedTuple):
 
 
 class Guest(NamedTuple):
-    """help(team), for the threads of an OpenMP team. Those that are not wanted leave at once."""
+    """help(team), for another library's threads. Any that are not wanted leave."""
 
     isa: Isa
 

@@ -1,0 +1,128 @@
+"""The threads of NumPy's OpenBLAS, which spin for a tenth of a second after each of its calls.
+
+Our workers would have to fight them for the cores, so while they spin, they do our jobs instead.
+OpenBLAS does not say whether they do. Linux does: the clock of a running thread advances.
+"""
+
+import ctypes
+import importlib
+import os
+import sys
+import threading
+from functools import cache
+
+from matmill.cpu.abi.job import Integer
+from matmill.cpu.runtime.cpython import function_address
+from matmill.jit.function import Function, Signature
+from matmill.jit.records import WORD, Field, Record
+from matmill.jit.types import boolean, i32, i64, pointer
+from matmill.jit.values import Operand, Value
+
+_THREADS = "/proc/self/task"
+#: A fork ends them, and OpenBLAS starts new ones later. So many calls pass between two searches.
+_BETWEEN_SEARCHES = 64
+#: Our own jobs would keep them spinning for ever, and each costs microseconds more there. So at the
+#: end of each period of their time they get none, for long enough to fall asleep. In nanoseconds.
+_PERIOD, _REST = 4_000_000_000, 150_000_000
+#: If it takes so many nanoseconds to get them, they are at work for another caller. They are then
+#: left alone for many times as long.
+_KEPT_WAITING, _SHUNNING = 1_000_000, 100
+_MONOTONIC = 1
+
+
+class Blas(Record):
+    """All zero, unless NumPy has an OpenBLAS with threads of its own."""
+
+    gotoblas_pthread = Field(pointer)
+    #: They point to its limit on threads, and to whether it has started them.
+    blas_cpu_number = Field(pointer)
+    blas_server_avail = Field(pointer)
+    pthread_self = Field(pointer)
+    pthread_getcpuclockid = Field(pointer)
+    clock_gettime = Field(pointer)
+    #: That of its first thread, and the nanoseconds that it showed last.
+    clock = Field()
+    seen = Field()
+    #: Whether that may be another library's thread.
+    is_guess = Field()
+    #: The thread that has called `run`, and when.
+    caller = Field()
+    asked_at = Field()
+    shunned_until = Field()
+    #: How many more calls may find the clock gone, until it is time to search for it.
+    patience = Field()
+    #: Held while its threads work for us, and during a fork, which would hang then.
+    lock = Field(pointer)
+
+    def is_to_be_used(self, fn: Function, threads: Value) -> Value:
+        """Whether it spins, and may use so many threads. A race of callers only costs time."""
+        spins = fn.variable(fn.constant(boolean, 0))
+        with fn.when(self.clock != 0), fn.when(self.blas_cpu_number.load(i32) >= threads.cast(i32)):
+            before, self.seen = self.seen, self._nanoseconds(fn, self.clock)
+            with fn.when(self.seen != before):
+                before, self.seen = self.seen, self._nanoseconds(fn, self.clock)
+                spins.value = (self.seen > before) & (self.seen % _PERIOD < _PERIOD - _REST)
+            with fn.when(self.seen == 0):
+                self.clock = 0
+        return spins.value
+
+    def is_search_due(self, fn: Function) -> Value:
+        is_due = fn.variable(fn.constant(boolean, 0))
+        with (
+            fn.when((self.gotoblas_pthread != 0) & (self.clock == 0)),
+            fn.when((self.blas_cpu_number.load(i32) > 1) & (self.blas_server_avail.load(i32) != 0)),
+        ):
+            is_due.value = self.patience <= 0
+            self.patience = is_due.value.select(_BETWEEN_SEARCHES, self.patience - 1)
+        return is_due.value
+
+    def is_shunned(self, fn: Function) -> Value:
+        return self._nanoseconds(fn, _MONOTONIC) < self.shunned_until
+
+    def run(self, fn: Function, threads: Value, function: Value, argument: Value) -> None:
+        """Call `function(argument)` on so many threads, this one included, and wait for them."""
+        signature = Signature((i32, pointer, pointer, i32), i32)
+        self.caller = fn.call(self.pthread_self, Signature((), i64))
+        self.asked_at = self._nanoseconds(fn, _MONOTONIC)
+        fn.call(self.gotoblas_pthread, signature, threads.cast(i32), function, argument, 0)
+
+    def greet(self, fn: Function) -> None:
+        """What each thread of `run` does first."""
+        me = fn.call(self.pthread_self, Signature((), i64))
+        with fn.when(me == self.caller):
+            now = self._nanoseconds(fn, _MONOTONIC)
+            with fn.when(now - self.asked_at > _KEPT_WAITING):
+                self.shunned_until = now + _SHUNNING * (now - self.asked_at)
+        with fn.when((me != self.caller) & (self.is_guess != 0)):
+            clock = fn.stack(i32.size)
+            fn.call(self.pthread_getcpuclockid, Signature((i64, pointer), i32), me, clock)
+            self.clock, self.is_guess = clock.load(i32).cast(i64), 0
+
+    def _nanoseconds(self, fn: Function, clock: Operand) -> Value:
+        """Zero, if there is no such clock."""
+        time, number = Integer(fn.stack(2 * WORD)), fn.coerce(clock, i64).cast(i32)
+        time[0].value = time[1].value = 0
+        fn.call(self.clock_gettime, Signature((i32, pointer), i32), number, time.address)
+        return time[0].value * 1_000_000_000 + time[1].value
+
+
+@cache
+def blas_symbols() -> dict[str, int]:
+    """The members of a `Blas` that never change."""
+    if sys.platform != "linux" or not os.path.isdir(_THREADS):
+        return {}
+    library = ctypes.CDLL(importlib.import_module("numpy.linalg._umath_linalg").__file__)
+    names = [x for x in vars(Blas) if x.startswith(("gotoblas_", "blas_", "pthread_", "clock_"))]
+    has_all = all(hasattr(library, name) for name in names)
+    return {name: function_address(name, library) for name in names if has_all}
+
+
+def likely_clock() -> int:
+    """That of OpenBLAS's first thread, or zero. Asking the threads would set them spinning.
+
+    They start as NumPy is imported, so the oldest thread that is not Python's is taken for it.
+    """
+    known = {os.getpid(), *(thread.native_id for thread in threading.enumerate())}
+    tasks = map(int, os.listdir(_THREADS) if blas_symbols() else ())
+    # This is how Linux names the clock of a thread's time on a core.
+    return next((~task << 3 | 6 for task in tasks if task not in known), 0)
