@@ -34,7 +34,11 @@ def results(tensors):
         for rows in (x, x.view("u1")):
             sums = mm.matmul(rows, tensors[name], dtype="i4", a_zero_point=5, b_zero_point=9)
             values[f"{rows.dtype} by {name}"] = mm.rescale(sums, 1518500250, 3)
+    z = x + 1j * x[::-1]
+    state, gate = np.resize(z, (512, 2, 2, 2)), z[:4, :4].reshape(2, 2, 2, 2)
     return values | {
+        "Hermitian": mm.fuse(lambda z: z.conj().T @ z)(np.tile(z, (3, 1))).view("f8"),
+        "gate": mm.einsum("ACac,xabc->xAbC", gate.astype("c8"), state.astype("c8")).copy("C"),
         "bfloat16 sums": x.astype("bfloat16") @ tensors["bfloat16"],
         "int8 sums": x @ tensors["int8"],
     }

@@ -12,11 +12,13 @@ import pytest
 import matmill as mm
 
 FLOATS = [np.dtype(name) for name in ("float16", "bfloat16", "float32", "float64")]
+COMPLEX = [np.dtype(name) for name in ("complex64", "complex128")]
 LAYOUTS = ["C", "F", "gapped", "gapped F", "reversed", "unaligned", "swapped"]
 #: Which operands are packed.
 PACKINGS = ["neither", "rhs", "lhs", "both"]
 
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+each_complex = pytest.mark.parametrize("dtype", COMPLEX, ids=str)
 each_packing = pytest.mark.parametrize("packing", PACKINGS)
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or mprotect")
 
@@ -29,6 +31,8 @@ def random(rng, shape, dtype):
     dtype = np.dtype(dtype)
     if dtype.kind in "iu":
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    if dtype.kind == "c":
+        return (rng.standard_normal(shape) + 1j * rng.standard_normal(shape)).astype(dtype)
     return rng.standard_normal(shape).astype(dtype)
 
 
@@ -67,14 +71,15 @@ def packed(a, b, packing):
 
 def assert_product(result, a, b, bias=0.0, slack=1):
     """Compare with float64, allowing for the sums' rounding and for one rounding of the result."""
-    a, b, bias = (np.asarray(x).astype(np.float64) for x in (a, b, bias))
+    wide = np.complex128 if result.dtype.kind == "c" else np.float64
+    a, b, bias = (np.asarray(x).astype(wide) for x in (a, b, bias))
     exact, magnitude = a @ b + bias, np.abs(a) @ np.abs(b) + np.abs(bias)
     info = ml_dtypes.finfo(result.dtype.newbyteorder("="))
     sums_eps = min(float(info.eps), 2.0**-23)
     allowed = slack * (4 + a.shape[-1] ** 0.5) * sums_eps * magnitude
     allowed = allowed + float(info.eps) / 2 * np.abs(exact) + float(info.smallest_subnormal)
     assert result.shape == exact.shape
-    assert (np.abs(result.astype(np.float64) - exact) <= allowed).all()
+    assert (np.abs(result.astype(wide) - exact) <= allowed).all()
 
 
 def assert_same_bits(a, b):
@@ -98,6 +103,8 @@ def assert_alike(result, expected, tolerance=1e-5):
             np.testing.assert_allclose(
                 result.astype(float), expected.astype(float), rtol=tolerance, atol=tolerance
             )
+        elif expected.dtype.kind == "c":
+            np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance)
         else:
             np.testing.assert_array_equal(result, expected)
     elif isinstance(expected, mm.Packed):
@@ -113,6 +120,20 @@ def downloaded(model, name):
         return hub.hf_hub_download(model, name)
     except OSError as error:
         pytest.skip(f"{model} cannot be downloaded: {error}")
+
+
+#: For `run_python`: Ctrl-C comes as soon as `out[0, 0]` is no longer zero.
+INTERRUPTING = """
+        import signal
+        def interrupt(*_):
+            if out[0, 0]:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise KeyboardInterrupt
+        out = np.zeros((9000, 9000), dtype)
+        ones = np.broadcast_to(out.dtype.type(1), out.shape)
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+"""
 
 
 def run_python(code, **environment):

@@ -102,6 +102,11 @@ def test_no_object_has_undefined_symbols(any_target):
         w = mm.from_blocks(np.zeros((19, 176), "u1"), "q5_k", activations=activations)
         kernels += kernels_of(mm.matmul, np.ones((2, 256), "f2"), w)
     kernels += kernels_of(mm.matmul, ones, mm.pack(ones.T, "int8"), activation="gelu", dtype="f4")
+    for z in (ones.astype("c8"), ones.astype("c16")):
+        kernels += kernels_of(mm.fuse(lambda z: abs(np.exp(z.conj().T @ z) / z[0]).sum(-1)), z)
+        kernels += kernels_of(mm.matmul, z, z[0])
+        state, gate = np.ones((512, 2, 2, 2), z.dtype), z[:4, :4].reshape(2, 2, 2, 2)
+        kernels += kernels_of(mm.einsum, "ACac,xabc->xAbC", gate, state)
     for kernel in {repr(kernel): kernel for kernel in kernels}.values():
         assert undefined_symbols(compiler.object_code(kernel)) == [], kernel
 
@@ -124,11 +129,13 @@ def test_every_form_of_convolution_compiles(any_target, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "types", ["f4 f4", "f8 f8", "f2 f2", "bfloat16 bfloat16", "u1 i1", "i2 i2", "i4 i4"]
+    "types",
+    ["f4 f4", "f8 f8", "f2 f2", "bfloat16 bfloat16", "u1 i1", "i2 i2", "i4 i4", "c8 c8", "f8 c16"],
 )
-def test_the_inner_loop_keeps_its_vectors_in_registers(any_target, types):
+@pytest.mark.parametrize("shape", [(256, 256), (8000, 48)], ids=["wide", "tall tiles"])
+def test_the_inner_loop_keeps_its_vectors_in_registers(any_target, types, shape):
     a, b = types.split()
-    kernel = kernels_of(mm.matmul, np.ones((240, 256), a), mm.pack(np.ones((256, 256), b)))[0]
+    kernel = kernels_of(mm.matmul, np.ones((240, shape[0]), a), mm.pack(np.ones(shape, b)))[0]
     blocks = re.split(r"\n(?=\.?LBB\w+:)", compiler.assembly(kernel))
     loops = [
         block[: found.end()]

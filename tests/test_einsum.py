@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import LAYOUTS, assert_alike, laid_out, only_elements_were_written, strictly
 
 import matmill as mm
+from matmill.api import cache
 
 
 def small_numbers(rng, shape, dtype="f4"):
@@ -185,3 +186,41 @@ def test_a_packed_operand_is_summed_along_its_k_or_refused(rng):
     for subscripts in ("bni,kn->k", "bki,kn->kn", "bki,kk->i"):
         with pytest.raises(ValueError, match="must be summed along its k"):
             mm.einsum(subscripts, x, w)
+
+
+RING = "ab,bc,cd,de,ea->"
+
+
+def test_many_complex_operands_are_one_program(rng):
+    arrays = [small_numbers(rng, (90, 90)) + 1j * small_numbers(rng, (90, 90), "f8")] * 5
+    assert mm.einsum(RING, *arrays) == np.trace(np.linalg.multi_dot(arrays))
+    (report,) = mm.explain(mm.einsum, RING, *arrays).reports
+    assert [plan.problem.products[0].depth for plan in report.steps][:3] == [90] * 3
+
+
+@pytest.mark.parametrize(
+    ("optimize", "path"),
+    [(True, [(1, 2), (0, 1)]), (["einsum_path", (0, 1), (0, 1)], [(0, 1), (0, 1)])],
+)
+def test_what_goes_to_numpy_keeps_its_path(monkeypatch, rng, optimize, path):
+    arrays = [small_numbers(rng, shape, object) for shape in ((9, 9), (9, 9), (9, 2))]
+    einsum, asked = np.einsum, []
+    monkeypatch.setattr(np, "einsum", lambda *x, **how: asked.append(how) or einsum(*x, **how))
+    result = mm.einsum("ij,jk,kl", *arrays, optimize=optimize)
+    np.testing.assert_array_equal(result, arrays[0] @ arrays[1] @ arrays[2])
+    assert asked == [{"optimize": ["einsum_path", *path]}]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16", "i4"])
+@pytest.mark.parametrize("equation", [RING, "ab,bc,bd,aa,ee->dcb", "ab,ab,cd,de,ea->cb"])
+def test_as_a_backend_of_opt_einsum(rng, equation, dtype):
+    opt_einsum = pytest.importorskip("opt_einsum")
+    arrays = [small_numbers(rng, (9, 9), dtype) for _ in range(5)]
+    expected, before = np.einsum(equation, *arrays, optimize=True), set(cache.calls)
+    result = opt_einsum.contract(equation, *arrays, backend="matmill")
+    np.testing.assert_array_equal(result, expected, strict=True)
+    assert set(cache.calls) - before
+    expression = opt_einsum.contract_expression(equation, *[(9, 9)] * 4, arrays[4], constants=[4])
+    out = np.zeros_like(expected)
+    expression(*arrays[:4], backend="matmill", out=out)
+    np.testing.assert_array_equal(out, expected)

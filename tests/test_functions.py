@@ -1,13 +1,15 @@
 """Our vector functions against higher precision, on every target."""
 
 import math
+from typing import get_args
 
 import numpy as np
 import pytest
 from support import each_float, strictly
 
 import matmill as mm
-from matmill.expr.functions import ACTIVATION_NAMES, FUNCTIONS
+from matmill.expr.functions import FUNCTIONS
+from matmill.typing import Activation
 
 pytestmark = pytest.mark.usefixtures("vector_target")
 
@@ -66,7 +68,7 @@ def test_the_error_is_within_4_ulp(name, dtype, absolute, count):
     if dtype == "f8" and np.finfo(np.longdouble).nmant <= 52:
         pytest.skip("there is no wider type to compare with")
     x, ulps, error = errors(name, dtype, count)
-    near_a_zero = (x < 0) & (name in ACTIVATION_NAMES and name != "tanh")
+    near_a_zero = (x < 0) & (name in get_args(Activation) and name != "tanh")
     assert ((ulps <= 4) | (near_a_zero & (error <= absolute))).all()
 
 
@@ -152,7 +154,7 @@ def test_relu_keeps_nan_and_gelu_does_not_overflow():
         np.testing.assert_allclose(mm.matmul(x, one, activation=name), expected, atol=1e-30)
 
 
-@pytest.mark.parametrize("name", ACTIVATION_NAMES)
+@pytest.mark.parametrize("name", get_args(Activation))
 @pytest.mark.parametrize("k", [0, 50])
 def test_activations_of_matmul(rng, name, k):
     x, w, bias = (rng.standard_normal(shape, "f4") for shape in ((9, k), (k, 131), (131,)))
@@ -161,7 +163,8 @@ def test_activations_of_matmul(rng, name, k):
     np.testing.assert_allclose(mm.matmul(x, w, bias=bias, activation=name), expected, atol=2e-5)
 
 
-EXACT = [name for name in FUNCTIONS if hasattr(np, name) and name not in (*REFERENCES, "power")]
+UFUNCS = [name for name in FUNCTIONS if isinstance(getattr(np, name, None), np.ufunc)]
+EXACT = [name for name in UFUNCS if name not in (*REFERENCES, "power")]
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u2", "i8", "?"])

@@ -149,7 +149,7 @@ def aliases(x, w):
         (lambda x, w: x[0] @ x[1] * 2, "K"),
         (lambda x, w: ((y := x @ w) * 2) @ w.T @ w + y, "KKK"),
         (lambda x, w: sum(x @ w * i for i in range(6)), "KKK"),
-        (lambda x, w: (x * 1j) @ w + [1] * 10, "ppp"),
+        (lambda x, w: (x * np.longdouble(2)) @ w + [1] * 10, "ppp"),
         (lambda x, w: (x @ w)[x @ w > 0] + 1, "KKpK"),
         (lambda x, w: np.asarray(x) @ w, "p"),
         (lambda x, w: mm.matmul(x, w, bias=w[0], activation="relu").clip(max=1), "K"),

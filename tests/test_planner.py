@@ -11,6 +11,7 @@ from support import assert_same_bits, laid_out, random, strictly
 import matmill as mm
 from matmill.api import cache
 from matmill.cpu.schedule.blocking import LONGEST_ITEM, Cutter
+from matmill.cpu.schedule.mixing import Mixing
 from matmill.cpu.schedule.planner import candidates
 from matmill.cpu.schedule.product import Plan
 from matmill.layout.axes import ceil_div
@@ -34,7 +35,7 @@ def steps(a, b, threads, **options):
 
 
 def plan(a, b, threads=1, **options):
-    return next(x for x in steps(a, b, threads, **options) if isinstance(x, Plan))
+    return next(x for x in steps(a, b, threads, **options) if isinstance(x, Plan | Mixing))
 
 
 def empty(*shape, order="C"):
@@ -107,7 +108,8 @@ class TestDecisions:
         for m, k, n in np.rint(4096 ** rng.random((40, 3))).astype(int).tolist():
             a, b = empty(m, k, order=rng.choice(["C", "F"])), empty(k, n)
             plans = [plan(a, b, threads) for threads in (1, 2, *MANY)]
-            assert len({(x.transposed, x.methods) for x in plans}) == 1
+            ways = {x.driver if isinstance(x, Mixing) else (x.transposed, x.methods) for x in plans}
+            assert len(ways) == 1
 
 
 @pytest.mark.parametrize(("format", "k", "n", "cuts"), [

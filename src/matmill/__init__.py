@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from matmill import hooks, released
 from matmill.api.activations import gelu, leaky_relu, relu, sigmoid, silu
@@ -75,8 +76,12 @@ hooks.copy_channels = _copy_channels
 released.restore_paths(globals())
 
 
-def __getattr__(name: str) -> ModuleType:
-    """`matmill.torch` imports PyTorch, so it is loaded only when it is asked for."""
-    if name == "torch":
-        return import_module("matmill.torch")
-    raise AttributeError(f"module 'matmill' has no attribute {name!r}")
+if TYPE_CHECKING:  # With a `__getattr__`, a checker would take any misspelt name for valid.
+    from matmill import torch as torch
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`matmill.torch` imports PyTorch, so it is loaded only when it is asked for."""
+        if name == "torch":
+            return import_module("matmill.torch")
+        raise AttributeError(f"module 'matmill' has no attribute {name!r}")

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from matmill.typing import Array
+
 #: For the methods of a `Packed`.
-matmul: Callable[..., Any]
+matmul: Callable[..., Array]
 channels: Callable[..., Any]
 copy_channels: Callable[..., Any]
 #: For a product of Dask arrays.

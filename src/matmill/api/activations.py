@@ -1,17 +1,19 @@
 """Element-wise functions that NumPy lacks. They work on arrays, and inside `fuse`."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from matmill.api.prepared import run
 from matmill.arguments import as_array, check_choice, deferrable
+from matmill.formats.elements import Array
 from matmill.graph.elementwise import primitive
 from matmill.graph.nodes import Graph, Number, Tensor
+from matmill.typing import ArrayLike
 
 
 @deferrable
-def apply(operation: str, like: Any, x: Any, *others: Any, detail: str = "") -> Any:
+def apply(operation: str, like: Any, x: Any, *others: Any, detail: str = "") -> Array:
     """One of our own functions, whose result has the type `like`, or that of that ufunc's."""
     operands = [as_array(x), *(y if type(y) in (int, float) else as_array(y) for y in others)]
     arrays = [y if type(y) is np.ndarray else None for y in operands]
@@ -19,7 +21,8 @@ def apply(operation: str, like: Any, x: Any, *others: Any, detail: str = "") -> 
     if results is None:
         types = ", ".join(str(np.result_type(operand)) for operand in operands)
         raise TypeError(f"{operation}: it has no kernel for {types}")
-    return results[0]
+    result: Array = results[0]
+    return result
 
 
 def _build(
@@ -30,28 +33,28 @@ def _build(
     return [result._replace(scalar=not result.shape)]
 
 
-def relu(x: Any) -> Any:
+def relu(x: ArrayLike) -> Array:
     """max(x, 0). A NaN stays."""
     return apply("relu", np.positive, x)
 
 
-def leaky_relu(x: Any, alpha: Any = 0.01) -> Any:
+def leaky_relu(x: ArrayLike, alpha: ArrayLike = 0.01) -> Array:
     """x where it is not negative, and alpha * x elsewhere."""
     return apply("leaky_relu", np.multiply, x, alpha)
 
 
-def gelu(x: Any, approximate: str = "none") -> Any:
+def gelu(x: ArrayLike, approximate: Literal["none", "tanh"] = "none") -> Array:
     """x times the standard normal probability below x. "tanh" gives the usual approximation."""
     check_choice("gelu", "approximate", approximate, ("none", "tanh"))
     return apply("gelu" if approximate == "none" else "gelu_tanh", np.exp, x)
 
 
-def silu(x: Any) -> Any:
+def silu(x: ArrayLike) -> Array:
     """x * sigmoid(x)"""
     return apply("silu", np.exp, x)
 
 
-def sigmoid(x: Any) -> Any:
+def sigmoid(x: ArrayLike) -> Array:
     """1 / (1 + exp(-x))"""
     return apply("sigmoid", np.exp, x)
 

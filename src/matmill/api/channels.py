@@ -21,7 +21,8 @@ def channels(packed: Packed, indices: Any, dtype: Any = None) -> Array:
         if wanted.size:
             raise TypeError(f"channels: indices must be integers, not {wanted.dtype}")
         wanted = wanted.astype(np.int64)
-    (rows,) = run(_build, (dtype if has_element(dtype) else packed.dtype,), (packed, wanted))
+    converts = has_element(dtype) and (dtype.kind == "c" or packed.dtype.kind != "c")
+    (rows,) = run(_build, (dtype if converts else packed.dtype,), (packed, wanted))
     result: Array = rows.astype(dtype, order="C", copy=False)
     return result
 

@@ -3,34 +3,36 @@
 import inspect
 import math
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 from matmill.api.permute import permute
 from matmill.api.prepared import Request, run
 from matmill.arguments import as_array, check_choice, deferrable
 from matmill.formats.catalog import ELEMENT_FORMATS
+from matmill.formats.elements import Array
 from matmill.graph.nodes import Graph, Tensor
 from matmill.graph.product_types import check_activation
 from matmill.lower.convolution import Packing, Weight, convolve
 from matmill.lower.geometry import check_weight
+from matmill.typing import Activation, Algorithm, ArrayLike, ElementFormat
 from matmill.weights.pack import pack
 from matmill.weights.packed import as_operand
 from matmill.weights.packed_conv import ALGORITHMS, PackedConv
 
 
 def conv(
-    x: Any,
-    w: Any,
-    bias: Any = None,
+    x: ArrayLike,
+    w: ArrayLike | PackedConv,
+    bias: ArrayLike | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | Literal["same", "valid"] = 0,
+    dilation: int | Sequence[int] = 1,
     groups: int = 1,
-    activation: str | None = None,
+    activation: Activation | None = None,
     channels_last: bool = False,
-) -> Any:
+) -> Array:
     """PyTorch's `conv1d`, `conv2d` or `conv3d`, by the weight's rank, and then an activation.
 
     Args:
@@ -47,9 +49,10 @@ def conv(
 
 
 @deferrable
-def convolution(options: Any, x: Any, bias: Any, packing: Any, *weights: Any) -> Any:
+def convolution(options: Any, x: Any, bias: Any, packing: Any, *weights: Any) -> Array:
     """`conv`, with a `PackedConv` taken apart."""
-    return run(*_request(options, x, bias, packing, *weights))[0]
+    result: Array = run(*_request(options, x, bias, packing, *weights))[0]
+    return result
 
 
 def conv_request(*given: Any, **named: Any) -> Request:
@@ -97,7 +100,11 @@ def _build(graph: Graph, tensors: list[Any], packing: Any, *options: Any) -> lis
 
 @deferrable
 def pack_conv(
-    w: Any, format: str | None = None, *, groups: int = 1, algorithm: str = "direct"
+    w: ArrayLike,
+    format: ElementFormat | None = None,
+    *,
+    groups: int = 1,
+    algorithm: Algorithm = "direct",
 ) -> PackedConv:
     """A weight of shape (out, in / groups, *kernel), laid out for `conv` in either channel order.
 
@@ -110,6 +117,8 @@ def pack_conv(
     check_choice("pack_conv", "algorithm", algorithm, ALGORITHMS)
     weight, groups = as_array(w), operator.index(groups)
     check_weight(weight.shape, groups)
+    if weight.dtype.kind == "c":
+        raise TypeError(f"pack_conv: cannot pack an array of {weight.dtype}")
     rows = permute(weight, (0, *range(2, weight.ndim), 1))
     matrices = rows.reshape(groups, len(weight) // groups, math.prod(weight.shape[1:])).mT
     return PackedConv(weight.shape, pack(matrices, format), algorithm)

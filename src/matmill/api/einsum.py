@@ -1,6 +1,6 @@
 """`einsum` and `tensordot`."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,19 +8,23 @@ from numpy.typing import DTypeLike
 
 from matmill.api.prepared import Report, Request, run
 from matmill.arguments import as_output, deferrable
-from matmill.formats.elements import BFLOAT16, DType
+from matmill.formats.elements import BFLOAT16, Array, DType
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.lower.contraction import contraction_result
 from matmill.lower.factors import Spec
 from matmill.lower.packed_contraction import contract_any
 from matmill.lower.subscripts import Spelling, choose_path, equation_of, split_operands, summed_axes
+from matmill.typing import ArrayLike
 from matmill.weights.packed import Operand, Packed, as_operand
 
 
 @deferrable
 def einsum(
-    *operands: Any, out: Any = None, dtype: DTypeLike | None = None, optimize: Any = True
-) -> Any:
+    *operands: Any,
+    out: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    optimize: Any = True,
+) -> Array:
     """`np.einsum`, as a sequence of products that read their operands where they are.
 
     Types follow `matmul`. As with NumPy's `optimize`, a new result may have any order in memory.
@@ -32,8 +36,13 @@ def einsum(
 
 @deferrable
 def tensordot(
-    a: Any, b: Any, axes: Any = 2, *, out: Any = None, dtype: DTypeLike | None = None
-) -> Any:
+    a: ArrayLike | Packed,
+    b: ArrayLike | Packed,
+    axes: int | Sequence[int | Sequence[int]] = 2,
+    *,
+    out: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
     """`np.tensordot`, as one product. Types follow `matmul`."""
     return tensordot_call(a, b, axes, out=out, dtype=dtype).run()
 
@@ -47,10 +56,11 @@ class Contraction(NamedTuple):
     dtype: Any
     optimize: Any
 
-    def run(self) -> Any:
+    def run(self) -> Array:
         request = self._request()
-        (result,) = run(*request) or self._with_numpy(request)
-        return result if self.out is None else self.out
+        (made,) = run(*request) or self._with_numpy(request)
+        result: Array = made if self.out is None else self.out
+        return result
 
     def describe(self) -> tuple[str, list[Report]]:
         try:
@@ -86,7 +96,9 @@ class Contraction(NamedTuple):
             wide = np.dtype(np.float32) if dtype == BFLOAT16 else dtype
             arrays = [array.astype(wide, copy=False) for array in arrays]
             if isinstance(spelling, str):
-                result[...] = np.einsum(spelling, *arrays, optimize=bool(self.optimize))
+                shapes = [array.shape for array in arrays]
+                path = choose_path(equation, equation.lengths(shapes), request.options[-1])
+                result[...] = np.einsum(spelling, *arrays, optimize=["einsum_path", *path])
             else:
                 result[...] = np.tensordot(arrays[0], arrays[1], spelling)
         if out is not None:

@@ -1,6 +1,6 @@
 """`matmul`. A call that looks like an earlier one goes straight to that one's program."""
 
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,6 +17,7 @@ from matmill.graph import products
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.product_types import as_zero_point, check_activation
 from matmill.layout.axes import Shape
+from matmill.typing import Activation, ArrayLike, Lazy
 from matmill.weights.packed import Operand, Packed, as_operand
 
 #: Options of these types cannot change, and so may be known by their addresses.
@@ -36,6 +37,31 @@ class _Shortcut(cache.Cached):
         self.parts = (shape, dtype, call.execute, call.code, *zero_points)
 
 
+class _Options(TypedDict, total=False):
+    dtype: DTypeLike | None
+    bias: ArrayLike | None
+    activation: Activation | None
+    a_zero_point: ArrayLike | None
+    b_zero_point: ArrayLike | None
+
+
+@overload
+def matmul(a: Lazy, b: ArrayLike | Packed, /, **options: Unpack[_Options]) -> Any: ...
+@overload
+def matmul(a: ArrayLike | Packed, b: Lazy, /, **options: Unpack[_Options]) -> Any: ...
+@overload
+def matmul(
+    a: ArrayLike | Packed,
+    b: ArrayLike | Packed,
+    /,
+    out: ArrayLike | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    bias: ArrayLike | None = None,
+    activation: Activation | None = None,
+    a_zero_point: ArrayLike | None = None,
+    b_zero_point: ArrayLike | None = None,
+) -> Array: ...
 def matmul(
     a: Any,
     b: Any,
@@ -44,7 +70,7 @@ def matmul(
     *,
     dtype: DTypeLike | None = None,
     bias: Any = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     a_zero_point: Any = None,
     b_zero_point: Any = None,
 ) -> Any:
@@ -121,7 +147,7 @@ def matmul_request(
 
 
 def as_operands(a: Any, b: Any) -> tuple[Operand, Operand]:
-    """If both are packed and one has scales, one is unpacked."""
+    """If both are packed and cannot be multiplied so, one is unpacked."""
     if type(a) is type(b) is Packed and products.must_unpack_one(a._header, b._header):
         return (a.unpack(), b) if has_scales(b.format) else (a, b.unpack())
     return as_operand(a), as_operand(b)
@@ -142,15 +168,16 @@ def checked_result(request: Request) -> tuple[Shape, DType]:
 
 def describe_matmul(*arguments: Any, **options: Any) -> tuple[str, list[Report]]:
     request = matmul_request(*arguments, **options)
-    (shape, dtype), (a, b, *_) = checked_result(request), request.arguments
+    (shape, dtype), (a, b, out, *extras) = checked_result(request), request.arguments
     title = f"matmul: {a.dtype} {a.shape} @ {b.dtype} {b.shape} -> {dtype} {shape}"
     try:
         report = request.report()
     except Unsupported:
         return title, [Report(["handed to NumPy"])]
-    return title + ", through a temporary, since out overlaps an input" * (len(report.steps) > 1), [
-        report
-    ]
+    inputs = [x for x in (a, b, *extras) if type(x) is np.ndarray]
+    if out is not None and report.steps[1:] and any(np.may_share_memory(out, x) for x in inputs):
+        title += ", through a temporary, since out overlaps an input"
+    return title, [report]
 
 
 def _build(

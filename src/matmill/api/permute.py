@@ -1,6 +1,7 @@
 """`permute` and `copyto`."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,10 +18,29 @@ from matmill.graph.partition import FEW_ITEMS
 from matmill.graph.stores import store
 from matmill.layout.permutation import checked_axes, plan_permutation, source_strides
 from matmill.lower.moves import moves_in_tiles
+from matmill.typing import Order
 
 
+@overload
 def permute(
-    x: Any, axes: Any = None, *, out: Any = None, dtype: DTypeLike | None = None, order: str = "C"
+    x: Array,
+    axes: Sequence[int] | None = None,
+    *,
+    out: Array | None = None,
+    dtype: DTypeLike | None = None,
+    order: Order = "C",
+) -> Array: ...
+@overload
+def permute(
+    x: object,
+    axes: Sequence[int] | None = None,
+    *,
+    out: object = None,
+    dtype: DTypeLike | None = None,
+    order: Order = "C",
+) -> Any: ...
+def permute(
+    x: Any, axes: Any = None, *, out: Any = None, dtype: DTypeLike | None = None, order: Order = "C"
 ) -> Any:
     """A compact copy of `x.transpose(axes)`. An array on a GPU is permuted there.
 

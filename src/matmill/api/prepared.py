@@ -1,5 +1,6 @@
 """The one way through: a call is drafted as a graph, prepared as a program, and run."""
 
+import itertools
 import time
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
@@ -13,6 +14,7 @@ from matmill.cpu.runtime.memory import this_thread
 from matmill.cpu.runtime.overlaps import MOST_ARGUMENTS, Overlaps
 from matmill.cpu.runtime.pool import runner
 from matmill.cpu.runtime.threads import get_num_threads
+from matmill.cpu.schedule.mixing import Mixing
 from matmill.cpu.schedule.report import AnyPlan
 from matmill.cpu.schedule.tiling import Tiling
 from matmill.graph.nodes import Graph, Tensor, Unsupported, current
@@ -26,6 +28,8 @@ from matmill.weights.packed import Packed
 Build: TypeAlias = Callable[..., Sequence[Any]]
 
 _BYTE = np.dtype(np.uint8)
+#: The plans that run at the speed of memory. Their last array is the one that they write.
+_MOVES = (Tiling, Mixing)
 
 
 class Report(NamedTuple):
@@ -61,7 +65,7 @@ class _Draft:
         if len(request.arguments) > MOST_ARGUMENTS:
             raise ValueError(f"a program has more than {MOST_ARGUMENTS} arrays")
         self.request = request
-        self.graph = graph = Graph(len(request.arguments), overlaps)
+        self.graph = graph = Graph(len(request.arguments), overlaps, _twins(request.arguments))
         self.inputs = [as_input(graph, *pair) for pair in enumerate(request.arguments)]
         self.outputs = request.build(graph, self.inputs, *request.options)
         origins = [origin_of(current(x).node) for x in self.outputs if type(x) is Tensor]
@@ -69,6 +73,15 @@ class _Draft:
         computed = [node for node in dict.fromkeys(nodes) if not node.is_given]
         self.written = sorted(node.detail for node in graph.written_inputs())
         self.lowered = Lowered(graph, computed, this_machine())
+
+
+def _twins(arguments: Sequence[Any]) -> set[int]:
+    """The arrays that start where the argument before them does. A fingerprint tells that."""
+    return {
+        number
+        for number, (a, b) in enumerate(itertools.pairwise(arguments), start=1)
+        if type(a) is type(b) is np.ndarray and a.size == b.size and a.ctypes.data == b.ctypes.data
+    }
 
 
 def as_input(graph: Graph, number: int, value: Any) -> Tensor | None:
@@ -90,8 +103,8 @@ class Prepared(cache.Cached):
         self.numbers = list(graph.numbers)
         self.written = np.array(draft.written, np.int64) if draft.written else None
 
-        permuted = {x.locations[1][0] for x in lowered.actions if type(x.planned.plan) is Tiling}
-        self.allocations = [results.allocation(node, node in permuted) for node in lowered.results]
+        moved = {x.locations[-1][0] for x in lowered.actions if type(x.planned.plan) in _MOVES}
+        self.allocations = [results.allocation(node, node in moved) for node in lowered.results]
         if arena_bytes:
             self.allocations.append(results.Allocation(np.empty, (arena_bytes,), _BYTE))
         first = graph.arity + len(self.numbers)

@@ -1,10 +1,10 @@
 """Fixed-point arithmetic, and the quantized product of ONNX."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from matmill.api.activations import apply
 from matmill.api.matmul import matmul_request
@@ -16,12 +16,13 @@ from matmill.graph import elementwise, products, stores
 from matmill.graph.nodes import Graph, Tensor
 from matmill.graph.product_types import are_bytes, as_zero_point, check_kind
 from matmill.layout.axes import Shape
-from matmill.weights.packed import as_operand
+from matmill.typing import ArrayLike, Rounding
+from matmill.weights.packed import Packed, as_operand
 
 _INT32 = np.dtype(np.int32)
 
 
-def saturate(x: Any, dtype: DTypeLike) -> Any:
+def saturate(x: ArrayLike, dtype: DTypeLike) -> Array:
     """The nearest values of an integer type. Floats round ties to even, and NaN becomes 0."""
     target = np.dtype(dtype)
     if target.kind not in "iu":
@@ -30,7 +31,9 @@ def saturate(x: Any, dtype: DTypeLike) -> Any:
 
 
 @deferrable
-def rescale(x: Any, multiplier: Any, shift: Any, rounding: str = "even") -> Any:
+def rescale(
+    x: ArrayLike, multiplier: ArrayLike, shift: ArrayLike, rounding: Rounding = "even"
+) -> Array:
     """round(x * multiplier / 2**(31 + shift)) in exact integer arithmetic, saturated to int32.
 
     Args:
@@ -46,7 +49,7 @@ def rescale(x: Any, multiplier: Any, shift: Any, rounding: str = "even") -> Any:
 
 
 @deferrable
-def fixed_point(scale: ArrayLike) -> tuple[Any, Any]:
+def fixed_point(scale: ArrayLike) -> tuple[Array, Array]:
     """The int32 multiplier and shift with which `rescale` multiplies by `scale`, to 31 bits."""
     real = as_array(scale).astype(np.float64)
     if not np.isfinite(real).all():
@@ -59,18 +62,18 @@ def fixed_point(scale: ArrayLike) -> tuple[Any, Any]:
 
 @deferrable
 def qmatmul(
-    a: Any,
-    a_scale: Any,
-    a_zero_point: Any,
-    b: Any,
-    b_scale: Any,
-    b_zero_point: Any,
-    out_scale: Any,
-    out_zero_point: Any,
+    a: ArrayLike | Packed,
+    a_scale: ArrayLike,
+    a_zero_point: ArrayLike | None,
+    b: ArrayLike | Packed,
+    b_scale: ArrayLike,
+    b_zero_point: ArrayLike | None,
+    out_scale: ArrayLike,
+    out_zero_point: ArrayLike,
     *,
-    bias: Any = None,
-    out: Any = None,
-) -> Any:
+    bias: ArrayLike | None = None,
+    out: ArrayLike | None = None,
+) -> Array:
     """ONNX's QLinearMatMul, for 8-bit `a` and `b`.
 
     The int32 sums, plus the int32 `bias`, are multiplied in float64 by
@@ -82,7 +85,7 @@ def qmatmul(
         a, a_scale, a_zero_point, b, b_scale, b_zero_point, out_scale, out_zero_point, bias, out
     )
     (result,) = run(*request)
-    return result if out is None else out
+    return cast(Array, result if out is None else out)
 
 
 def qmatmul_request(

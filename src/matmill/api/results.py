@@ -16,7 +16,7 @@ from matmill.layout.axes import Shape, dense_strides
 from matmill.layout.overlap import strided
 from matmill.weights.packed import Packed, within
 
-#: From this size on, a permuted result starts at a cache line, so that all of it can be streamed.
+#: From this size on, a result that is only moved starts at a cache line. No store then straddles.
 _WORTH_ALIGNING = 1 << 18
 
 
@@ -26,12 +26,12 @@ class Allocation(NamedTuple):
     dtype: DType
 
 
-def allocation(node: Node, permuted: bool) -> Allocation:
+def allocation(node: Node, is_moved: bool) -> Allocation:
     """In the node's own shape if it lies in C order, and otherwise flat."""
     if type(node.detail) is Header:
         return Allocation(lambda shape, dtype: aligned_bytes(*shape), node.shape, node.dtype)
     shape = node.shape if _is_dense(node) else (math.prod(node.shape),)
-    return Allocation(new_array if permuted else np.empty, shape, node.dtype)
+    return Allocation(new_array if is_moved else np.empty, shape, node.dtype)
 
 
 def new_array(shape: Shape, dtype: DType, order: Any = "C") -> Array:

@@ -6,7 +6,7 @@ rows nor on the number of threads.
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from matmill.api.prepared import Request, run
 from matmill.arguments import as_array, as_output, deferrable
@@ -14,31 +14,34 @@ from matmill.formats.elements import Array
 from matmill.graph import rows
 from matmill.graph.attention import attention as attention_node
 from matmill.graph.nodes import Graph, Number, Tensor
+from matmill.typing import ArrayLike
 
 #: A request's one float, whose value the graph does not depend on.
 _FACTOR = Number(0, 0.0)
 
 
 @deferrable
-def softmax(x: Any, axis: int = -1) -> Any:
+def softmax(x: ArrayLike, axis: int = -1) -> Array:
     """exp(x), scaled so that it sums to 1 along `axis`."""
     return _results("softmax", softmax_request(x, axis))[0]
 
 
 @deferrable
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+def layer_norm(
+    x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
+) -> Array:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
     return _results("layer_norm", layer_norm_request(x, weight, bias, eps))[0]
 
 
 @deferrable
-def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
+def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, eps: float = 1e-6) -> Array:
     """x / sqrt(mean(x**2) + eps) * weight, over the last axis."""
     return _results("rms_norm", rms_norm_request(x, weight, eps))[0]
 
 
 @deferrable
-def topk(x: Any, k: int, *, largest: bool = True) -> tuple[Any, Any]:
+def topk(x: ArrayLike, k: int, *, largest: bool = True) -> tuple[Array, Array]:
     """The `k` largest or smallest values along the last axis, and their int64 indices.
 
     The best comes first. A tie goes to the lower index, and NaN counts as the largest. Under
@@ -50,16 +53,16 @@ def topk(x: Any, k: int, *, largest: bool = True) -> tuple[Any, Any]:
 
 @deferrable
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
-    mask: Any = None,
+    mask: ArrayLike | None = None,
     causal: bool = False,
     scale: float | None = None,
-    lengths: Any = None,
-    out: Any = None,
-) -> Any:
+    lengths: ArrayLike | None = None,
+    out: ArrayLike | None = None,
+) -> Array:
     """softmax(q @ k.mT * scale) @ v, without storing the scores. A row with no key gives zeros.
 
     Args:
@@ -74,9 +77,11 @@ def attention(
             not read. They are read at run time, so new ones need no new plan.
         out: Where to store the result. It may overlap the inputs.
     """
-    options = {"mask": mask, "causal": causal, "scale": scale, "lengths": lengths, "out": out}
-    (result,) = _results("attention", attention_request(q, k, v, **options))
-    return result if out is None else out
+    request = attention_request(
+        q, k, v, mask=mask, causal=causal, scale=scale, lengths=lengths, out=out
+    )
+    (result,) = _results("attention", request)
+    return result if out is None else cast(Array, out)
 
 
 def softmax_request(x: Any, axis: int = -1) -> Request:
@@ -118,8 +123,8 @@ def _optional(x: Any) -> Array | None:
     return None if x is None else as_array(x)
 
 
-def _results(function: str, request: Request) -> Sequence[Any]:
-    results: Sequence[Any] | None = run(*request)
+def _results(function: str, request: Request) -> Sequence[Array]:
+    results: Sequence[Array] | None = run(*request)
     if results is None:
         types = ", ".join(str(x.dtype) for x in request.arguments if x is not None)
         raise TypeError(f"{function}: it has no kernel for {types}")

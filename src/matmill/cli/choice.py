@@ -3,15 +3,16 @@
 import argparse
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from matmill.formats.catalog import FORMATS
+from matmill.typing import Format, Narrowing
 
 
 class FormatRule(NamedTuple):
     #: None for all the tensors that no pattern matches.
     pattern: str | None
-    format: str
+    format: Format
 
 
 def format_rule(text: str) -> FormatRule:
@@ -20,7 +21,7 @@ def format_rule(text: str) -> FormatRule:
     if format.lower() not in FORMATS:
         listed = ", ".join(FORMATS)
         raise argparse.ArgumentTypeError(f"invalid choice: {format!r} (choose from {listed})")
-    return FormatRule(pattern if equals else None, format.lower())
+    return FormatRule(pattern if equals else None, cast(Format, format.lower()))
 
 
 def matches(names: Sequence[str], pattern: str) -> bool:
@@ -31,7 +32,7 @@ class Choice(NamedTuple):
     """A matrix that is made of several stored tensors goes by its own name and by its codes'."""
 
     formats: Sequence[FormatRule]
-    activations: str | None
+    activations: Narrowing | None
     include: Sequence[str]
     exclude: Sequence[str]
     #: Whether plain matrices are stored (n, k), as PyTorch's Linear has them, or else (k, n).
@@ -44,10 +45,10 @@ class Choice(NamedTuple):
             return "not matched by --include"
         return None
 
-    def format_by_pattern(self, names: Sequence[str]) -> str | None:
+    def format_by_pattern(self, names: Sequence[str]) -> Format | None:
         found = [x.format for x in self.formats if x.pattern and matches(names, x.pattern)]
         return found[-1] if found else None
 
     @property
-    def default_format(self) -> str | None:
+    def default_format(self) -> Format | None:
         return next((x.format for x in reversed(self.formats) if x.pattern is None), None)

@@ -15,6 +15,7 @@ import matmill as mm
 from matmill.cli.choice import Choice, matches
 from matmill.cli.display import printable, relative_error, table_of, with_progress
 from matmill.formats.elements import is_real
+from matmill.typing import Format, Side
 from matmill.weights.files.checkpoints import Checkpoint, Reader
 from matmill.weights.files.container import Member
 from matmill.weights.files.mapping import Weights
@@ -108,16 +109,16 @@ def _why_unsuitable(tensor: Any) -> str | None:
     return None
 
 
-def _format(name: str, task: _Task, tensor: Any, choice: Choice) -> str | None:
+def _format(name: str, task: _Task, tensor: Any, choice: Choice) -> Format | None:
     """None keeps the values. Those of GPTQ and AWQ yield only to a pattern."""
     is_imported = task.read and isinstance(tensor, mm.Packed)
     default = None if is_imported else choice.default_format
     return choice.format_by_pattern([name, task.members[0]]) or default
 
 
-def _packed(tensor: Any, format: str | None, choice: Choice) -> tuple[mm.Packed, float]:
+def _packed(tensor: Any, format: Format | None, choice: Choice) -> tuple[mm.Packed, float]:
     """The matrices in that format, and the relative error of the first one's values."""
-    side = "rhs"
+    side: Side = "rhs"
     if not isinstance(tensor, mm.Packed):
         values = tensor.T if choice.transposed else tensor
     elif format in (None, tensor.format):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matmill.expr import rounding
 from matmill.expr.folds import FOLDS
-from matmill.expr.functions import FUNCTIONS
+from matmill.expr.functions import FUNCTIONS, function_for
 from matmill.jit.function import Function
 from matmill.jit.types import Type, boolean, f32, i32
 from matmill.jit.values import Value
@@ -35,12 +35,13 @@ class Term(NamedTuple):
                 return condition.select(then, otherwise)
             case "rescale", (x, multiplier, shift):
                 return rounding.rescale(x, multiplier, shift, self.detail)
-        return FUNCTIONS[self.name].emit(*arguments)
+        return function_for(self.name, arguments[0].type).emit(*arguments)
 
     @property
     def cost(self) -> int:
-        function = FUNCTIONS.get(self.name)
-        return function.cost if function else 40 if self.name == "rescale" else 1
+        if self.name in FUNCTIONS:
+            return function_for(self.name, self.type).cost
+        return 40 if self.name == "rescale" else 1
 
 
 class Expression(NamedTuple):
@@ -148,8 +149,9 @@ class ExpressionBuilder:
             types[0] = self.type_of(arguments[0])
         elif function == "cast":
             return self.cast(arguments[0], type)
-        elif FUNCTIONS[function].tests:
-            type = boolean
+        else:
+            row = function_for(function, type)
+            type = boolean if row.tests else row.gives(type)
         return self.add(Term(function, type, tuple(map(self.cast, arguments, types)), detail))
 
     def fold(self, name: str, type: Type, *arguments: int) -> int:

@@ -47,5 +47,5 @@ def join(total: str, a: Value, b: Value) -> Value:
 
 def neutral(total: str, type: Type) -> float:
     """The number that changes no total."""
-    least, greatest = (-math.inf, math.inf) if type.is_float else type.bounds
+    least, greatest = type.bounds if type.is_integer else (-math.inf, math.inf)
     return {"sum": 0, "max": least, "min": greatest}[total]

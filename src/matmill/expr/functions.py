@@ -7,8 +7,9 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matmill.expr import rounding, transcendental, trigonometry
-from matmill.jit.types import boolean
+from matmill.expr import complex_functions, rounding, transcendental, trigonometry
+from matmill.jit import complex_lanes
+from matmill.jit.types import Type, boolean
 from matmill.jit.values import Value
 
 
@@ -16,12 +17,14 @@ class Elementwise(NamedTuple):
     """`emit` takes operands of one common type."""
 
     emit: Callable[..., Value]
-    #: What that type may be: "f" for floats, "i" for integers and "b" for booleans.
+    #: What that type may be: "f" for floats, "i" for integers, "b" for booleans, "c" for complex.
     kinds: str = "fi"
     #: Roughly how many instructions, for the planner.
     cost: int = 1
     #: Whether the result is a boolean, whatever the operands are.
     tests: bool = False
+    #: Otherwise, the result's type, from that of the operands.
+    gives: Callable[[Type], Type] = lambda type: type
 
 
 def _maximum(a: Value, b: Value) -> Value:
@@ -44,17 +47,22 @@ def _right_shift(x: Value, count: Value) -> Value:
     return _in_range(count).select(x >> (count & x.type.bits - 1), x >> x.type.bits - 1 >> 1)
 
 
+def _part(type: Type) -> Type:
+    return type.part
+
+
 def _logical(combine: Callable[..., Value]) -> Elementwise:
-    return Elementwise(lambda *xs: combine(*(x.cast(boolean) for x in xs)), "fib", tests=True)
+    return Elementwise(lambda *xs: combine(*(x.cast(boolean) for x in xs)), "fibc", tests=True)
 
 
 FUNCTIONS = {
-    "add": Elementwise(operator.add),
-    "subtract": Elementwise(operator.sub),
+    "add": Elementwise(operator.add, "fic"),
+    "subtract": Elementwise(operator.sub, "fic"),
     "multiply": Elementwise(operator.mul),
     "divide": Elementwise(operator.truediv, "f", 6),
-    "negative": Elementwise(operator.neg),
-    "positive": Elementwise(lambda x: x),
+    "negative": Elementwise(operator.neg, "fic"),
+    "positive": Elementwise(lambda x: x, "fic"),
+    "conjugate": Elementwise(complex_functions.conjugate, "fic"),
     "absolute": Elementwise(abs),
     "square": Elementwise(lambda x: x * x),
     "reciprocal": Elementwise(lambda x: 1.0 / x, "f", 6),
@@ -75,9 +83,9 @@ FUNCTIONS = {
     "less_equal": Elementwise(operator.le, "fib", tests=True),
     "greater": Elementwise(operator.gt, "fib", tests=True),
     "greater_equal": Elementwise(operator.ge, "fib", tests=True),
-    "equal": Elementwise(operator.eq, "fib", tests=True),
-    "not_equal": Elementwise(operator.ne, "fib", tests=True),
-    "isnan": Elementwise(lambda x: x != x, tests=True),
+    "equal": Elementwise(operator.eq, "fibc", tests=True),
+    "not_equal": Elementwise(operator.ne, "fibc", tests=True),
+    "isnan": Elementwise(lambda x: x != x, "fic", tests=True),
     "logical_and": _logical(operator.and_),
     "logical_or": _logical(operator.or_),
     "logical_xor": _logical(operator.xor),
@@ -96,7 +104,22 @@ FUNCTIONS = {
     "gelu_tanh": Elementwise(transcendental.gelu_tanh, "f", 26),
     "silu": Elementwise(transcendental.silu, "f", 23),
     "sigmoid": Elementwise(transcendental.sigmoid, "f", 22),
+    "real": Elementwise(complex_lanes.real, "c", gives=_part),
+    "imag": Elementwise(complex_lanes.imag, "c", gives=_part),
+    "complex": Elementwise(complex_lanes.complex_of, "f", gives=lambda type: type.as_complex),
 }
 
-#: What `activation=` may name.
-ACTIVATION_NAMES = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+#: These take the place of the rows of the same names, for complex operands.
+_OF_COMPLEX = {
+    "multiply": Elementwise(complex_functions.multiply, "c", 8),
+    "square": Elementwise(lambda z: complex_functions.multiply(z, z), "c", 8),
+    "divide": Elementwise(complex_functions.divide, "c", 40),
+    "reciprocal": Elementwise(complex_functions.reciprocal, "c", 40),
+    "absolute": Elementwise(complex_functions.absolute, "c", 24, gives=_part),
+    "exp": Elementwise(complex_functions.exp, "c", 100),
+}
+
+
+def function_for(name: str, type: Type) -> Elementwise:
+    """The row for operands of that type."""
+    return _OF_COMPLEX[name] if type.is_complex and name in _OF_COMPLEX else FUNCTIONS[name]

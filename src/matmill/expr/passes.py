@@ -72,6 +72,7 @@ def cheapened(expression: Expression, uniform: Collection[int]) -> Expression:
             places.append(builder.apply("decay", term.type, *arguments))
         elif (
             term.name == "divide"
+            and term.type.is_float
             and position not in per_row
             and term.arguments[1] in per_row
             # Not just any divisor: x / x.max() must give exactly 1.

@@ -4,11 +4,10 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-from matmill.jit.types import Type, bf16, boolean, f16, f32, f64
+from matmill.jit.types import Type, bf16, boolean, c64, c128, f16, f32, f64
+from matmill.typing import Array as Array
 
-Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
@@ -18,6 +17,8 @@ DTYPES: dict[Type, DType] = {
     bf16: BFLOAT16,
     f32: np.dtype(np.float32),
     f64: np.dtype(np.float64),
+    c64: np.dtype(np.complex64),
+    c128: np.dtype(np.complex128),
     boolean: np.dtype(np.bool_),
     **{Type("int", bits): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{Type("uint", bits): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -43,9 +44,14 @@ def is_real(dtype: DType) -> bool:
     return _ELEMENTS.get(dtype) in (f16, bf16, f32, f64)
 
 
-def is_number(dtype: DType) -> bool:
-    """Whether kernels can multiply `dtype`."""
+def is_factor(dtype: DType) -> bool:
+    """Whether kernels can multiply matrices of `dtype`."""
     return _ELEMENTS.get(dtype, boolean) != boolean
+
+
+def is_number(dtype: DType) -> bool:
+    """Whether `dtype` is one of the four float types, or an integer type."""
+    return is_factor(dtype) and dtype.kind != "c"
 
 
 def arithmetic(element: Type) -> Type:

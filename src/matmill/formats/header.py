@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 from matmill.formats import catalog
 from matmill.formats.blocks import LONGEST_GROUP, Blocks
-from matmill.formats.elements import DTYPES, Array, DType, is_number
+from matmill.formats.elements import DTYPES, Array, DType, is_factor
 from matmill.formats.interchange import GGML
 from matmill.formats.panels import SLACK, Panels
-from matmill.jit.types import f16, f32
+from matmill.jit.types import c64, c128, f16, f32
 from matmill.layout.axes import Shape, round_up
 
 Layout: TypeAlias = Panels | Blocks
@@ -23,7 +23,9 @@ _VERSION = 1
 _FIXED = struct.Struct("<8s4H8s8s8s8s")
 _ALIGNMENT = 64
 _MAX_RANK = 64
-_ELEMENTS = {dtype.name: element for element, dtype in DTYPES.items() if is_number(dtype)}
+_NAMES = {element: dtype.name for element, dtype in DTYPES.items() if is_factor(dtype)}
+_NAMES |= {c64: "c64", c128: "c128"}  # NumPy's would not fit.
+_ELEMENTS = {name: element for element, name in _NAMES.items()}
 
 
 class Header(NamedTuple):
@@ -90,7 +92,7 @@ class Header(NamedTuple):
 
     def to_bytes(self) -> bytes:
         layout, rank = self.layout, len(self.shape)
-        names = (DTYPES[layout.element].name, self.format or "", self.side, self.activations)
+        names = (_NAMES[layout.element], self.format or "", self.side, self.activations)
         numbers = (_VERSION, layout.width, layout.step_depth, rank)
         fixed = _FIXED.pack(_MAGIC, *numbers, *map(str.encode, names))
         return (fixed + struct.pack(f"<{rank}q", *self.shape)).ljust(self.data_offset, b"\0")

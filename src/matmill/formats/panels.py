@@ -75,6 +75,8 @@ class Panels(NamedTuple):
             + line
             - first
         )
+        if self.step_depth == 1:
+            return (matrix + index * self.step_bytes).load(self.element.vector(lanes))
         word = Type("uint", self.element.bits * self.step_depth)
         words = (matrix + index * self.step_bytes).load(word.vector(lanes))
         shift = (k % self.step_depth * self.element.bits).cast(word).splat(lanes)

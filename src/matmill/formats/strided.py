@@ -44,7 +44,7 @@ class Strided(NamedTuple):
             raw = load_vector(fn, address, self._raw.vector(lanes), count, step)
         if self.element == boolean:
             return raw != 0
-        return (raw.apply("bswap") if self.swapped else raw).bitcast(self.element)
+        return (self._reversed(raw) if self.swapped else raw).bitcast(self.element)
 
     def store(
         self, fn: Function, address: Value, stride: Value, value: Value, count: Count
@@ -52,7 +52,7 @@ class Strided(NamedTuple):
         value = value.cast(self.element)
         raw = value.cast(u8) if self.element == boolean else value.bitcast(self._raw)
         step = None if self.spacing == "dense" else stride
-        store_vector(fn, address, raw.apply("bswap") if self.swapped else raw, count, step)
+        store_vector(fn, address, self._reversed(raw) if self.swapped else raw, count, step)
 
     def _load_alternate(self, fn: Function, address: Value, lanes: int, count: Count) -> Value:
         """It reads the gaps too, but nothing after the last element."""
@@ -63,8 +63,13 @@ class Strided(NamedTuple):
         low, high = address.load(type), (address + (lanes - 1) * self.element.size).load(type)
         return low.shuffle([2 * lane + (2 * lane >= lanes) for lane in range(lanes)], high)
 
+    def _reversed(self, raw: Value) -> Value:
+        """With the bytes of each number, or of each part, in the other order."""
+        return raw.bitcast(self.element.part.as_kind("uint")).apply("bswap").bitcast(self._raw)
+
     @property
     def _raw(self) -> Type:
         if self.element == boolean:
             return u8
-        return self.element.as_kind("uint") if self.swapped else self.element
+        is_disguised = self.swapped and not self.element.is_complex
+        return self.element.as_kind("uint") if is_disguised else self.element

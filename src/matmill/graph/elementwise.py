@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.expr.functions import FUNCTIONS
+from matmill.expr.functions import FUNCTIONS, function_for
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, has_element
 from matmill.graph.nodes import Graph, Tensor, Unsupported, current
 from matmill.graph.operands import as_tensor, common_shape, kind_of, result_type, sample, value_of
@@ -32,8 +32,8 @@ def typing(operation: str, dtype: DType, common: DType) -> Typing:
     if not (has_element(dtype) and has_element(common)):
         raise Unsupported
     working = arithmetic(element_of(common))
-    kind = "f" if working.is_float else "i" if working.is_integer else "b"
-    if operation in FUNCTIONS and kind not in FUNCTIONS[operation].kinds:
+    kind = DTYPES[working].kind.replace("u", "i")
+    if operation in FUNCTIONS and kind not in function_for(operation, working).kinds:
         raise Unsupported
     # A number that is compared with a half is rounded to one, as in NumPy.
     return Typing(dtype, working, common if dtype != common else DTYPES[working])
@@ -112,11 +112,15 @@ def _ufunc_typing(function: np.ufunc, *kinds: Hashable) -> Typing:
                 common = np.promote_types(common, np.int64)
             if common.kind == "f":
                 raise Unsupported
+    elif function is np.absolute:  # That of a complex number is real.
+        common = result_type(np.maximum, kinds[0], kinds[0])
     return typing(function.__name__, dtype, common)
 
 
 def where(graph: Graph, condition: Any, x: Any, y: Any, /) -> Tensor:
     dtype = result_type(np.where, *map(kind_of, (condition, x, y)))
+    if type(condition) is Tensor and condition.dtype.kind == "c":
+        condition = cast(graph, condition, _BOOL)
     operands = as_tensor(graph, condition, _BOOL), x, y
     try:
         return apply(graph, "where", typing("where", dtype, dtype), operands)

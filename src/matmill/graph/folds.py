@@ -10,6 +10,7 @@ from matmill.expr.folds import BEST_INDEX, BEST_VALUE, Fold, Ranking
 from matmill.formats.elements import DTYPES, arithmetic, element_of
 from matmill.graph import elementwise, lookups, stores
 from matmill.graph.nodes import Graph, Tensor, current
+from matmill.graph.operands import refuse_complex
 from matmill.graph.orders import following_strides, innermost
 from matmill.jit.types import Type, boolean, i32
 from matmill.layout.axes import Shape, ceil_div
@@ -46,6 +47,7 @@ def total(graph: Graph, name: str, x: Tensor, axes: Sequence[int], working: Type
 
 def best(graph: Graph, x: Tensor, axis: int, count: int, ranking: Ranking) -> tuple[Tensor, Tensor]:
     """The `count` best values along an axis that has so many, and their indices."""
+    refuse_complex(x)
     shape, dtype = _with_length(x.shape, axis, count), x.dtype.newbyteorder("=")
     if 0 in shape:
         return graph.add("empty", (), shape, dtype), graph.add("empty", (), shape, _INDEX)

@@ -1,9 +1,10 @@
 """The graph: nodes in the order of the call, and tensors, which are views onto them."""
 
 import math
+from collections.abc import Container
 from typing import Any, NamedTuple
 
-from matmill.formats.elements import Array, DType
+from matmill.formats.elements import Array, DType, element_of
 from matmill.formats.header import Header
 from matmill.jit.types import Type
 from matmill.layout.axes import Shape, Strides, dense_strides
@@ -99,7 +100,8 @@ class Tensor(NamedTuple):
     def is_whole(self) -> bool:
         """Whether it is its node, element for element."""
         node = self.node
-        return self.shape == node.shape and self.strides == node.strides and not self.offset
+        is_alike = self.shape == node.shape and self.strides == node.strides
+        return is_alike and not self.offset and self.dtype.itemsize == node.dtype.itemsize
 
     def view(self, shape: Shape, strides: Strides, offset: int = 0) -> "Tensor":
         """Other elements of the same memory. `offset` counts from this tensor's first."""
@@ -130,10 +132,13 @@ def squeezed(shape: Shape, strides: Strides) -> Strides:
 class Graph:
     """Collects the nodes of one call. Its arguments are `arity` arrays, and then its `numbers`."""
 
-    def __init__(self, arity: int, overlaps: bytes = b"") -> None:
-        """`overlaps` has a byte of `layout.overlap` for each array, or none if all lie apart."""
+    def __init__(self, arity: int, overlaps: bytes = b"", twins: Container[int] = ()) -> None:
+        """`overlaps` has a byte of `layout.overlap` for each array, or none if all lie apart.
+
+        `twins` are the numbers of arrays that start where the one before them does.
+        """
         self.nodes: list[Node] = []
-        self.arity, self.overlaps = arity, overlaps
+        self.arity, self.overlaps, self._twins = arity, overlaps, twins
         #: The bytes of the "literal" nodes, for the program. Nothing is decided by them.
         self.literals = bytearray()
         #: The name of each `Number` that is read, and the type in which it must be brought.
@@ -184,6 +189,10 @@ class Graph:
             if x.node.successor:
                 inputs = tuple(map(current, inputs))
                 break
+        for x in inputs:
+            if x.node.dtype.kind == "c":
+                inputs = self._of_complex(operation, inputs, working)
+                break
         if operation in ("store", "put"):
             self.derived.pop(self.memory_of(inputs[0].node), None)
         node = self._append(operation, inputs, shape, strides, dtype, detail, working)
@@ -209,6 +218,15 @@ class Graph:
         )
         return a_low < b_high and b_low < a_high
 
+    def start_together(self, a: Tensor, b: Tensor) -> bool:
+        """Whether their first elements are known to lie at the same place."""
+        if a.offset != b.offset or a.node is b.node:
+            return a.offset == b.offset
+        if not a.node.operation == b.node.operation == "input":
+            return False
+        first, second = sorted((a.node.detail, b.node.detail))
+        return second == first + 1 and second in self._twins
+
     def in_step(self, a: Tensor, b: Tensor) -> bool:
         """Whether an element of `a` can meet no other element of `b` than its counterpart."""
         if (a.shape, a.strides, a.offset, a.dtype.itemsize) != (
@@ -218,6 +236,29 @@ class Graph:
         return (
             a.node is b.node or self._overlap_of(a.node) == self._overlap_of(b.node) == SAME_START
         )
+
+    def _of_complex(
+        self, operation: str, inputs: tuple[Tensor, ...], working: Type | None
+    ) -> tuple[Tensor, ...]:
+        """The inputs of a node, of which some lie in complex memory."""
+        if operation == "store":
+            keeps = inputs[0].dtype.kind in "cb" or inputs[1].dtype.kind != "c"
+        else:
+            keeps = not working or working.is_complex or working.kind == "bool"
+            keeps = keeps or all(x.dtype.kind != "c" for x in inputs)
+        if not keeps:  # NumPy warns of an imaginary part that is lost, or else raises.
+            raise Unsupported
+        is_elementwise = working and operation not in ("product", "convolution")
+        return tuple(map(self._part_as_value, inputs)) if is_elementwise else inputs
+
+    def _part_as_value(self, x: Tensor) -> Tensor:
+        """A view of all the real or imaginary parts of a node as a node, which can join its job."""
+        node = x.node
+        whole = Tensor(node, node.shape, node.strides, node.dtype)
+        if not node.working or x.dtype == node.dtype or x[1:3] != whole[1:3]:
+            return x
+        name, strides = "imag" if x.offset else "real", tuple(s // 2 for s in x.strides)
+        return self.add(name, (whole,), x.shape, x.dtype, strides, working=element_of(node.dtype))
 
     def _overlap_of(self, node: Node) -> int:
         number: int = node.detail

@@ -12,7 +12,7 @@ from matmill.graph.orders import Layout
 from matmill.jit.types import f32, f64
 from matmill.layout.axes import Shape, broadcast_shapes
 
-PYTHON_NUMBERS = (bool, int, float)
+PYTHON_NUMBERS = (bool, int, float, complex)
 _MOST_REMEMBERED = 4096
 
 
@@ -34,6 +34,12 @@ def kind_of(x: Any) -> Hashable:
         raise Unsupported
     dtype: DType = x.dtype
     return dtype
+
+
+def refuse_complex(x: Any) -> None:
+    """And any other operand of a kind that has no kernels."""
+    if np.result_type(sample(kind_of(x))).kind == "c":
+        raise Unsupported
 
 
 def sample(kind: Any) -> Any:
@@ -66,7 +72,7 @@ def as_tensor(graph: Graph, x: Any, dtype: DType) -> Tensor:
 
 def as_factor(graph: Graph, name: str, x: Any, dtype: DType) -> Tensor:
     """A scalar that has no say in a result's type. Only a tensor keeps its own."""
-    kind_of(x)
+    refuse_complex(x)
     if type(x) is Tensor:
         if x.shape:
             raise ValueError(f"{name} has shape {x.shape}, but must be a scalar")

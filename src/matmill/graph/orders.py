@@ -36,6 +36,13 @@ def strides_like(shape: Shape, model: Strides, itemsize: int) -> Strides:
     return tuple(strides[order.index(axis)] for axis in range(len(shape)))
 
 
+def strides_in_order_a(x: Tensor, shape: Shape) -> Strides | None:
+    """NumPy's order "A", for a new array: F if `x` lies so without gaps, and else None for C."""
+    size, axes = x.dtype.itemsize, tuple(range(x.ndim))
+    is_f = x.strides == strides_like(x.shape, axes, size) != dense_strides(x.shape, size)
+    return strides_like(shape, axes, size) if is_f and x.size else None
+
+
 def numpys_strides(
     shape: Shape,
     itemsize: int,

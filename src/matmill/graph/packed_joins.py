@@ -172,7 +172,8 @@ def _views(x: Tensor, run: _Run) -> Iterator[Tensor]:
     strides = layout.matrix_bytes(lines, depth), run.apart * layout.width * line_bytes
     start = x.offset + header.data_offset + first * line_bytes
     for size, count in [(1, layout.step_bytes)] if run.lines == layout.width else layout.items:
-        items = Tensor(x.node, (), (), np.dtype(f"u{size}"), start + within * size)
+        item = np.dtype(f"u{size}" if size < 16 else "c16")  # It is only moved.
+        items = Tensor(x.node, (), (), item, start + within * size)
         inner = layout.step_stride(across), across * size, size
         yield items.view((*outer, count, run.lines), (*strides, *inner))
         start += count * across * size

@@ -9,12 +9,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from matmill.expr.folds import BEST_VALUE, Fold
+from matmill.expr.folds import BEST_INDEX, BEST_VALUE, Fold
 from matmill.expr.functions import FUNCTIONS
 from matmill.graph.nodes import Graph, Node, Tensor
 from matmill.graph.orders import innermost
 from matmill.graph.products import Frame
 from matmill.layout.axes import Shape
+from matmill.lazy import lazy
 
 # What one job has room for, and one finish kernel compiles quickly.
 _MOST_PRODUCTS = 4
@@ -27,6 +28,8 @@ FEW_ITEMS = 1024
 #: A product totals its own rows if blocks of whole rows are as good as any: if it has so many,
 #: and they are so short, and an rhs that must be staged for each block is so small.
 _MANY_ROWS, _SHORT_ROW, _SMALL_RHS = 512, 1024, 1 << 15
+#: Half of so long a sum saves more than a mirror and a job for what follows it cost.
+_LONG_SUM = 128
 
 _WRITES = ("store", "put")
 #: How many of a node's first inputs are multiplied, and so not read element by element.
@@ -207,6 +210,8 @@ class _Cutter:
     def _may_join(self, part: Part, x: Tensor, user: Node) -> bool:
         if not x.is_whole or is_final(x.node):
             return False
+        if x.node.operation == "product" and self._is_better_alone(x.node):
+            return False
         if type(user.detail) is Fold:
             if not _can_fold(part, x.shape, user.detail):
                 return False
@@ -218,6 +223,20 @@ class _Cutter:
             only_user = part.live == {x.node} and self._uses[x.node.number] == uses
             return only_user and not (part.products or part.stores) and _cost(part) <= _CHEAP
         return not self._holds_too_much(part, x.node)
+
+    def _is_better_alone(self, product: Node) -> bool:
+        if product.detail.is_symmetric:  # The scores of a search might not even fit in memory.
+            return product.inputs[0].shape[-1] >= _LONG_SUM and product not in self._searched
+        return bool(product.detail.is_gate)
+
+    @lazy
+    def _searched(self) -> set[Node]:
+        """The nodes whose values a selection takes in, as they are or through element-wise work."""
+        found: set[Node] = set()
+        for node in reversed(self.graph.nodes):
+            if node.operation == BEST_INDEX or (node in found and type(node.detail) is str):
+                found.update(x.node for x in node.inputs if x.is_whole)
+        return found
 
     def _holds_too_much(self, part: Part, value: Node) -> bool:
         """Whether putting it off past other jobs would keep more memory alive than it frees."""

@@ -28,7 +28,8 @@ def power(graph: Graph, like: Callable[..., Any], x: Any, exponent: Any) -> Tens
             dtype = like(sample(kind_of(x)), exponent).dtype
         if not has_element(dtype):
             raise Unsupported
-        if abs(exponent) == 0.5 or abs(exponent) in range(1, _LARGEST_BY_SQUARING + 1):
+        size = 0 if np.iscomplexobj(exponent) else abs(exponent)
+        if size == 0.5 or size in range(1, _LARGEST_BY_SQUARING + 1):
             return _by_steps(graph, x, exponent, dtype)
     return _step(graph, "power", dtype, x, exponent)
 

@@ -1,21 +1,21 @@
 """The type of a product's result."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 import numpy as np
 
 from matmill.arguments import as_array, check_choice
-from matmill.expr.functions import ACTIVATION_NAMES
 from matmill.formats.elements import (
     BFLOAT16,
     Array,
     DType,
     element_of,
     has_element,
-    is_number,
+    is_factor,
     is_real,
 )
 from matmill.formats.header import Header
+from matmill.typing import Activation
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -36,8 +36,8 @@ def natural_dtype(a: Typed, b: Typed, zero_points: bool = False) -> DType:
     named = [bool(operand.header and operand.header.format) for operand in (a, b)]
     if named[0] != named[1]:
         other = (b if named[0] else a).dtype
-        if is_number(other):
-            return other.newbyteorder("=") if is_real(other) else _FLOAT32
+        if is_factor(other):
+            return _FLOAT32 if other.kind in "iu" else other.newbyteorder("=")
     if a.dtype.newbyteorder("=") == b.dtype.newbyteorder("=") == BFLOAT16:
         return BFLOAT16
     if are_bytes(a, b) and (packed or zero_points):
@@ -70,7 +70,7 @@ def as_zero_point(name: str, value: Any, dtype: DType) -> Array:
 
 
 def check_activation(function: str, activation: str | None) -> None:
-    check_choice(function, "activation", activation, (None, *ACTIVATION_NAMES))
+    check_choice(function, "activation", activation, (None, *get_args(Activation)))
 
 
 def result_dtype(
@@ -94,9 +94,8 @@ def result_dtype(
         raise TypeError(
             f"matmul: zero points are for integers, not {a.dtype} @ {b.dtype} -> {result}"
         )
-    if activation and not (
-        has_kernels(a, b, result, bias) and (is_real(result) or activation == "relu")
-    ):
+    suits = is_real(result) or (activation == "relu" and result.kind != "c")
+    if activation and not (suits and has_kernels(a, b, result, bias)):
         raise TypeError(
             f"matmul: activation {activation!r} is not for {a.dtype} @ {b.dtype} -> {result}"
         )
@@ -104,7 +103,7 @@ def result_dtype(
 
 
 def has_kernels(a: Typed, b: Typed, result: DType, bias: Typed | None) -> bool:
-    numbers = is_number(a.dtype) and is_number(b.dtype) and is_number(result)
+    numbers = is_factor(a.dtype) and is_factor(b.dtype) and is_factor(result)
     return numbers and (bias is None or has_element(bias.dtype))
 
 

@@ -1,6 +1,6 @@
 """Product nodes: their shapes and types, and the errors of `np.matmul`."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,19 +13,22 @@ from matmill.formats.elements import (
     has_element,
 )
 from matmill.formats.header import Header, lines_first
+from matmill.graph.complex_numbers import part, part_dtype, unconjugated
 from matmill.graph.elementwise import cast
-from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
+from matmill.graph.nodes import Graph, Number, Tensor, Unsupported, current
 from matmill.graph.operands import as_tensor, kind_of, result_type, value_of
 from matmill.graph.orders import following_strides
 from matmill.graph.packed_parts import line_numbers
 from matmill.graph.product_types import as_zero_point, check_kind, has_kernels, result_dtype
 from matmill.graph.stores import check_writeable, store
-from matmill.graph.views import check_plain
+from matmill.graph.views import check_plain, transposed
 from matmill.layout.axes import Gather, Shape, Strides, broadcast_shapes
 
 _MOST_REMEMBERED = 1024
 #: In shorter rows, starting each one costs more than a tile's scattered stores.
 _WIDE = 128
+#: With fewer rows or a shorter sum, a second triangle is computed as quickly as it is copied.
+_WORTH_MIRRORING = 32
 
 
 class Frame(NamedTuple):
@@ -63,6 +66,12 @@ class ProductOptions(NamedTuple):
     #: "b_sums" and "b_scales" for a packed operand that does not have its own.
     extras: tuple[str, ...] = ()
     gathers: tuple[Gather | None, Gather | None] = (None, None)
+    #: For a and b: whether its conjugate is meant.
+    conjugates: tuple[bool, bool] = (False, False)
+    #: If so, a job that does nothing else computes one triangle, which is then mirrored.
+    is_symmetric: bool = False
+    #: Whether it is a tiny matrix in runs so short that only a job of its own is fast.
+    is_gate: bool = False
 
 
 def product(
@@ -78,6 +87,15 @@ def product(
         terms = graph.add("multiply", inputs, shape, dtype, strides, "", working)
         zero = as_tensor(graph, 0.0, dtype)  # A sum starts from it, and so is never -0.
         return graph.add("add", (terms, zero), shape, dtype, strides, "", working)
+    factors = inputs[:2]
+    if "c" in (kinds := [x.dtype.kind for x in factors]):
+        if any(x.header and kind != "c" for x, kind in zip(factors, kinds, strict=True)):
+            return _part_by_part(graph, inputs, dtype, options, strides)
+        a, b = map(partial(unconjugated, graph), factors, options.gathers)
+        inputs = (a or inputs[0], b or inputs[1], *inputs[2:])
+        options = options._replace(conjugates=(bool(a), bool(b)))
+    if _is_symmetric(graph, inputs, options):
+        options = options._replace(is_symmetric=True)
     for side, name in enumerate("ab"):
         if (header := inputs[side].header) and header.apart:  # So all parts share their plans.
             numbers = line_numbers(graph, inputs[side])
@@ -85,6 +103,40 @@ def product(
             inputs = (*inputs[:side], plain, *inputs[side + 1 :], *numbers.values())
             options = options._replace(extras=(*options.extras, *(f"{name}_{x}" for x in numbers)))
     return graph.add("product", inputs, shape, dtype, strides, options, working)
+
+
+def _part_by_part(
+    graph: Graph,
+    inputs: tuple[Tensor, ...],
+    dtype: DType,
+    options: ProductOptions,
+    strides: Strides | None,
+) -> Tensor:
+    """A complex array by real weights, which stay as they are packed. It is never narrowed."""
+    a, b = (
+        x._replace(header=x.header._replace(activations="exact")) if x.header else x
+        for x in inputs[:2]
+    )
+    bias = inputs[2:]
+    shape, real, bare = options.frame.shape, part_dtype(dtype), options._replace(extras=())
+    pairs = [
+        (part(graph, name, a), b) if a.dtype.kind == "c" else (a, part(graph, name, b))
+        for name in ("real", "imag")
+    ]
+    parts = tuple(product(graph, pair, real, bare) for pair in pairs)
+    result = graph.add("complex", parts, shape, dtype, strides, "", element_of(real))
+    if not bias:
+        return result
+    return graph.add("add", (result, *bias), shape, dtype, strides, "", element_of(dtype))
+
+
+def _is_symmetric(graph: Graph, inputs: tuple[Tensor, ...], options: ProductOptions) -> bool:
+    """Whether it is a large matrix times its own transpose, with or without conjugation."""
+    a, b, *extras = inputs
+    if extras or a.header or b.header or a.ndim < 2 or min(a.shape[-2:]) < _WORTH_MIRRORING:
+        return False
+    a, b = current(a), transposed(current(b), (*range(b.ndim - 2), *range(b.ndim)[:-3:-1]))
+    return a[1:4] == b[1:4] and len(set(options.gathers)) == 1 and graph.start_together(a, b)
 
 
 def _is_wide_outer(inputs: tuple[Tensor, ...], dtype: DType, options: ProductOptions) -> bool:
@@ -219,10 +271,11 @@ def as_column(points: Tensor) -> Tensor:
 
 
 def must_unpack_one(a: Header | None, b: Header | None) -> bool:
-    """A format with scales multiplies plain arrays only."""
+    """A format with scales multiplies plain arrays only, and complex panels no real ones."""
     if not (a and b and (a.side, b.side) == ("lhs", "rhs")):
         return False
-    return has_scales(a.format) or has_scales(b.format)
+    is_mixed = (a.dtype.kind == "c") != (b.dtype.kind == "c")
+    return is_mixed or has_scales(a.format) or has_scales(b.format)
 
 
 def product_frame(function: str, a: Tensor, b: Tensor) -> Frame:

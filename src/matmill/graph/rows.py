@@ -10,7 +10,7 @@ from matmill.expr.folds import Ranking
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
 from matmill.graph import elementwise, folds, stores
 from matmill.graph.nodes import Graph, Tensor, Unsupported
-from matmill.graph.operands import as_factor, common_float, kind_of, result_type
+from matmill.graph.operands import as_factor, common_float, kind_of, refuse_complex, result_type
 from matmill.graph.orders import innermost, strides_like
 from matmill.layout.axes import broadcast_shapes
 
@@ -61,6 +61,7 @@ class _Rows:
             raise Unsupported
         given = {name: other for name, other in others.items() if other is not None}
         for name, other in given.items():
+            refuse_complex(other)
             if type(other) is Tensor and broadcast_shapes(other.shape, x.shape) != x.shape:
                 raise ValueError(
                     f"{function}: {name} has shape {other.shape}, which does not broadcast to "
@@ -111,6 +112,6 @@ class _Rows:
 def _check_rows(function: str, x: Any) -> None:
     if type(x) is not Tensor:
         raise Unsupported
-    kind_of(x)
+    refuse_complex(x)
     if not x.shape:
         raise ValueError(f"{function}: x is a scalar, but must have at least one axis")

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from matmill.formats.elements import DType, element_of, has_element
 from matmill.graph.nodes import Graph, Tensor, Unsupported, current
 from matmill.graph.operands import as_tensor, kind_of, result_type
-from matmill.graph.orders import following_strides, strides_like
+from matmill.graph.orders import following_strides, strides_in_order_a, strides_like
 from matmill.graph.views import broadcast, check_plain, reshaping
 from matmill.layout.axes import Shape, Strides, broadcast_shapes, dense_strides
 from matmill.layout.overlap import strides_overlap
@@ -66,7 +66,7 @@ def store(graph: Graph, destination: Tensor, source: Tensor) -> None:
             graph, source, strides_like(source.shape, source.strides, source.dtype.itemsize)
         )
     stores_anywhere = source.node.working or source.node.operation == "attention"
-    if stores_anywhere and (axes := _axes_of_node(source)) is not None:
+    if stores_anywhere and (axes := axes_of_node(source)) is not None:
         # The source's own job can then store it.
         shape = source.node.shape
         strides = tuple(0 if axis is None else destination.strides[axis] for axis in axes)
@@ -77,7 +77,7 @@ def store(graph: Graph, destination: Tensor, source: Tensor) -> None:
     graph.add("store", (destination, source), (), destination.dtype)
 
 
-def _axes_of_node(x: Tensor) -> list[int | None] | None:
+def axes_of_node(x: Tensor) -> list[int | None] | None:
     """If `x` is its node transposed, give or take axes of length 1: which of its axes each is."""
     own = {axis: number for number, axis in enumerate(zip(x.shape, x.strides, strict=True))}
     axes = list(zip(x.node.shape, x.node.strides, strict=True))
@@ -175,13 +175,7 @@ def pad(graph: Graph, x: Tensor, widths: Sequence[Sequence[int]], value: Any) ->
     """With (before, after) for each axis."""
     kind_of(check_plain(x))
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, widths, strict=True))
-    size, axes = x.dtype.itemsize, tuple(range(x.ndim))
-    in_f_order = (
-        x.strides == strides_like(x.shape, axes, size) != dense_strides(x.shape, size) and x.size
-    )
-    result = inner = graph.add(
-        "empty", (), shape, x.dtype, strides_like(shape, axes, size) if in_f_order else None
-    )
+    result = inner = graph.add("empty", (), shape, x.dtype, strides_in_order_a(x, shape))
     for axis, (before, after) in enumerate(widths):
         for start, length in ((0, before), (before + x.shape[axis], after)):
             border = narrowed(inner, axis, start, length)

@@ -5,7 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from llvmlite import ir
 
-Kind = Literal["float", "half", "bfloat", "native_bfloat", "int", "uint", "bool", "pointer"]
+Kind = Literal[
+    "float", "half", "bfloat", "native_bfloat", "complex", "int", "uint", "bool", "pointer"
+]
 
 
 class Type(NamedTuple):
@@ -42,6 +44,20 @@ class Type(NamedTuple):
         return self.kind in ("half", "bfloat")
 
     @property
+    def is_complex(self) -> bool:
+        return self.kind == "complex"
+
+    @property
+    def part(self) -> "Type":
+        """That of a real or imaginary part. Any other type is its own."""
+        return Type("float", self.bits // 2, self.lanes) if self.is_complex else self
+
+    @property
+    def as_complex(self) -> "Type":
+        """The complex type with such parts."""
+        return Type("complex", 2 * self.bits, self.lanes)
+
+    @property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
@@ -67,6 +83,7 @@ class Type(NamedTuple):
 # The two half types are carried as 16-bit integers, and can only be moved and cast.
 f16, bf16 = Type("half", 16), Type("bfloat", 16)
 f32, f64 = Type("float", 32), Type("float", 64)
+c64, c128 = f32.as_complex, f64.as_complex
 i8, i16, i32, i64 = Type("int", 8), Type("int", 16), Type("int", 32), Type("int", 64)
 u8, u16, u32, u64 = Type("uint", 8), Type("uint", 16), Type("uint", 32), Type("uint", 64)
 boolean = Type("bool", 1)
@@ -85,6 +102,8 @@ def llvm_type(type: Type | None) -> Any:
     """The `llvmlite.ir` type for ours; None stands for void."""
     if type is None:
         return ir.VoidType()
+    if type.is_complex:
+        return llvm_type(type.part.vector(2 * type.lanes))
     if type.lanes > 1:
         return ir.VectorType(llvm_type(type.scalar), type.lanes)
     match type.kind:

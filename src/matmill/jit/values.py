@@ -19,9 +19,11 @@ Operand: TypeAlias = "Value | int | float"
 def _literal(type: Type, number: int | float | tuple[int, ...], _spelling: str) -> Any:
     """An LLVM constant. The spelling keeps 0.0 and -0.0 apart in the cache."""
     if isinstance(number, tuple):
-        return ir.Constant(llvm_type(type), list(number))
+        return ir.Constant(llvm_type(type), list(map(float, number) if type.is_float else number))
     if type.kind == "pointer":
         return ir.Constant(llvm_type(type), None)
+    if type.is_complex:
+        return ir.Constant(llvm_type(type), [float(number), 0.0] * type.lanes)
     scalar = float(number) if type.is_float else int(number)
     return ir.Constant(llvm_type(type), scalar if type.lanes == 1 else [scalar] * type.lanes)
 
@@ -34,7 +36,7 @@ class Emitter:
         self.builder = builder
 
     def constant(self, type: Type, number: int | float) -> Value:
-        if isinstance(number, float) and not type.is_float:
+        if isinstance(number, float) and not type.part.is_float:
             raise TypeError(f"{number} is no constant of type {type}")
         return Value(self, _literal(type, number, repr(number)), type)
 
@@ -88,7 +90,9 @@ class Value:
     # Arithmetic
 
     def _binary(self, other: Operand, signed: str, unsigned: str = "", real: str = "") -> Value:
-        name = {"float": real, "int": signed}.get(self.type.kind, unsigned or signed)
+        of_parts = real if real in ("fadd", "fsub") else ""
+        names = {"float": real, "complex": of_parts, "int": signed}
+        name = names.get(self.type.kind, unsigned or signed)
         if not name or self.type == pointer or self.type.is_half:
             raise TypeError(f"{signed or real} is not defined on {self.type}")
         emit = getattr(self.code.builder, name)
@@ -143,7 +147,7 @@ class Value:
     __rmul__ = __mul__
 
     def __neg__(self) -> Value:
-        if self.type.is_float:
+        if self.type.part.is_float:
             return Value(self.code, self.code.builder.fneg(self.ir), self.type)
         return 0 - self
 
@@ -172,17 +176,26 @@ class Value:
         """The larger of the two. A NaN in `self` stays."""
         return (self < limit).select(self.like(limit), self)
 
-    def settled(self) -> Value:
-        """This vector, hidden from LLVM, which would regroup integer sums until they spill."""
+    def settled(self, *, in_order: bool = False) -> Value:
+        """This vector, hidden from LLVM, which would regroup integer sums until they spill.
+
+        With `in_order`, it is also computed before any later load.
+        """
         type, register = llvm_type(self.type), "v" if self.code.isa.arch == "x86_64" else "w"
         signature = ir.FunctionType(type, [type])
-        same = self.code.builder.asm(signature, "", f"={register},0", [self.ir], side_effect=False)
+        same = self.code.builder.asm(
+            signature, "", f"={register},0", [self.ir], side_effect=in_order
+        )
         return Value(self.code, same, self.type)
 
     # Comparison
 
     def _compare(self, relation: str, other: Operand) -> Value:
         builder = self.code.builder
+        if self.type.is_complex:
+            each = self.parts._compare(relation, self.like(other).parts)
+            real, imag = (each.shuffle(range(part, each.type.lanes, 2)) for part in range(2))
+            return {"==": real & imag, "!=": real | imag}[relation]
         if self.type.is_float:
             emit = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
         else:
@@ -212,7 +225,8 @@ class Value:
         """`then` where this condition holds, else `otherwise`."""
         type = next((v.type for v in (then, otherwise) if isinstance(v, Value)), i64)
         choices = [self.code.coerce(choice, type).ir for choice in (then, otherwise)]
-        return Value(self.code, self.code.builder.select(self.ir, *choices), type)
+        mask = self.paired(self) if type.is_complex and self.type.lanes > 1 else self
+        return Value(self.code, self.code.builder.select(mask.ir, *choices), type)
 
     # Conversion
 
@@ -221,6 +235,13 @@ class Value:
         source, target = self.type, scalar.vector(self.type.lanes)
         if source == target:
             return self
+        if target.is_complex and source.is_complex:
+            return self.parts.cast(scalar.part).as_complex()
+        if target.is_complex:
+            real = self.cast(scalar.part)
+            return real.paired(real.like(0)).as_complex()
+        if source.is_complex and target.kind != "bool":
+            raise TypeError(f"a cast from {source} to {target} would lose the imaginary part")
         if source.is_half or target.is_half:
             converted: Value = halves.widen(self) if source.is_half else halves.narrow(self, scalar)
             return converted.cast(scalar)
@@ -246,6 +267,15 @@ class Value:
             "bitcast", scalar.vector(self.type.bits * self.type.lanes // scalar.bits)
         )
 
+    @property
+    def parts(self) -> Value:
+        """Complex lanes as twice as many real ones."""
+        return self.bitcast(self.type.part)
+
+    def as_complex(self) -> Value:
+        """The inverse of `parts`."""
+        return self.bitcast(self.type.as_complex)
+
     def _convert(self, name: str, target: Type) -> Value:
         if llvm_type(target) == llvm_type(self.type):
             return Value(self.code, self.ir, target)
@@ -258,6 +288,8 @@ class Value:
     def __getitem__(self, lane: int) -> Value:
         if self.type.lanes == 1:
             return self
+        if self.type.is_complex:
+            return self.shuffle([lane])
         element = self.code.builder.extract_element(self.ir, self.code.constant(i32, lane).ir)
         return Value(self.code, element, self.type.scalar)
 
@@ -271,6 +303,11 @@ class Value:
     def with_lane(self, lane: int, scalar: Value) -> Value:
         if self.type.lanes == 1:
             return scalar
+        if self.type.is_complex:
+            lanes = self.type.lanes
+            return self.shuffle(
+                [i + lanes * (i == lane) for i in range(lanes)], scalar.splat(lanes)
+            )
         index = self.code.constant(i32, lane).ir
         return Value(
             self.code, self.code.builder.insert_element(self.ir, scalar.ir, index), self.type
@@ -280,6 +317,8 @@ class Value:
         """This scalar in every lane."""
         if lanes == 1:
             return self
+        if self.type.is_complex:
+            return self.shuffle([0] * lanes)
         undefined = ir.Constant(llvm_type(self.type.vector(lanes)), ir.Undefined)
         vector = Value(self.code, undefined, self.type.vector(lanes))
         return vector.with_lane(0, self).shuffle([0] * lanes)
@@ -287,11 +326,21 @@ class Value:
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """The given lanes of this vector followed by `other`."""
         second = self if other is None else self.like(other)
+        if self.type.is_complex:
+            both = [2 * lane + part for lane in lanes for part in range(2)]
+            return self.parts.shuffle(both, second.parts).as_complex()
         if len(lanes) == 1:
             return (self, second)[lanes[0] // self.type.lanes][lanes[0] % self.type.lanes]
         mask = self.code.table(i32, lanes)
         picked = self.code.builder.shuffle_vector(self.ir, second.ir, mask.ir)
         return Value(self.code, picked, self.type.vector(len(lanes)))
+
+    def paired(self, other: Value) -> Value:
+        """Each lane, followed by that lane of `other`."""
+        lanes = self.type.lanes
+        if lanes == 1:
+            return self.splat(2).with_lane(1, other)
+        return self.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], other)
 
     # Memory
 

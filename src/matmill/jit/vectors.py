@@ -77,6 +77,8 @@ def load_vector(
     fn: Function, address: Value, type: Type, count: Count = None, stride: Value | None = None
 ) -> Value:
     """Read `count` lanes that are `stride` bytes apart, touching no others. The rest are zero."""
+    if type.is_complex and count is not None and stride is None:
+        return load_vector(fn, address, type.part.vector(2 * type.lanes), 2 * count).as_complex()
     zeros = fn.constant(type, 0)
     if count is None:
         if stride is None:
@@ -107,6 +109,8 @@ def store_vector(
     type = value.type
     if count is None and stride is None:
         address.store(value)
+    elif count is not None and stride is None and type.is_complex:
+        store_vector(fn, address, value.parts, 2 * count)
     elif count is None and stride is not None:
         for lane in range(type.lanes):
             (address + stride * lane).store(value[lane])
@@ -183,9 +187,7 @@ def interleave(vectors: Sequence[Value]) -> Value:
     """One long vector: the first lane of each of `vectors`, then the second of each, and so on."""
     if len(vectors) == 1:
         return vectors[0]
-    even, odd = interleave(vectors[0::2]), interleave(vectors[1::2])
-    lanes = even.type.lanes
-    return even.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], odd)
+    return interleave(vectors[0::2]).paired(interleave(vectors[1::2]))
 
 
 def interleave_any(vectors: Sequence[Value]) -> Value:

@@ -10,6 +10,8 @@ from matmill.cpu.encode.attention import encode_attention
 from matmill.cpu.encode.convolution import encode_convolution
 from matmill.cpu.encode.job import EncodedJob
 from matmill.cpu.encode.lookup import encode_lookup
+from matmill.cpu.encode.mirroring import encode_mirroring
+from matmill.cpu.encode.mixing import encode_mixing
 from matmill.cpu.encode.product import encode_product
 from matmill.cpu.encode.tiling import encode_tiling
 from matmill.cpu.encode.transfer import encode_sweep
@@ -17,6 +19,8 @@ from matmill.cpu.runtime.threads import get_num_threads
 from matmill.cpu.schedule.attention import AttentionPlan
 from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
 from matmill.cpu.schedule.lookup import Lookup
+from matmill.cpu.schedule.mirroring import Mirroring
+from matmill.cpu.schedule.mixing import Mixing
 from matmill.cpu.schedule.planner import plan_product
 from matmill.cpu.schedule.problem import Problem
 from matmill.cpu.schedule.product import Plan
@@ -89,6 +93,10 @@ class Planned:
                 return encode_tiling(tiling)
             case Lookup() as lookup:
                 return encode_lookup(lookup)
+            case Mirroring() as mirroring:
+                return encode_mirroring(mirroring)
+            case Mixing() as mixing:
+                return encode_mixing(mixing)
             case sweep:
                 return encode_sweep(sweep)
 

@@ -5,6 +5,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from matmill.cpu.drivers.mixer import LONGEST
+from matmill.cpu.schedule.mixing import FEWEST_ELEMENTS, Mixing
+from matmill.cpu.schedule.product import Plan
+from matmill.cpu.schedule.report import AnyPlan
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
 from matmill.graph.products import Frame, ProductOptions
 from matmill.layout.axes import Axis, Gather, compact_strides, merge_axes
@@ -15,8 +19,12 @@ from matmill.lower.subscripts import Equation, Labels
 
 #: Shorter runs of k are not worth gathering.
 _SHORTEST_RUN = 16
-#: A copy, in the planner's cycles: a launch, and then for each byte, fresh pages included.
+#: A copy, in the planner's cycles: a launch, and then for each byte.
 _COPY_CYCLES = (6000, 0.35)
+#: From this size on, malloc reuses no memory, and each byte of new pages costs so much more.
+_ALWAYS_NEW, _NEW_PAGES = 32 << 20, 0.6
+#: The planner's prices are for whole matrices. Many small ones, stored through strides, cost more.
+_SCATTERED = 1.15
 
 
 class Labelled(NamedTuple):
@@ -39,6 +47,14 @@ class Pairing(NamedTuple):
     arrays: tuple[int, ...]
     specs: tuple[Spec, ...]
     gathers: tuple[Gather | None, Gather | None] | None = None
+    #: As in `ProductOptions`.
+    is_gate: bool = False
+
+    @property
+    def options(self) -> ProductOptions:
+        assert self.gathers
+        frame = Frame(self.specs[-1].shape)
+        return ProductOptions(frame, gathers=self.gathers, is_gate=self.is_gate)
 
 
 class Arrangement:
@@ -99,32 +115,46 @@ class Arrangement:
             )
 
         labels = batch, rows, columns, tuple(summed)
-        pairing, new_a, new_b, result = self._cheapest(a, b, labels, natural, final)
+        # A product may be computed as its transpose, which then stores the other way round.
+        turned = self._compact(-1, dtype, (*batch, *columns, *rows))
+        layouts = final, natural, turned if rows and columns else None
+        choice = a, b, labels, [layout for layout in layouts if layout]
+        pairing, new_a, new_b, result = self._as_gate(*choice) or self._cheapest(*choice)
         a, b = (
             old if new is old else self._itemwise(self._new(new), old)
             for old, new in ((a, new_a), (b, new_b))
         )
-        if result is natural:
-            result = (
-                natural._replace(number=self.result)
-                if final and not self._out
-                else self._new(natural)
-            )
+        if result is not final:
+            is_result = final and not self._out
+            result = result._replace(number=self.result) if is_result else self._new(result)
         self.steps.append(pairing._replace(arrays=(a.number, b.number, result.number)))
         return self._itemwise(final, result) if final and result.number != self.result else result
+
+    def _as_gate(
+        self, a: Labelled, b: Labelled, labels: tuple[Labels, ...], layouts: list[Labelled]
+    ) -> tuple[Pairing, Labelled, Labelled, Labelled] | None:
+        """If one is a tiny matrix that is applied in one pass, which no copy can improve on."""
+        _, *others, depth = (math.prod(map(self.lengths.__getitem__, x)) for x in labels)
+        if max(min(others), depth) > LONGEST or max(others) * depth < FEWEST_ELEMENTS:
+            return None
+        for result in layouts:
+            pairing = next(self._products((a, b, result), labels, in_any_runs=True))
+            pairing = pairing._replace(is_gate=any(pairing.options.gathers))
+            if isinstance(self._plan(pairing), Mixing):
+                return pairing, a, b, result
+        return None
 
     def _cheapest(
         self,
         a: Labelled,
         b: Labelled,
         labels: tuple[Labels, ...],
-        natural: Labelled,
-        final: Labelled | None,
+        layouts: list[Labelled],
     ) -> tuple[Pairing, Labelled, Labelled, Labelled]:
-        """Of operands in place or permuted first, and either layout of result."""
+        """Of operands in place or permuted first, and each layout, the wanted one first."""
         least = math.inf
         batch, rows, columns, summed = labels
-        for result in (final, natural) if final else (natural,):
+        for result in layouts:
             for depth in dict.fromkeys((a.order(summed), b.order(summed))):
                 new_a = self._compact(-1, a.dtype, (*batch, *result.order(rows), *depth))
                 new_bs = [
@@ -136,10 +166,11 @@ class Arrangement:
                 ]
                 for lhs, rhs in itertools.product((a, new_a), (b, *new_bs)):
                     copied = [new for new, old in ((lhs, a), (rhs, b)) if new is not old]
-                    copied += [result] if final and self._out and result is natural else []
+                    if layouts[0] is self._out and result is not self._out:
+                        copied.append(result)
                     cycles = sum(map(self._copy_cycles, copied))
                     # A result in C order is worth a little.
-                    handicap = 1.03 if result is natural else 1
+                    handicap = 1 if result is layouts[0] else 1.03
                     for pairing in self._products(
                         (lhs, rhs, result), (batch, rows, columns, depth)
                     ):
@@ -151,15 +182,21 @@ class Arrangement:
         return best
 
     def _cycles(self, pairing: Pairing) -> float:
-        (a, b, result), gathers = pairing.specs, pairing.gathers
-        assert gathers
-        frame = Frame(result.shape)
-        options = ProductOptions(frame, gathers=gathers)
+        plan = self._plan(pairing)
+        is_scattered = isinstance(plan, Plan) and plan.finish and plan.problem.matrices > 1
+        return plan.cycles * (_SCATTERED if is_scattered else 1)
+
+    def _plan(self, pairing: Pairing) -> AnyPlan:
+        (a, b, result), options = pairing.specs, pairing.options
         term = ("product", (0, 1), options, result.dtype, arithmetic(element_of(result.dtype)))
-        return plan_recipe(Recipe(frame, (a, b), (term,), ((2, result),)), self.machine).plan.cycles
+        recipe = Recipe(options.frame, (a, b), (term,), ((2, result),))
+        return plan_recipe(recipe, self.machine).plan
 
     def _products(
-        self, terms: tuple[Labelled, Labelled, Labelled], labels: tuple[Labels, ...]
+        self,
+        terms: tuple[Labelled, Labelled, Labelled],
+        labels: tuple[Labels, ...],
+        in_any_runs: bool = False,
     ) -> Iterator[Pairing]:
         """One axis of m and one of n make the matrices. The others join the batch."""
         a, b, result = terms
@@ -168,7 +205,7 @@ class Arrangement:
         narrow = min(a.dtype.itemsize, b.dtype.itemsize) <= 2
         gathers = []
         for *outer, (run, _) in depths:
-            if outer and (run < _SHORTEST_RUN or (narrow and run % 8)):
+            if outer and not in_any_runs and (run < _SHORTEST_RUN or (narrow and run % 8)):
                 return
             gathers.append(Gather(run, tuple((n, s) for n, (s,) in outer)) if outer else None)
         k = math.prod(axis.length for axis in depths[0])
@@ -194,7 +231,8 @@ class Arrangement:
         return result
 
     def _copy_cycles(self, term: Labelled) -> float:
-        return _COPY_CYCLES[0] + _COPY_CYCLES[1] * self._items(term) * term.dtype.itemsize
+        size = self._items(term) * term.dtype.itemsize
+        return _COPY_CYCLES[0] + size * (_COPY_CYCLES[1] + _NEW_PAGES * (size >= _ALWAYS_NEW))
 
     def _new(self, layout: Labelled) -> Labelled:
         return layout._replace(number=next(self._temporaries))

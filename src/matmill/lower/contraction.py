@@ -5,11 +5,11 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
-from matmill.formats.elements import BFLOAT16, DType, has_element, is_number
+from matmill.formats.elements import BFLOAT16, DType, has_element, is_factor
 from matmill.graph import elementwise, stores
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.product_types import check_kind
-from matmill.graph.products import Frame, ProductOptions, product
+from matmill.graph.products import product
 from matmill.layout.axes import Shape, Strides, dense_strides
 from matmill.lower.actions import MOST_PLANS, Machine, this_machine
 from matmill.lower.arrangement import Arrangement, Pairing
@@ -49,7 +49,7 @@ def contract(
 ) -> Tensor:
     """`layout` gives a new result's strides, by its shape and item size. Else we choose them."""
     shape, dtype = contraction_result(function, equation, operands, asked, out)
-    if not all(is_number(x) for x in (dtype, *(x.dtype for x in operands))):
+    if not all(is_factor(x) for x in (dtype, *(x.dtype for x in operands))):
         raise Unsupported
     if out is not None:
         if not has_element(out.dtype):
@@ -105,9 +105,7 @@ def _emit(graph: Graph, step: Pairing, memory: dict[int, Tensor]) -> None:
     out = memory.get(written)
     own_strides = None if out else strides
     if step.gathers:
-        result = product(
-            graph, inputs, dtype, ProductOptions(Frame(shape), gathers=step.gathers), own_strides
-        )
+        result = product(graph, inputs, dtype, step.options, own_strides)
     elif len(inputs) > 1:
         working = elementwise.typing("multiply", dtype, dtype).working
         result = graph.add("multiply", inputs, shape, dtype, own_strides, working=working)

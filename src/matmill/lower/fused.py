@@ -7,6 +7,8 @@ from matmill.cpu.abi.job import FIRST_SLOT
 from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
 from matmill.cpu.schedule.convolution.planner import plan_convolution
 from matmill.cpu.schedule.convolution.problem import Convolution
+from matmill.cpu.schedule.mirroring import plan_mirrorings
+from matmill.cpu.schedule.mixing import Mixing, is_better, plan_mixing
 from matmill.cpu.schedule.problem import Problem, View
 from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.segments import in_two_phases
@@ -16,7 +18,7 @@ from matmill.formats.elements import DType, element_of
 from matmill.graph.lifetimes import Buffer
 from matmill.graph.nodes import Node, Tensor
 from matmill.graph.partition import Part, is_final
-from matmill.graph.products import Frame
+from matmill.graph.products import Frame, ProductOptions
 from matmill.jit.types import Type, i64
 from matmill.lower.actions import MOST_PLANS, Action, Machine, Planned
 from matmill.lower.convolution import ConvolutionOptions
@@ -62,11 +64,21 @@ def lower_part(part: Part, stored: set[Node], storage: Storage, machine: Machine
     stores_into = tuple([store.inputs[0].node for store in part.stores])
     donations = _donations([x for x in kept if not is_final(x.node)], part, storage)
     planned = plan_recipe(recipe, machine)
+    pairs = zip(_mirrorings(planned), locations[len(arrays) :], strict=False)
+    mirrors = [Action(mirroring, [output], stores_into) for mirroring, output in pairs]
     if not (rounds := _in_rounds(planned, machine)):
-        return [Action(planned, locations, stores_into, donations)]
+        return [Action(planned, locations, stores_into, donations), *mirrors]
     first, second, size = rounds
     locations.append((Buffer(size), 0))
-    return [Action(first, locations, stores_into), Action(second, locations, stores_into)]
+    return [*(Action(x, locations, stores_into) for x in (first, second)), *mirrors]
+
+
+@lru_cache(MOST_PLANS)
+def _mirrorings(planned: Planned) -> list[Planned]:
+    """For each output, if the plan computes only a triangle."""
+    if isinstance(planned.plan, Plan) and planned.plan.problem.is_triangle:
+        return [Planned(mirroring, 1) for mirroring in plan_mirrorings(planned.plan)]
+    return []
 
 
 @lru_cache(MOST_PLANS)
@@ -130,8 +142,22 @@ def plan_recipe(recipe: Recipe, machine: Machine) -> Planned:
     slots = enumerate(recipe.outputs, FIRST_SLOT + len(arguments))
     views = [lowering.view(Argument(spec, slot)) for slot, (_, spec) in slots]
     problem = lowering.problem([position(value) for value, _ in recipe.outputs], views, fold)
-    plan = _plan_convolution(*convolved, problem, machine) if convolved else machine.plan(problem)
-    return Planned(plan, len(arguments) + len(views))
+    arrays = len(arguments) + len(views)
+    if convolved:
+        return Planned(_plan_convolution(*convolved, problem, machine), arrays)
+    if problem.products and len(recipe.terms) == 1:
+        return Planned(_plan_lone_product(problem, recipe.terms[0][2], machine), arrays)
+    return Planned(machine.plan(problem), arrays)
+
+
+def _plan_lone_product(
+    problem: Problem, options: ProductOptions, machine: Machine
+) -> Plan | Mixing:
+    mixing = plan_mixing(problem, machine.target, machine.caches, machine.threads)
+    if mixing and options.is_gate:
+        return mixing
+    plan = machine.plan(problem._replace(is_triangle=options.is_symmetric))
+    return mixing if mixing and is_better(mixing, plan) else plan
 
 
 def _plan_convolution(
@@ -142,10 +168,10 @@ def _plan_convolution(
         channel = others.pop(options.channel_axis)
         return view._replace(strides=(*others, channel))
 
-    (_, strides, dtype, _), slot, _ = inputs[0]
+    (_, strides, dtype, _), slot, *_ = inputs[0]
     x = channels_last(View(slot, element_of(dtype), strides, not dtype.isnative))
     weights, *transformed = (
-        packed_factor(spec.header, slot).view for spec, slot, _ in inputs if spec.header
+        packed_factor(spec.header, slot).view for spec, slot, *_ in inputs if spec.header
     )
     finish = finish._replace(
         shape=(*(x.outputs for x in options.extents), finish.shape[options.channel_axis]),

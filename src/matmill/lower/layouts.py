@@ -80,7 +80,8 @@ def _after_convolutions(nodes: Sequence[Node]) -> dict[Node, Turn]:
     def consider(node: Node, axis: int) -> None:
         turn = Turn(node.shape[axis], math.prod(node.shape[axis:][1:]))
         is_dense = node.strides == dense_strides(node.shape, node.dtype.itemsize)
-        if is_dense and not node.is_given and turn.channels >= _FEWEST_CHANNELS and turn.pixels > 1:
+        is_free = not node.is_given and node.dtype.kind != "c"  # Its parts have views of their own.
+        if is_dense and is_free and turn.channels >= _FEWEST_CHANNELS and turn.pixels > 1:
             turns.setdefault(node, turn)
 
     for node in nodes:

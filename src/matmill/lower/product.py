@@ -31,6 +31,7 @@ class Argument(NamedTuple):
     spec: Spec
     slot: int
     gather: Gather | None = None
+    conjugated: bool = False
 
 
 class _Side:
@@ -39,7 +40,7 @@ class _Side:
     def __init__(
         self, argument: Argument, side: str, rank: int, extras: Mapping[str, Argument]
     ) -> None:
-        self.operand, self.slot, gather = argument
+        self.operand, self.slot, gather, conjugated = argument
         self.side, self.rank, self._extras = side, rank, extras
         self.packed = self.operand.header
         if self.packed:
@@ -47,7 +48,7 @@ class _Side:
         else:
             factor = plain_factor(self.operand, side, self.slot)
         view = factor.view._replace(strides=self._spread(factor.view.strides))
-        self.factor: Factor = factor._replace(view=view, gather=gather)
+        self.factor: Factor = factor._replace(view=view, gather=gather, conjugated=conjugated)
 
     def per_line(self, name: str, element: Type, offset: int) -> View:
         """The numbers that a packed operand keeps for its lines, there or else among the extras."""
@@ -84,9 +85,8 @@ class Lowering:
 
     def matmul(self, inputs: Sequence[Argument], result: DType, options: ProductOptions) -> int:
         """All that a product node computes."""
-        a, b = (
-            x._replace(gather=gather) for x, gather in zip(inputs, options.gathers, strict=False)
-        )
+        sides = zip(inputs, options.gathers, options.conjugates, strict=False)
+        a, b = (Argument(x.spec, x.slot, gather, flag) for x, gather, flag in sides)
         extras, activation = dict(zip(options.extras, inputs[2:], strict=True)), options.activation
         value = self._product(a, b, result, extras)
         working = self.expression.type_of(value)
@@ -110,7 +110,7 @@ class Lowering:
         mode = weights.packed.activations if weights.packed else "exact"
         scaled = weights.packed is not None and has_scales(weights.packed.format)
         in_blocks = isinstance(weights.factor.layout, Blocks)
-        final = sums if sums.is_float else arithmetic(element_of(result))
+        final = arithmetic(element_of(result)) if sums.is_integer else sums
         narrowed, scales = (None if mode == "exact" else bf16), []
 
         if scaled and mode == "int8" and in_blocks:
@@ -130,7 +130,8 @@ class Lowering:
         self._products.append(Product(lhs.factor, rhs.factor, depth, sums, narrowed))
         for scale in scales:
             value = self.expression.apply("multiply", final, value, scale)
-        return self.expression.cast(value, final)
+        is_promoted = result.kind == "c" and not final.is_complex
+        return self.expression.cast(value, final.as_complex if is_promoted else final)
 
     def problem(self, values: list[int], outputs: list[View], fold: Fold | None) -> Problem:
         order = sorted(range(len(self._kinds)), key=self._kinds.__getitem__)
@@ -205,11 +206,13 @@ class Lowering:
 
 def sums_type(a: Spec | Tensor, b: Spec | Tensor, result: DType, zero_points: bool) -> Type:
     """The widest type involved and at least 32 bits, or a narrower one that gives the same."""
-    widest = max(a.dtype.itemsize, b.dtype.itemsize, result.itemsize)
+    widest = max(element_of(dtype).part.size for dtype in (a.dtype, b.dtype, result))
     if are_bytes(a, b) and a.shape[-1] <= _EXACT_BYTES:
         return i32
     if are_integers(a, b) and result.kind in "iu":
         return i64 if widest == 8 else i32
     if zero_points and are_integers(a, b):
         return i64
-    return f64 if widest == 8 or natural_dtype(a, b).itemsize == 8 else f32
+    natural = element_of(natural_dtype(a, b))
+    real = f64 if 8 in (widest, natural.part.size) else f32
+    return real.as_complex if natural.is_complex else real

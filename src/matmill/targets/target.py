@@ -40,6 +40,9 @@ class Dot:
     halves: Halves | None = None
     #: Its time, over that of a multiply-add.
     cycles: float = 1
+    #: A complex lhs goes in part by part, each with its own sum. `join` makes a result of those.
+    lhs_parts: int = 1
+    join: Callable[..., Value] = lambda sum: sum
 
     def __repr__(self) -> str:
         return self.name

@@ -15,9 +15,10 @@ from matmill.torch.layers import install
 from matmill.torch.places import Place, places_in
 from matmill.torch.tensors import PackedTensor, as_parameter
 from matmill.torch.weights import Form, Recipe, Weight
+from matmill.typing import Format, Narrowing
 
 Model = TypeVar("Model", bound=nn.Module)
-Chooser = Callable[[str, nn.Module], str | Literal[False] | None]
+Chooser = Callable[[str, nn.Module], Format | Literal[False] | None]
 
 #: With fewer weights to an output, or fewer outputs, a convolution is small and easily spoilt.
 _SHORTEST_PATCH, _FEWEST_OUTPUTS = 128, 32
@@ -36,9 +37,9 @@ class _Change(NamedTuple):
 
 def optimize(
     model: Model,
-    format: str | Chooser | None = None,
+    format: Format | Chooser | None = None,
     *,
-    activations: str | None = None,
+    activations: Narrowing | None = None,
     example: Any = None,
 ) -> Model:
     """Pack the model's weights in place, for inference on the CPU, and return it.
@@ -77,8 +78,8 @@ def optimize(
 
 
 def _formats(
-    model: nn.Module, places: list[Place], format: str | Chooser | None
-) -> Iterator[tuple[Place, str | None]]:
+    model: nn.Module, places: list[Place], format: Format | Chooser | None
+) -> Iterator[tuple[Place, Format | None]]:
     """For each place that is to be packed."""
     is_coarse = isinstance(format, str) and format in GGML and GGML[format].blocks.bits < 8
     outputs = _output_weights(model, places) if is_coarse else set()
@@ -115,7 +116,7 @@ def _output_weights(model: nn.Module, places: list[Place]) -> set[int]:
     return found
 
 
-def _packed(chosen: dict[Place, str | None], activations: str | None) -> list[_Change]:
+def _packed(chosen: dict[Place, Format | None], activations: Narrowing | None) -> list[_Change]:
     changes: dict[tuple[int, Form], _Change] = {}
     kept = set()
     for place, format in chosen.items():

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 
@@ -14,6 +14,7 @@ from matmill.layout.axes import Shape, compact_strides
 from matmill.layout.overlap import strided
 from matmill.lazy import lazy
 from matmill.torch.arrays import as_tensor, share_threads, to_array
+from matmill.typing import ElementFormat, Format, Narrowing
 from matmill.weights.pack import pack
 from matmill.weights.packed import Packed, for_this_machine, from_buffer
 from matmill.weights.packed_conv import PackedConv
@@ -74,7 +75,8 @@ class Weight:
 
     @property
     def recipe(self) -> "Recipe":
-        return Recipe(self.form, self.matrices.format, self.matrices.activations)
+        format = cast(Format | None, self.matrices.format)  # `pack` refuses an imported one.
+        return Recipe(self.form, format, self.matrices.activations)
 
     def bias_array(self, bias: torch.Tensor) -> Array:
         """The layer's bias. Asking PyTorch for its memory takes as long as a small product."""
@@ -84,10 +86,10 @@ class Weight:
         result: Array = array
         return result
 
-    def with_activations(self, mode: str | None) -> "Weight":
-        if isinstance(self.packed, PackedConv) or mode in (None, self.packed.activations):
+    def with_activations(self, mode: Narrowing | None) -> "Weight":
+        if isinstance(self.packed, PackedConv) or not mode or mode == self.packed.activations:
             return self
-        return Weight(self.form, self_describing(self.packed.with_activations(str(mode))))
+        return Weight(self.form, self_describing(self.packed.with_activations(mode)))
 
     def become(self, other: "Weight") -> None:
         self.__dict__ = {"form": other.form, "packed": other.packed}
@@ -106,8 +108,8 @@ class Recipe(NamedTuple):
     """How a weight is to be packed."""
 
     form: Form
-    format: str | None
-    activations: str | None
+    format: Format | None
+    activations: Narrowing | None
 
     def follow(self, values: torch.Tensor) -> Weight:
         """The values may have other lengths than the form."""
@@ -116,7 +118,8 @@ class Recipe(NamedTuple):
             raise ValueError(f"the new weight has shape {values.shape}, not {shape}")
         array, form = as_array(values), Form(layout, tuple(values.shape), groups)
         if layout == "conv":
-            return Weight(form, pack_conv(array, self.format, groups=groups, algorithm="auto"))
+            format = cast(ElementFormat | None, self.format)  # It refuses any other.
+            return Weight(form, pack_conv(array, format, groups=groups, algorithm="auto"))
         matrices = array.mT if layout == "nk" else array
         return Weight(form, pack(matrices, self.format, activations=self.activations))
 

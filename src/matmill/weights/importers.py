@@ -1,7 +1,6 @@
 """Packed operands from weights that somebody else has quantized."""
 
 import operator
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from matmill.jit.types import i8
 from matmill.layout.axes import ceil_div, round_up
 from matmill.lower.factors import plain_factor
 from matmill.targets import selection
+from matmill.typing import ArrayLike, BlockFormat, Narrowing
 from matmill.weights import storage
 from matmill.weights.packed import Packed
 
@@ -23,7 +23,9 @@ _CODES_AT_ONCE = 1 << 19
 
 
 @deferrable
-def from_blocks(data: Any, format: str, *, activations: str | None = None) -> Packed:
+def from_blocks(
+    data: ArrayLike, format: BlockFormat, *, activations: Narrowing | None = None
+) -> Packed:
     """A (k, n) `Packed` with exactly the values of ggml's blocks.
 
     Args:
@@ -52,13 +54,13 @@ def from_blocks(data: Any, format: str, *, activations: str | None = None) -> Pa
 
 @deferrable
 def from_quantized(
-    codes: Any,
-    scales: Any,
-    zero_points: Any = None,
+    codes: ArrayLike,
+    scales: ArrayLike,
+    zero_points: ArrayLike | None = None,
     *,
     bits: int = 8,
     group_size: int | None = None,
-    activations: str | None = None,
+    activations: Narrowing | None = None,
 ) -> Packed:
     """A (k, n) `Packed` whose values are `(codes - zero_points) * scales`, in float32.
 

@@ -11,12 +11,13 @@ from matmill.arguments import as_array, as_bytes, check_choice, deferrable
 from matmill.cpu.schedule.transfer import choose_panels
 from matmill.formats.blocks import WIDTH
 from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS, SIDES, has_scales
-from matmill.formats.elements import Array, DType, element_of, is_number
+from matmill.formats.elements import Array, DType, element_of, is_factor
 from matmill.formats.header import Header, lines_first
 from matmill.formats.interchange import GGML, Interchange
 from matmill.layout.axes import Shape, round_up
 from matmill.lower.factors import plain_factor
 from matmill.targets import selection
+from matmill.typing import ArrayLike, Format, Narrowing, Side
 from matmill.weights import storage
 from matmill.weights.packed import Packed
 
@@ -26,11 +27,11 @@ _QUANTIZED_AT_ONCE = 1 << 16
 
 @deferrable
 def pack(
-    b: Any,
-    format: str | None = None,
+    b: ArrayLike | Packed,
+    format: Format | None = None,
     *,
-    side: str = "rhs",
-    activations: str | None = None,
+    side: Side = "rhs",
+    activations: Narrowing | None = None,
     out: Any = None,
 ) -> Packed:
     """A snapshot of `b`, laid out for the kernels.
@@ -65,7 +66,7 @@ def pack(
 
 
 def packed_nbytes(
-    shape: Iterable[int], dtype: DTypeLike, format: str | None = None, *, side: str = "rhs"
+    shape: Iterable[int], dtype: DTypeLike, format: Format | None = None, *, side: Side = "rhs"
 ) -> int:
     """How many bytes `pack` needs, on this machine, for an array of this shape and type."""
     lengths = tuple(map(operator.index, shape))
@@ -89,8 +90,10 @@ def _header(
         raise ValueError(
             f"{function}: the shape is {shape}, but must be that of a vector or of matrices"
         )
-    if not is_number(dtype):
+    if not is_factor(dtype):
         raise TypeError(f"{function}: cannot pack an array of {dtype}")
+    if format and dtype.kind == "c":
+        raise TypeError(f"{function}: the format {format!r} is for real numbers, not for {dtype}")
     activations = activations or ("int8" if has_scales(format) else "exact")
     if format in GGML:
         return Header(shape, GGML[format].blocks, format, side, activations)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from matmill import hooks
 from matmill.arguments import Deferred, as_array, as_bytes, check_choice
@@ -23,6 +23,7 @@ from matmill.formats.parts import Part, matrix_number, parse_index
 from matmill.layout.axes import CACHE_LINE, Shape
 from matmill.lower.factors import packed_factor
 from matmill.targets import selection
+from matmill.typing import ArrayLike, Narrowing, Side
 from matmill.weights import storage
 
 
@@ -60,13 +61,13 @@ class Packed(Wrapper):
         return self._header.format
 
     @property
-    def side(self) -> str:
-        return self._header.side
+    def side(self) -> Side:
+        return cast(Side, self._header.side)
 
     @property
-    def activations(self) -> str:
+    def activations(self) -> Narrowing:
         """How far the other operand may be narrowed."""
-        return self._header.activations
+        return cast(Narrowing, self._header.activations)
 
     @property
     def nbytes(self) -> int:
@@ -77,7 +78,7 @@ class Packed(Wrapper):
         """Each matrix transposed, for the other side. It shares this one's memory."""
         return Packed(self._bytes, self._header.transposed())
 
-    def with_activations(self, mode: str) -> Packed:
+    def with_activations(self, mode: Narrowing) -> Packed:
         """The same memory, with another limit on narrowing the other operand."""
         check_choice("with_activations", "mode", mode, ACTIVATIONS)
         return Packed(self._bytes, self._header._replace(activations=mode))
@@ -125,10 +126,10 @@ class Packed(Wrapper):
             raise TypeError(f"a Packed of shape {self.shape} is no stack, so it is not iterable")
         return (self[number] for number in range(self.shape[0]))
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: ArrayLike | Packed) -> Array:
         return hooks.matmul(self, other)
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: ArrayLike) -> Array:
         return hooks.matmul(other, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

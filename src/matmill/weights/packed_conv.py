@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from matmill.layout.axes import Shape
 from matmill.lower.factors import plain_factor
 from matmill.lower.filters import method_as_packed, plain_method
 from matmill.targets import selection
+from matmill.typing import Algorithm
 from matmill.weights import storage
 from matmill.weights.packed import Packed
 
-ALGORITHMS = ("direct", "winograd", "auto")
+ALGORITHMS: tuple[Algorithm, ...] = get_args(Algorithm)
 #: With fewer channels to a group, in or out, Winograd's transforms cost more than they save.
 _FEWEST_FOR_WINOGRAD = 8
 

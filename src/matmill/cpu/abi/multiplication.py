@@ -80,6 +80,8 @@ class Product(Record):
     addend = Nested(Place)
     #: Prefetch this far beyond what is being read. Zero: prefetch the panel that comes next.
     lookahead = Field()
+    #: Or else whether each tile of a sideways walk prefetches one of the next rows of lhs.
+    looks_below = Field()
     #: As in `DotCall`.
     warms = Field()
     #: From the start of rhs to its start for the next item.

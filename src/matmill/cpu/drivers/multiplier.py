@@ -38,6 +38,8 @@ class Multiplier(NamedTuple):
     isa: Isa
     #: Whether a call of the dot kernel goes along a row of tiles, or else down a panel.
     sideways: bool
+    #: Whether blocks and tiles that lie wholly below the diagonal are left out.
+    is_triangle: bool
 
     @property
     def signature(self) -> Signature:
@@ -54,8 +56,10 @@ class Multiplier(NamedTuple):
             rows = (job.rows - item.number(FIRST_ROW)).at_most(job.block_rows)
             columns = (job.columns - item.number(FIRST_COLUMN)).at_most(job.block_columns)
             is_inside = (rows > 0) & (columns > 0)  # The last strip may be short.
+            if self.is_triangle:
+                is_inside &= item.number(FIRST_ROW) < item.number(FIRST_COLUMN) + columns
             with fn.loop(is_inside.select(job.products, 0)) as index:
-                _Block(item, products[index], rows, columns).multiply(job.split, self.sideways)
+                _Block(item, products[index], rows, columns).multiply(job.split, self)
 
             with fn.when(is_inside & (job.finish != 0)):
                 with fn.loop(job.products) as index:
@@ -74,7 +78,7 @@ class _Block:
         self.fn, self.item, self.product = item.fn, item, product
         self.rows, self.columns = rows, columns
 
-    def multiply(self, split: Value, sideways: bool) -> None:
+    def multiply(self, split: Value, driver: Multiplier) -> None:
         fn, item, product = self.fn, self.item, self.product
         first = item.number(FIRST_K)
         end = (split != 0).select((first + product.segment).at_most(product.depth), product.depth)
@@ -97,8 +101,9 @@ class _Block:
                     part = (item.number(counter), lines, k, depth)
                     destination = item.address(place.operand) + chunk * place.chunk
                     self._stage(side, part, destination)
-            walk = Walk(item, product, (self.rows, self.columns), (first, k, end))
-            walk.sideways() if sideways else walk.downwards()
+            shape = self.rows, self.columns
+            walk = Walk(item, product, shape, (first, k, end), driver.is_triangle)
+            walk.sideways() if driver.sideways else walk.downwards()
 
     def gather_sums(self) -> None:
         """Total the segments of an earlier job, and transpose the sums, if those are needed."""

@@ -1,6 +1,15 @@
 """The driver's innermost loops: the dot kernel on every tile of a block, for one chunk of k."""
 
-from matmill.cpu.abi.multiplication import LEFTOVER, NARROW, NO_OPERAND, WIDE, Place, Product
+from matmill.cpu.abi.multiplication import (
+    FIRST_COLUMN,
+    FIRST_ROW,
+    LEFTOVER,
+    NARROW,
+    NO_OPERAND,
+    WIDE,
+    Place,
+    Product,
+)
 from matmill.cpu.drivers.item import Item
 from matmill.cpu.kernels.tile import DOT, DotCall
 from matmill.jit.values import Operand, Value
@@ -15,11 +24,14 @@ class Walk:
         product: Product,
         shape: tuple[Value, Value],
         along_k: tuple[Value, Value, Value],
+        is_triangle: bool,
     ) -> None:
         """`along_k` is where the item starts, where this chunk does, and where the item ends."""
         first, k, end = along_k
         self.fn, self.item, self.product = item.fn, item, product
         rows, self.columns = shape
+        #: For a triangle: the row of the block at which the diagonal meets its first column.
+        self.diagonal = item.number(FIRST_COLUMN) - item.number(FIRST_ROW) if is_triangle else None
         self.tiles = rows // product.tile_rows
         self.passes = (rows + product.tile_rows - 1) // product.tile_rows
         self.chunk, self.last = k // product.chunk, k + product.chunk >= end
@@ -48,7 +60,7 @@ class Walk:
         fn, product, call = self.fn, self.product, self.call
         with fn.loop((self.columns + product.panel_width - 1) // product.panel_width) as panel:
             narrow = self._aim_rhs(panel)
-            rhs = product.rhs[narrow]
+            rhs, passes = product.rhs[narrow], self._passes_down(panel)
             call.rhs.next = rhs.next
 
             # The passes over this panel share the prefetching of the next.
@@ -62,12 +74,12 @@ class Walk:
                 call.rhs.start + product.lookahead,
                 more.select(call.rhs.start + rhs.panel, following),
             )
-            call.ahead.stride = near.select(
-                rhs.stride, (rhs.stride + self.passes - 1) // self.passes
-            )
+            share = (rhs.stride + passes - 1) // passes.at_least(1)
+            call.ahead.stride = near.select(rhs.stride, share)
             call.ahead.next = near.select(0, call.ahead.stride * (call.depth // product.step_depth))
 
-            for tile, end, kernel in ((0, self.tiles, 0), (self.tiles, self.passes, LEFTOVER)):
+            whole = self.tiles.at_most(passes)
+            for tile, end, kernel in ((0, whole, 0), (self.tiles, passes, LEFTOVER)):
                 with fn.when(end > tile):
                     call.ahead.start = ahead + call.ahead.next * tile
                     self._run(narrow * NARROW + kernel, tile, panel, end - tile)
@@ -77,6 +89,9 @@ class Walk:
         whole = self.columns // product.panel_width
         with fn.loop(self.passes) as tile:
             kernel, panel = (tile < self.tiles).select(0, LEFTOVER), fn.variable(0)
+            if self.diagonal is not None:
+                below = (tile * product.tile_rows - self.diagonal).at_least(0)
+                panel.value = below // product.panel_width
             with fn.repeat(lambda: panel.value * product.panel_width < self.columns):
                 narrow = self._aim_rhs(panel.value)
                 wide = (product.span > 1) & (panel.value + product.span <= whole)
@@ -87,9 +102,22 @@ class Walk:
                 near = product.lookahead != 0
                 call.ahead.start = call.rhs.start + near.select(product.lookahead, call.rhs.next)
                 call.ahead.stride = call.rhs.stride
+                with fn.when(product.looks_below != 0):
+                    lhs = product.lhs
+                    next_rows = self._start(lhs, self.chunk) + lhs.next * (tile + 1)
+                    call.ahead.start = next_rows + lhs.stride * panel.value
+                    call.ahead.stride, call.ahead.next = lhs.step, lhs.stride
                 count = ((whole - panel.value) // span).at_least(1)
                 self._run(wide.select(WIDE, narrow * NARROW + kernel), tile, panel.value, count)
                 panel.value += count * span
+
+    def _passes_down(self, panel: Value) -> Value:
+        """How many tiles of that panel are wanted."""
+        if self.diagonal is None:
+            return self.passes
+        height, width = self.product.tile_rows, self.product.panel_width
+        rows = (self.diagonal + ((panel + 1) * width).at_most(self.columns)).at_least(0)
+        return ((rows + height - 1) // height).at_most(self.passes)
 
     def _aim_rhs(self, panel: Value) -> Value:
         """Gives 1 if the panel is narrow, and else 0."""

@@ -1,7 +1,6 @@
 """Writing down a job for generated code."""
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from matmill.cpu.abi.job import BETWEEN_SIGNALS, JOB_SLOT, MAX_OPERANDS, Job
 from matmill.cpu.schedule.tasks import TASKS_PER_THREAD
 from matmill.formats.elements import Array
 from matmill.jit.compiler import Kernel, address_of
+from matmill.jit.records import pack_words
 from matmill.layout.axes import Strides, ceil_div
 
 #: In cycles. Claiming a task takes about a fiftieth of this.
@@ -89,5 +89,5 @@ class Grid:
             origins=Job.size + len(details),
             axes=Job.size + len(details) + origins_size,
         )
-        memory = np.frombuffer(header + details + struct.pack(f"={len(words)}q", *words), np.uint8)
+        memory = np.frombuffer(header + details + pack_words(words), np.uint8)
         return EncodedJob(memory, memory.ctypes.data, int(cycles), threads)

@@ -24,7 +24,7 @@ from matmill.cpu.kernels.heap import ENTRY
 from matmill.cpu.kernels.row_totals import RowTotals, kept_bytes
 from matmill.cpu.kernels.selector import ABREAST, Selecting, Selector
 from matmill.cpu.kernels.stage import Stage
-from matmill.cpu.schedule.dots import dot_kernels, lookahead, warms
+from matmill.cpu.schedule.dots import dot_kernels, lookahead, looks_below, warms
 from matmill.cpu.schedule.method import Method
 from matmill.cpu.schedule.problem import DEPTH_SLOT, Factor, Product, Surveyed, View
 from matmill.cpu.schedule.product import Plan
@@ -139,7 +139,7 @@ class _Encoder:
             finish_turned=plan.turned,
         )
         details = b"".join([header, *products, *finish_strides, self.tables])
-        driver = Multiplier(BASELINE, blocks.sideways)
+        driver = Multiplier(BASELINE, blocks.sideways, problem.is_triangle)
         return self.grid.job(driver, details, plan.cycles, plan.threads, blocks.strip or 1)
 
     def _finish_memory(self) -> list[bytes]:
@@ -213,6 +213,7 @@ class _Encoder:
             out=out,
             addend=addend,
             lookahead=lookahead(plan, number),
+            looks_below=looks_below(plan, number),
             warms=warms(plan, number),
             next_block=next_block,
             segment_stride=sums.segment_stride,

@@ -1,6 +1,5 @@
 """Jobs in order, as the bytes that the executor runs."""
 
-import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from matmill.cpu.abi.program import Binding, Move, ProgramHead, StepRecord
 from matmill.cpu.encode.job import EncodedJob
+from matmill.jit.records import pack_words
 
 #: In cycles. Letting go of the GIL and taking it again costs about a fiftieth of this.
 _WORTH_THE_GIL = 12_000
@@ -63,7 +63,7 @@ class Program:
             releases_gil=cycles > _WORTH_THE_GIL or threads > 1,
             arena=arena,
         )
-        parts = [head, literals, *records, struct.pack(f"={len(words)}q", *words)]
+        parts = [head, literals, *records, pack_words(words)]
         self.code = np.frombuffer(b"".join(parts), np.uint8)
 
     def part(self, start: int, stop: int) -> "Program":

@@ -37,10 +37,12 @@ class Finish(NamedTuple):
     def generate(self, fn: Function) -> None:
         fn.align_spills()
         block = Block(fn, self.expression, self.inputs, self.outputs)
-        lanes = min(self.target.lanes(t) for t in (f32, *(x.type for x in self.expression.terms)))
+        types = [term.type.part for term in self.expression.terms]
+        lanes = min(map(self.target.lanes, (f32, *types)))
         # A long chain of instructions waits on itself, unless several vectors go through abreast.
         is_chain = self.expression.cost in CHAINS and not block.has_gaps
-        abreast = _ABREAST if is_chain else 1
+        is_complex = any(term.type.is_complex for term in self.expression.terms)
+        abreast = _ABREAST >> is_complex if is_chain else 1  # Complex vectors come in pairs.
 
         with fn.loop(block.rows) as number:
             row = Row(block, number)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, if_present
 from matmill.formats.elements import flipped
+from matmill.jit.complex_lanes import duplicated
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.types import Type
@@ -37,10 +38,10 @@ class InnerDot(NamedTuple):
     def generate(self, fn: Function) -> None:
         call, dot = DotCall(fn.arguments[0]), self.dot
         lanes = self.target.lanes(dot.accumulator)
-        step_depth = lanes * dot.depth
+        step_depth, parts = lanes * dot.depth, dot.lhs_parts
 
         with each_tile(fn, call) as start_of:
-            tile = Tile(fn, dot.accumulator.vector(lanes), self.rows, self.columns)
+            tile = Tile(fn, dot.accumulator.vector(lanes), self.rows * parts, self.columns)
             rows = [start_of(call.lhs) + call.lhs.stride * row for row in range(self.rows)]
             columns = [start_of(call.rhs) + call.rhs.stride * c for c in range(self.columns)]
 
@@ -53,10 +54,12 @@ class InnerDot(NamedTuple):
                 weights = [load(x, self.rhs, self.flips_rhs).cast(dot.rhs) for x in columns]
                 for row, start in enumerate(rows):
                     x = load(start, self.lhs, self.flips_lhs).cast(dot.lhs)
-                    for column, w in enumerate(weights):
-                        tile[row, column] = dot.emit(tile[row, column], x, w)
+                    for number, factor in enumerate(self._parts_of(x), row * parts):
+                        for column, w in enumerate(weights):
+                            tile[number, column] = dot.emit(tile[number, column], factor, w)
 
             sweep(fn, call.depth, step_depth, step)
+            tile = tile.joined(fn, dot)
             joined = join_lanes([tile[cell] for cell in tile.cells], operator.add)
             sums = [fn.variable(joined[i // lanes][i % lanes]) for i in range(len(tile.cells))]
 
@@ -70,3 +73,9 @@ class InnerDot(NamedTuple):
                         total.value += address.load(dot.accumulator)
             for total, address in zip(sums, places(call.out), strict=True):
                 store_vector(fn, address, total.value)
+
+    def _parts_of(self, x: Value) -> list[Value]:
+        """What the dot takes of a vector of lhs, for each of its sums."""
+        if x.type.is_complex:
+            return [duplicated(x, part) for part in range(2)]
+        return [x.paired(x) if self.dot.accumulator.is_complex else x]

@@ -13,6 +13,9 @@ from matmill.jit.vectors import Count
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.target import Dot, Target
 
+#: So many rows, each with its own address, leave x86 no register for prefetching.
+_TALL = 7
+
 
 class Reading(NamedTuple):
     """Where a tile finds `depth` consecutive k: the starts, and the bytes from step to step."""
@@ -66,6 +69,15 @@ class OuterDot(NamedTuple):
         return self.target.lanes(self.dot.accumulator) >> self.halvings
 
     @property
+    def register_rows(self) -> int:
+        return ceil_div(self.rows, self.dot.rows) * self.dot.lhs_parts
+
+    @property
+    def _is_short_of_addresses(self) -> bool:
+        """Then LLVM would free their registers by loading a whole turn first, and spill that."""
+        return self.isa.arch == "x86_64" and self.rows >= _TALL and self.prefetches > 0
+
+    @property
     def turn(self) -> int:
         """The steps of rhs in one turn of the loop."""
         return ceil_div(self.target.unroll * self.dot.depth, self.rhs.step_depth)
@@ -76,10 +88,10 @@ class OuterDot(NamedTuple):
         stored = self.rounded_to or dot.accumulator
         with each_tile(fn, call) as start_of:
             last = self.last_lanes(call)
-            tile = Tile(fn, type, ceil_div(self.rows, dot.rows), self.vectors * dot.rows)
+            tile = Tile(fn, type, self.register_rows, self.vectors * dot.rows)
             warm(fn, call, start_of, self.rows, self.vectors * self.lanes * stored.size)
             self.accumulate(fn, call, tile, self.row_starts(call, start_of), start_of, last)
-            sums = tile if dot.rows == 1 else self._as_rows(fn, tile)
+            sums = tile.joined(fn, dot) if dot.rows == 1 else self._as_rows(fn, tile)
             sums.store(fn, call, start_of, last, stored)
 
     def last_lanes(self, call: DotCall) -> Count:
@@ -127,6 +139,9 @@ class OuterDot(NamedTuple):
         word = dot.lhs if dot.depth == 1 else Type("uint", dot.lhs.bits * dot.depth)
 
         def broadcast(row: int, offset: Value) -> Value:
+            if dot.accumulator.is_complex:
+                (row, part), type = divmod(row, dot.lhs_parts), dot.lhs.part
+                return (rows[row] + offset + part * type.size).load(type).splat(2 * lanes)
             first, *others = (start + offset for start in rows[row * dot.rows :][: dot.rows])
             x = first.load(word).splat(lanes)
             for lane, address in enumerate(others, start=1):
@@ -137,10 +152,12 @@ class OuterDot(NamedTuple):
             for k in range(0, step_depth, dot.depth):
                 weights = self.weights(fn, [panel.value for panel in panels], k, last)
                 offset = (first + k) * lhs_step
-                for row in range(ceil_div(self.rows, dot.rows)):
+                for row in range(self.register_rows):
                     x = broadcast(row, offset)
                     for column, w in enumerate(weights):
                         tile[row, column] = dot.emit(tile[row, column], x, w)
+                    for column in range(len(weights) * self._is_short_of_addresses):
+                        tile[row, column] = tile[row, column].settled(in_order=True)
             for panel in panels:
                 panel.value += rhs_stride
             for line in range(self.prefetches * prefetches):

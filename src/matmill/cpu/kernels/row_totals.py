@@ -12,8 +12,7 @@ from matmill.expr.passes import MOST_KEPT, Pass, cheapened, constant_in_rows, pa
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature, Variable
 from matmill.jit.isa import Isa
-from matmill.jit.records import WORD
-from matmill.jit.types import Type, boolean, f32, i32
+from matmill.jit.types import Type, boolean, c128, f32, i32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, first_lanes, halved, join_lanes, sweep, sweep_abreast
 from matmill.layout.axes import CACHE_LINE, round_up
@@ -27,11 +26,13 @@ _RUN = 16
 _BAND = 2048
 #: The hardware streams rows from this length on, and prefetches in a short pass only hold it up.
 _STREAMED = 4096
+#: Each value that is kept has room for the widest type.
+_WIDEST = c128.size
 
 
 def kept_bytes(columns: int) -> int:
     """The memory of its own that the kernel needs."""
-    return MOST_KEPT * WORD * 2 * max(_BAND, round_up(columns, CACHE_LINE))
+    return MOST_KEPT * _WIDEST * 2 * max(_BAND, round_up(columns, CACHE_LINE))
 
 
 class RowTotals(NamedTuple):
@@ -167,11 +168,11 @@ class _Band:
         shared = [x for x in needed if x in self.per_row and self.terms[x].arguments]
         tables = {}
         for position, vector in zip(shared, self._across(shared), strict=True):
-            tables[position] = fn.stack(self.lanes * WORD)
+            tables[position] = fn.stack(self.lanes * _WIDEST)
             tables[position].store(vector.cast(self._stored_type(position)))
         for position in kept:
             memory = block.addresses[len(block.operands)].value
-            self.kept[position] = memory + len(self.kept) * self.rows * self.pitch * WORD
+            self.kept[position] = memory + len(self.kept) * self.rows * self.pitch * _WIDEST
 
         def start_row(number: Value) -> tuple[Row, Callable[..., list[Value]]]:
             row = Row(block, self.first + number)

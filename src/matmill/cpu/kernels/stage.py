@@ -174,7 +174,8 @@ class _Copy(Window):
 
     def panels_from_rows(self) -> None:
         element, _, step_depth = self.spec.destination
-        word, tile_depth = Type("uint", element.bits * step_depth), self.lanes * step_depth
+        word = element if element.is_complex else Type("uint", element.bits * step_depth)
+        tile_depth = self.lanes * step_depth
         with (
             self.fn.loop(self.lines, step=self.lanes) as line,
             self.fn.loop(self.depth, step=tile_depth) as k,

@@ -10,6 +10,7 @@ from matmill.jit.types import Type, pointer
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, load_vector, store_vector
 from matmill.layout.axes import CACHE_LINE
+from matmill.targets.target import Dot
 
 DOT = Signature((pointer,))
 
@@ -88,6 +89,16 @@ class Tile:
         part.cells = [(row, 0) for row, column in self.cells if column == number]
         part._sums = {cell: self._sums[cell[0], number] for cell in part.cells}
         return part
+
+    def joined(self, fn: Function, dot: Dot) -> "Tile":
+        """The results, of a tile that has a row of sums for each part of each row of lhs."""
+        if not dot.accumulator.is_complex:
+            return self
+        (last_row, last_column), parts = self.cells[-1], dot.lhs_parts
+        tile = Tile(fn, self[0, 0].type, (last_row + 1) // parts, last_column + 1)
+        for row, column in tile.cells:
+            tile[row, column] = dot.join(*(self[row * parts + i, column] for i in range(parts)))
+        return tile
 
     def store(
         self,

@@ -21,6 +21,8 @@ from matmill.jit.types import i64, pointer
 from matmill.jit.values import Operand, Value
 
 _WRITEABLE = 0x400
+#: Marks an array that starts where the argument before it does, as `x.T` and `x` do.
+_TWIN = 0x800
 #: Goes before a wrapper's key. Neither an address nor an array's first word equals it.
 _WRAPPED = -1
 
@@ -40,6 +42,7 @@ class Needs(Record):
 class Fingerprint(NamedTuple):
     """`fingerprint(*objects)` gives bytes that are equal for arrays of the same layout and type.
 
+    It also tells each array that starts where the argument before it does.
     Any other object goes by its address, so whoever keeps a fingerprint must keep those alive too,
     and each `Wrapper`'s key.
     """
@@ -70,13 +73,15 @@ class Fingerprint(NamedTuple):
 
     def _describe(self, fn: Function, needs: Needs, emit: Callable[[Operand], None]) -> None:
         _, arguments, count = fn.arguments
-        objects = self.objects
+        objects, last_start = self.objects, fn.variable(fn.constant(pointer, 0))
         with fn.loop(count) as index:
             value = Address(arguments)[index].value
-            kind = objects.type_of(value)
+            kind, before = objects.type_of(value), last_start.value
+            last_start.value = 0
             with fn.when(kind == needs.ndarray):
                 array = objects.array(value)
-                emit((array.rank | array.flags & _WRITEABLE).cast(i64))
+                last_start.value, twin = array.data, (array.data == before).select(_TWIN, 0)
+                emit((array.rank | array.flags & _WRITEABLE).cast(i64) | twin)
                 emit(objects.dtype(array).identity)
                 emit(objects.dtype(array).itemsize)
                 with fn.loop(array.rank.cast(i64)) as axis:

@@ -47,14 +47,15 @@ def elementwise_blocks(problem: Problem) -> Blocking:
 class Cutter:
     """Makes blocks that are whole tiles, and that fit in scratch."""
 
-    def __init__(self, problem: Problem, methods: Sequence[Method]) -> None:
+    def __init__(self, problem: Problem, methods: Sequence[Method], turned: bool = True) -> None:
         self.problem, self.methods = problem, methods
         self.m, self.n = problem.rows, problem.columns
         #: Blocks may start at multiples of these.
         self.row_unit = self.column_unit = self.span_unit = 1
         #: Bytes for one line of lhs and of rhs: of one chunk, and staged for all k.
         self.chunk_bytes, self.whole_bytes = [0, 0], [0, 0]
-        self.sum_bytes = 0
+        #: For the sums of one element: at most, and in this orientation.
+        self.sum_bytes = self.own_sum_bytes = 0
         for product, method in zip(problem.products, methods, strict=True):
             packed_rows = min(product.lhs.layout.width, 16) if product.lhs.layout else 1
             self.row_unit = math.lcm(self.row_unit, method.tile_rows, packed_rows)
@@ -65,7 +66,10 @@ class Cutter:
                 self.chunk_bytes[side] += size
                 self.whole_bytes[side] += chunks * (size + _PADDING) if method.stages[side] else 0
             # The sums, those of the current segment, and the transposed ones.
-            self.sum_bytes += (2 + (method.segment < product.depth)) * product.accumulator.size
+            copies = 1 + (method.segment < product.depth)
+            self.sum_bytes += (copies + 1) * product.accumulator.size
+            self.own_sum_bytes += (copies + turned) * product.accumulator.size
+        self.square_unit = math.lcm(self.row_unit, self.span_unit)
 
     def for_one_thread(self, caches: Caches) -> list[Blocking]:
         """The usual choice comes first."""
@@ -75,6 +79,10 @@ class Cutter:
         if self.m * (lhs_chunk + self.n * self.sum_bytes) + self.n * rhs_chunk <= caches.l1:
             whole = self.blocks(self.m + self.row_unit, self.n + self.span_unit, False, one_tile)
             return [whole] if one_tile else [whole, whole._replace(sideways=True)]
+        # Both sides are staged anew for each block, which from a slow L3 outweighs all else.
+        stages_all = self.problem.is_triangle and all(self.whole_bytes) and not caches.is_l3_quick
+        if stages_all and (squares := self._squares(room)):
+            return [squares]
         held_rows, held_columns = (SHARE // max(size, 1) for size in self.whole_bytes)
         few_rows = max(room // (min(self.n, _LONG_ROW) * self.sum_bytes), 2 * self.row_unit)
         shapes = [
@@ -92,8 +100,22 @@ class Cutter:
         )
         return list(dict.fromkeys(self.blocks(*shape) for shape in distinct))
 
+    def _squares(self, room: int) -> Blocking | None:
+        """For a triangle: the largest whose chunks fit `room`. The diagonal cuts few of them."""
+        most = min(math.isqrt(SHARE // self.own_sum_bytes), room // max(self.chunk_bytes))
+        side = _fit(self.n, most, self.square_unit)
+        return self._rounded(side, side, False, True, False) if side <= most else None
+
     def thinner(self, base: Blocking, items: int) -> Iterator[Blocking]:
         """`base` cut into up to so many items: by columns, by both, by rows, and along k too."""
+        if self.problem.is_triangle and base.rows == base.columns:
+            # A triangle of so many squares a side has about that many items.
+            parts = math.isqrt(2 * ceil_div(items, self.problem.matrices))
+            side = min(round_up(ceil_div(self.n, parts), self.square_unit), base.rows)
+            if side < self.n:
+                yield self._rounded(side, side, False, base.sideways, False)
+            if side == base.rows < self.n:
+                return
         down, across = ceil_div(self.m, base.rows), ceil_div(self.n, base.columns)
         for segments in dict.fromkeys((1, self._segments())):
             wanted = max(items // (self.problem.matrices * segments), 1)
@@ -112,10 +134,12 @@ class Cutter:
 
     def blocks(self, rows: int, columns: int, downwards: bool, sideways: bool) -> Blocking:
         """Equal blocks of at most that size, if a tile allows it."""
-        rows = _fit(self.m, min(rows, SHARE // (self.chunk_bytes[0] + _PADDING)), self.row_unit)
+        if self.whole_bytes[0]:
+            rows = min(rows, SHARE // (self.chunk_bytes[0] + _PADDING))
+        rows = _fit(self.m, rows, self.row_unit)
         if self.whole_bytes[1]:
             columns = min(columns, SHARE // (self.chunk_bytes[1] + _PADDING))
-        columns = _fit(self.n, min(columns, SHARE // (rows * self.sum_bytes)), self.span_unit)
+        columns = _fit(self.n, min(columns, SHARE // (rows * self.own_sum_bytes)), self.span_unit)
         return self._rounded(rows, columns, downwards, sideways, False)
 
     def can_hold(self, side: int, lines: int) -> bool:

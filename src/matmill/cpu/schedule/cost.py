@@ -1,5 +1,6 @@
 """The cost model: the `Work` that a plan does, and how long that takes on so many threads."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from matmill.cpu.schedule.problem import Factor, Problem, Product
 from matmill.cpu.schedule.staging import is_turning, staging_cycles
 from matmill.cpu.schedule.work import Work, prices_for
 from matmill.formats.panels import Panels
-from matmill.layout.axes import CACHE_LINE, ceil_div
+from matmill.layout.axes import CACHE_LINE, ceil_div, round_up
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
@@ -31,6 +32,8 @@ _BUSY = 8
 _STREAMS = 32
 #: Addresses that are a multiple of this apart compete for a set of the L1 cache, and of L2.
 _WAYS = (4 << 10, 64 << 10)
+#: In bytes. With longer steps along k, an operand is better staged even if it is in the cache.
+_SHORT_STEP = 2048
 
 
 class _Side(NamedTuple):
@@ -109,12 +112,14 @@ class Model:
 
     def cycles(self, blocks: Blocking, threads: int) -> tuple[float, float]:
         """Of all threads together, and until the last has finished."""
-        total = self.work(blocks, threads).cycles(self.prices)
+        total = square = self.work(blocks, threads).cycles(self.prices)
+        if self.problem.is_triangle:
+            total = self._of_triangle(square, blocks)
         if threads == 1:
             return total, total
         parts = self.matrices * self._segments(blocks)
         items = parts * ceil_div(self.m, blocks.rows) * ceil_div(self.n, blocks.columns)
-        largest = total / parts * min(blocks.rows / self.m, 1) * min(blocks.columns / self.n, 1)
+        largest = square / parts * min(blocks.rows / self.m, 1) * min(blocks.columns / self.n, 1)
         busiest = min(ceil_div(items, threads) * largest, total / threads + largest)
         return total, busiest + _LAG * largest + _JOB * (1 + blocks.split + sum(blocks.shares))
 
@@ -159,6 +164,15 @@ class Model:
         size = sum(x.matrices * x.lines * x.depth * x.used for x in sizes)
         return 0 < size <= threads * SHARE and not is_gathered
 
+    def _of_triangle(self, square: float, blocks: Blocking) -> float:
+        """Arithmetic is saved tile by tile, and all else only block by block."""
+        multiplying = Work()
+        (product,), (method,) = self.problem.products, self.methods
+        _multiply(multiplying, self.problem, product, method, True, self.target)
+        arithmetic = multiplying.cycles(self.prices)
+        of_tiles = tiles_share(self.problem, method)
+        return arithmetic * of_tiles + (square - arithmetic) * _upper_share(self.n, *blocks[:2])
+
     def _segments(self, blocks: Blocking) -> int:
         return ceil_div(self.sides[0][0].depth, self.methods[0].segment) if blocks.split else 1
 
@@ -193,9 +207,10 @@ class Model:
             own_blocks = self.matrices * ceil_div(side.lines, lines) * segments
             newcomers = min(visits, max(threads / own_blocks, 1) if is_kept else threads) - 1
             fetches = max((visits - first) * evicted, newcomers)
-            far = self.matrices * (
-                first * cold + fetches * (stagings - first) / max(visits - first, 1)
-            )
+            # Both sides of a triangle are one array, which the side that is staged first brings in.
+            is_second = number == int(bool(sides[0].staging) or not sides[1].staging)
+            unseen = 0 if self.problem.is_triangle and is_second else first * cold
+            far = self.matrices * (unseen + fetches * (stagings - first) / max(visits - first, 1))
             all_lines = self.matrices * side.lines
             # The passes over a panel hide the wait for the next.
             passes = ceil_div(shape[0], method.tile_rows) if number else 1
@@ -271,6 +286,7 @@ class Model:
         near[stays] = staying * _missed(kept[0] + room(passes, tile[passes], 0), l1)
         near[passes] = passing * _missed(kept[0] + moving[0], l1)
         is_strided = [not (x.staging or x.along_k) and x.stride > 4 * CACHE_LINE for x in sides]
+        is_strided[0] &= not _is_lhs_warm(self.problem, method)
         work.near_lhs += near[0]
         work.near_rhs += near[1]
         work.near_strided += sum(map(operator.mul, near, is_strided))
@@ -320,6 +336,20 @@ def least_work(
     return work
 
 
+def tiles_share(problem: Problem, method: Method) -> float:
+    """How much of the result is computed."""
+    if not problem.is_triangle:
+        return 1
+    return _upper_share(problem.columns, method.tile_rows, method.tile_columns)
+
+
+def _upper_share(length: int, rows: int, columns: int) -> float:
+    """The share of a square that lies in pieces of this size which reach its upper triangle."""
+    ends = [*range(columns, length, columns), length]
+    pairs = itertools.pairwise([0, *ends])
+    return sum((b - a) * min(round_up(b, rows), length) for a, b in pairs) / length**2
+
+
 def _multiply(
     work: Work, problem: Problem, product: Product, method: Method, is_wide: bool, target: Target
 ) -> tuple[int, int, int]:
@@ -342,7 +372,7 @@ def _multiply(
             work.edges += matrices * m * chunks
 
     steps *= matrices
-    lhs_loads, rhs_loads = steps * m * panels, steps * vectors * passes
+    lhs_loads, rhs_loads = steps * m * panels * dot.lhs_parts, steps * vectors * passes
     arithmetic = steps * vectors * m * dot.cycles + rhs_loads * decoding_cycles(method)
     widening = rhs_loads * widening_cycles(method.rhs, dot.rhs, target)
     if method.inner and not method.stage_lhs:
@@ -357,8 +387,14 @@ def _multiply(
     if method.inner and not method.stage_lhs:
         work.loose_loads += lhs_loads * straddling
     elif not method.stage_lhs and abs(product.lhs.depth_stride) > product.lhs.element.size:
-        work.spaced_loads += lhs_loads
+        work.spaced_loads += 0 if _is_lhs_warm(problem, method) else lhs_loads
     return passes, panels, chunks
+
+
+def _is_lhs_warm(problem: Problem, method: Method) -> bool:
+    """Whether it is a triangle's, in short steps, and so is still near from staging rhs."""
+    step = abs(problem.products[0].lhs.depth_stride)
+    return problem.is_triangle and method.stage_rhs is not None and step <= _SHORT_STEP
 
 
 def _multiply_matrices(

@@ -50,6 +50,18 @@ def lookahead(plan: Plan, number: int) -> int:
     return 0
 
 
+def looks_below(plan: Plan, number: int) -> bool:
+    """Whether a row of tiles prefetches the lhs of the next, whose first tile would wait."""
+    product, method = plan.problem.products[number], plan.methods[number]
+    size = product.lhs.view.element.size
+    is_in_place = not (method.stage_lhs or method.inner) and product.lhs.depth_stride == size
+    is_far = (
+        plan.problem.rows * product.depth * size > plan.caches.l2 and not plan.caches.is_l3_quick
+    )
+    is_sideways = plan.blocks.sideways and _passes(plan, number) > 1
+    return is_in_place and is_far and is_sideways and not _prefetches(plan, number)
+
+
 def warms(plan: Plan, number: int) -> bool:
     """Whether the kernel writes far away, and in more runs than the hardware would prefetch."""
     problem, product = plan.problem, plan.problem.products[number]
@@ -106,6 +118,8 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
         lines = ceil_div(steps * columns * method.rhs.step_bytes, passes * CACHE_LINE)
         level = 1 if plan.caches.is_l3_quick else 2
         outer = outer._replace(prefetches=lines, each_step=passes == 1, level=level)
+    elif looks_below(plan, number):
+        outer = outer._replace(prefetches=1, each_step=False)
     return TamedDot(outer) if isinstance(method.stage_lhs, Tame) else outer
 
 

@@ -20,6 +20,7 @@ from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.types import Type, f16, f32, i8
 from matmill.layout.axes import ceil_div, even_share, round_up
+from matmill.targets.complex_dots import complex_dot
 from matmill.targets.host import Caches
 from matmill.targets.target import Dot, Target
 
@@ -89,22 +90,29 @@ def methods_for(product: Product, m: int, n: int, target: Target, caches: Caches
     lhs, rhs, layout = product.lhs.element, product.rhs.element, product.rhs.layout
     if isinstance(layout, Blocks) and product.narrowed == i8:
         return list(_coded(product, layout, m, n, target, caches))
-    if product.narrowed and target.dot(product.narrowed, rhs, product.accumulator).depth > 1:
-        lhs = product.narrowed
+    narrowed = None if product.accumulator.is_complex else product.narrowed
+    if narrowed and target.dot(narrowed, rhs, product.accumulator).depth > 1:
+        lhs = narrowed
     tame = target.tame_dot
     if tame and product.lhs.quantizes and layout == _panels(tame, target):
         return _tamed(product, m, n, tame, target, caches)
     methods: list[Method] = []
     if product.rhs.in_panels or not layout:
-        dot = target.dot(lhs, rhs, product.accumulator)
+        dot = _dot(product, lhs, target, matrix=True)
         if dot in target.matrix_dots and product.depth >= _SHORTEST_ON_MATRIX_UNIT:
             methods += _on_matrix_unit(product, m, n, dot, target)
         if not (methods and layout and dot.accumulator.is_float):  # The units round differently.
             methods += _outer(product, m, n, dot, target, caches)
     if not product.rhs.in_panels:
-        dot = target.dot(lhs, rhs, product.accumulator, matrix=False)
-        methods.append(_inner(product, m, n, dot, target))
+        methods.append(_inner(product, m, n, _dot(product, lhs, target, matrix=False), target))
     return methods
+
+
+def _dot(product: Product, lhs: Type, target: Target, matrix: bool) -> Dot:
+    if product.accumulator.is_complex:
+        conjugates = product.lhs.conjugated, product.rhs.conjugated
+        return complex_dot(product.accumulator, not lhs.is_complex, conjugates)
+    return target.dot(lhs, product.rhs.element, product.accumulator, matrix=matrix)
 
 
 def decoding_cycles(method: Method) -> float:
@@ -133,7 +141,8 @@ def _outer(
         most_rows = most_tile_rows(dot, layout, across, target)
         is_wide = rhs.layout and is_large and n >= _MANY_PANELS * layout.width
         sums = target.registers // 2 if is_wide else _FEW_SUMS
-        span = max(1, sums // (m * across)) if not stage_rhs and m <= most_rows else 1
+        is_flat = not stage_rhs and m <= most_rows
+        span = max(1, sums // (m * across * dot.lhs_parts)) if is_flat else 1
 
         # A tile's rows of lhs stay in L1 while a panel passes through it, or else the panel does.
         long = caches.l1 // 2 // (most_rows * dot.lhs.size)
@@ -143,7 +152,10 @@ def _outer(
             cuts = [_packed_cut(product.depth, _PACKED_CHUNK // dot.lhs.size, n)]
         else:
             streams = _STREAMS if is_large and not stage_rhs and n > layout.width else ()
-            cuts = [_cut(product, m, n, x, dot.depth) for x in (long, long // 4, *streams)]
+            # Between the two, a long lhs that is read in place shares L1 with the panel.
+            is_long = product.depth > long and product.lhs.depth_stride == product.lhs.element.size
+            lengths = long, *[long // 2] * is_long, long // 4, *streams
+            cuts = [_cut(product, m, n, x, dot.depth) for x in lengths]
 
         tile = (even_share(m, most_rows), layout, layout.width)
         for stage_lhs in _ways_to_read_lhs(product, dot, layout, target):
@@ -206,7 +218,7 @@ def most_tile_rows(dot: Dot, rhs: Panels, across: int, target: Target) -> int:
     spare = across * dot.rows + 1 + dot.temporaries
     if target.vector_bytes == 16:  # Here widening, or a product without an FMA, takes registers.
         spare += 4 * (rhs.element != dot.rhs) + 4 * (not target.isa.has_fma)
-    rows = min(_MAX_TILE_ROWS, max(1, (target.registers - spare) // across))
+    rows = max(1, min(_MAX_TILE_ROWS, (target.registers - spare) // across) // dot.lhs_parts)
     return rows - rows % dot.rows
 
 
@@ -234,7 +246,7 @@ def _inner(product: Product, m: int, n: int, dot: Dot, target: Target) -> Method
         )
     stage_lhs, stage_rhs = stages
     columns = even_share(n, target.panel_vectors)
-    rows = even_share(m, _MAX_TILE_ROWS if columns == 1 else 4)
+    rows = even_share(m, (_MAX_TILE_ROWS if columns == 1 else 4) // dot.lhs_parts)
     longest, step = _INNER_CHUNK // dot.lhs.size, target.lanes(dot.accumulator) * dot.depth
     is_packed = product.rhs.layout
     chunk, segment = _packed_cut(k, longest, n) if is_packed else _cut(product, m, n, longest, step)

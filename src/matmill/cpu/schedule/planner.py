@@ -11,7 +11,7 @@ from matmill.cpu.schedule.blocking import (
     distinct_matrices,
     elementwise_blocks,
 )
-from matmill.cpu.schedule.cost import Model, least_work
+from matmill.cpu.schedule.cost import Model, least_work, tiles_share
 from matmill.cpu.schedule.folding import fold_blocks, selection_cycles
 from matmill.cpu.schedule.method import Method, methods_for
 from matmill.cpu.schedule.problem import Problem, Product, View
@@ -111,7 +111,7 @@ class Candidate:
         self.stacked = self.direct and problem.matrices > 1 and _is_one_tile(problem, methods[0])
         least = least_work(problem, methods, self.turned, self.direct, target)
         #: No blocks make it cheaper than this.
-        self.floor = least.cycles(prices_for(caches))
+        self.floor = least.cycles(prices_for(caches)) * tiles_share(problem, methods[0])
 
     @lazy
     def model(self) -> Model:
@@ -119,7 +119,7 @@ class Candidate:
 
     @lazy
     def cutter(self) -> Cutter:
-        return Cutter(self.problem, self.methods)
+        return Cutter(self.problem, self.methods, self.turned)
 
     @lazy
     def alone(self) -> tuple[float, Blocking]:

@@ -52,6 +52,8 @@ class Factor(NamedTuple):
     #: Whether the dot gets its bytes with the other signedness, 128 away from their values.
     flips: bool = False
     gather: Gather | None = None
+    #: Whether its conjugate is meant.
+    conjugated: bool = False
 
     @property
     def in_panels(self) -> bool:
@@ -99,6 +101,8 @@ class Problem(NamedTuple):
     expression: Expression
     #: Its axis counts from the end. Along it, the output of a fold has that fold's results.
     fold: Fold | None = None
+    #: Whether the results below the diagonal may be anything.
+    is_triangle: bool = False
 
     @property
     def rows(self) -> int:
@@ -142,9 +146,8 @@ class Problem(NamedTuple):
         if not self.products:
             return self._in_memory_order(axes)
         batch = merge_axes(batch)
-        if not (self.fold and self.fold.axis == -2) and not any(
-            p.lhs.in_panels for p in self.products
-        ):
+        keeps_rows = self.is_triangle or (self.fold and self.fold.axis == -2)
+        if not keeps_rows and not any(p.lhs.in_panels for p in self.products):
             for axis in sorted(batch, key=lambda axis: abs(axis.strides[0])):
                 shares_rhs = not any(axis.strides[1 : 2 * len(self.products) : 2])
                 if shares_rhs and (rows.length == 1 or axis.encloses(rows)):
@@ -200,4 +203,5 @@ class Problem(NamedTuple):
             tuple(map(view, self.outputs)),
             self.expression,
             self.fold,
+            self.is_triangle,
         )

@@ -12,6 +12,8 @@ from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
 from matmill.cpu.schedule.convolution.report import convolution_facts, convolution_summary
 from matmill.cpu.schedule.dots import dot_kernels
 from matmill.cpu.schedule.lookup import Lookup
+from matmill.cpu.schedule.mirroring import Mirroring
+from matmill.cpu.schedule.mixing import Mixing
 from matmill.cpu.schedule.problem import Factor
 from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.staging import Stager
@@ -22,13 +24,15 @@ from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
 from matmill.layout.axes import ceil_div
 
-AnyPlan: TypeAlias = Plan | Tiling | Sweep | Lookup | AttentionPlan | ConvolutionPlan
+#: Those of which one line says all.
+_Brief: TypeAlias = Sweep | Lookup | AttentionPlan | Mirroring | Mixing
+AnyPlan: TypeAlias = Plan | Tiling | ConvolutionPlan | _Brief
 
 
 def facts(plan: AnyPlan) -> list[tuple[str, str]]:
     if isinstance(plan, ConvolutionPlan):
         return convolution_facts(plan)
-    if isinstance(plan, Sweep | Lookup | AttentionPlan):
+    if isinstance(plan, _Brief):
         return [_gist(plan), ("threads", str(plan.threads))]
     if isinstance(plan, Tiling):
         mover = plan.mover
@@ -42,6 +46,7 @@ def facts(plan: AnyPlan) -> list[tuple[str, str]]:
     problem, blocks = plan.problem, plan.blocks
     stack = f"{problem.matrices} x " if problem.matrices > 1 else ""
     how = ", computed as its transpose" if plan.transposed else ""
+    how += ", one triangle of it" * problem.is_triangle
     rows = [
         ("target", plan.target.name),
         ("result", f"{stack}{problem.rows} x {problem.columns}{how}"),
@@ -78,7 +83,7 @@ def summary(plan: AnyPlan) -> str:
     """One line."""
     if isinstance(plan, ConvolutionPlan):
         return convolution_summary(plan)
-    if isinstance(plan, Sweep | Lookup | AttentionPlan):
+    if isinstance(plan, _Brief):
         return " ".join(_gist(plan))
     if isinstance(plan, Tiling):
         return str(plan.permutation)
@@ -93,7 +98,12 @@ def summary(plan: AnyPlan) -> str:
     return work
 
 
-def _gist(plan: Sweep | Lookup | AttentionPlan) -> tuple[str, str]:
+def _gist(plan: _Brief) -> tuple[str, str]:
+    if isinstance(plan, Mirroring):
+        return "mirror", f"the triangle of {' x '.join(map(str, plan.shape))}"
+    if isinstance(plan, Mixing):
+        size = f"{len(plan.driver.scatters)} x {len(plan.driver.gathers)}"
+        return "apply", f"a matrix of {size} in one pass, by {plan.driver.dot}"
     if isinstance(plan, AttentionPlan):
         outer, heads, queries, keys, depth, *_ = plan.problem
         if plan.joins:
@@ -126,6 +136,8 @@ def kernels(plan: AnyPlan) -> list[Kernel]:
         return [plan.driver, plan.packed.stage] if plan.packed else [plan.driver]
     if isinstance(plan, Tiling):
         return [plan.mover]
+    if isinstance(plan, Mirroring | Mixing):
+        return [plan.driver]
     dots = [kernel for number in range(len(plan.methods)) for kernel in dot_kernels(plan, number)]
     stages = [stage for method in plan.methods for stage in (method.stage_lhs, method.stage_rhs)]
     return [kernel for kernel in (*dots, *stages, plan.finish) if kernel is not None]

@@ -34,7 +34,9 @@ def choose_panels(
     lanes = target.lanes(sums)
     if 2 * lines <= lanes and depth >= 16 * lines:
         return Panels(element, 1)  # Too few lines to fill a vector: lanes will run along k.
-    if element == bf16:  # Pairs suit its dot, and elsewhere they widen with one shift or one mask.
+    if element.is_complex:
+        step_depth = 1
+    elif element == bf16:  # Pairs suit its dot, and elsewhere they widen with a shift or a mask.
         step_depth = 2 if depth % 2 == 0 or depth > 50 else 1
     elif format == "int8" and target.tame_dot:
         step_depth = target.tame_dot.depth

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from matmill.expr.rounding import ROUNDINGS
-from matmill.formats.elements import DType, has_element
-from matmill.graph import elementwise, powers, stores
+from matmill.formats.elements import DType, element_of, has_element
+from matmill.graph import complex_numbers, elementwise, powers, stores
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.operands import kind_of, result_type
-from matmill.graph.orders import strides_like
+from matmill.graph.orders import strides_in_order_a, strides_like
 from matmill.graph.views import broadcast, check_plain
 from matmill.layout.axes import broadcast_shapes
 
@@ -91,6 +91,26 @@ def astype(graph: Graph, x: Any, /, dtype: Any, *, copy: Any = True) -> Tensor:
         if is_broadcast
         else result
     )
+
+
+def part(name: str, graph: Graph, x: Any, /) -> Tensor:
+    """`name` is "real" or "imag"."""
+    _check_some_tensor(x)
+    if x.dtype.kind == "c" and not x.header:
+        return complex_numbers.part(graph, name, x)
+    array = check_plain(x)
+    if name == "real":
+        return array
+    shape, dtype = array.shape, array.dtype
+    zeros, strides = stores.assigned(graph, 0, shape, dtype), strides_in_order_a(array, shape)
+    result = graph.add("cast", (zeros,), shape, dtype, strides, working=element_of(dtype))
+    return result._replace(writeable=False)
+
+
+def conjugate(graph: Graph, x: Any, /) -> Tensor:
+    """The method, which gives a real array itself."""
+    _check_some_tensor(x)
+    return ufunc(np.conjugate, graph, x) if x.dtype.kind == "c" else check_plain(x)
 
 
 def round(graph: Graph, a: Any, decimals: Any = 0) -> Tensor:

@@ -6,7 +6,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from matmill.api.explain import Description, Explainable
 from matmill.api.prepared import Report, prepared
@@ -26,10 +26,15 @@ _MOST_TRACES = 32
 _FEW_TRACES = 2
 
 
-class Fused(Explainable, Wrapping):
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R", covariant=True)
+
+
+class Fused(Explainable, Wrapping, Generic[P, R]):
     """A function that runs as a program. See `fuse`."""
 
-    def __init__(self, function: Callable[..., Any], strict: bool = False) -> None:
+    def __init__(self, function: Callable[P, R], strict: bool = False) -> None:
         theirs = getattr(function, "__dict__", {})
         vars(self).update({name: x for name, x in theirs.items() if not hasattr(Fused, name)})
         functools.update_wrapper(self, function, updated=())
@@ -39,6 +44,10 @@ class Fused(Explainable, Wrapping):
         self._obstacles: tuple[Obstacle, ...] = ()
         self._shortcut: Shortcut | None = None
 
+    @overload
+    def __call__(self, /, *arguments: P.args, **options: P.kwargs) -> R: ...
+    @overload
+    def __call__(self, /, *arguments: Any, out: object, **options: Any) -> R: ...
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         if Tracing.thread and Tracing.thread == threading.get_ident():
             return self._body(*arguments, **options)  # It is part of another function's trace.
@@ -143,6 +152,12 @@ class Fused(Explainable, Wrapping):
         else:
             self._obstacles = (outcome, *self._obstacles)[:_MOST_TRACES]
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Fused[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> "Fused[Q, R]": ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
@@ -169,9 +184,9 @@ def _has_out(function: Callable[..., Any]) -> bool:
 
 
 @overload
-def fuse(function: Callable[..., Any], *, strict: bool = False) -> Fused: ...
+def fuse(function: Callable[P, R], *, strict: bool = False) -> Fused[P, R]: ...
 @overload
-def fuse(*, strict: bool = False) -> Callable[[Callable[..., Any]], Fused]: ...
+def fuse(*, strict: bool = False) -> Callable[[Callable[P, R]], Fused[P, R]]: ...
 def fuse(function: Any = ..., *, strict: bool = False) -> Any:
     """Compile a NumPy function into one program, with its element-wise work in its products.
 

@@ -56,6 +56,11 @@ def dot(graph: Graph, a: Any, b: Any, /) -> Tensor:
     )
 
 
+def vdot(graph: Graph, a: Any, b: Any, /) -> Tensor:
+    a, b = (stores.reshape(graph, x, [-1]) for x in (a, b))
+    return dot(graph, elementwise.ufunc(graph, np.conjugate, a) if a.dtype.kind == "c" else a, b)
+
+
 def outer(graph: Graph, a: Any, b: Any, /) -> Tensor:
     column, row = (stores.reshape(graph, x, [-1]) for x in (a, b))
     return elementwise.ufunc(graph, np.multiply, indexed(column, (slice(None), None)), row)

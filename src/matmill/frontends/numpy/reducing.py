@@ -10,12 +10,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from matmill.expr.folds import Ranking
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_real
 from matmill.frontends.numpy.arithmetic import delivered
-from matmill.graph import elementwise, folds, pooling
+from matmill.graph import complex_numbers, elementwise, folds, pooling
 from matmill.graph.nodes import Graph, Tensor, Unsupported
-from matmill.graph.operands import PYTHON_NUMBERS, kind_of, result_type
+from matmill.graph.operands import kind_of, refuse_complex, result_type
 from matmill.jit.types import boolean, i32
 
 _BOOL = np.dtype(np.bool_)
+_REAL_NUMBERS = (bool, int, float)
 _UFUNCS = {"max": "maximum", "min": "minimum"}
 
 
@@ -31,6 +32,8 @@ class _Reduction:
             raise Unsupported
         if not all(type(entry) is int or isinstance(entry, np.integer) for entry in entries):
             raise Unsupported
+        if dtype is not None and np.dtype(dtype).kind != "c":
+            refuse_complex(x)
         self.dtype = result_type(like if dtype is None else _in(like, np.dtype(dtype)), kind_of(x))
         self.axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(entries, x.ndim)
         self.graph, self.count = graph, folds.count_along(x.shape, self.axes)
@@ -49,7 +52,7 @@ class _Reduction:
         return folds.total(self.graph, name, x, self.axes, self.working)
 
     def mean(self, x: Tensor, less: float = 0) -> Tensor:
-        if not is_real(self.dtype):
+        if not is_real(self.dtype) and self.dtype.kind != "c":
             raise Unsupported
         return self.step("divide", self.total("sum", x), float(max(self.count - less, 0)))
 
@@ -107,8 +110,9 @@ def spread(
     keepdims: Any = False,
 ) -> Tensor:
     """`like` is `np.var` or `np.std`."""
-    if type(ddof) not in PYTHON_NUMBERS and not isinstance(ddof, np.integer):
+    if type(ddof) not in _REAL_NUMBERS and not isinstance(ddof, np.integer):
         raise Unsupported
+    refuse_complex(a)
     reduction = _Reduction(graph, like, a, axis, dtype)
     centred = reduction.step("subtract", a, reduction.mean(reduction.x))
     result = reduction.mean(reduction.step("square", centred), less=float(ddof))
@@ -121,6 +125,7 @@ def extreme(
     name: str, graph: Graph, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False
 ) -> Tensor:
     """`name` is "max" or "min"."""
+    refuse_complex(a)
     reduction = _Reduction(graph, np.max, a, axis)
     if not reduction.count:
         raise ValueError(
@@ -177,11 +182,15 @@ def norm(graph: Graph, x: Any, ord: Any = None, axis: Any = None, keepdims: Any 
 def vector_norm(
     graph: Graph, x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
 ) -> Tensor:
-    if type(ord) not in PYTHON_NUMBERS or ord != 2:
+    if type(ord) not in _REAL_NUMBERS or ord != 2:
         raise Unsupported
     reduction = _Reduction(graph, np.linalg.norm, x, axis)
-    squares = reduction.total("sum", reduction.step("square", x))
-    return reduction.result(reduction.step("sqrt", squares), None, keepdims)
+    if x.dtype.kind == "c":
+        parts = (complex_numbers.part(graph, name, x) for name in ("real", "imag"))
+        squares = reduction.step("add", *(reduction.step("square", part) for part in parts))
+    else:
+        squares = reduction.step("square", x)
+    return reduction.result(reduction.step("sqrt", reduction.total("sum", squares)), None, keepdims)
 
 
 def reduce(

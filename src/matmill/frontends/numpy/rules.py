@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from matmill.api import activations, channels, conv, einsum, joins, matmul, permute, quantized, rows
 from matmill.expr.functions import FUNCTIONS
 from matmill.frontends.numpy import arithmetic, arranging, multiplying, outs, packed, reducing
-from matmill.frontends.numpy.stand_ins import MATRICES_TRANSPOSED, TRANSPOSED
+from matmill.frontends.numpy.stand_ins import IMAG, MATRICES_TRANSPOSED, REAL, TRANSPOSED
 from matmill.frontends.numpy.trees import leaves
 from matmill.graph import attention, elementwise, lookups, packed_joins
 from matmill.graph import rows as row_nodes
@@ -63,6 +63,8 @@ def _rules() -> dict[Any, Rule]:
         np.ndarray.fill: Rule(arranging.fill, [1]),
         TRANSPOSED: Rule(arranging.reversed_axes),
         MATRICES_TRANSPOSED: Rule(partial(arranging.view, MATRICES_TRANSPOSED)),
+        **dict.fromkeys((REAL, np.real), Rule(partial(arithmetic.part, "real"))),
+        **dict.fromkeys((IMAG, np.imag), Rule(partial(arithmetic.part, "imag"))),
         np.reshape: Rule(arranging.reshape_function),
         np.ndarray.reshape: Rule(arranging.reshape),
         np.ndarray.flatten: Rule(arranging.flatten),
@@ -91,6 +93,7 @@ def _rules() -> dict[Any, Rule]:
         operator.imatmul: Rule(multiplying.in_place),
         np.matmul: Rule(multiplying.numpy_matmul),
         np.outer: Rule(multiplying.outer),
+        np.vdot: Rule(multiplying.vdot),
         np.einsum: Rule(multiplying.numpy_einsum),
         np.tensordot: Rule(multiplying.numpy_tensordot),
         matmul.matmul: Rule(multiplying.matmul, None),
@@ -135,6 +138,8 @@ def _rules() -> dict[Any, Rule]:
         for name in ("max", "min"):
             rules[getattr(owner, name)] = Rule(partial(reducing.extreme, name))
             rules[getattr(owner, f"arg{name}")] = Rule(partial(reducing.place, f"arg{name}"))
+    for owner in (np.ndarray, np.generic):
+        rules[owner.conj] = rules[owner.conjugate] = Rule(arithmetic.conjugate)
     rules[np.amax], rules[np.amin] = rules[np.max], rules[np.min]
     for ufunc, function in _REDUCTIONS.items():
         rules[ufunc.reduce] = Rule(partial(reducing.reduce, rules[function].build))

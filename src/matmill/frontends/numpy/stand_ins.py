@@ -49,6 +49,7 @@ _FACTS = ("dtype", "ndim", "itemsize", "format", "side", "activations")
 _SIZES = ("shape", "size", "nbytes")
 _VIEWS = {name: operator.attrgetter(name) for name in ("T", "mT", "real", "imag")}
 TRANSPOSED, MATRICES_TRANSPOSED = _VIEWS["T"], _VIEWS["mT"]
+REAL, IMAG = _VIEWS["real"], _VIEWS["imag"]
 
 
 class Cell:
@@ -200,7 +201,7 @@ def _of_the_same_type(x: Any) -> Any:
     if not is_stand_in(x):
         return x
     kind = cell_of(x).kind
-    return kind(0) if issubclass(kind, int | float | np.generic) else np.zeros(1, x.dtype)
+    return kind(0) if issubclass(kind, int | float | complex | np.generic) else np.zeros(1, x.dtype)
 
 
 def _length(x: Any) -> int:

@@ -42,7 +42,6 @@ _CONSTANTS = (
         bool,
         str,
         bytes,
-        complex,
         range,
         frozenset,
     ),
@@ -65,7 +64,7 @@ _CONSTANTS = (
     ),
 )
 _SCALARS = frozenset(
-    {int, float, ml_dtypes.bfloat16, *(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG")}
+    {int, float, complex, ml_dtypes.bfloat16, *(np.dtype(x).type for x in "?bBhHiIlLqQefdgFDG")}
 )
 _HEAP_TYPE = 1 << 9
 #: Bases that are written in C, and whose state we can read.

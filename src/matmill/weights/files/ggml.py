@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from matmill.formats.elements import Array, is_real
 from matmill.formats.interchange import GGML
 from matmill.layout.axes import Shape
 from matmill.lazy import lazy
+from matmill.typing import BlockFormat, Narrowing
 from matmill.weights.files.gguf_header import GgufHeader, Stored
 from matmill.weights.files.mapping import Weights
 from matmill.weights.importers import from_blocks
@@ -45,7 +46,7 @@ class _Type(NamedTuple):
 
 
 class Gguf(Weights):
-    def __init__(self, path: Path, memory: Array, activations: str | None) -> None:
+    def __init__(self, path: Path, memory: Array, activations: Narrowing | None) -> None:
         self._memory = memory
         try:
             self._header = header = GgufHeader(memory)
@@ -69,7 +70,7 @@ class Gguf(Weights):
         rows = self._bytes(name, type)
         are_matrices = _are_matrices(name, shape, is_quantized=number not in _PLAIN)
         if number in _IN_BLOCKS:
-            packed = from_blocks(np.atleast_2d(rows), _IN_BLOCKS[number].name)
+            packed = from_blocks(np.atleast_2d(rows), cast(BlockFormat, _IN_BLOCKS[number].name))
             return packed if are_matrices else packed.unpack().mT.reshape(shape)
         if number in _PLAIN:
             values = rows.view(_PLAIN[number]).reshape(shape)

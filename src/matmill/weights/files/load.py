@@ -9,6 +9,7 @@ import numpy as np
 
 from matmill.arguments import check_choice
 from matmill.formats.catalog import ACTIVATIONS
+from matmill.typing import Narrowing
 from matmill.weights.files import gguf_header, shards
 from matmill.weights.files.ggml import Gguf
 from matmill.weights.files.mapping import Weights
@@ -25,7 +26,7 @@ _IN_FOLDER = (
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def load(path: str | os.PathLike[str], *, activations: str | None = None) -> Weights:
+def load(path: str | os.PathLike[str], *, activations: Narrowing | None = None) -> Weights:
     """A lazy mapping of a model's tensors, with its `.metadata`.
 
     `path` is a file from `save`, a safetensors file or index, a GGUF file or any of its shards, or
@@ -69,7 +70,7 @@ def _is_index(path: Path) -> bool:
     return start[4:] != bytes(4) and not start.startswith(gguf_header.MAGIC)
 
 
-def _open_file(path: Path, activations: str | None) -> Weights:
+def _open_file(path: Path, activations: Narrowing | None) -> Weights:
     if path.stat().st_size < 8 or not path.is_file():
         raise ValueError(f"{path} is not a whole safetensors or GGUF file: it is empty or no file")
     memory = np.asarray(np.memmap(path, np.uint8, "r"))

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from matmill.formats.elements import Array
+from matmill.typing import Narrowing
 from matmill.weights.packed import Packed
 
 #: The index of the largest models takes a tenth of this.
@@ -17,7 +18,7 @@ _LARGEST_JSON = 256 << 20
 class Weights(Mapping[str, Any]):
     """A file's tensors by name: `Packed` operands and read-only arrays. Each is made on access."""
 
-    def __init__(self, path: Path, names: Collection[str], activations: str | None) -> None:
+    def __init__(self, path: Path, names: Collection[str], activations: Narrowing | None) -> None:
         self.path, self._names, self._activations = path, names, activations
         self._in_use: WeakValueDictionary[str, Packed] = WeakValueDictionary()
 
@@ -39,8 +40,8 @@ class Weights(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         tensor = self._in_use.get(name) or self._make(name)
         if isinstance(tensor, Packed):
-            if self._activations not in (None, tensor.activations):
-                tensor = tensor.with_activations(str(self._activations))
+            if self._activations and self._activations != tensor.activations:
+                tensor = tensor.with_activations(self._activations)
             self._in_use[name] = tensor
         return tensor
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from matmill.arguments import as_array
 from matmill.formats.elements import Array
+from matmill.typing import Narrowing
 from matmill.weights.files import container
 from matmill.weights.files.mapping import Weights
 from matmill.weights.packed import Packed, for_this_machine, from_buffer
@@ -65,7 +66,7 @@ def save_each(
 
 
 class Safetensors(Weights):
-    def __init__(self, path: Path, memory: Array, activations: str | None) -> None:
+    def __init__(self, path: Path, memory: Array, activations: Narrowing | None) -> None:
         self._entries, self._metadata = container.read(path, memory)
         super().__init__(path, self._entries, activations)
         self._packed: dict[str, Packed] = {}
