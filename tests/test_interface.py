@@ -66,7 +66,7 @@ def test_the_highest_rank():
 
 
 def test_numpy_computes_what_has_no_kernel(rng):
-    a, b = random(rng, (3, 4), "f4") * 1j, random(rng, (4, 5), "f4")
+    a, b = random(rng, (3, 4), "f4") > 0, random(rng, (4, 5), "f4")
     np.testing.assert_allclose(mm.matmul(a, mm.pack(b), bias=1), a @ b + 1, rtol=1e-5)
     assert "NumPy" in str(mm.explain(mm.matmul, a, b))
 

@@ -18,6 +18,7 @@ from matmill.api.quantized import fixed_point, qmatmul, rescale, saturate
 from matmill.api.rows import attention, layer_norm, rms_norm, softmax, topk
 from matmill.cpu.runtime.threads import get_num_threads, num_threads, set_num_threads
 from matmill.frontends.numpy.fuse import fuse
+from matmill.frontends.ufunc_patch import patch_numpy, unpatch_numpy
 from matmill.weights.files.load import load
 from matmill.weights.files.native import save
 from matmill.weights.importers import from_blocks, from_quantized
@@ -51,6 +52,7 @@ __all__ = [
     "pack",
     "pack_conv",
     "packed_nbytes",
+    "patch_numpy",
     "permute",
     "qmatmul",
     "relu",
@@ -64,6 +66,7 @@ __all__ = [
     "softmax",
     "tensordot",
     "topk",
+    "unpatch_numpy",
 ]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 
 import matmill
-from matmill.cli import bench, compare, convert, info
+from matmill.cli import bench, compare, convert, info, run
 from matmill.cli.choice import Choice, format_rule
 from matmill.cli.display import printable
 from matmill.formats.catalog import ACTIVATIONS, FORMATS
@@ -16,6 +16,13 @@ from matmill.formats.catalog import ACTIVATIONS, FORMATS
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     given = parser.parse_args(argv)
+    if given.command == "run":  # The program's errors are its own to show.
+        if not given.program:
+            parser.error("run: name a script")
+        if not Path(given.program[0]).exists():
+            parser.exit(1, f"matmill: there is no {printable(given.program[0])}\n")
+        run.run_patched(given.program)
+        return
     console = Console(markup=False, emoji=False, highlight=False)
     try:
         if given.command == "info":
@@ -43,6 +50,10 @@ def _parser() -> argparse.ArgumentParser:
     add = commands.add_parser("bench", help="time checked products against NumPy").add_argument
     add("weights", nargs="?", type=Path, help="a model, as for pack: time its matrices")
     add("--rows", type=int, default=16, help="rows to multiply the weights by (default: 16)")
+
+    about = "run a Python program, with NumPy's float16 and integer products on matmill"
+    add = commands.add_parser("run", help=about, usage="%(prog)s SCRIPT [ARGS ...]").add_argument
+    add("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and then its own arguments")
 
     add = commands.add_parser("pack", help="pack the matrices of a model").add_argument
     add(
