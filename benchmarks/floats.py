@@ -34,10 +34,15 @@ PLAIN = [
     ((), 8, 4096, 4096, "b.T"),
 ]
 TOLERANCES = {"float64": 1e-13, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+TOLERANCES |= {"complex128": 1e-13, "complex64": 1e-5}
 
 
 def random(shape: tuple[int, ...], dtype=np.float32, seed: int = 0) -> np.ndarray:
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+    rng = np.random.default_rng([seed, *shape])
+    values = rng.standard_normal(shape)
+    if np.dtype(dtype).kind == "c":
+        values = values + 1j * rng.standard_normal(shape)
+    return values.astype(dtype)
 
 
 def product_case(
