@@ -254,9 +254,10 @@ class Graph:
     def _part_as_value(self, x: Tensor) -> Tensor:
         """A view of all the real or imaginary parts of a node as a node, which can join its job."""
         node = x.node
-        whole = Tensor(node, node.shape, node.strides, node.dtype)
-        if not node.working or x.dtype == node.dtype or x[1:3] != whole[1:3]:
+        is_all = (x.shape, x.strides) == (node.shape, node.strides)
+        if not node.working or x.dtype == node.dtype or not is_all:
             return x
+        whole = Tensor(node, node.shape, node.strides, node.dtype)
         name, strides = "imag" if x.offset else "real", tuple(s // 2 for s in x.strides)
         return self.add(name, (whole,), x.shape, x.dtype, strides, working=element_of(node.dtype))
 

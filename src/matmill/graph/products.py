@@ -135,8 +135,10 @@ def _is_symmetric(graph: Graph, inputs: tuple[Tensor, ...], options: ProductOpti
     a, b, *extras = inputs
     if extras or a.header or b.header or a.ndim < 2 or min(a.shape[-2:]) < _WORTH_MIRRORING:
         return False
-    a, b = current(a), transposed(current(b), (*range(b.ndim - 2), *range(b.ndim)[:-3:-1]))
-    return a[1:4] == b[1:4] and len(set(options.gathers)) == 1 and graph.start_together(a, b)
+    axes = tuple(range(b.ndim))
+    a, b = current(a), transposed(current(b), (*axes[:-2], *reversed(axes[-2:])))
+    is_alike = (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
+    return is_alike and options.gathers[0] == options.gathers[1] and graph.start_together(a, b)
 
 
 def _is_wide_outer(inputs: tuple[Tensor, ...], dtype: DType, options: ProductOptions) -> bool:
