@@ -2,16 +2,20 @@
 
 import functools
 import sys
-from collections.abc import Callable, Collection
-from typing import Any, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from matmill.formats.elements import BFLOAT16, Array
+from matmill.formats.elements import BFLOAT16, Array, DType, is_number, is_real
 from matmill.layout.overlap import overlaps_itself
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_is_rehearsal = ContextVar("matmill_is_rehearsal", default=False)
 
 
 class Deferred:
@@ -54,19 +58,37 @@ def as_array(value: Any) -> Array:
         return array
     if issubclass(type(value), Deferred):
         raise NotYet(value)
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
+    if is_tensor(value):
         if not value.is_cpu:
             raise TypeError(f"a tensor is on {value.device}, but must be on the CPU")
-        if value.dtype is torch.bfloat16:  # NumPy's DLPack does not know it.
-            array = value.resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
+        if value.dtype is sys.modules["torch"].bfloat16:  # NumPy's DLPack does not know it.
+            bits = value.resolve_neg().view(sys.modules["torch"].int16)
+            array = bits.numpy().view(BFLOAT16)
         else:
             array = value.numpy(force=True)
     elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         array = np.from_dlpack(value)
     else:
+        _check_is_plain(value)
         array = np.asarray(value)
     return array
+
+
+def _check_is_plain(value: Any) -> None:
+    """`np.asarray` would drop a mask, and take a sparse matrix for one object."""
+    masked, sparse = sys.modules.get("numpy.ma"), sys.modules.get("scipy.sparse")
+    if masked and isinstance(value, masked.MaskedArray) and masked.is_masked(value):
+        raise ValueError("an array has masked items, which would count: pass its filled(0)")
+    if sparse and sparse.issparse(value):
+        raise TypeError(
+            f"a {type(value).__name__} is sparse, but must be dense: pass its toarray()"
+        )
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether `value` is PyTorch's."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def is_lazy(value: Any) -> bool:
@@ -76,18 +98,8 @@ def is_lazy(value: Any) -> bool:
 
 
 def as_output(function: str, value: Any, name: str = "out") -> Array:
-    """`value` as an ndarray that a result can be written into."""
-    if type(value) is not np.ndarray:
-        protocols = ("__dlpack__", "__array_interface__", "__array__")
-        if not any(hasattr(value, protocol) for protocol in protocols):
-            try:
-                value = memoryview(value)
-            except TypeError:
-                raise TypeError(
-                    f"{function}: {name} must be an array, not {type(value).__name__}"
-                ) from None
-        value = as_array(value)
-    array: Array = value
+    """`value` as an ndarray that a result is about to be written into."""
+    array: Array = value if type(value) is np.ndarray else _own_memory(function, value, name)
     flags = array.flags
     if not flags.writeable:
         raise ValueError(f"{function}: {name} is read-only")
@@ -98,12 +110,73 @@ def as_output(function: str, value: Any, name: str = "out") -> Array:
     return array
 
 
+def _own_memory(function: str, value: Any, name: str) -> Array:
+    if is_tensor(value):
+        announce_write(function, value, name)
+        return as_array(value)
+    if not any(hasattr(value, x) for x in ("__dlpack__", "__array_interface__", "__array__")):
+        try:
+            value = memoryview(value)
+        except TypeError:
+            raise TypeError(
+                f"{function}: {name} must be an array, not {type(value).__name__}"
+            ) from None
+    # `copy=False` would not do: some `__array__` methods ignore it, and older ones refuse it.
+    array, again = as_array(value), as_array(value)
+    if array.size and array.ctypes.data != again.ctypes.data:
+        raise TypeError(
+            f"{function}: {name} is a {type(value).__name__}, which gives only copies of its "
+            "memory. Assign the result to it instead"
+        )
+    return array
+
+
+def announce_write(function: str, tensor: Any, name: str) -> None:
+    """Tell autograd, so that a backward pass raises if the write would make it wrong."""
+    if tensor.is_conj() or tensor.is_neg():
+        cure = "resolve_conj()" if tensor.is_conj() else "resolve_neg()"
+        raise ValueError(
+            f"{function}: {name} is a tensor whose memory holds other values than it shows. "
+            f"Store into its {cure}"
+        )
+    if tensor.is_inference() or _is_rehearsal.get():
+        return
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
+    whole = tensor if tensor._base is None else tensor._base
+    if whole.grad_fn is not None and sys.modules["torch"].is_grad_enabled():
+        whole.register_hook(functools.partial(_refuse_gradient, function))
+
+
+def _refuse_gradient(function: str, gradient: Any) -> NoReturn:
+    raise RuntimeError(
+        f"a tensor has been modified by an inplace operation with no gradient: matmill's {function}"
+    )
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """In this block outputs are checked, but will not be written."""
+    token = _is_rehearsal.set(True)
+    try:
+        yield
+    finally:
+        _is_rehearsal.reset(token)
+
+
 def as_bytes(function: str, buffer: Any) -> Array:
     """The memory of `buffer` as a flat array of bytes."""
     array = np.asarray(buffer if isinstance(buffer, np.ndarray) else memoryview(buffer))
     if not array.flags.c_contiguous or array.dtype.hasobject:
         raise ValueError(f"{function}: the buffer must be contiguous bytes")
     return array.reshape(-1).view(np.uint8)
+
+
+def check_cast(function: str, source: DType, target: DType) -> None:
+    """Of a copy, on any device."""
+    if source != target and not (
+        np.can_cast(source, target, "same_kind") or (is_number(source) and is_real(target))
+    ):
+        raise TypeError(f"{function}: cannot copy {source} into {target}, which is of another kind")
 
 
 def check_choice(function: str, name: str, value: object, choices: Collection[object]) -> None:

@@ -15,6 +15,7 @@ from matmill.api.matmul import describe_matmul, matmul
 from matmill.api.permute import copyto, describe_copyto, describe_permute, permute
 from matmill.api.prepared import Report, Request
 from matmill.api.quantized import qmatmul, qmatmul_request
+from matmill.arguments import rehearsal
 from matmill.cpu.schedule import report
 from matmill.cpu.schedule.report import AnyPlan
 from matmill.graph.nodes import Unsupported
@@ -106,12 +107,25 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
         function = function.__func__
     elif isinstance(type(function).__call__, Explainable):
         function, arguments = type(function).__call__, (function, *arguments)
+    with rehearsal():
+        return Explanation(*_describer(function)(*arguments, **options))
+
+
+def _describer(function: Any) -> Callable[..., Description]:
     if isinstance(function, Explainable):
-        return Explanation(*function.describe(*arguments, **options))
+        return function.describe
     for operation, describe in _DESCRIBERS.items():
         if function is operation:
-            return Explanation(*describe(*arguments, **options))
-    raise TypeError(f"explain: {function!r} is not one of matmill's operations")
+            return describe
+    if not callable(function):
+        raise TypeError(
+            f"explain: it got a {type(function).__name__}, but takes a function and then its "
+            "arguments, as in explain(matmill.matmul, a, b)"
+        )
+    raise TypeError(
+        f"explain: {function!r} is not one of matmill's operations. For a function of your own, "
+        "explain what matmill.fuse makes of it"
+    )
 
 
 def _by_request(title: str, request: Callable[..., Request]) -> Callable[..., Description]:

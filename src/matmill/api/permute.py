@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike
 from matmill import gpu
 from matmill.api.prepared import Report, Request, prepared
 from matmill.api.results import new_array
-from matmill.arguments import NotYet, as_array, as_output, check_choice, deferrable
+from matmill.arguments import NotYet, as_array, as_output, check_cast, check_choice, deferrable
 from matmill.cpu.runtime.memory import this_thread
-from matmill.formats.elements import Array, DType, is_number, is_real
+from matmill.formats.elements import Array, DType
 from matmill.gpu.arrays import plan_copyto, plan_permute, resident
 from matmill.graph.nodes import Graph, Tensor, Unsupported
 from matmill.graph.partition import FEW_ITEMS
@@ -93,7 +93,7 @@ def permuted_pair(x: Any, axes: Any, out: Any, dtype: Any, order: str) -> tuple[
     if result.shape != source.shape:
         raise ValueError(f"permute: out has shape {result.shape}, but the result {source.shape}")
     if dtype is None:
-        _check_cast("permute", source.dtype, result.dtype)
+        check_cast("permute", source.dtype, result.dtype)
     elif np.dtype(dtype) != result.dtype:
         raise TypeError(f"permute: dtype is {np.dtype(dtype)}, but out is of {result.dtype}")
     return source, result
@@ -102,7 +102,7 @@ def permuted_pair(x: Any, axes: Any, out: Any, dtype: Any, order: str) -> tuple[
 def copied_pair(dst: Any, src: Any) -> tuple[Array, Array]:
     """A checked `copyto`: the destination, and the source in the same shape."""
     destination, source = as_output("copyto", dst, "dst"), as_array(src)
-    _check_cast("copyto", source.dtype, destination.dtype)
+    check_cast("copyto", source.dtype, destination.dtype)
     if source.shape != destination.shape:
         source_strides(source.shape, source.strides, destination.shape)
         extra = max(source.ndim - destination.ndim, 0)
@@ -158,10 +158,3 @@ def _build(graph: Graph, tensors: list[Tensor], read: DType, written: DType) -> 
         raise Unsupported(f"a copy from {read} to {written}")
     store(graph, *tensors)
     return []
-
-
-def _check_cast(function: str, source: DType, target: DType) -> None:
-    if source != target and not (
-        np.can_cast(source, target, "same_kind") or (is_number(source) and is_real(target))
-    ):
-        raise TypeError(f"{function}: cannot copy {source} into {target}, which is of another kind")

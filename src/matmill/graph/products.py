@@ -284,11 +284,13 @@ def product_frame(function: str, a: Tensor, b: Tensor) -> Frame:
     """The shape of `a @ b`, with the errors of `np.matmul`."""
     for name, operand, side in (("a", a, "lhs"), ("b", b, "rhs")):
         if not operand.shape:
-            raise ValueError(f"{function}: {name} is a scalar, but must have at least one axis")
+            what = "a scalar or no array at all" if operand.dtype.hasobject else "a scalar"
+            raise ValueError(f"{function}: {name} is {what}, but must have at least one axis")
         if operand.header and operand.header.side != side:
             raise ValueError(
-                f"{function}: {name} was packed with side={operand.header.side!r}, but stands on "
-                f"the other side. Pack it with side={side!r}, or use its .T"
+                f"{function}: {name} is packed for side={operand.header.side!r}, but stands on the "
+                f"other side. Pack the very matrix that is to stand here, as pack(w, side={side!r}) "
+                f"or pack(w.T, side={side!r}): the .T of a Packed changes its side"
             )
     *a_batch, m, a_depth = lines_first(a.shape, "lhs")
     *b_batch, n, b_depth = lines_first(b.shape, "rhs")

@@ -26,6 +26,11 @@ from matmill.targets import selection
 from matmill.typing import ArrayLike, Narrowing, Side
 from matmill.weights import storage
 
+_NOT_AN_ARRAY = (
+    "a Packed is not an array. Multiply by it with @, np.matmul(a, b, out=, dtype=), or matmill's "
+    "matmul, einsum and tensordot. For anything else, unpack() gives its values"
+)
+
 
 class Packed(Wrapper):
     """An immutable snapshot of a matrix or a stack of them. `matmill.pack` makes one.
@@ -136,13 +141,15 @@ class Packed(Wrapper):
         if options.get("axes") == [(-2, -1)] * 3:  # As `x @= w` spells the default.
             del options["axes"]
         if ufunc is not np.matmul or method != "__call__" or options.keys() - {"out", "dtype"}:
+            if all(type(x) in (Packed, np.ndarray) or np.isscalar(x) for x in inputs):
+                raise TypeError(f"{ufunc.__name__}: {_NOT_AN_ARRAY}")
             return NotImplemented
         return hooks.matmul(
             inputs[0], inputs[1], *options.get("out", ()), dtype=options.get("dtype")
         )
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
-        raise TypeError("a Packed is not an array: call its unpack() to get one")
+        raise TypeError(_NOT_AN_ARRAY)
 
     def __sizeof__(self) -> int:
         return self.nbytes

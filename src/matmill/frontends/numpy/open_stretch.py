@@ -53,8 +53,8 @@ class OpenStretch:
         entry: Entry,
         uses: Iterable[tuple[Cell, bool]],
         results: Iterable[Cell],
-    ) -> None:
-        """Each use comes with whether it is free."""
+    ) -> dict[int, Any]:
+        """Each use comes with whether it is free. Gives the inputs that it is the first to write."""
         self.entries.append(entry)
         for cell, is_free in uses:
             if not self.computes(cell):
@@ -62,10 +62,12 @@ class OpenStretch:
                 if not is_free:
                     self._pinned.add(cell.tag)
         self._cells.update({cell.tag: cell for cell in results})
-        for node in self.graph.written_inputs(self._nodes):
-            self.written.add(node.detail)
-            self.stores_outside |= node in self._outside
+        written = self.graph.written_inputs(self._nodes)
+        tags = {node.detail for node in written} - self.written
+        self.written |= tags
+        self.stores_outside |= not self._outside.isdisjoint(written)
         self._nodes = len(self.graph.nodes)
+        return {tag: self._inputs[tag] for tag in tags}
 
     def closed(self) -> Stretch:
         kinds = {tag: type(value) for tag, value in self._inputs.items()}

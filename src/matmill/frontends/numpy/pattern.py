@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from matmill.arguments import as_array
+from matmill.arguments import as_array, as_output
 
 Getter = Callable[[Any], Sequence[Any]]
 
@@ -43,6 +43,8 @@ class Pattern:
         self._fixed = getter(fixed) if fixed else None
         self._fixed_values = getter(fixed)(objects)
         self._repeats, self._distinct, self._foreign = repeats, distinct, foreign
+        #: Those of the foreign arrays that the function stores into. Tracing finds them.
+        self.stored: set[int] = set()
         self._is_usual = not (repeats or distinct or foreign)
         is_plain = self._is_usual and not (openings or fixed or self._keywords)
         #: If they are all that a call without keywords must match.
@@ -70,5 +72,9 @@ class Pattern:
         if len({id(objects[place]) for place in self._distinct}) != len(self._distinct):
             return False
         for place in self._foreign:
-            objects[place] = as_array(objects[place])
+            objects[place] = (as_target if place in self.stored else as_array)(objects[place])
         return True
+
+
+def as_target(foreign: Any) -> Any:
+    return as_output("fuse", foreign, "an array that the function stores into")

@@ -10,6 +10,7 @@ import numpy as np
 from matmill.arguments import as_array
 from matmill.frontends.numpy import entries, python_steps, rules, scalars, trust
 from matmill.frontends.numpy.entries import Entry
+from matmill.frontends.numpy.pattern import as_target
 from matmill.frontends.numpy.python_steps import Unrecordable
 from matmill.frontends.numpy.recording import Recording, tag_of
 from matmill.frontends.numpy.stand_ins import (
@@ -35,9 +36,14 @@ class Recorder:
         """`catches` is as in `Mentions`, and the rest as for `Recording`."""
         self.recording = Recording(self, objects, strict, may_write)
         self._catches, self._operations = catches, itertools.count(1)
+        #: By their tags, other libraries' arrays with their ndarrays, and those that it stores into.
+        self._foreign: dict[int, tuple[Any, Any]] = {}
+        self.stored: set[int] = set()
 
     def stand_in(self, tag: int, value: Any) -> StandIn:
-        value = as_array(value) if trust.is_foreign_array(value) else value
+        if trust.is_foreign_array(value):
+            self._foreign[tag] = value, as_array(value)
+            value = self._foreign[tag][1]
         return stand_in_for(Cell(self, tag, type(value), value, trust.is_scalar(value)))
 
     def apply(
@@ -157,8 +163,23 @@ class Recorder:
                 expected = tag_of(result)
         template = mapped(arguments, tag_of), mapped(options, tag_of)
         entry = Entry(rule.build, *template, [x.tag for x in cells], expected, entries.types_of)
-        stretch.add(entry, uses, cells)
+        if written := stretch.add(entry, uses, cells):
+            self._note_stores(written)
         return result
+
+    def _note_stores(self, written: dict[int, Any]) -> None:
+        for tag, (foreign, array) in self._foreign.items():
+            if tag in written or any(np.may_share_memory(array, x) for x in written.values()):
+                self.stored.add(tag)
+                try:
+                    as_target(foreign)
+                except (TypeError, ValueError) as error:
+                    self.recording.refuse(error)
+
+    def let_go(self) -> None:
+        """Of the call's arrays, which would else live until the next garbage collection."""
+        self._foreign.clear()
+        self.recording.let_go()
 
     def _promised(self, tensor: Tensor) -> StandIn:
         x = self.recording.new(entries.type_of(tensor), UNKNOWN)

@@ -100,7 +100,6 @@ class Recording:
         self.after_giving_up()
 
     def let_go(self) -> None:
-        """Of the call's arrays, which would else live until the next garbage collection."""
         self.open, self.after_giving_up = OpenStretch(), lambda: None
 
     def refuse(self, error: Exception) -> NoReturn:

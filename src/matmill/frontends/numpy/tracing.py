@@ -81,7 +81,7 @@ class TracedCall:
             if self._has_made_way:
                 Tracing.lock.acquire()
             Tracing.thread, Tracing.tracer = 0, None
-            recording.let_go()
+            self._recorder.let_go()
             if not (is_complete or self._has_made_way):
                 patch.roll_back()
             result = patch.lift(result if is_complete else None)
@@ -105,6 +105,7 @@ class TracedCall:
         if recording.obstacle:
             self.outcome = Obstacle.of(self._reach, recording.obstacle)
             return
+        self._pattern.stored = self._recorder.stored
         pieces = [*recording.pieces, *[closing.closed()] * bool(closing.entries)]
         trace = Trace(
             self._pattern, len(self._reach.objects), recording.constants, pieces, template
