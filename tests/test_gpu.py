@@ -140,6 +140,45 @@ def test_order_out_overlap_and_broadcast(back_end, rng):
         mm.permute(resident, out=stack)
 
 
+def test_casts_are_as_on_the_cpu(back_end):
+    upload, download = back_end
+    floats, codes = upload(np.full((40, 40), 1.5, "f4")), upload(np.full((40, 40), 7, "i1"))
+    for copy in (lambda: mm.copyto(codes, floats), lambda: mm.permute(floats, out=codes)):
+        with pytest.raises(TypeError, match="cannot copy float32 into int8"):
+            copy()
+    assert (download(codes) == 7).all()
+    if not isinstance(codes, gpu.Array):
+        with pytest.raises(TypeError, match=r"dtype is .*float16, but out is"):
+            mm.permute(codes, out=floats, dtype="f2")
+        assert (download(mm.permute(floats, out=codes, dtype="i1")) == 1).all()
+        assert (download(mm.permute(codes, out=floats)) == 1).all()
+
+
+@pytest.mark.parametrize("back_end", ["mock CUDA", "torch CUDA", "cupy"], indirect=True)
+def test_overlapping_views_with_two_owners(back_end, rng):
+    upload, download = back_end
+    x = random_bits(rng, (700, 700), "f4")
+    whole = upload(x)
+    library = sys.modules[type(whole).__module__.partition(".")[0]]
+    source, target = library.from_dlpack(whole[:600, :600]), library.from_dlpack(whole[100:, 100:])
+    mm.permute(source, out=target)
+    x[100:, 100:] = x[:600, :600].T.copy()
+    assert_same_bits(download(whole), x)
+
+
+@pytest.mark.parametrize("back_end", ["mock CUDA", "torch CUDA"], indirect=True)
+def test_autograd_sees_a_write_on_the_device(back_end):
+    upload, _ = back_end
+    x, saved = upload(np.ones((9, 9), "f4")).requires_grad_(), upload(np.ones((9, 9), "f4"))
+    loss = (x * saved).sum()
+    mm.permute(saved + 1, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    z = upload(np.ones((9, 9), "c8"))
+    with pytest.raises(ValueError, match="resolve_conj"):
+        mm.copyto(z.conj(), z + 1j)
+
+
 @pytest.mark.parametrize(
     ("shape", "axes", "tile"),
     [((801, 597, 252), (0, 2, 1), ""), ((8, 8 * 65600), (1, 0), "8x8-p1-v1")],
@@ -209,3 +248,4 @@ def test_errors_name_the_tiles_and_the_extras(monkeypatch):
     with pytest.raises(ValueError, match=r"generic or .* 32x8-p1-v4"):
         chosen_tiles()
     assert mm.permute(np.ones((99, 99))).all()  # The CPU does not mind.
+    assert (mm.conv(np.ones((2, 40, 15, 15)), np.ones((32, 40, 3, 3))) == 360).all()

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from matmill.arguments import check_cast, check_choice, is_tensor
 from matmill.gpu.cuda import CupyArray, TorchArray
 from matmill.gpu.launch import Launch
 from matmill.gpu.resident import Resident
@@ -15,9 +16,9 @@ Copy = tuple[Resident, Launch, Resident]
 
 def resident(value: Any) -> Resident | None:
     """`value` in our terms, if it lies on a GPU."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and isinstance(value, torch.Tensor):
+    if is_tensor(value):
         return TorchArray(value) if value.is_cuda else None
+    cupy = sys.modules.get("cupy")
     if cupy and isinstance(value, cupy.ndarray):
         return CupyArray(value)
     return value if isinstance(value, Resident) else None
@@ -40,11 +41,14 @@ def copyto(dst: Any, src: Any) -> None:
 def plan_permute(
     x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None, order: str = "C"
 ) -> tuple[Any, list[Copy]]:
-    if order not in ("C", "F"):
-        raise ValueError(f"permute: order is {order!r}, but must be one of 'C', 'F'")
+    check_choice("permute", "order", order, ("C", "F"))
     source, given = _on_one_device("permute", x, x if out is None else out)
-    source = source.converted(given.dtype if dtype is None else dtype)
-    source = source if out is None else source.converted(given.dtype)
+    if out is None or dtype is not None:
+        source = source.converted(source.dtype if dtype is None else dtype)
+        if out is not None and source.dtype != given.dtype:
+            raise TypeError(f"permute: dtype is {source.dtype}, but out is of {given.dtype}")
+    if out is not None:
+        source = _fit_for("permute", source, given)
     axes = checked_axes(axes, len(source.shape))
     shape, strides = (
         tuple(values[axis] for axis in axes) for values in (source.shape, source.strides)
@@ -61,7 +65,7 @@ def plan_permute(
 
 def plan_copyto(dst: Any, src: Any) -> list[Copy]:
     source, destination = _on_one_device("copyto", src, dst)
-    source = source.converted(destination.dtype)
+    source = _fit_for("copyto", source, destination)
     strides = source_strides(source.shape, source.strides, destination.shape)
     return _copies("copyto", source, strides, destination)
 
@@ -79,8 +83,16 @@ def _on_one_device(function: str, source: Any, destination: Any) -> tuple[Reside
     return first, second
 
 
+def _fit_for(function: str, source: Resident, destination: Resident) -> Resident:
+    """`source` in the type of `destination`, which is about to be written."""
+    if source.dtype != destination.dtype:
+        check_cast(function, source.numpy_dtype, destination.numpy_dtype)
+    destination.announce_write(function, "the destination")
+    return source.converted(destination.dtype)
+
+
 def _copies(function: str, source: Resident, strides: Strides, destination: Resident) -> list[Copy]:
-    """One copy, or two by way of a new array if both lie in one allocation."""
+    """One copy, or two by way of a new array if they may overlap."""
     shape, size = destination.shape, destination.itemsize
     source.check_extent(f"{function}: the source")
     destination.check_extent(f"{function}: the destination")
@@ -88,7 +100,7 @@ def _copies(function: str, source: Resident, strides: Strides, destination: Resi
         return []
     if strides_overlap(shape, destination.strides, size):
         raise ValueError(f"{function}: the destination overlaps itself")
-    if source.allocation[0] == destination.allocation[0]:
+    if source.may_overlap(destination):
         between = source.empty(shape, ordered_strides(shape, size, "C"))
         first = _copies(function, source, strides, between)
         return first + _copies(function, between, between.strides, destination)

@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from matmill.arguments import announce_write
+from matmill.formats.elements import DType
 from matmill.gpu.generator import Kernel
 from matmill.gpu.launch import Launch, Limits, plan_launch
 from matmill.gpu.ptx import ptx
@@ -37,6 +39,11 @@ class _CudaArray(Resident):
     @abstractmethod
     def stream(self) -> int:
         """The library's current stream on this array's device."""
+
+    def may_overlap(self, other: Self) -> bool:
+        """By addresses, since DLPack gives the same memory a new owner."""
+        (low, high), (other_low, other_high) = (x.bounds(x.address) for x in (self, other))
+        return low < other_high and other_low < high
 
     def plan(self, permutation: Permutation, destination: Self) -> Launch:
         return plan_launch(permutation, (0, 0), math.gcd(self.address, destination.address), LIMITS)
@@ -72,6 +79,13 @@ class TorchArray(_CudaArray):
     def allocation(self) -> tuple[Hashable, int, int]:
         storage = self._array.untyped_storage()
         return storage.data_ptr(), storage.nbytes(), self.address - storage.data_ptr()
+
+    @property
+    def numpy_dtype(self) -> DType:
+        return np.dtype(str(self.dtype).removeprefix("torch."))
+
+    def announce_write(self, function: str, name: str) -> None:
+        announce_write(function, self._array, name)
 
     def empty(self, shape: Shape, strides: Strides) -> Self:
         return type(self)(

@@ -7,6 +7,9 @@ from collections.abc import Hashable
 from types import ModuleType
 from typing import Any, Self
 
+import numpy as np
+
+from matmill.formats.elements import DType
 from matmill.gpu.launch import Launch
 from matmill.layout.axes import Shape, Strides
 from matmill.layout.permutation import Permutation
@@ -31,6 +34,17 @@ class Resident(ABC):
     def allocation(self) -> tuple[Hashable, int, int]:
         """Its memory's identity and size, and how far into that its first element lies."""
 
+    @property
+    def numpy_dtype(self) -> DType:
+        return np.dtype(self.dtype)
+
+    def may_overlap(self, other: Self) -> bool:
+        """Whether a copy to `other` must go by way of a new array."""
+        return self.allocation[0] == other.allocation[0]
+
+    def announce_write(self, function: str, name: str) -> None:  # noqa: B027
+        """Tell its library, or raise if it cannot be written."""
+
     @abstractmethod
     def empty(self, shape: Shape, strides: Strides) -> Self:
         """A new array of this type on this device, with no gaps."""
@@ -45,13 +59,17 @@ class Resident(ABC):
     def run(self, launch: Launch, destination: Self) -> None:
         """Queue the copy from this array."""
 
+    def bounds(self, start: int) -> tuple[int, int]:
+        """Its first byte and the one after its last, if its first element lies at `start`."""
+        ends = [(length - 1) * s for length, s in zip(self.shape, self.strides, strict=True)]
+        low = start + sum(end for end in ends if end < 0)
+        return low, start + sum(end for end in ends if end > 0) + self.itemsize
+
     def check_extent(self, name: str) -> None:
         _, size, start = self.allocation
         if min(self.shape, default=0) < 0 or math.prod(self.shape) * self.itemsize >= 1 << 62:
             raise ValueError(f"{name} has the impossible shape {self.shape}")
-        ends = [(length - 1) * s for length, s in zip(self.shape, self.strides, strict=True)]
-        low = start + sum(end for end in ends if end < 0)
-        high = start + sum(end for end in ends if end > 0) + self.itemsize
+        low, high = self.bounds(start)
         if all(self.shape) and (low < 0 or high > size):
             raise ValueError(f"{name} covers bytes {low} to {high} of an allocation of {size}")
 
