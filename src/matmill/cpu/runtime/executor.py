@@ -1,5 +1,6 @@
 """The generated CPython builtin `run(program, scratch, *arguments)`: job after job, to the end."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from matmill.cpu.abi.job import (
@@ -34,6 +35,7 @@ from matmill.layout.axes import CACHE_LINE
 
 #: For a lock, so many microseconds.
 _WAIT = Signature((pointer, i64, i32), i32)
+_NAP, _FOR_EVER = 20, -1
 
 
 class Pool(Record):
@@ -43,8 +45,6 @@ class Pool(Record):
     #: How many threads there are, a caller included, and the Python function that starts more.
     threads = Field()
     hire = Field(pointer)
-    #: A lock that is never released: waiting for it is a portable way to nap.
-    bed = Field(pointer)
     none = Field(pointer)
     ndarray = Field(pointer)
     Py_IncRef = Field(pointer)
@@ -64,7 +64,7 @@ class Pool(Record):
     omp_get_max_threads = Field(pointer)
     blas = Nested(Blas)
     #: So that the team starts a pair of cache lines.
-    padding = Nested(Integer, 15)
+    padding = Nested(Integer, 16)
     team = Nested(Team)
 
 
@@ -236,17 +236,31 @@ class _Run:
 
     def _wait(self, me: Participant, tasks: Value, elsewhere: Variable) -> None:
         """Until so many are done. Meanwhile go round the seats, since no worker need ever come."""
-        fn, pool, team = self.fn, self.pool, self.pool.team
-        spins = fn.variable(0)
-        with fn.repeat(lambda: me.done.value + elsewhere.value < tasks):
+        fn, team, spins = self.fn, self.pool.team, self.fn.variable(0)
+
+        def is_pending() -> Value:
             with fn.loop(team.counters) as number, fn.when(team.seat(number).done.read() != 0):
                 elsewhere.value += team.seat(number).done.exchange(0)
+            return me.done.value + elsewhere.value < tasks
+
+        with fn.repeat(is_pending):
             me.empty(spins.value % team.threads)
             pause(fn)
             spins.value += 1
             # The worker may be waiting for this very core.
             with fn.when((spins.value > SPINS // 8) & (spins.value % team.threads == 0)):
-                fn.call(pool.PyThread_acquire_lock_timed, _WAIT, pool.bed, 20, 0)
+                self._nap(is_pending)
+
+    def _nap(self, is_pending: Callable[[], Value]) -> None:
+        """A worker that reports ends it. Windows would stretch it to as much as 15 ms."""
+        fn, team, wait = self.fn, self.pool.team, self.pool.PyThread_acquire_lock_timed
+        was_woken = fn.variable(fn.constant(boolean, 0))
+        team.is_napping.exchange(1)
+        with fn.when(is_pending()):
+            was_woken.value = fn.call(wait, _WAIT, team.bed, _NAP, 0) == 1
+        # Whoever clears the flag decides: if a worker does, it releases the lock.
+        with fn.when(~was_woken.value), fn.when(team.is_napping.exchange(0) == 0):
+            fn.call(wait, _WAIT, team.bed, _FOR_EVER, 0)
 
     def _call_helpers(self, threads: Value) -> Value:
         """Start OpenMP's team if it is to be used and large enough, and tell. Else wake workers."""

@@ -54,13 +54,13 @@ class _Workers:
         pool = Pool.pack(
             threads=1,
             hire=id(self._hire),
-            bed=held_lock(),
             none=id(None),
             ndarray=id(np.ndarray),
             blas=Blas.pack(lock=self._blas_lock, **blas_symbols()),
             team=Team.pack(
                 PyThread_release_lock=function_address("PyThread_release_lock"),
                 make_way=_make_way(),
+                bed=held_lock(),
             ),
             **functions,
         )

@@ -64,7 +64,10 @@ class Team(Record):
     invocation = Nested(Invocation)
     #: Offers the core to any other thread that waits for it.
     make_way = Field(pointer)
-    more_padding = Nested(Integer, 11)
+    #: Whether the caller waits for the lock `bed`, which is held except when it is being woken.
+    is_napping = Nested(Atomic)
+    bed = Field(pointer)
+    more_padding = Nested(Integer, 9)
 
     def seat(self, number: Value | int) -> Seat:
         return Seat(self.address + Team.size)[number]
@@ -216,3 +219,5 @@ def _help(fn: Function, team: Team, number: Value, scratch: Value) -> None:
     Participant(fn, team, number, scratch, done, adopt_mode).work()
     with fn.when(done.value > 0):
         team.seat(number % team.counters).done.add(done.value)
+        with fn.when(team.is_napping.read() != 0), fn.when(team.is_napping.exchange(0) != 0):
+            fn.call(team.PyThread_release_lock, Signature((pointer,)), team.bed)
