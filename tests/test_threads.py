@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -54,6 +55,20 @@ def test_cgroup_quotas_of_both_versions(tmp_path):
         (tmp_path / name).write_text(text)
     assert host.cgroup_quotas(tmp_path, "0::/pod/job") == [3]
     assert host.cgroup_quotas(tmp_path, "4:cpu,cpuacct:/job\n3:memory:/job") == [1]
+    assert host.cgroup_quotas(tmp_path, "4:cpuacct,cpu:/job") == [1]
+    (tmp_path / "cpu,cpuacct").rename(tmp_path / "cpu")
+    assert host.cgroup_quotas(tmp_path, "4:cpuacct,cpu:/job\n3:cpuset:/job") == [1]
+
+
+def test_an_apple_has_the_caches_of_its_fast_cores(monkeypatch):
+    slow = {"hw.l1dcachesize": 64 << 10, "hw.l2cachesize": 4 << 20}
+    fast = {"l1dcachesize": 128 << 10, "l2cachesize": 12 << 20, "cpusperl2": 4}
+    answers = slow | {f"hw.perflevel0.{name}": value for name, value in fast.items()}
+    monkeypatch.setattr(host, "_sysctl", lambda key: answers.get(key, 0))
+    monkeypatch.setattr(host, "sys", SimpleNamespace(platform="darwin"))
+    assert host.caches.__wrapped__()[:2] == (128 << 10, 3 << 20)
+    answers = slow
+    assert host.caches.__wrapped__()[:2] == (64 << 10, 4 << 20)
 
 
 def test_small_products_start_no_worker_and_large_ones_do():

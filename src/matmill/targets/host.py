@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import re
+import struct
 import sys
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,9 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _ARM_FEATURES = {"dotprod": (16, 20, "FEAT_DotProd"), "i8mm": (26, 13, "FEAT_I8MM")}
 #: The numbers of arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA.
 _REQUEST_FOR_TILES = tuple(map(ctypes.c_long, (158, 0x1023, 18)))
+#: Of Windows' GetLogicalProcessorInformationEx: what to ask, and a cache's level, size and kind.
+_RELATION_CORE, _RELATION_CACHE, _INSTRUCTION_CACHE = 0, 2, 1
+_CACHE_RECORD = struct.Struct("<8xB3xII")
 
 
 class Caches(NamedTuple):
@@ -51,10 +55,15 @@ def features() -> frozenset[str]:
 
 @cache
 def caches() -> Caches:
+    by_system = {"darwin": _apple_caches, "win32": _windows_caches}
+    sizes = by_system.get(sys.platform, _linux_caches)()
+    # On a Zen few cores share an L3, and lie close to it.
+    is_zen = host_cpu_name().startswith("znver")
+    return Caches(**{level: size for level, size in sizes.items() if size}, is_l3_quick=is_zen)
+
+
+def _linux_caches() -> dict[str, int]:
     sizes = {}
-    if sys.platform == "darwin":
-        sharers = _sysctl("hw.perflevel0.cpusperl2") or 1
-        sizes = {"l1": _sysctl("hw.l1dcachesize"), "l2": _sysctl("hw.l2cachesize") // sharers}
     for index in (_CPUS / "cpu0/cache").glob("index*"):
         level, size = _read(index / "level"), _read(index / "size")
         if (
@@ -63,17 +72,32 @@ def caches() -> Caches:
             and _read(index / "type") != "Instruction"
         ):
             sizes[f"l{level}"] = int(size[:-1]) << 10
-    is_zen = host_cpu_name().startswith(
-        "znver"
-    )  # There few cores share an L3, and lie close to it.
-    return Caches(**{level: size for level, size in sizes.items() if size}, is_l3_quick=is_zen)
+    return sizes
+
+
+def _apple_caches() -> dict[str, int]:
+    """Level 0 has the fast cores. The plain names tell of the slow ones, or of an Intel Mac."""
+    l1, l2, l3 = (
+        _sysctl(f"hw.perflevel0.{name}cachesize") or _sysctl(f"hw.{name}cachesize")
+        for name in ("l1d", "l2", "l3")
+    )
+    return {"l1": l1, "l2": l2 // (_sysctl("hw.perflevel0.cpusperl2") or 1), "l3": l3}
+
+
+def _windows_caches() -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for record in _windows_records(_RELATION_CACHE):
+        level, size, kind = _CACHE_RECORD.unpack_from(record)
+        if 1 <= level <= 3 and kind != _INSTRUCTION_CACHE:
+            sizes.setdefault(f"l{level}", size)
+    return sizes
 
 
 def cores() -> int:
     """The physical cores that this process may keep busy."""
     if sys.platform != "linux":
-        physical = _sysctl("hw.physicalcpu") if sys.platform == "darwin" else 0
-        return physical or os.cpu_count() or 1
+        apples = _sysctl("hw.physicalcpu") if sys.platform == "darwin" else 0
+        return apples or len(_windows_records(_RELATION_CORE)) or os.cpu_count() or 1
     siblings = {
         _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu
         for cpu in os.sched_getaffinity(0)
@@ -86,9 +110,14 @@ def cgroup_quotas(root: Path, memberships: str) -> list[int]:
     quotas = []
     for line in memberships.splitlines():
         _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # The mount need not name the controllers in the kernel's order, or all of them.
+        names = [controllers, "cpu,cpuacct", "cpu"]
+        mount = next((root / x for x in names if (root / x).is_dir()), root)
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
-            folder = root / controllers / ancestor
+            folder = mount / ancestor
             files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
             limit = " ".join(_read(folder / file) for file in files)
             if numbers := re.fullmatch(r"(\d+) (\d+)", limit):
@@ -112,6 +141,20 @@ def _read(path: Path) -> str:
     with contextlib.suppress(OSError):
         return path.read_text().strip()
     return ""
+
+
+def _windows_records(relation: int) -> list[bytes]:
+    """Each has its own length in its second word."""
+    records: list[bytes] = []
+    if sys.platform == "win32":
+        ask, size = ctypes.windll.kernel32.GetLogicalProcessorInformationEx, ctypes.c_ulong()
+        ask(relation, None, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        rest = buffer.raw if ask(relation, buffer, ctypes.byref(size)) else b""
+        while length := int.from_bytes(rest[4:8], "little"):
+            records.append(rest[:length])
+            rest = rest[length:]
+    return records
 
 
 def _sysctl(key: str) -> int:
