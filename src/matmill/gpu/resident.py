@@ -7,8 +7,6 @@ from collections.abc import Hashable
 from types import ModuleType
 from typing import Any, Self
 
-import numpy as np
-
 from matmill.formats.elements import DType
 from matmill.gpu.launch import Launch
 from matmill.layout.axes import Shape, Strides
@@ -36,7 +34,8 @@ class Resident(ABC):
 
     @property
     def numpy_dtype(self) -> DType:
-        return np.dtype(self.dtype)
+        dtype: DType = self.dtype
+        return dtype
 
     def may_overlap(self, other: Self) -> bool:
         """Whether a copy to `other` must go by way of a new array."""

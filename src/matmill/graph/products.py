@@ -289,7 +289,7 @@ def product_frame(function: str, a: Tensor, b: Tensor) -> Frame:
         if operand.header and operand.header.side != side:
             raise ValueError(
                 f"{function}: {name} is packed for side={operand.header.side!r}, but stands on the "
-                f"other side. Pack the very matrix that is to stand here, as pack(w, side={side!r}) "
+                f"other side. Pack the matrix as it is to stand here, as pack(w, side={side!r}) "
                 f"or pack(w.T, side={side!r}): the .T of a Packed changes its side"
             )
     *a_batch, m, a_depth = lines_first(a.shape, "lhs")

@@ -54,7 +54,7 @@ class OpenStretch:
         uses: Iterable[tuple[Cell, bool]],
         results: Iterable[Cell],
     ) -> dict[int, Any]:
-        """Each use comes with whether it is free. Gives the inputs that it is the first to write."""
+        """Each use comes with whether it is free. Gives the inputs that are newly written."""
         self.entries.append(entry)
         for cell, is_free in uses:
             if not self.computes(cell):

@@ -36,7 +36,7 @@ class Recorder:
         """`catches` is as in `Mentions`, and the rest as for `Recording`."""
         self.recording = Recording(self, objects, strict, may_write)
         self._catches, self._operations = catches, itertools.count(1)
-        #: By their tags, other libraries' arrays with their ndarrays, and those that it stores into.
+        #: By their tags, other libraries' arrays with their ndarrays, and those that are written.
         self._foreign: dict[int, tuple[Any, Any]] = {}
         self.stored: set[int] = set()
 
