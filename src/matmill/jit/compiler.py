@@ -18,6 +18,7 @@ from matmill.jit.values import Value
 HOST_ARCH: str = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
 #: Code that only keeps books needs no extensions, and so serves every target.
 BASELINE = Isa(HOST_ARCH)
+_HAS_JITLINK = sys.platform != "win32"
 
 
 class Kernel(Protocol):
@@ -119,16 +120,17 @@ def _machine(isa: Isa) -> Any:
     # No CPU name: it could imply features that a virtual machine hides.
     features = ",".join(f"+{feature}" for feature in isa.features)
     gpu = isa.features[0] if isa.arch == "nvptx64" else ""
+    # Without JITLink, each section is mapped by itself: large arrays can push them 2 GB apart.
+    is_far = isa.arch == HOST_ARCH and not _HAS_JITLINK
+    reloc, codemodel = ("static", "jitdefault") if is_far else ("pic", "small")
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=gpu, features=features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu=gpu, features=features, opt=2, reloc=reloc, codemodel=codemodel, jit=True
     )
 
 
 @cache
 def _engine() -> Any:
-    engine = llvm.create_lljit_compiler(
-        _machine(Isa(HOST_ARCH)), use_jit_link=sys.platform != "win32"
-    )
+    engine = llvm.create_lljit_compiler(_machine(BASELINE), use_jit_link=_HAS_JITLINK)
     # One reference too many: workers are still in its code when the interpreter shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine
