@@ -119,7 +119,13 @@ def test_interleaved_strides_are_no_overlap():
 def test_buffers_and_dlpack():
     class OnlyDLPack:
         def __init__(self, values):
-            self.__dlpack__, self.__dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+            self.values = values
+
+        def __dlpack__(self, **options):
+            return self.values.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return self.values.__dlpack_device__()
 
     out = array.array("f", [0, 0])
     assert mm.matmul(array.array("f", [1, 2]), OnlyDLPack(ones((2, 2), "f4")), out) is out

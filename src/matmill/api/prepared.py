@@ -87,6 +87,8 @@ def _twins(arguments: Sequence[Any]) -> set[int]:
 def as_input(graph: Graph, number: int, value: Any) -> Tensor | None:
     if type(value) is Packed:
         return graph.packed_input(number, value._header)
+    if value is not None and type(value) is not np.ndarray:  # Generated code would read it as one.
+        raise TypeError(f"a program takes ndarrays, but was given a {type(value).__name__}")
     return None if value is None else graph.input(number, value)
 
 

@@ -104,10 +104,13 @@ def is_frozen(value: Any) -> bool:
 
 
 def is_foreign_array(value: Any) -> bool:
-    """Other subclasses of ndarray have their own arithmetic, and are left to it."""
+    """Other subclasses of ndarray have their own arithmetic, and are left to it.
+
+    NumPy's scalars have DLPack too, from its release 2.6.
+    """
     kind = type(value)
     return kind is np.memmap or (
-        hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray | Deferred)
+        hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray | np.generic | Deferred)
     )
 
 
