@@ -1,5 +1,8 @@
 """Placing intermediates, so that those whose lives do not meet share memory."""
 
+import bisect
+import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,6 +13,8 @@ from matmill.layout.axes import CACHE_LINE, round_up
 _MOST_LENDERS = 8
 #: Buffers are filed by the periods of so many steps in which they live.
 _PERIOD = 16
+#: Placing the largest first takes time with the square of the buffers that live at once.
+_CROWD = 128
 FOR_EVER = 1 << 62
 
 
@@ -26,9 +31,49 @@ class Buffer:
 
 
 def place(temporaries: Sequence[Buffer], results: Sequence[Buffer]) -> int:
-    """Give each temporary its place, the largest first, and tell the size of the arena."""
+    """Give each temporary its place, and tell the size of the arena."""
     if not temporaries:
         return 0
+    if _most_alive(temporaries) > _CROWD:
+        _place_in_order(temporaries)
+    else:
+        _place_largest_first(temporaries, results)
+    end = max((x.offset + x.size for x in temporaries if x.result is None), default=0)
+    return round_up(end, CACHE_LINE)
+
+
+def _most_alive(buffers: Sequence[Buffer]) -> int:
+    changes = sorted([*((x.first, 1) for x in buffers), *((x.last + 1, -1) for x in buffers)])
+    return max(itertools.accumulate(change for _, change in changes))
+
+
+def _place_in_order(temporaries: Sequence[Buffer]) -> None:
+    """As an allocator would: each in the lowest gap of the arena at the time of its birth."""
+    gaps = [(0, FOR_EVER * len(temporaries))]
+    living: list[tuple[int, int, int]] = []
+    for buffer in sorted(temporaries, key=lambda x: x.first):
+        while living and living[0][0] < buffer.first:
+            _free(gaps, *heapq.heappop(living)[1:])
+        size = round_up(max(buffer.size, 1), CACHE_LINE)
+        number = next(i for i, (start, end) in enumerate(gaps) if end - start >= size)
+        start, end = gaps.pop(number)
+        if start + size != end:
+            bisect.insort(gaps, (start + size, end))
+        buffer.offset = start
+        heapq.heappush(living, (buffer.last, start, start + size))
+
+
+def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    number = bisect.bisect(gaps, (start, end))
+    if number < len(gaps) and gaps[number][0] == end:
+        end = gaps.pop(number)[1]
+    if number and gaps[number - 1][1] == start:
+        number -= 1
+        start = gaps.pop(number)[0]
+    gaps.insert(number, (start, end))
+
+
+def _place_largest_first(temporaries: Sequence[Buffer], results: Sequence[Buffer]) -> None:
     lenders = sorted(results, key=lambda result: -result.size)[:_MOST_LENDERS]
     regions = [
         *(_Region(x.result, x.size, x.first) for x in lenders),
@@ -43,8 +88,6 @@ def place(temporaries: Sequence[Buffer], results: Sequence[Buffer]) -> int:
                 and region.take(buffer)
             ):
                 break
-    end = max((x.offset + x.size for x in temporaries if x.result is None), default=0)
-    return round_up(end, CACHE_LINE)
 
 
 def unfused_peak(nodes: Sequence[Node], results: Sequence[Node]) -> int:

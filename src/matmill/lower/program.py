@@ -1,6 +1,6 @@
 """A whole graph as a program: its parts planned, and its intermediates placed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from matmill.cpu.abi.program import FIRST_ARGUMENT, PROGRAM_ARGUMENT
 from matmill.cpu.encode.program import LITERALS_OFFSET, Program, Step
@@ -15,6 +15,11 @@ from matmill.lower.moves import lower_move
 from matmill.lower.sharing import SMALL_BYTES, share_inputs
 from matmill.lower.storage import Storage
 
+#: Planning takes about 0.1 ms for each.
+_MOST_STEPS = 250_000
+#: All the addresses that a process has. Within it, no size or offset of a plan overflows.
+_MOST_BYTES = 1 << 47
+
 
 class Lowered:
     """The program takes the graph's arguments, an array for each result, and perhaps an arena."""
@@ -24,6 +29,7 @@ class Lowered:
         self.graph, self.results = graph, results
         nodes = needed_nodes(graph, results)
         parts, stored = partition(graph, nodes, results)
+        _check_limits(len(parts), stored)
         self._storage = storage = Storage(nodes, parts, results)
         self._has_picks = any(node.operation == "pick" for node in nodes)
         packed = {x.node: x.header.nbytes for node in nodes for x in node.inputs if x.header}
@@ -99,4 +105,14 @@ class Lowered:
         distinct = dict.fromkeys(buffers.values())
         temporaries = [x for x in distinct if x.result is None]
         self.arena_bytes = place(temporaries, [x for x in distinct if x.result is not None])
+        if self.arena_bytes > _MOST_BYTES:
+            raise MemoryError(f"a program's intermediates need {self.arena_bytes} bytes at once")
         self._buffers = buffers
+
+
+def _check_limits(steps: int, stored: Iterable[Node]) -> None:
+    if steps > _MOST_STEPS:
+        raise ValueError(f"a program has {steps} steps, but may have at most {_MOST_STEPS}")
+    largest = max((node.nbytes for node in stored if not node.is_given), default=0)
+    if largest > _MOST_BYTES:
+        raise MemoryError(f"an array of {largest} bytes is more than a process can address")
