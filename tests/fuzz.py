@@ -8,7 +8,6 @@ seed alone: `--first N --cases 1` repeats it.
 """
 
 import argparse
-import contextlib
 import faulthandler
 import itertools
 import os
@@ -347,7 +346,7 @@ class Case:
             (self._length(70), self._length(70)), self._pick("f4", "bfloat16", "i1")
         )
         w = mm.pack(values, self._pick(None, None, *FORMATS))
-        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(ValueError):
+        with tempfile.TemporaryDirectory() as folder:
             path, in_file = Path(folder, "w"), self._pick(True, False)
             if in_file:
                 mm.save(path, {"w": w, "plain": values})
@@ -360,18 +359,45 @@ class Case:
                 content[place] = self._pick(
                     0, 1, 2, 4, 8, 16, 49, 57, 64, 255, self.rng.integers(256)
                 )
-            if in_file:
-                path.write_bytes(content)
-            tensors = (
-                mm.load(path).values() if in_file else [mm.from_buffer(self._protected(content))]
-            )
-            for tensor in tensors:
-                if isinstance(tensor, mm.Packed) and max(tensor.shape) < 1 << 16:
-                    w = mm.from_buffer(self._protected(tensor.tobytes()))
-                    w = w if w.side == "rhs" else w.T
-                    with np.errstate(all="ignore"):
-                        x = np.ones(w.shape[-min(w.ndim, 2)], "u1")
-                        assert np.shape(x @ w) == np.shape(x @ w.unpack(float))
+            path.write_bytes(content)
+            loaded = _accepted(path if in_file else self._protected(content))
+        for content in loaded:
+            w = mm.from_buffer(self._protected(content))
+            w = w if w.side == "rhs" else w.T
+            with np.errstate(all="ignore"):
+                x = np.ones(w.shape[-min(w.ndim, 2)], "u1")
+                assert np.shape(x @ w) == np.shape(x @ w.unpack(float))
+
+    def complex_product(self):
+        def make(shape, dtype):
+            real, imaginary = self.rng.integers(-2, 3, (2, *shape))
+            is_complex = np.dtype(dtype).kind == "c"
+            return self._placed(np.asarray(real + 1j * imaginary if is_complex else real, dtype))
+
+        a, b, *operands = self._factors(make, self._pick(["c8"], ["c16"], ["c8", "c16", "f4"]))
+        expected = np.asarray(a.astype(complex) @ b)
+        check(mm.matmul(*operands, self._out(expected.shape, self._pick("c8", "c16"))), expected)
+        check(_conjugated(a, b), (a.conj().astype(complex) @ b) * 2j)
+
+    def symmetric_product(self):
+        real, imaginary = self.rng.integers(-2, 3, (2, self._length(400), self._length(400)))
+        dtype = self._pick("f4", "f8", "c8", "c16")
+        x = self._placed(np.asarray(real + 1j * imaginary if "c" in dtype else real, dtype))
+        wide = x.astype(complex if "c" in dtype else float)
+        check(mm.matmul(x.T, x, self._out(x.shape[1:] * 2, dtype)), wide.T @ wide)
+        check(_hermitian(x), wide @ wide.conj().T)
+
+    def gate(self):
+        qubits, dtype = int(self.rng.integers(4, 15)), self._pick("c8", "c16", "f4", "f8")
+        touched = self.rng.permutation(qubits)[: self._pick(1, 1, 2, 2, 3, 4)].tolist()
+        fresh = [*range(qubits, qubits + len(touched))]
+        state, matrix = (
+            self._placed(np.asarray(x + 1j * y if "c" in dtype else x, dtype))
+            for x, y in (self.rng.integers(-2, 3, (2,) * (1 + n)) for n in (qubits, 2 * len(fresh)))
+        )
+        after = [fresh[touched.index(i)] if i in touched else i for i in range(qubits)]
+        arguments = matrix, fresh + touched, state, [*range(qubits)], after
+        check(mm.einsum(*arguments, out=self._out(state.shape, dtype)), np.einsum(*arguments))
 
     def _protected(self, content):
         memory = between_protected_pages(len(content), True)
@@ -379,7 +405,19 @@ class Case:
         return memory
 
 
+def _accepted(source):
+    """The bytes of the packed tensors that load. Only loading may refuse them."""
+    try:
+        is_file = isinstance(source, Path)
+        tensors = [*mm.load(source).values()] if is_file else [mm.from_buffer(source)]
+    except ValueError:
+        return []
+    return [x.tobytes() for x in tensors if isinstance(x, mm.Packed) and max(x.shape) < 1 << 16]
+
+
 strictly = mm.fuse(strict=True)
+_conjugated = strictly(lambda a, b: (a.conj() @ b) * 2j)
+_hermitian = strictly(lambda x: x @ x.conj().T)
 
 
 @strictly

@@ -18,11 +18,15 @@ def between_protected_pages(size, at_end):
     room = -(-size // page) * page
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
     for offset in (0, page + room):
-        assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, allowed)
-            == 0
-        )
+        assert _protect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page))
     return memory[page + (room - size if at_end else 0) :][:size]
+
+
+def _protect(address, size):
+    if os.name == "nt":
+        no_access, before = 1, ctypes.byref(ctypes.c_ulong())
+        return ctypes.windll.kernel32.VirtualProtect(address, size, no_access, before)
+    return ctypes.CDLL(None).mprotect(address, size, allowed) == 0
 
 
 def beside_protected_page(array, at_end=True):

@@ -20,7 +20,7 @@ PACKINGS = ["neither", "rhs", "lhs", "both"]
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 each_complex = pytest.mark.parametrize("dtype", COMPLEX, ids=str)
 each_packing = pytest.mark.parametrize("packing", PACKINGS)
-needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or mprotect")
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork or signals")
 
 
 #: Without it, a test of fusion would pass by testing NumPy.
