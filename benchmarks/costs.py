@@ -53,7 +53,7 @@ def starting() -> Iterator[Row]:
             ]
             runs.append([float(word) for output in outputs for word in output.split()])
     importing, cold, expression, _, warm, _ = map(statistics.median, zip(*runs, strict=True))
-    yield "`import matmill`, after NumPy", f"{importing:.2f} s", "0.15 s"
+    yield "`import matmill`, after NumPy", f"{importing:.2f} s", "0.1 s"
     yield "first product, empty cache", f"{cold:.2f} s", "0.5 s"
     yield "first product, full cache", f"{warm:.2f} s", "0.15 s"
     yield "compiling a new expression", f"{expression:.2f} s", "0.2 s"

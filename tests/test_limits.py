@@ -33,7 +33,7 @@ def test_k_of_topk(k):
     ids=["matmul", "result", "intermediate"],
 )
 def test_arrays_that_no_process_can_hold(function, side):
-    with pytest.raises((MemoryError, ValueError), match="bytes|too big|allocate"):
+    with pytest.raises((MemoryError, ValueError), match=r"bytes|too big|allocate"):
         function(vast(side, 2), vast(2, side))
 
 

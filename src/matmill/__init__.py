@@ -1,30 +1,13 @@
 """Fast matrix multiplication for NumPy: packed weights, mixed precision and fusion."""
 
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from matmill import hooks, released
-from matmill.api.activations import gelu, leaky_relu, relu, sigmoid, silu
-from matmill.api.channels import channels as _channels
-from matmill.api.conv import conv, pack_conv
-from matmill.api.einsum import einsum, tensordot
-from matmill.api.explain import explain
-from matmill.api.joins import concatenate
-from matmill.api.joins import copy_channels as _copy_channels
-from matmill.api.matmul import matmul
-from matmill.api.permute import copyto, permute
-from matmill.api.quantized import fixed_point, qmatmul, rescale, saturate
-from matmill.api.rows import attention, layer_norm, rms_norm, softmax, topk
+import ml_dtypes  # noqa: F401  # It teaches NumPy the name "bfloat16".
+
+from matmill import released
 from matmill.cpu.runtime.threads import get_num_threads, num_threads, set_num_threads
-from matmill.frontends.numpy.fuse import fuse
-from matmill.frontends.ufunc_patch import patch_numpy, unpatch_numpy
-from matmill.weights.files.load import load
-from matmill.weights.files.native import save
-from matmill.weights.importers import from_blocks, from_quantized
-from matmill.weights.pack import pack, packed_nbytes
-from matmill.weights.packed import Packed, from_buffer
-from matmill.weights.packed_conv import PackedConv
+from matmill.lazy import on_demand
 
 __version__ = "0.1.0"
 
@@ -69,22 +52,54 @@ __all__ = [
     "unpatch_numpy",
 ]
 
-
-def _lazy_matmul(*arguments: object) -> object:
-    return import_module("matmill.frontends.dask").lazy_matmul(*arguments)
-
-
-hooks.matmul, hooks.channels, hooks.lazy_matmul = matmul, _channels, _lazy_matmul
-hooks.copy_channels = _copy_channels
-released.restore_paths(globals())
-
-
 if TYPE_CHECKING:  # With a `__getattr__`, a checker would take any misspelt name for valid.
+    from matmill import gpu as gpu
     from matmill import torch as torch
+    from matmill.api.activations import gelu, leaky_relu, relu, sigmoid, silu
+    from matmill.api.conv import conv, pack_conv
+    from matmill.api.einsum import einsum, tensordot
+    from matmill.api.explain import explain
+    from matmill.api.joins import concatenate
+    from matmill.api.matmul import matmul
+    from matmill.api.permute import copyto, permute
+    from matmill.api.quantized import fixed_point, qmatmul, rescale, saturate
+    from matmill.api.rows import attention, layer_norm, rms_norm, softmax, topk
+    from matmill.frontends.numpy.fuse import fuse
+    from matmill.frontends.ufunc_patch import patch_numpy, unpatch_numpy
+    from matmill.weights.files.load import load
+    from matmill.weights.files.native import save
+    from matmill.weights.importers import from_blocks, from_quantized
+    from matmill.weights.pack import pack, packed_nbytes
+    from matmill.weights.packed import Packed, from_buffer
+    from matmill.weights.packed_conv import PackedConv
 else:
+    # A program pays for importing only the parts that it uses.
+    _NAMES = {
+        "matmill.api.activations": "gelu leaky_relu relu sigmoid silu",
+        "matmill.api.conv": "conv pack_conv",
+        "matmill.api.einsum": "einsum tensordot",
+        "matmill.api.explain": "explain",
+        "matmill.api.joins": "concatenate",
+        "matmill.api.matmul": "matmul",
+        "matmill.api.permute": "copyto permute",
+        "matmill.api.quantized": "fixed_point qmatmul rescale saturate",
+        "matmill.api.rows": "attention layer_norm rms_norm softmax topk",
+        "matmill.frontends.numpy.fuse": "fuse",
+        "matmill.frontends.ufunc_patch": "patch_numpy unpatch_numpy",
+        "matmill.weights.files.load": "load",
+        "matmill.weights.files.native": "save",
+        "matmill.weights.importers": "from_blocks from_quantized",
+        "matmill.weights.pack": "pack packed_nbytes",
+        "matmill.weights.packed": "Packed from_buffer",
+        "matmill.weights.packed_conv": "PackedConv",
+    }
+    _find = on_demand(globals(), {name: x for x in _NAMES for name in _NAMES[x].split()})
 
-    def __getattr__(name: str) -> ModuleType:
-        """`matmill.torch` imports PyTorch, so it is loaded only when it is asked for."""
-        if name == "torch":
-            return import_module("matmill.torch")
-        raise AttributeError(f"module 'matmill' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        return import_module(f"matmill.{name}") if name in ("gpu", "torch") else _find(name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+released.restore_paths()

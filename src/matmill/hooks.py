@@ -1,8 +1,9 @@
-"""The calls that must go up the layers. `matmill/__init__.py` connects them."""
+"""The calls that must go up the layers. Each is imported when it is first made."""
 
 from collections.abc import Callable
 from typing import Any
 
+from matmill.lazy import on_demand
 from matmill.typing import Array
 
 #: For the methods of a `Packed`.
@@ -11,3 +12,13 @@ channels: Callable[..., Any]
 copy_channels: Callable[..., Any]
 #: For a product of Dask arrays.
 lazy_matmul: Callable[..., Any]
+
+__getattr__ = on_demand(
+    globals(),
+    {
+        "matmul": "matmill.api.matmul",
+        "channels": "matmill.api.channels",
+        "copy_channels": "matmill.api.joins",
+        "lazy_matmul": "matmill.frontends.dask",
+    },
+)

@@ -1,9 +1,33 @@
-"""Attributes that are computed when they are first read."""
+"""Attributes that are computed, or imported, when they are first read."""
 
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
+
+#: A child that is forked in the middle of another thread's import would hang in the same one.
+_importing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    _release = _importing.release
+    os.register_at_fork(
+        before=_importing.acquire, after_in_parent=_release, after_in_child=_release
+    )
+
+
+def on_demand(namespace: dict[str, Any], homes: Mapping[str, str]) -> Callable[[str], Any]:
+    """A module's `__getattr__`. `homes` has the module of each name."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
+        with _importing:
+            value = namespace[name] = getattr(import_module(homes[name]), name)
+        return value
+
+    return find
 
 
 class lazy(Generic[T]):

@@ -1,13 +1,12 @@
 """The modules in which version 1 kept its names. Its pickles still look for them there."""
 
 import sys
-from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
 
-from matmill.frontends.numpy.fuse import Fused
-from matmill.weights.packed import _restore
+from matmill.lazy import on_demand
 
+#: Today's modules of the names that are not public.
+_HOMES = {"Fused": "matmill.frontends.numpy.fuse", "_restore": "matmill.weights.packed"}
 _MODULES = {
     "files": (),
     "files.load": ("load",),
@@ -33,8 +32,8 @@ _MODULES = {
 }
 
 
-def restore_paths(public: Mapping[str, Any]) -> None:
-    known = {**public, "Fused": Fused, "_restore": _restore}
+def restore_paths() -> None:
     for path, names in _MODULES.items():
         module = sys.modules[f"matmill.{path}"] = ModuleType(f"matmill.{path}")
-        vars(module).update({name: known[name] for name in names})
+        homes = {name: _HOMES.get(name, "matmill") for name in names}
+        vars(module).update(__getattr__=on_demand(vars(module), homes), __all__=[*names])

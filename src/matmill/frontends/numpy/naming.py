@@ -142,9 +142,8 @@ class Names:
     def _follow_module(self, module: types.ModuleType) -> Iterator[OuterName]:
         name, namespace = module.__name__, vars(module)
         if trust.is_library(name):
-            for attribute in sorted(self.attributes):
-                if attribute in namespace or (name, attribute) == ("numpy", "random"):
-                    self._use(attribute, f"{name}.{attribute}")
+            for attribute in sorted(self.attributes.intersection([*namespace, *dir(module)])):
+                self._use(attribute, f"{name}.{attribute}")
             return
         is_closed = self.is_closed(name)
         for attribute in sorted(self.attributes):
