@@ -163,12 +163,9 @@ class StandIn(Deferred):
             return cell.tracer.describe(self, name, name in _SIZES)
         if name in _VIEWS:
             return apply(_VIEWS[name], self)
-        if (
-            callable(method := getattr(cell.kind, name))
-            and not name.startswith("_")
-            and name != "from_bytes"
-        ):
-            return partial(apply, method, self)
+        if callable(method := getattr(cell.kind, name)) and not name.startswith("_"):
+            is_of_the_class = getattr(method, "__self__", None) is cell.kind
+            return method if is_of_the_class else partial(apply, method, self)
         return _convert(self, operator.attrgetter(name), f".{name}")
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
