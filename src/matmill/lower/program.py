@@ -115,4 +115,4 @@ def _check_limits(steps: int, stored: Iterable[Node]) -> None:
         raise ValueError(f"a program has {steps} steps, but may have at most {_MOST_STEPS}")
     largest = max((node.nbytes for node in stored if not node.is_given), default=0)
     if largest > _MOST_BYTES:
-        raise MemoryError(f"an array of {largest} bytes is more than a process can address")
+        raise MemoryError(f"cannot allocate {largest} bytes: no process can address so many")
