@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test fuzz emulate install-test lint bench bench-avx2 ik cuda example
+.PHONY: run test fuzz emulate install-test lint bench bench-avx2 report ik cuda example
 
 run: .venv/has-core
 	$(BIN)/matmill bench
@@ -18,7 +18,7 @@ emulate: .venv/has-test
 	$(BIN)/pytest -n auto -m emulated
 
 install-test: .venv/has-test
-	$(BIN)/pytest -m installs
+	$(BIN)/pytest -n auto -m installs
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -29,7 +29,12 @@ lint: .venv/has-lint
 bench: .venv/has-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
 
-# The same on a CPU with AVX-512, from which everything after AVX2 is hidden.
+# Every suite and model, into docs/benchmarks.md. llama.cpp is built for this CPU.
+report: .venv/has-bench
+	$(BIN)/pip install --quiet llama-cpp-python
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.report
+
+# The suites on a CPU with AVX-512, from which everything after AVX2 is hidden.
 bench-avx2: .venv/has-bench build/avx2_only.so
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE LD_PRELOAD=$(CURDIR)/build/avx2_only.so \
 		$(BIN)/python -m benchmarks $(SUITES)

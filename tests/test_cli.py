@@ -1,3 +1,4 @@
+import os
 import re
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_bench_on_a_file_prints_names_as_text(tmp_path, rng, capsys):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "No such file"),
+        (None, "No such file|not found|cannot find"),
         (b"junk" * 9, "not a whole safetensors or GGUF file"),
         (b"\2\0\0\0\0\0\0\0{}", "no matrix"),
     ],
@@ -58,7 +59,7 @@ def test_bench_on_a_bad_file(tmp_path, capsys, content, message):
         (tmp_path / "model").write_bytes(content)
     with pytest.raises(SystemExit, match="1"):
         main(["bench", str(tmp_path / "model")])
-    assert message in capsys.readouterr().err
+    assert re.search(message, capsys.readouterr().err)
 
 
 def test_pack_chooses_tensors_and_their_layout(tmp_path, rng, capsys):
@@ -74,8 +75,9 @@ def test_pack_chooses_tensors_and_their_layout(tmp_path, rng, capsys):
     assert result.metadata == {"author": "nobody"}
     assert "[red]a.weight" in capsys.readouterr().out
 
-    main(["pack", str(out), str(out), "--format", "f16", "--include", "b.*", "--layout", "kn"])
-    assert [mm.load(out)[name].shape for name in tensors] == [(64, 96), (96, 64), (64,)]
+    last = tmp_path / "last" if os.name == "nt" else out  # Windows keeps a file that is loaded.
+    main(["pack", str(out), str(last), "--format", "f16", "--include", "b.*", "--layout", "kn"])
+    assert [mm.load(last)[name].shape for name in tensors] == [(64, 96), (96, 64), (64,)]
 
 
 @pytest.mark.parametrize(

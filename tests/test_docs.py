@@ -20,6 +20,8 @@ def program_in(text):
 def run_program(program, folder):
     if "import wgpu" in program and not pytest.importorskip("wgpu").gpu.enumerate_adapters_sync():
         pytest.skip("no WebGPU adapter")
+    if "import torch" in program:
+        pytest.importorskip("torch")
     subprocess.run([sys.executable, "-c", program], cwd=folder, check=True)
 
 

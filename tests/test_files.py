@@ -1,6 +1,7 @@
 """`save` and `load`: our own files and plain safetensors."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,11 @@ def test_saving_and_mapping(target, tmp_path):
         file.seek(path.read_bytes().index(tensors["f32"].tobytes()) + 64)
         file.write(np.float32(777).tobytes())
     assert loaded["f32"].unpack()[0, 0] == 777
+    if os.name == "nt":
+        with pytest.raises(PermissionError, match="Windows keeps a loaded file"):
+            mm.save(path, {"only": loaded["f32"].T})
+        assert [*tmp_path.iterdir()] == [path]
+        path = tmp_path / "another"
     mm.save(path, {"only": loaded["f32"].T})
     assert loaded["f32"].unpack()[0, 0] == mm.load(path)["only"].unpack()[0, 0] == 777
 

@@ -1,4 +1,4 @@
-"""Other CPUs under qemu. `make emulate` runs these, after `tools/install_emulators` has run."""
+"""Other CPUs under qemu, and Windows under Wine. `make emulate` installs those and runs these."""
 
 import os
 import platform
@@ -12,10 +12,68 @@ import pytest
 from support import assert_same_bits
 
 import matmill as mm
+from matmill.targets import selection
 
 pytestmark = pytest.mark.emulated
 ROOT = Path(__file__).parent.parent
-ARM = ROOT / ".venv" / "aarch64"
+ARM, WINDOWS = ROOT / ".venv" / "aarch64", ROOT / ".venv" / "win64"
+WINE = "/usr/lib/wine/wine64"
+
+
+def under_qemu(arch, cpu):
+    """The command of a Python, and its environment."""
+    command = [f"qemu-{arch}", "-cpu", cpu, sys.executable]
+    environment = without_settings()
+    if arch == "aarch64":
+        command[-1:] = ["-L", "/usr/aarch64-linux-gnu", ARM / "bin" / "python"]
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT / "src", ARM / "wheels")))
+    require(command[0], command[-1])
+    return command, environment
+
+
+def under_wine():
+    require(WINE, WINDOWS / "python.exe")
+    return [WINE, WINDOWS / "python.exe"], without_settings() | {
+        "WINEPREFIX": str(WINDOWS / "wine"),
+        "WINEDEBUG": "-all",
+        # No offers to install .NET or a browser, no debugger after a crash, and Python's C library.
+        "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=d;ucrtbase=n,b",
+        "WINEPATH": f"Z:{WINDOWS / 'Library' / 'bin'}",
+        "PYTHONPATH": f"Z:{ROOT / 'src'};Z:{WINDOWS / 'wheels'}",
+    }
+
+
+def without_settings():
+    ignored = ("OPENBLAS", "MATMILL_T", "PYTEST", "PYTHONDONTWRITE")
+    return {name: x for name, x in os.environ.items() if not name.startswith(ignored)}
+
+
+def require(emulator, python):
+    if platform.machine() != "x86_64" or not (shutil.which(emulator) and Path(python).exists()):
+        pytest.skip("needs an x86 host on which tools/install_emulators has run")
+
+
+def run(python, *arguments):
+    """What it prints. Wine needs a pipe for its input."""
+    command, environment = python
+    done = subprocess.run(
+        [*command, *arguments], env=environment, cwd=ROOT, input="", capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def assert_same_results_and_files(python, folder):
+    """Gives the name of its target."""
+    ours = emulated.weights()
+    mm.save(folder / "ours", ours)
+    target = run(python, emulated.__file__, folder / "ours", folder / "theirs")
+    theirs = mm.load(folder / "theirs")
+    with_their_weights = emulated.results({name: theirs[name] for name in ours})
+    for name, expected in emulated.results(ours).items():
+        assert_same_bits(theirs[name], expected)
+        assert_same_bits(with_their_weights[name], expected)
+    return target
 
 
 @pytest.mark.parametrize(
@@ -28,27 +86,27 @@ ARM = ROOT / ".venv" / "aarch64"
         ("x86_64", "Nehalem", "portable"),
     ],
 )
-def test_same_results_and_files(tmp_path, arch, cpu, target):
-    command = [f"qemu-{arch}", "-cpu", cpu, sys.executable]
-    environment = {
-        k: v for k, v in os.environ.items() if not k.startswith(("OPENBLAS", "MATMILL_T"))
-    }
-    if arch == "aarch64":
-        command[-1:] = ["-L", "/usr/aarch64-linux-gnu", ARM / "bin" / "python"]
-        environment["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT / "src", ARM / "wheels")))
-    if platform.machine() != "x86_64" or not (
-        shutil.which(command[0]) and Path(command[-1]).exists()
-    ):
-        pytest.skip("needs an x86 host on which tools/install_emulators has run")
+def test_other_cpus_have_the_same_results_and_files(tmp_path, arch, cpu, target):
+    assert assert_same_results_and_files(under_qemu(arch, cpu), tmp_path) == target
 
-    ours = emulated.weights()
-    mm.save(tmp_path / "ours", ours)
-    command += [emulated.__file__, tmp_path / "ours", tmp_path / "theirs"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.strip()) == (0, target), done.stderr
 
-    theirs = mm.load(tmp_path / "theirs")
-    with_their_weights = emulated.results({name: theirs[name] for name in ours})
-    for name, expected in emulated.results(ours).items():
-        assert_same_bits(theirs[name], expected)
-        assert_same_bits(with_their_weights[name], expected)
+def test_windows_has_the_same_results_and_files(tmp_path):
+    runnable = [target.name for target in selection.runnable()]
+    assert assert_same_results_and_files(under_wine(), tmp_path) in runnable
+
+
+def test_windows_links_kernels_among_gigabytes_of_arrays():
+    code = """
+import numpy as np, matmill as mm
+held = []
+for size, dtype in enumerate(["f4", "f8", "f2", "i4"], start=70):
+    held += [np.empty(1 << 20, "u1") for _ in range(1100)]
+    x = np.ones((size, size), dtype)
+    print(int(mm.fuse(lambda x: np.maximum(x @ x, 3) + 1)(x).min()))
+"""
+    assert run(under_wine(), "-c", code).split() == ["71", "72", "73", "74"]
+
+
+def test_windows_passes_what_depends_on_the_system():
+    names = "threads process interface numpy_patch files cli arguments limits released".split()
+    run(under_wine(), "-m", "pytest", "-q", *(f"tests/test_{name}.py" for name in names))
