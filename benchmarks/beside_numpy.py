@@ -8,7 +8,7 @@ import numpy as np
 import matmill as mm
 from benchmarks.floats import random
 from benchmarks.harness import OURS, paired, race, sample
-from matmill.targets import host, selection
+from benchmarks.tables import print_title
 
 ROUNDS = 9
 #: The type, the matrix's size, the subspace's, and the steps.
@@ -53,7 +53,7 @@ def patched(dtype: str, size: int) -> dict[str, float]:
 
 
 def main() -> None:
-    print(f"{selection.current()}, {host.name()}, {mm.get_num_threads()} thread(s)\n")
+    print_title("beside NumPy")
     print("| subspace iteration | with matmill, ms | NumPy alone | ratio |")
     print("| --- | ---: | ---: | ---: |")
     for dtype, n, width, steps in ITERATIONS:
@@ -68,4 +68,5 @@ def main() -> None:
         print(f"| {name} | {ours * 1e6:.2f} | {theirs * 1e6:.2f} | {theirs / ours:.2f} |")
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -22,6 +22,7 @@ import numpy as np
 import matmill as mm
 from benchmarks.floats import LAYERS, PLAIN, plain_operands, random
 from benchmarks.plans import problem_of, relative_seconds, steered
+from benchmarks.tables import head, line, machine, marked
 from matmill.api.matmul import matmul_request
 from matmill.cpu.abi.job import Job
 from matmill.cpu.encode.job import EncodedJob
@@ -29,7 +30,7 @@ from matmill.cpu.schedule.cost import Model
 from matmill.cpu.schedule.product import Plan
 from matmill.layout.axes import ceil_div
 from matmill.lower.actions import this_machine
-from matmill.targets import host, selection
+from matmill.targets import host
 
 SLOWER, STAGED, BUSY = 1.15, 2, 0.85
 #: There is enough work if each thread gets so many cycles: some 40 us.
@@ -143,13 +144,33 @@ def on_one_thread(call: Any) -> Any:
     return call
 
 
+def figures(rows: Sequence[Row]) -> dict[str, str]:
+    slower, staged = np.array([x.slower for x in rows]), max(x.staged for x in rows)
+    busy, unequal = np.array([x.busy for x in rows if x.busy]).reshape(-1, 2).T
+    worst = marked(f"{slower.max():.2f}", slower.max() > SLOWER)
+    least = marked(f"{busy.min(initial=1):.0%}", busy.min(initial=1) < BUSY)
+    return {
+        f"measured: time on one thread, over the one-thread plan's; mean / worst (≤ {SLOWER})": (
+            f"{slower.mean():.2f} / {worst}"
+        ),
+        "products over that bar": str(sum(slower > SLOWER)),
+        f"counted: the most bytes staged, over the operands' (≤ {STAGED})": marked(
+            f"{staged:.1f}", staged > STAGED
+        ),
+        f"simulated: threads busy; mean / least (≥ {BUSY:.0%})": f"{busy.mean():.0%} / {least}",
+        "simulated: the same with every second core at half speed": (
+            f"{unequal.mean():.0%} / {unequal.min(initial=1):.0%}"
+        ),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cores", description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[16, 64, 128])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", metavar="REGEX", help="just the products that match")
     given = parser.parse_args()
-    print(f"### cores, {selection.current()}, {host.name()}\n")
+    print(f"### cores, {machine()}\n")
     print("| product | " + " | ".join(f"{n}: slower, staged, busy" for n in given.threads) + " |")
     print("| --- |" + " --- |" * len(given.threads))
     table = []
@@ -161,19 +182,10 @@ def main() -> None:
         ]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
-    print(
-        f"\n| threads | slower: mean, worst, over {SLOWER} | staged: most, over {STAGED} ", end=""
-    )
-    print(f"| busy: mean, least, under {BUSY:.0%} | the same if unequal |\n" + "| --- " * 5 + "|")
-    for threads, rows in zip(given.threads, zip(*table, strict=True), strict=True):
-        slower, staged = np.array([x.slower for x in rows]), np.array([x.staged for x in rows])
-        cells = [
-            f"{slower.mean():.2f}, {slower.max():.2f}, {sum(slower > SLOWER)} of {len(rows)}",
-            f"{staged.max():.1f}, {sum(staged > STAGED)}",
-        ]
-        for busy in np.array([x.busy for x in rows if x.busy]).T:
-            cells.append(f"{busy.mean():.0%}, {busy.min():.0%}, {sum(busy < BUSY)} of {len(busy)}")
-        print(f"| {threads} | {' | '.join(cells)} |")
+    columns = [figures(rows) for rows in zip(*table, strict=True)]
+    print("\n" + head(f"for {len(table)} products", *(f"{n} threads:" for n in given.threads)))
+    for what in columns[0]:
+        print(line(what, *(column[what] for column in columns)))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -17,11 +17,11 @@ import matmill as mm
 from benchmarks import ceilings
 from benchmarks.floats import random
 from benchmarks.harness import OURS, race, sample
+from benchmarks.tables import Row, print_figures
 from matmill.formats.interchange import GGML
 from matmill.jit.types import f32, i8, i32, u8
-from matmill.targets import host, selection
+from matmill.targets import selection
 
-Row = tuple[str, str, str]
 _START = """
 import time, numpy as np
 start = time.perf_counter()
@@ -53,24 +53,24 @@ def starting() -> Iterator[Row]:
             ]
             runs.append([float(word) for output in outputs for word in output.split()])
     importing, cold, expression, _, warm, _ = map(statistics.median, zip(*runs, strict=True))
-    yield "`import matmill`, after NumPy", f"{importing:.2f} s", "0.1 s"
-    yield "first product, empty cache", f"{cold:.2f} s", "0.5 s"
-    yield "first product, full cache", f"{warm:.2f} s", "0.15 s"
-    yield "compiling a new expression", f"{expression:.2f} s", "0.2 s"
+    yield "`import matmill`, after NumPy", f"{importing:.2f} s", "≤ 0.1 s"
+    yield "first product, empty cache", f"{cold:.2f} s", "≤ 0.5 s"
+    yield "first product, full cache", f"{warm:.2f} s", "≤ 0.15 s"
+    yield "compiling a new expression", f"{expression:.2f} s", "≤ 0.2 s"
 
 
 def overheads() -> Iterator[Row]:
     x, square = random((8, 8)), random((16, 16))
     ours, numpy = pair(lambda: mm.matmul(x, x), lambda: np.matmul(x, x))
-    yield "8 x 8 product, over NumPy's time", f"{ours / numpy:.2f}", "1"
+    yield "8 x 8 product, over NumPy's time", f"{ours / numpy:.2f}", "≤ 1"
     fused = mm.fuse(lambda x, w, b: x @ w + b)
     ours, plain = pair(lambda: fused(x, x, x), lambda: mm.matmul(x, x, bias=x))
-    yield "a fused call, more than `matmul`", f"{(ours - plain) * 1e6:.1f} us", "3 us"
+    yield "a fused call, more than `matmul`", f"{(ours - plain) * 1e6:.1f} us", "≤ 3 us"
     ours, numpy = pair(lambda: mm.permute(square), lambda: square.T.copy())
-    yield "16 x 16 `permute`, over NumPy's time", f"{ours / numpy:.2f}", "2"
+    yield "16 x 16 `permute`, over NumPy's time", f"{ours / numpy:.2f}", "≤ 2"
     x, w, bias = random((256, 768)), mm.pack(random((768, 3072))), random((3072,))
     ours, plain = pair(lambda: mm.matmul(x, w, bias=bias, activation="gelu"), lambda: x @ w)
-    yield "bias and GELU on (256, 768, 3072)", f"{ours / plain - 1:+.0%}", "+8%"
+    yield "bias and GELU on (256, 768, 3072)", f"{ours / plain - 1:+.0%}", "≤ +8%"
 
 
 def peaks() -> Iterator[Row]:
@@ -91,12 +91,12 @@ def peaks() -> Iterator[Row]:
         yield (
             f"{name} (1024, 2048, 2048), share of one core's peak, best of 9",
             f"{share:.0%}",
-            f"{bar}%",
+            f"≥ {bar}%",
         )
     for dtype in ("int32", "int64"):
         whole = (100 * x[:1000, :1000]).astype(dtype)
         speed_up = sample(lambda a=whole: a @ a) / sample(lambda a=whole: mm.matmul(a, a))
-        yield f"{dtype} 1000 x 1000, over NumPy's speed", f"{speed_up:.0f}", "20"
+        yield f"{dtype} 1000 x 1000, over NumPy's speed", f"{speed_up:.0f}", "≥ 20"
 
 
 def large_weights() -> Iterator[Row]:
@@ -104,12 +104,12 @@ def large_weights() -> Iterator[Row]:
     w, x = mm.from_blocks(blocks, "q4_0"), random((1, 32 * 512))
     reading = ceilings.seconds_to_read(w.nbytes, mm.get_num_threads())
     share = reading / min(sample(lambda: x @ w) for _ in range(3))
-    yield "one row by 600 MB of q4_0, share of the read bandwidth", f"{share:.0%}", "85%"
+    yield "one row by 600 MB of q4_0, share of the read bandwidth", f"{share:.0%}", "≥ 85%"
     with tempfile.TemporaryDirectory() as folder:
         mm.save(Path(folder, "w"), {"first": w, "second": w})
         start = time.perf_counter()
         dict(mm.load(Path(folder, "w")))
-        yield "opening a file of 1.2 GB", f"{(time.perf_counter() - start) * 1e3:.0f} ms", "50 ms"
+        yield "opening a file of 1.2 GB", f"{(time.perf_counter() - start) * 1e3:.0f} ms", "≤ 50 ms"
 
 
 def importing() -> Iterator[Row]:
@@ -121,7 +121,7 @@ def importing() -> Iterator[Row]:
             rates[format] = blocks.nbytes / sample(partial(mm.from_blocks, blocks, format), 0.3)
     rate, format = min(zip(rates.values(), rates, strict=True))
     what = f"importing 64 MB of blocks on one thread, in the slowest format, {format}"
-    yield what, f"{rate / 1e9:.1f} GB/s", "2 GB/s"
+    yield what, f"{rate / 1e9:.1f} GB/s", "≥ 2 GB/s"
 
     with tempfile.TemporaryDirectory() as folder:
         writer = gguf.GGUFWriter(path := Path(folder, "w"), "llama")
@@ -131,7 +131,7 @@ def importing() -> Iterator[Row]:
         writer.write_kv_data_to_file()
         writer.close()
         opening, decoding = sample(lambda: mm.load(path)), sample(lambda: mm.load(path).metadata)
-    yield "opening a GGUF with 150,000 tokens and as many merges", f"{opening:.2f} s", "0.3 s"
+    yield "opening a GGUF with 150,000 tokens and as many merges", f"{opening:.2f} s", "≤ 0.3 s"
     yield "the same, and decoding its metadata", f"{decoding:.2f} s", ""
 
     index, more = mm.pack(random((384, 200_003)), "int8"), mm.pack(random((384, 10)), "int8")
@@ -140,24 +140,5 @@ def importing() -> Iterator[Row]:
     yield "appending to 77 MB of int8, over NumPy's copy", f"{ours / copying:.2f}", ""
 
 
-def growth() -> Iterator[Row]:
-    """Seconds for each multiply-add with one side ten times as long, over those without."""
-    for name, axis in (("m", 0), ("k", 1), ("n", 2)):
-        times = []
-        for factor in (1, 10):
-            m, k, n = (2048 * (factor if i == axis else 1) for i in range(3))
-            a, b = random((m, k)), random((k, n))
-            times.append(min(sample(lambda a=a, b=b: mm.matmul(a, b)) for _ in range(3)) / factor)
-        yield f"time per operation with {name} = 20480, over 2048", f"{times[1] / times[0]:.2f}", ""
-
-
-def print_table(title: str, *parts: Callable[[], Iterator[Row]]) -> None:
-    print(f"### {title}, {mm.get_num_threads()} thread(s), {selection.current()}, {host.name()}\n")
-    print("| what | measured | bar |\n| --- | ---: | ---: |")
-    for rows in parts:
-        for row in rows():
-            print(f"| {' | '.join(row)} |", flush=True)
-
-
 if __name__ == "__main__":
-    print_table("costs", starting, overheads, peaks, large_weights, importing, growth)
+    print_figures("costs", starting, overheads, peaks, large_weights, importing)

@@ -21,11 +21,11 @@ from onnxruntime import quantization
 import matmill as mm
 from benchmarks.harness import OURS, Contestant, race
 from benchmarks.resnet import ResNet18
+from benchmarks.tables import head, line, print_title, ratio_cell
 from examples import classify
 from examples.embed import Encoder
 from examples.llama import Llama
 from examples.write_gguf import write_gguf
-from matmill.targets import host, selection
 
 #: Sentences, and the tokens of the longest. The others have from half as many on.
 BATCHES = [(1, 16), (8, 32), (16, 128)]
@@ -178,18 +178,17 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         for threads in arguments.threads:
-            print(f"\n### jobs, {threads} thread(s), {selection.current()}, {host.name()}\n")
-            print("| job | matmill, ms | fastest peer | its ms | ratio | bar | results |")
-            print("| --- | ---: | --- | ---: | ---: | ---: | --- |")
             mm.set_num_threads(threads)
+            print_title("jobs")
+            print(head("job", "matmill, ms:", "peer", "its ms:", "ratio:", "bar:", "results"))
             for model in (minilm, resnet, smollm):
                 rows = model(arguments.files or Path(temporary), threads, arguments.only)
                 for name, bar, contestants, quality in rows:
                     times = race(contestants, arguments.rounds)
                     ours, peer = times.pop(OURS), min(times, key=times.__getitem__)
-                    figures = f"{ours * 1e3:.1f} | {peer} | {times[peer] * 1e3:.1f}"
-                    ratio = times[peer] / ours
-                    print(f"| {name} | {figures} | {ratio:.2f} | {bar} | {quality} |", flush=True)
+                    figures = f"{ours * 1e3:.1f}", peer, f"{times[peer] * 1e3:.1f}"
+                    ratio = ratio_cell(times[peer] / ours, bar)
+                    print(line(name, *figures, ratio, bar or "", quality), flush=True)
 
 
 if __name__ == "__main__":

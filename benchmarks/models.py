@@ -29,8 +29,8 @@ from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCa
 import matmill as mm
 from benchmarks.harness import OURS, Contestant, race
 from benchmarks.jobs import LlamaCpp, quantized_gguf
+from benchmarks.tables import head, line, print_title, ratio_cell
 from examples.write_gguf import MODEL as DECODER
-from matmill.targets import host, selection
 
 #: With the sentences of each batch, and the tokens of the longest.
 ENCODERS = {
@@ -204,8 +204,9 @@ def _line(row: Row, rounds: int) -> str:
     times = race(row.contestants, rounds, aside=SHOWN)
     shown = [f"{times.pop(who) * 1e3:.1f}" if who in times else "" for who in SHOWN]
     ours, peer = times.pop(OURS), min(times, key=times.__getitem__)
-    figures = f"{ours * 1e3:.1f}", peer, f"{times[peer] * 1e3:.1f}", f"{times[peer] / ours:.2f}"
-    return f"| {' | '.join([row.name, *figures, str(row.bar), *shown, row.quality])} |"
+    figures = f"{ours * 1e3:.1f}", peer, f"{times[peer] * 1e3:.1f}"
+    ratio = ratio_cell(times[peer] / ours, row.bar)
+    return line(row.name, *figures, ratio, row.bar, *shown, row.quality)
 
 
 def main() -> None:
@@ -223,11 +224,12 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     torch.set_num_threads(arguments.threads)
+    mm.set_num_threads(arguments.threads)
     torch._dynamo.config.recompile_limit = 64  # The contestants share their models' code.
 
-    print(f"### models, {arguments.threads} thread(s), {selection.current()}, {host.name()}\n")
-    print(f"| job | matmill, ms | peer | its ms | ratio | bar | {' | '.join(SHOWN)} | results |")
-    print("| --- | ---: | --- | ---: | ---: | ---: | ---: | ---: | ---: | --- |")
+    print_title("models")
+    shown = [f"{name}:" for name in SHOWN]
+    print(head("job", "matmill, ms:", "peer", "its ms:", "ratio:", "bar:", *shown, "results"))
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.files or Path(temporary)
         setting = Setting(folder, arguments.only, not arguments.no_inductor)

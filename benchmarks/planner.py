@@ -7,7 +7,9 @@ which should come from several targets, and from CPUs of this one's kind.
 import argparse
 import json
 import statistics
+from collections.abc import Iterator
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ import numpy as np
 
 import matmill as mm
 from benchmarks.plans import problem_of, relative_seconds, steered
+from benchmarks.tables import Row, print_figures
 from matmill.api.matmul import matmul_request
 from matmill.cpu.schedule.planner import candidates
 from matmill.cpu.schedule.problem import Problem
@@ -22,7 +25,7 @@ from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.tasks import threads_for
 from matmill.cpu.schedule.work import Work, prices_for
 from matmill.lower.actions import this_machine
-from matmill.targets import host, selection
+from matmill.targets import host
 
 CLOSE, BAR = 1.05, 0.9
 KINDS = (
@@ -141,6 +144,15 @@ def close_share(trials: list[Trial], prices: Work) -> float:
     return statistics.mean(x.seconds[pick] <= CLOSE * min(x.seconds) for x, pick in pairs)
 
 
+def figures(trials: list[Trial]) -> Iterator[Row]:
+    losses = [each.loss for each in trials]
+    close = statistics.mean(loss <= CLOSE for loss in losses)
+    what = f"of {len(trials)} products, those whose plan is within {CLOSE - 1:.0%} of the best"
+    yield what, f"{close:.0%}", f"≥ {BAR:.0%}"
+    yield "the mean loss", f"{statistics.geometric_mean(losses) - 1:.1%}", ""
+    yield "the worst plan's time, over the best one's", f"{max(losses):.2f}", ""
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.planner", description=__doc__)
     for name, default in (("--shapes", 200), ("--rounds", 7), ("--seed", 0), ("--threads", 1)):
@@ -163,11 +175,8 @@ def main() -> None:
     trials = [trial(*operands(rng, values), given.rounds) for _ in range(given.shapes)]
     if given.save:
         given.save.write_text(json.dumps(trials))
-    print(f"### planner, {given.threads} thread(s), {selection.current()}, {host.name()}\n")
-    close = statistics.mean(each.loss <= CLOSE for each in trials)
-    print(f"{sum(len(each.seconds) for each in trials)} plans for {len(trials)} products")
-    print(f"within {CLOSE - 1:.0%} of the best: {close:.0%} (bar {BAR:.0%})")
-    print(f"mean loss: {statistics.geometric_mean(each.loss for each in trials) - 1:.1%}")
+    print_figures("planner", partial(figures, trials))
+    print()
     for each in sorted(trials, key=lambda each: -each.loss)[:10]:
         print(f"{each.loss:.2f} {each.name}")
 

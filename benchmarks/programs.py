@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 import matmill as mm
-from benchmarks.costs import Row, pair, print_table
+from benchmarks.costs import pair
 from benchmarks.floats import random
+from benchmarks.tables import Row, print_figures
 from matmill.jit import compiler
 
 LAYERS, HEADS, WIDTH = 6, 12, 384
@@ -135,4 +136,4 @@ def new_sizes() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    print_table("programs", steps, memory, new_sizes)
+    print_figures("programs", steps, memory, new_sizes)

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,10 +12,10 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 import matmill as mm
-from benchmarks.costs import Row, pair
+from benchmarks.costs import pair
+from benchmarks.tables import Row, print_figures
 from examples.write_gguf import MODEL
 from matmill.api import prepared
-from matmill.targets import host
 from matmill.torch.backend import compile_graph
 
 
@@ -23,8 +24,8 @@ def overheads() -> Iterator[Row]:
     layer = mm.torch.optimize(torch.nn.Linear(64, 64))
     packed, array, bias = layer.packed, x.numpy(), layer.bias.numpy()
     for name, other, bar in [
-        ("`mm.matmul` on arrays", lambda: mm.matmul(array, packed, bias=bias), "5 us"),
-        ("`mm.matmul` on its tensors", lambda: mm.matmul(x, packed, bias=layer.bias), "5 us"),
+        ("`mm.matmul` on arrays", lambda: mm.matmul(array, packed, bias=bias), "≤ 5 us"),
+        ("`mm.matmul` on its tensors", lambda: mm.matmul(x, packed, bias=layer.bias), "≤ 5 us"),
         ("`nn.Linear`", lambda: plain(x), ""),
     ]:
         ours, theirs = pair(lambda: layer(x), other)
@@ -39,7 +40,7 @@ def loading(model: torch.nn.Module) -> Iterator[Row]:
         start = time.perf_counter()
         mm.torch.load(empty, path)
         seconds = time.perf_counter() - start
-        yield f"loading SmolLM2, {path.stat().st_size / 1e6:.0f} MB", f"{seconds:.2f} s", "0.5 s"
+        yield f"loading SmolLM2, {path.stat().st_size / 1e6:.0f} MB", f"{seconds:.2f} s", "≤ 0.5 s"
 
 
 def compiling(model: torch.nn.Module) -> Iterator[Row]:
@@ -59,7 +60,7 @@ def compiling(model: torch.nn.Module) -> Iterator[Row]:
     start = time.perf_counter()
     with mock.patch.object(prepared, "_prepare", timed(prepared._prepare)):
         model.generate(torch.arange(100, 132)[None], max_new_tokens=4, min_new_tokens=4)
-    yield "compiling SmolLM2 for `generate`: our part", f"{sum(seconds):.1f} s", "5 s"
+    yield "compiling SmolLM2 for `generate`: our part", f"{sum(seconds):.1f} s", "≤ 5 s"
     yield "and PyTorch's", f"{time.perf_counter() - start - sum(seconds):.0f} s", ""
 
 
@@ -69,10 +70,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     mm.torch.optimize(model, "q8_0")
-    print(f"### PyTorch's costs, {host.name()}\n\n| what | figure | bar |\n| --- | ---: | ---: |")
-    for rows in (overheads(), loading(model), compiling(model)):
-        for row in rows:
-            print(f"| {' | '.join(row)} |", flush=True)
+    print_figures("PyTorch's costs", overheads, partial(loading, model), partial(compiling, model))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,59 @@
+"""Printing figures as Markdown tables, and reading those again."""
+
+import re
+from collections.abc import Callable, Iterable
+
+import matmill as mm
+from matmill.targets import host, selection
+
+#: What was measured, the figure, and its bar, such as "≤ 3 us" or "≥ 20", if it has one.
+Row = tuple[str, str, str]
+
+
+def machine() -> str:
+    return f"{selection.current()}, {host.name()}"
+
+
+def print_title(title: str) -> None:
+    print(f"\n### {title}, {mm.get_num_threads()} thread(s), {machine()}\n")
+
+
+def line(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def head(*columns: str) -> str:
+    """A column whose name ends in a colon is aligned to the right."""
+    rules = ["---:" if name.endswith(":") else "---" for name in columns]
+    return line(*(name.removesuffix(":") for name in columns)) + "\n" + line(*rules)
+
+
+def marked(text: str, is_miss: bool) -> str:
+    return f"*{text}*" if is_miss else text
+
+
+def ratio_cell(ratio: float, bar: float | None) -> str:
+    return marked(f"{ratio:.2f}", round(ratio, 2) < (bar or 0))
+
+
+def number_in(text: str) -> float:
+    return float(re.search(r"-?[\d.]+", text)[0])
+
+
+def print_figures(title: str, *parts: Callable[[], Iterable[Row]]) -> None:
+    print_title(title)
+    print(head("what", "figure:", "bar:"))
+    for rows in parts:
+        for what, figure, bar in rows():
+            excess = number_in(figure) - number_in(bar) if bar else 0
+            is_miss = excess < 0 if "≥" in bar else excess > 0
+            print(line(what, marked(figure, is_miss), bar), flush=True)
+
+
+def tables_in(text: str) -> list[str]:
+    return [table.strip() for table in re.findall(r"(?:^\|.*\n?)+", text, re.MULTILINE)]
+
+
+def rows_in(table: str) -> list[dict[str, str]]:
+    names, _, *rows = ([x.strip() for x in row[1:-1].split("|")] for row in table.splitlines())
+    return [dict(zip(names, row, strict=True)) for row in rows]
