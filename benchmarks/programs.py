@@ -76,7 +76,7 @@ def steps() -> Iterator[Row]:
     x, fused = random((1, 1)), mm.fuse(products, strict=True)
     few, many = ([np.ones((1, 1), "f4") for _ in range(count)] for count in (100, 1100))
     long, short = pair(lambda: fused(x, many), lambda: fused(x, few))
-    yield "one more step, with an array of its own", f"{(long - short) * 1e3:.2f} us", "0.5 us"
+    yield "one more step, with an array of its own", f"{(long - short) * 1e3:.2f} us", "≤ 0.5 us"
     fused = mm.fuse(chain, strict=True)
     for rows, width in ((2, 8), (4, 16), (8, 32)):
         x, layers = random((rows, width)), [linear(width, width) for _ in range(100)]
@@ -85,7 +85,7 @@ def steps() -> Iterator[Row]:
         yield (
             f"100 layers of ({rows}, {width}, {width}) with views, over undecorated speed",
             f"{plain / ours:.1f}",
-            "4",
+            "≥ 4",
         )
 
 
@@ -111,7 +111,7 @@ def memory() -> Iterator[Row]:
         ("the encoder", encoder, (tokens, *encoder_weights())),
     ]:
         ratio = peak_bytes(mm.fuse(function), *arguments) / peak_bytes(function, *arguments)
-        yield f"peak memory of {name}, over undecorated", f"{ratio:.2f}", "1"
+        yield f"peak memory of {name}, over undecorated", f"{ratio:.2f}", "≤ 1"
 
 
 def new_sizes() -> Iterator[Row]:
@@ -127,11 +127,11 @@ def new_sizes() -> Iterator[Row]:
         if number >= len(lengths) // 2:
             waits.append(times[0] - times[1])
             compiling += compiler.linked_kernels() > kernels
-    yield "a new length for the encoder", f"{statistics.median(waits) * 1e3:.1f} ms", "10 ms"
+    yield "a new length for the encoder", f"{statistics.median(waits) * 1e3:.1f} ms", "≤ 10 ms"
     yield (
         f"of {len(waits)} such lengths, after as many others, those that needed a kernel",
         str(compiling),
-        "0",
+        "≤ 0",
     )
 
 

@@ -1,4 +1,5 @@
 import os
+import random
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,39 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
     database=None,
 )
-settings.load_profile("seeded")
+settings.register_profile("sample", settings.get_profile("seeded"), max_examples=5)
+
+
+def pytest_addoption(parser):
+    about = "few cases, among which are each test and, in each file, each value of a parameter"
+    parser.addoption("--sample", action="store_true", help=about)
+
+
+def pytest_configure(config):
+    settings.load_profile("sample" if config.option.sample else "seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.sample:
+        chosen = sample(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = [item for item in items if item in chosen]
+
+
+def sample(items):
+    """Again and again the case that shows the most that is new, of those that this CPU runs."""
+    others = [target for target in selection.TARGETS if target not in selection.runnable()]
+    unseen, chosen = {}, set()
+    for item in random.Random(0).sample(items, len(items)):
+        values = item.callspec.params if hasattr(item, "callspec") else {}
+        if not any(x is other for x in values.values() for other in others):
+            traits = [item.originalname, *((name, repr(x)) for name, x in values.items())]
+            unseen[item] = {(item.path, trait) for trait in traits}
+    while unseen:
+        chosen.add(best := max(unseen, key=lambda item: len(unseen[item])))
+        seen = unseen[best]
+        unseen = {item: rest for item, traits in unseen.items() if (rest := traits - seen)}
+    return chosen
 
 
 @pytest.fixture

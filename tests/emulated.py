@@ -45,7 +45,7 @@ def results(tensors):
 
 
 if __name__ == "__main__":
-    if selection.current().name == "avx2":
+    if selection.current().name == "avx2" and sys.platform == "linux":
         memory.allowed = mmap.PROT_READ  # Unlike a CPU, qemu 7 faults on a load's masked lanes.
     fuzz.run(seed=0, first=0, count=5 * len(OPERATIONS), operations=OPERATIONS)
     mm.save(sys.argv[2], weights() | results(mm.load(sys.argv[1])))

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.emulated
 ROOT = Path(__file__).parent.parent
 ARM, WINDOWS = ROOT / ".venv" / "aarch64", ROOT / ".venv" / "win64"
 WINE = "/usr/lib/wine/wine64"
+#: Emulating pointer authentication is slow.
+NEWEST_ARM = "max,pauth=off"
 
 
 def under_qemu(arch, cpu):
@@ -31,10 +33,11 @@ def under_qemu(arch, cpu):
     return command, environment
 
 
-def under_wine():
+def under_wine(folder):
+    """Each test has a Windows of its own: a shared server would hold the others' pipes open."""
     require(WINE, WINDOWS / "python.exe")
     return [WINE, WINDOWS / "python.exe"], without_settings() | {
-        "WINEPREFIX": str(WINDOWS / "wine"),
+        "WINEPREFIX": str(folder / "wine"),
         "WINEDEBUG": "-all",
         # No offers to install .NET or a browser, no debugger after a crash, and Python's C library.
         "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=d;ucrtbase=n,b",
@@ -79,7 +82,7 @@ def assert_same_results_and_files(python, folder):
 @pytest.mark.parametrize(
     ("arch", "cpu", "target"),
     [
-        ("aarch64", "max,pauth=off", "neon-i8mm"),
+        ("aarch64", NEWEST_ARM, "neon-i8mm"),
         ("aarch64", "neoverse-n1", "neon-dotprod"),
         ("aarch64", "cortex-a53", "neon"),
         ("x86_64", "Haswell", "avx2"),
@@ -90,12 +93,25 @@ def test_other_cpus_have_the_same_results_and_files(tmp_path, arch, cpu, target)
     assert assert_same_results_and_files(under_qemu(arch, cpu), tmp_path) == target
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "scaled_formats packed_parts integers",
+        "products complex symmetric gates permute",
+        "functions reductions rows attention conv",
+    ],
+)
+def test_arm_passes_the_kernel_tests(names):
+    files = [f"tests/test_{name}.py" for name in names.split()]
+    run(under_qemu("aarch64", NEWEST_ARM), "-m", "pytest", "-q", "--sample", *files)
+
+
 def test_windows_has_the_same_results_and_files(tmp_path):
     runnable = [target.name for target in selection.runnable()]
-    assert assert_same_results_and_files(under_wine(), tmp_path) in runnable
+    assert assert_same_results_and_files(under_wine(tmp_path), tmp_path) in runnable
 
 
-def test_windows_links_kernels_among_gigabytes_of_arrays():
+def test_windows_links_kernels_among_gigabytes_of_arrays(tmp_path):
     code = """
 import numpy as np, matmill as mm
 held = []
@@ -104,9 +120,9 @@ for size, dtype in enumerate(["f4", "f8", "f2", "i4"], start=70):
     x = np.ones((size, size), dtype)
     print(int(mm.fuse(lambda x: np.maximum(x @ x, 3) + 1)(x).min()))
 """
-    assert run(under_wine(), "-c", code).split() == ["71", "72", "73", "74"]
+    assert run(under_wine(tmp_path), "-c", code).split() == ["71", "72", "73", "74"]
 
 
-def test_windows_passes_what_depends_on_the_system():
+def test_windows_passes_what_depends_on_the_system(tmp_path):
     names = "threads process interface numpy_patch files cli arguments limits released".split()
-    run(under_wine(), "-m", "pytest", "-q", *(f"tests/test_{name}.py" for name in names))
+    run(under_wine(tmp_path), "-m", "pytest", "-q", *(f"tests/test_{name}.py" for name in names))
