@@ -1,20 +1,23 @@
 """The cost model: the `Work` that a plan does, and how long that takes on so many threads."""
 
-import itertools
-import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matmill.cpu.kernels.matrix_unit import HEIGHT, WIDTH, abreast
+from matmill.cpu.schedule.arithmetic import (
+    count_dots,
+    count_finish,
+    is_lhs_warm,
+    tiles_share,
+    upper_share,
+)
 from matmill.cpu.schedule.blocking import SHARE, Blocking, distinct_matrices, matrices_in_turn
 from matmill.cpu.schedule.folding import selection_cycles
-from matmill.cpu.schedule.method import Method, decoding_cycles, widening_cycles
+from matmill.cpu.schedule.method import Method
 from matmill.cpu.schedule.problem import Factor, Problem, Product
 from matmill.cpu.schedule.staging import is_turning, staging_cycles
 from matmill.cpu.schedule.work import Work, prices_for
-from matmill.formats.panels import Panels
-from matmill.layout.axes import CACHE_LINE, ceil_div, round_up
+from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
@@ -26,14 +29,10 @@ _LAG = 0.3
 _HIDDEN = 1.0
 #: An instruction of the matrix unit takes at least so many cycles.
 _MATRIX_DOT = 32
-#: Enough sums to keep two pipelines with a latency of four cycles busy.
-_BUSY = 8
 #: Rows of an operand that the hardware can prefetch side by side.
 _STREAMS = 32
 #: Addresses that are a multiple of this apart compete for a set of the L1 cache, and of L2.
 _WAYS = (4 << 10, 64 << 10)
-#: In bytes. With longer steps along k, an operand is better staged even if it is in the cache.
-_SHORT_STEP = 2048
 
 
 class _Side(NamedTuple):
@@ -133,7 +132,7 @@ class Model:
             self.problem.products, self.methods, self.sides, strict=True
         ):
             is_wide = blocks.sideways and columns >= method.tile_columns * method.span
-            passes, panels, chunks = _multiply(
+            passes, panels, chunks = count_dots(
                 work, self.problem, product, method, is_wide, self.target
             )
             walks = passes * counts[1] if blocks.sideways else panels * counts[0]
@@ -168,10 +167,10 @@ class Model:
         """Arithmetic is saved tile by tile, and all else only block by block."""
         multiplying = Work()
         (product,), (method,) = self.problem.products, self.methods
-        _multiply(multiplying, self.problem, product, method, True, self.target)
+        count_dots(multiplying, self.problem, product, method, True, self.target)
         arithmetic = multiplying.cycles(self.prices)
         of_tiles = tiles_share(self.problem, method)
-        return arithmetic * of_tiles + (square - arithmetic) * _upper_share(self.n, *blocks[:2])
+        return arithmetic * of_tiles + (square - arithmetic) * upper_share(self.n, *blocks[:2])
 
     def _segments(self, blocks: Blocking) -> int:
         return ceil_div(self.sides[0][0].depth, self.methods[0].segment) if blocks.split else 1
@@ -286,7 +285,7 @@ class Model:
         near[stays] = staying * _missed(kept[0] + room(passes, tile[passes], 0), l1)
         near[passes] = passing * _missed(kept[0] + moving[0], l1)
         is_strided = [not (x.staging or x.along_k) and x.stride > 4 * CACHE_LINE for x in sides]
-        is_strided[0] &= not _is_lhs_warm(self.problem, method)
+        is_strided[0] &= not is_lhs_warm(self.problem, method)
         work.near_lhs += near[0]
         work.near_rhs += near[1]
         work.near_strided += sum(map(operator.mul, near, is_strided))
@@ -311,115 +310,12 @@ class Model:
             is_rounded = problem.outputs[0].element != method.dot.accumulator
             work.finishing += is_rounded * elements * 4 / self.target.vector_bytes
             return
-        _evaluate(work, problem, method, self.turned, counts[not self.turned], self.target)
+        count_finish(work, problem, method, self.turned, counts[not self.turned], self.target)
         if problem.fold and problem.fold.kind == "best":
             length = self.m * self.n // lines
             work.finishing += self.matrices * lines * selection_cycles(problem.fold.size, length)
         if blocks.split:
             work.far_staged += 2 * self._segments(blocks) * elements * method.dot.accumulator.size
-
-
-def least_work(
-    problem: Problem, methods: Sequence[Method], turned: bool, direct: bool, target: Target
-) -> Work:
-    """What these methods do with any blocks. It is quicker to count than a `Model`'s."""
-    work = Work(items=1, calls=2)
-    for product, method in zip(problem.products, methods, strict=True):
-        _multiply(work, problem, product, method, True, target)
-        for stage, lines in zip(method.stages, problem.shape[-2:], strict=True):
-            if is_turning(stage):
-                work.turning += staging_cycles(stage, lines, product.depth)
-            elif stage:
-                work.copying += staging_cycles(stage, lines, product.depth)
-    if not direct:
-        _evaluate(work, problem, methods[0], turned, 1, target)
-    return work
-
-
-def tiles_share(problem: Problem, method: Method) -> float:
-    """How much of the result is computed."""
-    if not problem.is_triangle:
-        return 1
-    return _upper_share(problem.columns, method.tile_rows, method.tile_columns)
-
-
-def _upper_share(length: int, rows: int, columns: int) -> float:
-    """The share of a square that lies in pieces of this size which reach its upper triangle."""
-    ends = [*range(columns, length, columns), length]
-    pairs = itertools.pairwise([0, *ends])
-    return sum((b - a) * min(round_up(b, rows), length) for a, b in pairs) / length**2
-
-
-def _multiply(
-    work: Work, problem: Problem, product: Product, method: Method, is_wide: bool, target: Target
-) -> tuple[int, int, int]:
-    """Count the dot kernel's instructions, and give the tiles down, across and along k."""
-    m, n, matrices, dot = problem.rows, problem.columns, problem.matrices, method.dot
-    depth, lanes = max(product.depth, 1), target.lanes(dot.accumulator)
-    passes, chunks = ceil_div(m, method.tile_rows), ceil_div(depth, method.chunk)
-    panels = ceil_div(n, method.tile_columns * (method.span if is_wide else 1))
-    work.tiles += matrices * passes * panels * chunks
-    if method.on_matrix_unit:
-        _multiply_matrices(work, problem, product, method, ceil_div(n, lanes))
-        return passes, panels, chunks
-    if method.inner:
-        vectors, steps = n, chunks * ceil_div(min(method.chunk, depth), lanes * dot.depth)
-        work.joins += matrices * m * n * chunks
-    else:
-        vectors, steps = ceil_div(n, lanes), ceil_div(depth, dot.depth)
-        work.sums += matrices * m * vectors * chunks
-        if n % lanes and not target.isa.masks_stores:
-            work.edges += matrices * m * chunks
-
-    steps *= matrices
-    lhs_loads, rhs_loads = steps * m * panels * dot.lhs_parts, steps * vectors * passes
-    arithmetic = steps * vectors * m * dot.cycles + rhs_loads * decoding_cycles(method)
-    widening = rhs_loads * widening_cycles(method.rhs, dot.rhs, target)
-    if method.inner and not method.stage_lhs:
-        widening += lhs_loads * widening_cycles(Panels(product.lhs.element, 1), dot.lhs, target)
-    busiest = max(arithmetic, lhs_loads + rhs_loads, steps * _BUSY * passes * panels)
-    work.dots += busiest
-    work.widening += max(arithmetic + widening - busiest, 0)
-    work.loads += lhs_loads + rhs_loads
-    straddling = target.vector_bytes / CACHE_LINE
-    if not (method.stage_rhs or product.rhs.layout):
-        work.loose_loads += rhs_loads * straddling * min(method.rhs.element.size / dot.rhs.size, 1)
-    if method.inner and not method.stage_lhs:
-        work.loose_loads += lhs_loads * straddling
-    elif not method.stage_lhs and abs(product.lhs.depth_stride) > product.lhs.element.size:
-        work.spaced_loads += 0 if _is_lhs_warm(problem, method) else lhs_loads
-    return passes, panels, chunks
-
-
-def _is_lhs_warm(problem: Problem, method: Method) -> bool:
-    """Whether it is a triangle's, in short steps, and so is still near from staging rhs."""
-    step = abs(problem.products[0].lhs.depth_stride)
-    return problem.is_triangle and method.stage_rhs is not None and step <= _SHORT_STEP
-
-
-def _multiply_matrices(
-    work: Work, problem: Problem, product: Product, method: Method, vectors: int
-) -> None:
-    """The same for the matrix unit."""
-    m, matrices, size = problem.rows, problem.matrices, product.depth * method.dot.lhs.size
-    steps, passes = matrices * ceil_div(size, WIDTH), ceil_div(m, method.tile_rows)
-    parts = ceil_div(vectors, abreast(method.tile_rows))
-    work.matrix_dots += steps * ceil_div(m, HEIGHT) * vectors
-    work.matrix_loads += steps * (HEIGHT * vectors * passes + m * parts)
-    work.loose_rows += steps * m * parts * (not method.stage_lhs)
-    work.rests += matrices * passes * parts * (size % WIDTH > 0)
-    work.sums += matrices * m * vectors * ceil_div(product.depth, method.chunk)
-
-
-def _evaluate(
-    work: Work, problem: Problem, method: Method, turned: bool, pieces: int, target: Target
-) -> None:
-    """Count the finish's instructions, if each of its rows comes in so many pieces."""
-    rows = problem.matrices * (problem.columns if turned else problem.rows) * pieces
-    vectors = rows + math.prod(problem.shape) * 4 / target.vector_bytes
-    work.finished_rows += rows
-    work.finishing += vectors * (problem.expression.cost + 2)
-    work.turning += vectors * 8 * (turned and not method.inner)
 
 
 def _missed(footprint: float, cache: int) -> float:

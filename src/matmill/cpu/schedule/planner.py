@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from matmill.cpu.schedule.arithmetic import least_work, tiles_share
 from matmill.cpu.schedule.blocking import (
     LONGEST_ITEM,
     Blocking,
@@ -11,7 +12,7 @@ from matmill.cpu.schedule.blocking import (
     distinct_matrices,
     elementwise_blocks,
 )
-from matmill.cpu.schedule.cost import Model, least_work, tiles_share
+from matmill.cpu.schedule.cost import Model
 from matmill.cpu.schedule.folding import fold_blocks, selection_cycles
 from matmill.cpu.schedule.method import Method, methods_for
 from matmill.cpu.schedule.problem import Problem, Product, View
