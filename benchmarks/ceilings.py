@@ -14,7 +14,6 @@ from matmill.cpu.kernels import matrix_unit
 from matmill.cpu.runtime.memory import aligned_bytes
 from matmill.jit.compiler import address_of
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import i8, i16, i64, pointer, u32
 from matmill.jit.values import Value
 from matmill.targets import selection, x86
@@ -32,10 +31,6 @@ class Loop(NamedTuple):
     dot: Dot | None
     #: This file is not among those that key the disk cache.
     source: str = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

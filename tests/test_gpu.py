@@ -44,7 +44,7 @@ class OnCpu(NamedTuple):
     kernel: Kernel
     #: Keys the disk cache, which does not know of the GPU's generators.
     ptx: str
-    isa = Isa(HOST_ARCH)
+    target = Isa(HOST_ARCH)
     signature = Signature((pointer, pointer))
 
     def generate(self, fn):

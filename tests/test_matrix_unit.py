@@ -66,7 +66,7 @@ def test_nothing_after_the_last_k_is_read():
 
 class Instruction(NamedTuple):
     name: str
-    isa = AMX.isa
+    target = AMX
     signature = Signature((pointer,))
 
     def generate(self, fn):

@@ -58,7 +58,7 @@ class PtxKernel(NamedTuple):
     kernel: Kernel
 
     @property
-    def isa(self) -> Isa:
+    def target(self) -> Isa:
         return nvptx.ISA
 
     @property

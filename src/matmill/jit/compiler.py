@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from matmill.jit import disk_cache
 from matmill.jit.function import SYMBOL, Function, Signature
-from matmill.jit.isa import Isa
+from matmill.jit.isa import HasIsa, Isa
 from matmill.jit.values import Value
 
 HOST_ARCH: str = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
@@ -25,7 +25,7 @@ class Kernel(Protocol):
     """A hashable description of one function, whose `repr` says all that shapes its code."""
 
     @property
-    def isa(self) -> Isa: ...
+    def target(self) -> HasIsa: ...
 
     @property
     def signature(self) -> Signature: ...
@@ -53,7 +53,8 @@ def address_of(kernel: Kernel) -> int:
         return address
     with _lock:
         if identity not in _addresses:
-            key = repr((kernel, kernel.isa, llvm.llvm_version_info, llvm.get_process_triple()))
+            back_end = kernel.target.isa, llvm.llvm_version_info, llvm.get_process_triple()
+            key = repr((kernel, *back_end))
             code = disk_cache.read(key)
             if code is None:
                 code = object_code(kernel)
@@ -80,18 +81,18 @@ def linked_kernels() -> int:
 def object_code(kernel: Kernel) -> bytes:
     """The kernel as an object file. Its architecture need not be the host's."""
     with _lock:
-        return bytes(_machine(kernel.isa).emit_object(_optimized(kernel)))
+        return bytes(_machine(kernel.target.isa).emit_object(_optimized(kernel)))
 
 
 def assembly(kernel: Kernel) -> str:
     with _lock:
-        return str(_machine(kernel.isa).emit_assembly(_optimized(kernel)))
+        return str(_machine(kernel.target.isa).emit_assembly(_optimized(kernel)))
 
 
 def _optimized(kernel: Kernel) -> Any:
-    fn = Function(kernel.isa, kernel.signature)
+    fn = Function(kernel.target.isa, kernel.signature)
     fn.leave(kernel.generate(fn))
-    machine = _machine(kernel.isa)
+    machine = _machine(kernel.target.isa)
     module = llvm.parse_assembly(str(fn.module))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()  # The back end would abort the process on what this reports.

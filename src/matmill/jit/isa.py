@@ -1,6 +1,6 @@
 """What the code generator may assume of the processor."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 
 class Isa(NamedTuple):
@@ -12,6 +12,11 @@ class Isa(NamedTuple):
 
     arch: str
     features: tuple[str, ...] = ()
+
+    @property
+    def isa(self) -> "Isa":
+        """Code that needs no more of a target than this takes an `Isa` for one."""
+        return self
 
     @property
     def has_fma(self) -> bool:
@@ -45,3 +50,10 @@ class Isa(NamedTuple):
     def masks_stores(self) -> bool:
         # AVX2 has a masked store too, but AMD runs it as some 40 micro-operations.
         return "avx512bw" in self.features
+
+
+class HasIsa(Protocol):
+    """What the compiler needs of a target."""
+
+    @property
+    def isa(self) -> Isa: ...

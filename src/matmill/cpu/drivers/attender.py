@@ -13,7 +13,6 @@ from matmill.cpu.drivers.item import Item
 from matmill.cpu.kernels.tile import DOT, Rows
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type, boolean, i64, u8
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count, sweep
@@ -29,10 +28,6 @@ class Attender(NamedTuple):
     out: Strided
     #: Whether it only joins the parts that an earlier job has left.
     joins: bool = False
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

@@ -10,7 +10,6 @@ from matmill.cpu.drivers.winograd import Tiles
 from matmill.cpu.kernels.patches import PatchCall
 from matmill.cpu.kernels.tile import DOT
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type, boolean
 from matmill.jit.values import Value
 from matmill.targets.target import Target
@@ -20,10 +19,6 @@ class Convolver(NamedTuple):
     target: Target
     #: The type of the sums, if they come from Winograd's method.
     winograd: Type | None = None
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

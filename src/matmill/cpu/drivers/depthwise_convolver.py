@@ -11,7 +11,6 @@ from matmill.cpu.abi.job import WORK
 from matmill.cpu.drivers.box import Box, dotted, each_box, is_within, nested_loops
 from matmill.cpu.kernels.tile import Tile
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
 from matmill.jit.types import Type, boolean, pointer
 from matmill.jit.values import Value
@@ -34,10 +33,6 @@ class DepthwiseConvolver(NamedTuple):
     taps: int
     #: From one pixel's first tap to the next one's, in taps. With one tap to a strip it is 1.
     stride: int
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

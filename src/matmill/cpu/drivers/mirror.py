@@ -7,7 +7,6 @@ from matmill.cpu.drivers.item import Item
 from matmill.formats.strided import Strided
 from matmill.jit.complex_lanes import conjugated
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
 from matmill.jit.types import f32
 from matmill.jit.values import Value
@@ -33,10 +32,6 @@ class Mirror(NamedTuple):
     access: Strided
     by_rows: bool
     conjugates: bool
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

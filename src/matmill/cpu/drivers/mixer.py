@@ -12,7 +12,6 @@ from matmill.cpu.abi.job import WORK, Integer
 from matmill.cpu.drivers.item import Item
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.values import Value
 from matmill.targets.target import Dot, Target
@@ -54,10 +53,6 @@ class Mixer(NamedTuple):
     #: From the source's vectors to one for each column, and from one for each row to those stored.
     gathers: Picks
     scatters: Picks
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

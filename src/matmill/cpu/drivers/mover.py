@@ -10,7 +10,6 @@ from matmill.cpu.abi.job import WORK, Integer
 from matmill.cpu.drivers.item import Item
 from matmill.jit.atomics import finish_streaming
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
 from matmill.jit.types import Type, f32, u8, u32
 from matmill.jit.values import Operand, Value
@@ -70,10 +69,6 @@ class Mover(NamedTuple):
     #: Squares that one vector spans, and whether they lie down a column, or else along a row.
     squares: int = 1
     tall: bool = False
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

@@ -35,7 +35,7 @@ _ForPiece = Callable[[Value, Value], Value]
 
 
 class Multiplier(NamedTuple):
-    isa: Isa
+    target: Isa
     #: Whether a call of the dot kernel goes along a row of tiles, or else down a panel.
     sideways: bool
     #: Whether blocks and tiles that lie wholly below the diagonal are left out.

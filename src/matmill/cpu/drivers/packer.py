@@ -25,7 +25,7 @@ class Packing(Record):
 
 
 class Packer(NamedTuple):
-    isa: Isa
+    target: Isa
 
     @property
     def signature(self) -> Signature:

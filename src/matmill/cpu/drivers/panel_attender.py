@@ -18,7 +18,6 @@ from matmill.cpu.kernels.lane_weighing import Lane, LaneWeighing
 from matmill.cpu.kernels.tile import DOT
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.records import WORD
 from matmill.jit.types import Type, i32
 from matmill.jit.values import Value
@@ -31,10 +30,6 @@ class PanelAttender(NamedTuple):
     q: Strided
     mask: Strided | None
     out: Strided
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

@@ -41,7 +41,7 @@ class Picking(Record):
 class Checker(NamedTuple):
     """Copies int64 indices, counted from the start. Nobody can change the copy while it is used."""
 
-    isa: Isa
+    target: Isa
     #: Whether a negative index counts from the end.
     wraps: bool
 
@@ -75,10 +75,6 @@ class Picker(NamedTuple):
     #: Whether the items of an entry are adjacent on both sides.
     dense: bool
     into_table: bool
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:
@@ -120,7 +116,7 @@ class Picker(NamedTuple):
 class ChannelPicker(NamedTuple):
     """Has a stage kernel write the line of a packed matrix that each checked index names."""
 
-    isa: Isa
+    target: Isa
 
     @property
     def signature(self) -> Signature:

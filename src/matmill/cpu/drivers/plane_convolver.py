@@ -12,7 +12,6 @@ from matmill.cpu.drivers.box import Box, clear, dotted, each_box
 from matmill.cpu.kernels.tile import Tile
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, sweep
@@ -38,10 +37,6 @@ class PlaneConvolver(NamedTuple):
     vectors: int
     #: Whether a chunk goes on from the sums of the one before, and else is added to them.
     resumes: bool
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

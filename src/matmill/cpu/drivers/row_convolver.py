@@ -9,7 +9,6 @@ from typing import NamedTuple
 from matmill.cpu.abi.job import WORK
 from matmill.cpu.drivers.box import Box, dotted, each_box, is_within, nested_loops
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type, i32, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import load_masked
@@ -26,10 +25,6 @@ class RowConvolver(NamedTuple):
     #: Down and across. The stride across is 1 or 2, and there is no dilation.
     taps: tuple[int, int]
     strides: tuple[int, int]
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

@@ -8,7 +8,6 @@ from matmill.cpu.kernels.tile import DOT, DotCall, Tile, each_tile
 from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Group
 from matmill.formats.lanes import Lanes
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type, f32, i8, i16, i32, u32
 from matmill.jit.values import Operand, Value
 from matmill.layout.axes import CACHE_LINE, ceil_div
@@ -50,10 +49,6 @@ class BlockDot(NamedTuple):
     whole: bool
     #: The cache into which it prefetches. Zero: none.
     level: int = 0
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

@@ -9,7 +9,6 @@ from matmill.cpu.abi.window import STAGE, Window
 from matmill.formats.blocks import WIDTH, moved_bits
 from matmill.formats.interchange import SHORTEST_BLOCK, Bits, Interchange, Source
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type, u8, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import concatenate, first_lanes, transpose
@@ -25,10 +24,6 @@ class Import(NamedTuple):
 
     target: Target
     source: Interchange
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

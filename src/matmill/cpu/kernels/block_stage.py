@@ -10,7 +10,6 @@ from matmill.formats.lanes import Lanes
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import f32, i8, i16, i32, u8, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, halved, sweep
@@ -27,10 +26,6 @@ class QuantizeGroups(NamedTuple):
     target: Target
     source: Strided
     destination: CodedRows
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:
@@ -100,10 +95,6 @@ class Expand(NamedTuple):
     destination: Panels
 
     @property
-    def isa(self) -> Isa:
-        return self.target.isa
-
-    @property
     def signature(self) -> Signature:
         return STAGE
 
@@ -154,10 +145,6 @@ class Decode(NamedTuple):
     @property
     def destination(self) -> Blocks:
         return self.source._replace(in_bytes=True)
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

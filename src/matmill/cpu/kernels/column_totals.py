@@ -8,7 +8,6 @@ from matmill.expr.expression import Expression
 from matmill.expr.folds import join, neutral
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import f32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, sweep_abreast
@@ -26,10 +25,6 @@ class ColumnTotals(NamedTuple):
     expression: Expression
     inputs: tuple[Strided, ...]
     outputs: tuple[Strided, ...]
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

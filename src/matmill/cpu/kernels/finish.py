@@ -6,7 +6,6 @@ from matmill.cpu.kernels.block import FINISH, Block, Row
 from matmill.expr.expression import Expression
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import f32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, sweep_abreast
@@ -25,10 +24,6 @@ class Finish(NamedTuple):
     expression: Expression
     inputs: tuple[Strided, ...]
     outputs: tuple[Strided, ...]
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

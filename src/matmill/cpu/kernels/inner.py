@@ -7,7 +7,6 @@ from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, if_pre
 from matmill.formats.elements import flipped
 from matmill.jit.complex_lanes import duplicated
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, join_lanes, load_vector, store_vector, sweep
@@ -26,10 +25,6 @@ class InnerDot(NamedTuple):
     #: Whether each side's bytes are moved by 128, to the other signedness.
     flips_lhs: bool = False
     flips_rhs: bool = False
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

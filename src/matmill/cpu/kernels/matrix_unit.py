@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile
 from matmill.jit.function import Function, Signature, Variable
-from matmill.jit.isa import Isa
 from matmill.jit.types import i8, i64, u8
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import load_vector
@@ -40,10 +39,6 @@ class MatrixDot(NamedTuple):
     whole: bool
     #: Cache lines to prefetch for each register of rhs that is loaded.
     prefetches: int = 0
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

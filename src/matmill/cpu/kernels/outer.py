@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, warm
 from matmill.formats.panels import Panels
 from matmill.jit.function import Function, Signature, Variable
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count
@@ -57,10 +56,6 @@ class OuterDot(NamedTuple):
     halvings: int = 0
 
     @property
-    def isa(self) -> Isa:
-        return self.target.isa
-
-    @property
     def signature(self) -> Signature:
         return DOT
 
@@ -75,7 +70,7 @@ class OuterDot(NamedTuple):
     @property
     def _is_short_of_addresses(self) -> bool:
         """Then LLVM would free their registers by loading a whole turn first, and spill that."""
-        return self.isa.arch == "x86_64" and self.rows >= _TALL and self.prefetches > 0
+        return self.target.isa.arch == "x86_64" and self.rows >= _TALL and self.prefetches > 0
 
     @property
     def turn(self) -> int:

@@ -13,12 +13,11 @@ from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.kernels.survey import magnitude, scale_for
 from matmill.cpu.kernels.tile import DOT, Tile
 from matmill.jit.function import Function, Signature, Variable
-from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
 from matmill.jit.types import Type, f32, i8, i32, pointer, u8, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, load_vector, sweep
-from matmill.targets.target import Dot
+from matmill.targets.target import Dot, Target
 
 #: What makes signed weights unsigned, for the dots that want them so.
 _WEIGHT_OFFSET = 128
@@ -58,8 +57,8 @@ class PatchDot(NamedTuple):
     quantized: bool = False
 
     @property
-    def isa(self) -> Isa:
-        return self.outer.isa
+    def target(self) -> Target:
+        return self.outer.target
 
     @property
     def signature(self) -> Signature:
@@ -126,8 +125,8 @@ class QuantizePixels(NamedTuple):
     element: Type
 
     @property
-    def isa(self) -> Isa:
-        return self.rows.isa
+    def target(self) -> Target:
+        return self.rows.target
 
     @property
     def signature(self) -> Signature:

@@ -11,7 +11,6 @@ from matmill.expr.folds import join, neutral
 from matmill.expr.passes import MOST_KEPT, Pass, cheapened, constant_in_rows, passes
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature, Variable
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type, boolean, c128, f32, i32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, first_lanes, halved, join_lanes, sweep, sweep_abreast
@@ -42,10 +41,6 @@ class RowTotals(NamedTuple):
     expression: Expression
     inputs: tuple[Strided, ...]
     outputs: tuple[Strided, ...]
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

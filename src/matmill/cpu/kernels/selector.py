@@ -13,7 +13,6 @@ from matmill.expr.expression import Expression
 from matmill.expr.folds import BEST_INDEX, Ranking, neutral
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record
 from matmill.jit.types import Type, boolean, f32, i32, i64, u32
 from matmill.jit.values import Value
@@ -43,10 +42,6 @@ class Selector(NamedTuple):
     ranking: Ranking
     #: Whether just one is wanted.
     single: bool
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

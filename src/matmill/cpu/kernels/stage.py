@@ -9,7 +9,6 @@ from matmill.formats.elements import flipped
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type, boolean, f32
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import (
@@ -50,10 +49,6 @@ class Stage(NamedTuple):
     interleaved: int = 0
     #: Prefetch `step_stride` beyond each square that goes to rows, which have no other use for it.
     looks_ahead: bool = False
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

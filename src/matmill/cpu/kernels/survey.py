@@ -6,7 +6,6 @@ from matmill.cpu.abi.window import STAGE, Window
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type, f32, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, load_vector, store_vector, sweep
@@ -33,10 +32,6 @@ class Survey(NamedTuple):
     result: Type
     #: A factor for sums.
     times: int = 1
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

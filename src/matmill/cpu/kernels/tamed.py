@@ -13,11 +13,11 @@ from matmill.cpu.kernels.outer import OuterDot
 from matmill.cpu.kernels.stage import Stage
 from matmill.cpu.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, warm
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.types import Type, boolean, i8, i16, i32, i64, u16, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count
 from matmill.layout.axes import CACHE_LINE, round_up
+from matmill.targets.target import Target
 
 #: Activations in one step of the dot.
 _STEP = 4
@@ -56,8 +56,8 @@ class Tame(NamedTuple):
     destination: TamedRows = TamedRows()
 
     @property
-    def isa(self) -> Isa:
-        return self.rows.isa
+    def target(self) -> Target:
+        return self.rows.target
 
     @property
     def signature(self) -> Signature:
@@ -98,8 +98,8 @@ class TamedDot(NamedTuple):
     outer: OuterDot
 
     @property
-    def isa(self) -> Isa:
-        return self.outer.isa
+    def target(self) -> Target:
+        return self.outer.target
 
     @property
     def signature(self) -> Signature:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from matmill.cpu.kernels.tile import DOT
 from matmill.formats.winograd import PAIRS, TILES, divisors, points_for
 from matmill.jit.function import Function, Signature
-from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import Type, pointer
 from matmill.jit.values import Value
@@ -42,10 +41,6 @@ class ToPoints(NamedTuple):
     tile: tuple[int, int]
 
     @property
-    def isa(self) -> Isa:
-        return self.target.isa
-
-    @property
     def signature(self) -> Signature:
         return DOT
 
@@ -76,10 +71,6 @@ class FromPoints(NamedTuple):
     target: Target
     type: Type
     tile: tuple[int, int]
-
-    @property
-    def isa(self) -> Isa:
-        return self.target.isa
 
     @property
     def signature(self) -> Signature:

@@ -69,7 +69,7 @@ class Pool(Record):
 
 
 class Executor(NamedTuple):
-    isa: Isa
+    target: Isa
     objects: Objects
 
     @property
@@ -89,7 +89,7 @@ class Executor(NamedTuple):
 class BlasGuest(NamedTuple):
     """help(pool)"""
 
-    isa: Isa
+    target: Isa
 
     @property
     def signature(self) -> Signature:

@@ -47,7 +47,7 @@ class Fingerprint(NamedTuple):
     and each `Wrapper`'s key.
     """
 
-    isa: Isa
+    target: Isa
     objects: Objects
 
     @property

@@ -38,7 +38,7 @@ class Overlaps(NamedTuple):
     It gives a byte for each object, as `layout.overlap` defines them, or no bytes if all are zero.
     """
 
-    isa: Isa
+    target: Isa
     objects: Objects
 
     @property

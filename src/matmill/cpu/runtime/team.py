@@ -157,7 +157,7 @@ def count_of(tasks: Value) -> Value:
 class Worker(NamedTuple):
     """serve(team, seat number, scratch, PyThread_acquire_lock), which never returns."""
 
-    isa: Isa
+    target: Isa
 
     @property
     def signature(self) -> Signature:
@@ -195,7 +195,7 @@ class Worker(NamedTuple):
 class Guest(NamedTuple):
     """help(team), for another library's threads. Any that are not wanted leave."""
 
-    isa: Isa
+    target: Isa
 
     @property
     def signature(self) -> Signature:

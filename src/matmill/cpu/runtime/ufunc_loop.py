@@ -45,7 +45,7 @@ class Detour(Record):
 class UfuncLoop(NamedTuple):
     """Before NumPy gets it, it is called with no addresses, and with a `Detour` as its data."""
 
-    isa: Isa
+    target: Isa
     #: NumPy's code for the type. It only gives each type code and memory of its own.
     char: str
 
