@@ -29,6 +29,7 @@ def under_qemu(arch, cpu):
     if arch == "aarch64":
         command[-1:] = ["-L", "/usr/aarch64-linux-gnu", ARM / "bin" / "python"]
         environment["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT / "src", ARM / "wheels")))
+        environment["OPENBLAS_CORETYPE"] = "ARMV8"  # With qemu 7's SME, NumPy's sums are wrong.
     require(command[0], command[-1])
     return command, environment
 

@@ -133,4 +133,12 @@ def test_a_covariance_under_fuse(rng):
     x = random(rng, (200, 90), "f8")
     assert_alike(strictly(covariance)(x), np.cov(x.T) + x[0], 1e-12)
     assert is_halved(strictly(covariance), x)
+
+
+@pytest.mark.parametrize("shape", [(200, 90), (4096, 33), (40, 1024), (1024, 1024)], ids=str)
+@pytest.mark.parametrize("dtype", ["f2", "f8", "c8"])
+def test_einsum_hides_no_symmetry_behind_a_copy(vector_target, shape, dtype):
+    x = np.zeros(shape, dtype)
     assert is_halved(mm.einsum, "ki,kj->ij", x, x)
+    assert is_halved(mm.einsum, "ik,jk->ji", x, x)
+    assert is_halved(strictly(lambda x: np.einsum("ki,kj->ij", x.conj(), x)), x)

@@ -21,7 +21,7 @@ from matmill.graph.orders import following_strides
 from matmill.graph.packed_parts import line_numbers
 from matmill.graph.product_types import as_zero_point, check_kind, has_kernels, result_dtype
 from matmill.graph.stores import check_writeable, store
-from matmill.graph.views import check_plain, transposed
+from matmill.graph.views import check_plain
 from matmill.layout.axes import Gather, Shape, Strides, broadcast_shapes
 
 _MOST_REMEMBERED = 1024
@@ -133,12 +133,19 @@ def _part_by_part(
 def _is_symmetric(graph: Graph, inputs: tuple[Tensor, ...], options: ProductOptions) -> bool:
     """Whether it is a large matrix times its own transpose, with or without conjugation."""
     a, b, *extras = inputs
-    if extras or a.header or b.header or a.ndim < 2 or min(a.shape[-2:]) < _WORTH_MIRRORING:
+    if extras or a.header or b.header or a.dtype != b.dtype:
         return False
-    axes = tuple(range(b.ndim))
-    a, b = current(a), transposed(current(b), (*axes[:-2], *reversed(axes[-2:])))
-    is_alike = (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
-    return is_alike and options.gathers[0] == options.gathers[1] and graph.start_together(a, b)
+    layouts = (a.shape, a.strides), (b.shape, b.strides)
+    return are_mirrored(*layouts, options) and graph.start_together(current(a), current(b))
+
+
+def are_mirrored(
+    a: tuple[Shape, Strides], b: tuple[Shape, Strides], options: ProductOptions
+) -> bool:
+    """Whether factors that lie so would make a large symmetric product, if they began together."""
+    is_large = len(a[0]) >= 2 and min(a[0][-2:]) >= _WORTH_MIRRORING
+    turned = tuple((*x[:-2], *reversed(x[-2:])) for x in b)
+    return is_large and a == turned and options.gathers[0] == options.gathers[1]
 
 
 def _is_wide_outer(inputs: tuple[Tensor, ...], dtype: DType, options: ProductOptions) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from matmill.cpu.drivers.mixer import LONGEST
@@ -10,7 +10,7 @@ from matmill.cpu.schedule.mixing import FEWEST_ELEMENTS, Mixing
 from matmill.cpu.schedule.product import Plan
 from matmill.cpu.schedule.report import AnyPlan
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
-from matmill.graph.products import Frame, ProductOptions
+from matmill.graph.products import Frame, ProductOptions, are_mirrored
 from matmill.layout.axes import Axis, Gather, compact_strides, merge_axes
 from matmill.lower.actions import Machine
 from matmill.lower.factors import Spec
@@ -63,6 +63,7 @@ class Arrangement:
         equation: Equation,
         lengths: dict[int, int],
         operands: Sequence[Spec],
+        twins: Container[tuple[int, int]],
         path: list[tuple[int, ...]],
         dtype: DType,
         out: Spec | None,
@@ -70,6 +71,7 @@ class Arrangement:
     ) -> None:
         self.lengths, self.dtype, self.machine = lengths, dtype, machine
         self.steps: list[Pairing] = []
+        self._twins = twins
         self._one, self.result = len(operands), len(operands) + 1
         self._temporaries = itertools.count(self.result + 1)
         self._output = tuple(label for label in equation.output if lengths[label] > 1)
@@ -119,7 +121,9 @@ class Arrangement:
         turned = self._compact(-1, dtype, (*batch, *columns, *rows))
         layouts = final, natural, turned if rows and columns else None
         choice = a, b, labels, [layout for layout in layouts if layout]
-        pairing, new_a, new_b, result = self._as_gate(*choice) or self._cheapest(*choice)
+        pairing, new_a, new_b, result = (
+            self._as_gate(*choice) or self._as_triangle(*choice) or self._cheapest(*choice)
+        )
         a, b = (
             old if new is old else self._itemwise(self._new(new), old)
             for old, new in ((a, new_a), (b, new_b))
@@ -142,6 +146,19 @@ class Arrangement:
             pairing = pairing._replace(is_gate=any(pairing.options.gathers))
             if isinstance(self._plan(pairing), Mixing):
                 return pairing, a, b, result
+        return None
+
+    def _as_triangle(
+        self, a: Labelled, b: Labelled, labels: tuple[Labels, ...], layouts: list[Labelled]
+    ) -> tuple[Pairing, Labelled, Labelled, Labelled] | None:
+        """If it is a matrix times its own transpose, which a copy of either would hide."""
+        if (min(a.number, b.number), max(a.number, b.number)) not in self._twins:
+            return None
+        for result in layouts:
+            for pairing in self._products((a, b, result), labels):
+                lhs, rhs, _ = pairing.specs
+                if are_mirrored(lhs[:2], rhs[:2], pairing.options):
+                    return pairing, a, b, result
         return None
 
     def _cheapest(

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, reduce
+from itertools import pairwise
 
 import numpy as np
 
 from matmill.formats.elements import BFLOAT16, DType, has_element, is_factor
 from matmill.graph import elementwise, stores
-from matmill.graph.nodes import Graph, Tensor, Unsupported
+from matmill.graph.complex_numbers import unconjugated
+from matmill.graph.nodes import Graph, Tensor, Unsupported, current
 from matmill.graph.product_types import check_kind
 from matmill.graph.products import product
 from matmill.layout.axes import Shape, Strides, dense_strides
@@ -63,7 +65,9 @@ def contract(
                 shape, layout(shape, dtype.itemsize) or dense_strides(shape, dtype.itemsize), dtype
             )
         specs = tuple(Spec(*x[1:4]) for x in operands)
-        plan = _arrange(equation, specs, dtype, optimize, wanted, this_machine())
+        plan = _arrange(
+            equation, specs, _twins(graph, operands), dtype, optimize, wanted, this_machine()
+        )
         memory: dict[int, Tensor] = dict(enumerate([*operands, graph.literal(np.ones((), dtype))]))
         if direct:
             memory[plan.result] = direct
@@ -84,14 +88,24 @@ def contract(
 def _arrange(
     equation: Equation,
     operands: tuple[Spec, ...],
+    twins: frozenset[tuple[int, int]],
     dtype: DType,
     optimize: Hashable,
     out: Spec | None,
     machine: Machine,
 ) -> Arrangement:
     lengths = equation.lengths([x.shape for x in operands])
-    return Arrangement(
-        equation, lengths, operands, choose_path(equation, lengths, optimize), dtype, out, machine
+    path = choose_path(equation, lengths, optimize)
+    return Arrangement(equation, lengths, operands, twins, path, dtype, out, machine)
+
+
+def _twins(graph: Graph, operands: Sequence[Tensor]) -> frozenset[tuple[int, int]]:
+    """The neighbours that view the same elements, with or without conjugation, by their numbers."""
+    plain = [unconjugated(graph, x, None) or current(x) for x in operands]
+    return frozenset(
+        (number, number + 1)
+        for number, (a, b) in enumerate(pairwise(plain))
+        if a.dtype == b.dtype and graph.start_together(a, b)
     )
 
 
