@@ -40,6 +40,16 @@ def tail_weight(a):
     return a * max(a * mp.ncdf(-a), mp.mpf(1e-7))
 
 
+def tail_pieces(per_unit, terms):
+    """By power, each with an entry for each of 16 pieces."""
+
+    def piece(n):
+        low = -0.5 if n else 0
+        return fit(lambda f: mp.ncdf(-(n + f) / per_unit), low, 0.5, terms)
+
+    return tuple(zip(*map(piece, range(15)), [0.0] * terms, strict=True))
+
+
 def tail_ratio(t):
     a = 4 * (1 + t) / (1 - t)
     return mp.ncdf(-a) * mp.exp(a * a / 2) * (a + 4)
@@ -92,6 +102,10 @@ TABLES = {
     "TAIL_EXPONENT": (
         "The normal distribution's tail beyond a is 2**(a p(a) - 1) for a <= 13, in float32.",
         fit(tail_exponent, 0, 13, 10, tail_weight),
+    ),
+    "TAIL_PIECES": (
+        "That tail is p(f) where 2.5 a = n + f for a whole n, which picks each term. In float32.",
+        tail_pieces(2.5, 6),
     ),
     "TAIL_RATIO": (
         "That tail is exp(-a**2 / 2) p((a - 4) / (a + 4)) / (a + 4) for a <= 39, in float64.",

@@ -8,6 +8,7 @@ from matmill.expr import coefficients, rounding
 from matmill.jit.function import Function
 from matmill.jit.types import f64, i32
 from matmill.jit.values import Operand, Value
+from matmill.jit.vectors import pick_floats
 
 
 class _Format(NamedTuple):
@@ -24,6 +25,8 @@ _FORMATS = {
 _LN2 = math.log(2)
 #: Where `TAIL_EXPONENT` gives the exponent of zero.
 _END_OF_TAIL = 13.0
+#: How `TAIL_PIECES` is cut.
+_PIECES_PER_UNIT, _LAST_PIECE = 2.5, 15
 #: `decay` works this many powers of two higher, so that its subnormal results are normal there.
 _LIFT = 64
 
@@ -101,6 +104,8 @@ def gelu_tanh(x: Value) -> Value:
 
 def gelu(x: Value) -> Value:
     """max(x, 0), less |x| times the normal distribution's tail beyond |x|."""
+    if x.type.bits == 32 and x.code.isa.picks_floats:
+        return _gelu_in_pieces(x)
     if x.type.bits == 32:
         a = abs(x).at_most(_END_OF_TAIL)
         exponent = _long_polynomial(a, coefficients.TAIL_EXPONENT)
@@ -115,6 +120,15 @@ def gelu(x: Value) -> Value:
     share = a / (a + 4.0)
     ratio = polynomial(share.multiply_add(2.0, -1.0), coefficients.TAIL_RATIO)
     return (-share * ratio).multiply_add(bell, x.at_least(0.0))
+
+
+def _gelu_in_pieces(x: Value) -> Value:
+    """With half the multiply-adds. The last piece is zero."""
+    a, whole = abs(x).at_most(_LAST_PIECE / _PIECES_PER_UNIT), 1.5 * 2.0**23
+    shifted = a.multiply_add(_PIECES_PER_UNIT, whole)
+    fraction = a.multiply_add(_PIECES_PER_UNIT, whole - shifted)
+    terms = [pick_floats(table, _bits(shifted)) for table in coefficients.TAIL_PIECES]
+    return (-a).multiply_add(polynomial(fraction, terms), x.at_least(0.0))
 
 
 def _by_squaring(x: Value, y: Value) -> Value:
@@ -215,7 +229,7 @@ def _power_of_two(shifted: Value) -> Value:
     return (_bits(shifted) << fraction_bits).bitcast(shifted.type.scalar)
 
 
-def polynomial(x: Value, terms: Sequence[float]) -> Value:
+def polynomial(x: Value, terms: Sequence[Operand]) -> Value:
     total = x.like(terms[-1])
     for term in reversed(terms[:-1]):
         total = total.multiply_add(x, term)

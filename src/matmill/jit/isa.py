@@ -36,6 +36,11 @@ class Isa(NamedTuple):
         """Whether it has only 16 for vectors, and a constant must take one of them."""
         return "avx2" in self.features and "avx512f" not in self.features
 
+    @property
+    def picks_floats(self) -> bool:
+        """Whether one instruction gives each lane its choice of 16 floats."""
+        return "avx512f" in self.features
+
     def byte_shuffle(self, lanes: int) -> str | None:
         """The intrinsic that picks so many bytes by indices that are known only at run time."""
         if self.arch == "aarch64":

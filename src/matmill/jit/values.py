@@ -16,7 +16,7 @@ Operand: TypeAlias = "Value | int | float"
 
 
 @lru_cache(maxsize=4096)
-def _literal(type: Type, number: int | float | tuple[int, ...], _spelling: str) -> Any:
+def _literal(type: Type, number: int | float | tuple[float, ...], _spelling: str) -> Any:
     """An LLVM constant. The spelling keeps 0.0 and -0.0 apart in the cache."""
     if isinstance(number, tuple):
         return ir.Constant(llvm_type(type), list(map(float, number) if type.is_float else number))
@@ -40,7 +40,7 @@ class Emitter:
             raise TypeError(f"{number} is no constant of type {type}")
         return Value(self, _literal(type, number, repr(number)), type)
 
-    def table(self, type: Type, numbers: Iterable[int]) -> Value:
+    def table(self, type: Type, numbers: Iterable[float]) -> Value:
         """A constant vector with one number in each lane."""
         lanes = tuple(numbers)
         vector = type.vector(len(lanes))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from matmill.jit.function import Function
-from matmill.jit.types import Type, i32, u8
+from matmill.jit.types import Type, f32, i32, u8
 from matmill.jit.values import Operand, Value
 
 #: How many lanes are real, from 0 to all. None says at generation time that all are.
@@ -181,6 +181,20 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
         pairs = zip(entries[0::2], entries[1::2], strict=True)
         entries = [(indices & bit == 0).select(even, odd) for even, odd in pairs]
     return entries[0]
+
+
+def pick_floats(table: Sequence[float], indices: Value) -> Value:
+    """The entry of 16 that the low bits of each int32 name, where the ISA `picks_floats`."""
+    code, lanes, size = indices.code, indices.type.lanes, len(table)
+    if lanes == 1:
+        return pick_floats(table, indices.splat(size))[0]
+    if lanes < size:
+        widened = indices.shuffle([lane % lanes for lane in range(size)])
+        return pick_floats(table, widened).shuffle(range(lanes))
+    entries = code.table(f32, table)
+    parts = (indices.shuffle(range(first, first + size)) for first in range(0, lanes, size))
+    name = "x86.avx512.permvar.sf.512"
+    return concatenate([code.intrinsic(name, entries.type, entries, part) for part in parts])
 
 
 def interleave(vectors: Sequence[Value]) -> Value:
