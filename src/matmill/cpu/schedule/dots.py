@@ -7,7 +7,7 @@ from matmill.cpu.kernels.block_dot import BlockDot
 from matmill.cpu.kernels.inner import InnerDot
 from matmill.cpu.kernels.outer import OuterDot
 from matmill.cpu.kernels.tamed import Tame, TamedDot
-from matmill.cpu.schedule.method import MEMORY_STREAMS, Method
+from matmill.cpu.schedule.method import MEMORY_STREAMS, Method, reads_one_stream
 from matmill.cpu.schedule.product import Plan
 from matmill.formats.blocks import Blocks
 from matmill.jit.compiler import Kernel
@@ -20,6 +20,7 @@ _STREAM_AHEAD = 4 * CACHE_LINE
 #: Far enough for memory, and near enough to stay in L1.
 _PACKED_AHEAD = 4096
 _BLOCKS_AHEAD = 1024
+_ONE_STREAM_AHEAD = 8192
 _SHORTEST_VECTOR = 16
 
 
@@ -39,6 +40,8 @@ def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
 def lookahead(plan: Plan, number: int) -> int:
     """How many bytes ahead of its reads a kernel prefetches. Zero: in the next panel."""
     method, rhs = plan.methods[number], plan.problem.products[number].rhs
+    if _is_one_stream(plan, number):
+        return _ONE_STREAM_AHEAD
     if isinstance(method.rhs, Blocks):
         return 0 if _reads_once_and_quickly(plan, number) else _BLOCKS_AHEAD
     if method.streams:
@@ -139,6 +142,8 @@ def _prefetches(plan: Plan, number: int) -> bool:
         return not plan.caches.is_l3_quick or plan.problem.columns > method.tile_columns
     if method.stage_rhs and not (blocks.holds[1] or blocks.shares[1]):
         return False
+    if _is_one_stream(plan, number):
+        return True
     # One or two rows read as fast as the caches deliver, and prefetches only get in their way.
     # Sideways, only the first pass would gain.
     return plan.problem.rows > 2 and not (blocks.sideways and _passes(plan, number) > 1)
@@ -148,7 +153,7 @@ def _level_for_blocks(plan: Plan, number: int, format: Blocks, columns: int) -> 
     """The cache into which a tile of so many columns prefetches. Zero: none."""
     if format.in_bytes:  # They have just been staged.
         return 0
-    if not _reads_once_and_quickly(plan, number):
+    if not _reads_once_and_quickly(plan, number) or reads_one_stream(plan.target, plan.caches):
         return 1
     # Given a few streams, the hardware is faster by itself. Decoding holds back its lead.
     enough = MEMORY_STREAMS // 2 if format.bits == 8 else MEMORY_STREAMS
@@ -159,6 +164,13 @@ def _reads_once_and_quickly(plan: Plan, number: int) -> bool:
     """Whether packed weights may arrive so fast that a detour through L2 would slow them."""
     is_packed = plan.problem.products[number].rhs.layout and not plan.methods[number].stage_rhs
     return bool(is_packed) and plan.caches.is_l3_quick and _passes(plan, number) == 1
+
+
+def _is_one_stream(plan: Plan, number: int) -> bool:
+    method = plan.methods[number]
+    is_one_panel = method.tile_columns == method.rhs.width and not method.inner
+    is_wanted = reads_one_stream(plan.target, plan.caches)
+    return is_wanted and is_one_panel and _reads_once_and_quickly(plan, number)
 
 
 def _passes(plan: Plan, number: int) -> int:

@@ -19,7 +19,7 @@ from matmill.formats.header import Layout
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.types import Type, f16, f32, i8
-from matmill.layout.axes import ceil_div, even_share, round_up
+from matmill.layout.axes import CACHE_LINE, ceil_div, even_share, round_up
 from matmill.targets.complex_dots import complex_dot
 from matmill.targets.host import Caches
 from matmill.targets.target import Dot, Target
@@ -37,6 +37,8 @@ _STREAMS = (32, 8)
 _FEW_SUMS = 8
 #: A packed rhs of this many panels can spare more for each tile. Memory serves them a tenth faster.
 _MANY_PANELS = 64
+#: With more rows, a tile of one vector waits for its broadcasts longer than for memory.
+_ROWS_OF_ONE_STREAM = 2
 #: With a quick L3, so many panels side by side get all that memory gives to one core.
 MEMORY_STREAMS = 4
 #: With a packed rhs of at most so many columns, k is cut into up to 16 segments of 4096 or more.
@@ -115,6 +117,14 @@ def _dot(product: Product, lhs: Type, target: Target, matrix: bool) -> Dot:
     return target.dot(lhs, product.rhs.element, product.accumulator, matrix=matrix)
 
 
+def reads_one_stream(target: Target, caches: Caches) -> bool:
+    """Whether few rows had best read packed panels one by one, and prefetch far ahead.
+
+    From memory, Zen 5 gets half as much in several short streams as in one long one.
+    """
+    return caches.is_l3_quick and target.vector_bytes == CACHE_LINE
+
+
 def decoding_cycles(method: Method) -> float:
     """What the dot kernel spends on a vector of narrow codes before it can multiply by it."""
     if not isinstance(method.rhs, Blocks) or method.rhs.stored_bits == 8:
@@ -141,7 +151,8 @@ def _outer(
         most_rows = most_tile_rows(dot, layout, across, target)
         is_wide = rhs.layout and is_large and n >= _MANY_PANELS * layout.width
         sums = target.registers // 2 if is_wide else _FEW_SUMS
-        is_flat = not stage_rhs and m <= most_rows
+        is_one_stream = rhs.layout and is_large and reads_one_stream(target, caches)
+        is_flat = not (stage_rhs or is_one_stream) and m <= most_rows
         span = max(1, sums // (m * across * dot.lhs_parts)) if is_flat else 1
 
         # A tile's rows of lhs stay in L1 while a panel passes through it, or else the panel does.
@@ -277,7 +288,9 @@ def _coded(
     if dot.halves and lanes < WIDTH and format.level_bits == 8:
         most_rows = _MAX_TILE_ROWS  # One vector at a time, so that more rows share its decoding.
     rows = even_share(m, most_rows)
-    if m == 1 and format.bits == 8 and caches.is_l3_quick and n >= _MANY_PANELS * WIDTH:
+    if m <= _ROWS_OF_ONE_STREAM and reads_one_stream(target, caches):
+        span, columns = 1, WIDTH
+    elif m == 1 and format.bits == 8 and caches.is_l3_quick and n >= _MANY_PANELS * WIDTH:
         span = MEMORY_STREAMS * WIDTH // columns
     yield Method(dot, False, rows, format, columns, stage, None, *cut, span=span)
     if format.bits < 8 and m > most_rows:
