@@ -146,7 +146,7 @@ def _outer(
 ) -> Iterator[Method]:
     rhs, lanes = product.rhs, target.lanes(dot.accumulator)
     is_large = product.depth * n * rhs.view.element.size > 2 * caches.l1
-    for layout, stage_rhs in _ways_to_read_rhs(product, n, dot, target):
+    for layout, stage_rhs in _ways_to_read_rhs(product, m, n, dot, target):
         across = min(ceil_div(n, lanes), layout.width // lanes)
         most_rows = most_tile_rows(dot, layout, across, target)
         is_wide = rhs.layout and is_large and n >= _MANY_PANELS * layout.width
@@ -183,7 +183,7 @@ def _on_matrix_unit(product: Product, m: int, n: int, dot: Dot, target: Target) 
         cut = _packed_cut(product.depth, longest, n, unit)
     else:
         cut = _cut(product, m, n, longest, unit, unit)
-    layout, stage_rhs = list(_ways_to_read_rhs(product, n, dot, target))[-1]
+    layout, stage_rhs = list(_ways_to_read_rhs(product, m, n, dot, target))[-1]
     tile = (min(m, 2 * matrix_unit.HEIGHT), layout, layout.width)
     # A row that starts within a cache line takes twice as long to load.
     staged = plan_stage(product.lhs, product.lhs.view.strides[-2], Panels(dot.lhs, 1), target)
@@ -192,7 +192,7 @@ def _on_matrix_unit(product: Product, m: int, n: int, dot: Dot, target: Target) 
 
 
 def _ways_to_read_rhs(
-    product: Product, n: int, dot: Dot, target: Target
+    product: Product, m: int, n: int, dot: Dot, target: Target
 ) -> Iterator[tuple[Panels, Stager | None]]:
     """Where it lies, if the kernel can do that, and staged, if that could help."""
     rhs, lanes, staged = product.rhs, target.lanes(dot.accumulator), _panels(dot, target)
@@ -200,7 +200,8 @@ def _ways_to_read_rhs(
         staged = staged._replace(width=lanes * even_share(ceil_div(n, lanes), target.panel_vectors))
         dense = rhs.is_raw and (n == 1 or rhs.view.strides[-1] == rhs.view.element.size)
         if dense and dot.depth == 1:
-            yield staged._replace(element=rhs.view.element), None
+            in_place = staged._replace(element=rhs.view.element)
+            yield _for_one_pass(in_place, m, n, dot, target), None
     elif isinstance(rhs.layout, Panels) and rhs.layout.width == staged.width and rhs.is_raw:
         step_depth = rhs.layout.step_depth
         if step_depth == dot.depth or (step_depth % dot.depth == 0 and step_depth <= lanes):
@@ -208,6 +209,14 @@ def _ways_to_read_rhs(
             if rhs.layout == staged:
                 return
     yield staged, plan_stage(rhs, rhs.view.strides[-1], staged, target)
+
+
+def _for_one_pass(rhs: Panels, m: int, n: int, dot: Dot, target: Target) -> Panels:
+    """Three vectors across in place of four, if all rows then fit a tile and read rhs only once."""
+    wide, narrow = (most_tile_rows(dot, rhs, across, target) for across in (4, 3))
+    lanes = target.lanes(dot.accumulator)
+    is_better = rhs.width == 4 * lanes < n and wide < m <= narrow
+    return rhs._replace(width=3 * lanes) if is_better else rhs
 
 
 def _ways_to_read_lhs(
