@@ -69,6 +69,9 @@ class Mover(NamedTuple):
     #: Squares that one vector spans, and whether they lie down a column, or else along a row.
     squares: int = 1
     tall: bool = False
+    #: Whether rows follow each other in the destination and in scratch, so that the cache lines
+    #: between them can be streamed too.
+    joins_rows: bool = False
 
     @property
     def signature(self) -> Signature:
@@ -185,7 +188,25 @@ class _Tile:
             direct = self.spec.fill == "direct"
             source = self.source + self.source_rows[row].value if direct else self._cell(row, 0)
             destination = self.destination + self.destination_rows[row].value
-            (self._write_dense if self.spec.dense else self._write_spaced)(source, destination)
+            if self.spec.joins_rows:
+                self._write_lines(row)
+            elif self.spec.dense:
+                self._write_dense(source, destination, self.columns)
+            else:
+                self._write_spaced(source, destination)
+
+    def _write_lines(self, row: Value) -> None:
+        """From the cache line in which this row starts to the one in which the next does."""
+
+        def line_start(row: Value) -> Value:
+            item = row * self.columns
+            into_line = (self.destination + item * self.step).as_integer() % CACHE_LINE
+            return (row < self.rows).select((item - into_line // written).at_least(0), item)
+
+        written = self.spec.conversion[1].size if self.spec.conversion else self.spec.size
+        first, end = line_start(row), line_start(row + 1)
+        source, destination = self._cell(0, first), self.destination + first * written
+        self._write_dense(source, destination, end - first)
 
     def _prefetch_columns(self, first: Value, count: Operand) -> None:
         """Some of the next tile's source."""
@@ -221,12 +242,12 @@ class _Tile:
             else:
                 self._move_item(*places)
 
-    def _write_dense(self, source: Value, destination: Value) -> None:
+    def _write_dense(self, source: Value, destination: Value, items: Value) -> None:
         fn, spec = self.fn, self.spec
         unit = spec.word
         read, written = spec.conversion or (unit, unit)
         lanes = min(spec.target.lanes(t) for t in (read, written, f32 if spec.conversion else unit))
-        length = self.columns * (spec.size // read.size)
+        length = items * (spec.size // read.size)
 
         def load(index: Value, count: Count = None) -> Value:
             address = source + index * read.size

@@ -27,6 +27,8 @@ def encode_tiling(tiling: Tiling) -> EncodedJob:
     by_column = b"" if mover.fill in ("direct", "deinterleaved") else columns.offsets(SOURCE)
     tables = (by_column, rows.offsets(SOURCE), rows.offsets(DESTINATION))
     pitch = padded_pitch(round_up(columns.tile, max(mover.side * mover.squares, 4)) * mover.size)
+    if mover.joins_rows:
+        pitch = columns.tile * mover.size
     start = Move.size + LONGEST_SIDE * WORD
     following = next((a.strides for a in reversed((*others, *steps)) if a.length > 1), (0, 0))
     move = Move.pack(

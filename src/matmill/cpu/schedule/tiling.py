@@ -40,14 +40,16 @@ _IN_MEMORY = _Manner((512, 1024), prefetches=True, streams=True, largest_item=LA
 _CROWDING = 2048
 #: In a run of so few bytes, the cache lines at its ends, which cannot be streamed, take the time.
 _TOO_SHORT_TO_STREAM = 256
+#: Longer rows would crowd the L1 cache's sets, if scratch had no gaps between them.
+_LONGEST_JOINED = 512
 #: The most columns that are transposed together.
 LONGEST_SIDE = 64
 #: Shuffles within so many bytes are the cheapest. Narrow items are put in place by the loads.
 _PIECE = 16
 _MOST_INTERLEAVED = 7
 _TILE_BYTES = 16 << 10
-#: In a transposed tile's runs, so that a tile of bytes is not many times as large as others.
-_MOST_ITEMS = (256, 512)
+#: In a transposed tile's runs, so that a tile of narrow items is not many times as large as others.
+_MOST_ITEMS, _MOST_BYTES = (128, 512), (256, 512)
 #: Where the source's runs are short, the destination's are up to so many times as long.
 _MOST_STRETCH = 8
 #: Larger squares would only spill.
@@ -130,6 +132,8 @@ def plan_tiling(
     if fill == "transposed":
         straight = manner.straight and not conversion
         mover = mover._replace(straight=straight, prefetches=manner.prefetches)
+        if manner.streams and dense and side > 1 and _are_joined(rows, columns.tile * written):
+            mover = mover._replace(joins_rows=size & size - 1 == 0)
         if size in (1, 2) and side * size >= _PIECE:
             # Pieces are cheapest in scratch, where no two rows compete for the cache.
             tall = not straight and rows.tile * size >= target.vector_bytes
@@ -138,6 +142,11 @@ def plan_tiling(
             mover = mover._replace(side=_PIECE // size, squares=width // _PIECE, tall=tall)
     cycles = moved / _BYTES_PER_CYCLE + (permutation.items if fill == "gathered" else 0)
     return Tiling(permutation, mover, rows, columns, cycles, threads_for(cycles, thread_limit))
+
+
+def _are_joined(rows: Span, run: int) -> bool:
+    """Whether rows of so many bytes are short, and follow each other in the destination."""
+    return run <= _LONGEST_JOINED and [axis.strides[DESTINATION] for axis in rows.axes] == [run]
 
 
 def _manner(permutation: Permutation, moved: int, caches: Caches) -> _Manner:
@@ -176,7 +185,7 @@ def _choose(
 
         pixels = target.vector_bytes * 3 // (4 * size) if size in (3, 6) else 0
         most = min(pixels or lanes, _LARGEST_SQUARE)
-        limits = zip(runs, _MOST_ITEMS, strict=True)
+        limits = zip(runs, _MOST_BYTES if size == 1 else _MOST_ITEMS, strict=True)
         wanted = [max(min(run // size, items), most, 8) for run, items in limits]
         if _items(read) < wanted[0]:
             wanted[1] *= min(wanted[0] // _items(read), _MOST_STRETCH)
