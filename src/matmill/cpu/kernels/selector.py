@@ -6,6 +6,7 @@ compared with the worst of the best so far, which few values beat.
 
 from typing import NamedTuple
 
+from matmill.cpu.kernels.best_places import report_places, wants_only_places
 from matmill.cpu.kernels.block import FINISH, Block, Row
 from matmill.cpu.kernels.finish import CHAINS
 from matmill.cpu.kernels.heap import Heap
@@ -59,8 +60,7 @@ class Selector(NamedTuple):
         resumable = block.rows
         if self.single:  # Where a block is a whole strip, nothing need be kept.
             resumable = ((within == 0) & ends).select(0, block.rows)
-            with fn.loop(block.rows - resumable) as number:
-                _Search(self, Row(block, number), block.addresses[own].value).report_the_best()
+            self._whole_rows(block, block.rows - resumable, block.addresses[own].value)
         with fn.loop(resumable) as number:
             search = _Search(self, Row(block, number), block.addresses[own].value)
             heap = Heap(fn, block.start(own + 1, number), count, search.type, self.ranking)
@@ -69,6 +69,15 @@ class Selector(NamedTuple):
             search.run(heap)
             with fn.when(ends):
                 search.report(heap)
+
+    def _whole_rows(self, block: Block, count: Value, values: Value) -> None:
+        fn, lanes = block.fn, self.target.lanes(f32)
+        with fn.loop(count, step=lanes) as first:
+            rows, is_left = (count - first).at_most(lanes), fn.constant(boolean, 1)
+            if wants_only_places(block):
+                is_left = report_places(block, (first, rows), lanes, self.ranking.largest)
+            with fn.when(is_left), fn.loop(first + rows, start=first) as number:
+                _Search(self, Row(block, number), values).report_the_best()
 
 
 class _Search:
