@@ -79,6 +79,9 @@ class Cutter:
         if self.m * (lhs_chunk + self.n * self.sum_bytes) + self.n * rhs_chunk <= caches.l1:
             whole = self.blocks(self.m + self.row_unit, self.n + self.span_unit, False, one_tile)
             return [whole] if one_tile else [whole, whole._replace(sideways=True)]
+        (product, *_), (method, *_) = self.problem.products, self.methods
+        if method.is_one_stream and method.chunk < product.depth:
+            return [self.blocks(self.m, self.span_unit, False, True)]
         # Both sides are staged anew for each block, which from a slow L3 outweighs all else.
         stages_all = self.problem.is_triangle and all(self.whole_bytes) and not caches.is_l3_quick
         if stages_all and (squares := self._squares(room)):

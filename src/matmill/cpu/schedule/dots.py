@@ -40,7 +40,7 @@ def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
 def lookahead(plan: Plan, number: int) -> int:
     """How many bytes ahead of its reads a kernel prefetches. Zero: in the next panel."""
     method, rhs = plan.methods[number], plan.problem.products[number].rhs
-    if _is_one_stream(plan, number):
+    if method.is_one_stream:
         return _ONE_STREAM_AHEAD
     if isinstance(method.rhs, Blocks):
         return 0 if _reads_once_and_quickly(plan, number) else _BLOCKS_AHEAD
@@ -142,7 +142,7 @@ def _prefetches(plan: Plan, number: int) -> bool:
         return not plan.caches.is_l3_quick or plan.problem.columns > method.tile_columns
     if method.stage_rhs and not (blocks.holds[1] or blocks.shares[1]):
         return False
-    if _is_one_stream(plan, number):
+    if method.is_one_stream:
         return True
     # One or two rows read as fast as the caches deliver, and prefetches only get in their way.
     # Sideways, only the first pass would gain.
@@ -164,13 +164,6 @@ def _reads_once_and_quickly(plan: Plan, number: int) -> bool:
     """Whether packed weights may arrive so fast that a detour through L2 would slow them."""
     is_packed = plan.problem.products[number].rhs.layout and not plan.methods[number].stage_rhs
     return bool(is_packed) and plan.caches.is_l3_quick and _passes(plan, number) == 1
-
-
-def _is_one_stream(plan: Plan, number: int) -> bool:
-    method = plan.methods[number]
-    is_one_panel = method.tile_columns == method.rhs.width and not method.inner
-    is_wanted = reads_one_stream(plan.target, plan.caches)
-    return is_wanted and is_one_panel and _reads_once_and_quickly(plan, number)
 
 
 def _passes(plan: Plan, number: int) -> int:

@@ -70,6 +70,8 @@ class Method(NamedTuple):
     span: int = 1
     #: Whether the matrix unit multiplies, and not the vector unit.
     on_matrix_unit: bool = False
+    #: Whether a packed rhs is read once, and each panel to its end before the next.
+    is_one_stream: bool = False
 
     @property
     def lhs_bytes(self) -> int:
@@ -151,9 +153,9 @@ def _outer(
         most_rows = most_tile_rows(dot, layout, across, target)
         is_wide = rhs.layout and is_large and n >= _MANY_PANELS * layout.width
         sums = target.registers // 2 if is_wide else _FEW_SUMS
-        is_one_stream = rhs.layout and is_large and reads_one_stream(target, caches)
-        is_flat = not (stage_rhs or is_one_stream) and m <= most_rows
-        span = max(1, sums // (m * across * dot.lhs_parts)) if is_flat else 1
+        is_flat = not stage_rhs and m <= most_rows
+        is_one = bool(is_flat and rhs.layout and is_large) and reads_one_stream(target, caches)
+        span = max(1, sums // (m * across * dot.lhs_parts)) if is_flat and not is_one else 1
 
         # A tile's rows of lhs stay in L1 while a panel passes through it, or else the panel does.
         long = caches.l1 // 2 // (most_rows * dot.lhs.size)
@@ -172,8 +174,8 @@ def _outer(
         for stage_lhs in _ways_to_read_lhs(product, dot, layout, target):
             for chunk, segment in dict.fromkeys(cuts):
                 is_streamed = is_large and not (stage_rhs or rhs.layout) and chunk <= _STREAMS[0]
-                stages = stage_lhs, stage_rhs
-                yield Method(dot, False, *tile, *stages, chunk, segment, is_streamed, span)
+                how = stage_lhs, stage_rhs, chunk, segment, is_streamed, span
+                yield Method(dot, False, *tile, *how, is_one_stream=is_one)
 
 
 def _on_matrix_unit(product: Product, m: int, n: int, dot: Dot, target: Target) -> Iterator[Method]:
@@ -298,8 +300,9 @@ def _coded(
         most_rows = _MAX_TILE_ROWS  # One vector at a time, so that more rows share its decoding.
     rows = even_share(m, most_rows)
     if m <= _ROWS_OF_ONE_STREAM and reads_one_stream(target, caches):
-        span, columns = 1, WIDTH
-    elif m == 1 and format.bits == 8 and caches.is_l3_quick and n >= _MANY_PANELS * WIDTH:
+        yield Method(dot, False, rows, format, WIDTH, stage, None, *cut, is_one_stream=True)
+        return
+    if m == 1 and format.bits == 8 and caches.is_l3_quick and n >= _MANY_PANELS * WIDTH:
         span = MEMORY_STREAMS * WIDTH // columns
     yield Method(dot, False, rows, format, columns, stage, None, *cut, span=span)
     if format.bits < 8 and m > most_rows:
