@@ -15,6 +15,8 @@ from matmill.targets.target import Target
 
 #: The grid's operands. The first counts how many indices come before the item's.
 FIRST_INDEX, TABLE, INDICES, PICKED = range(4)
+#: Bytes of the entries to come that are on their way. A short one takes a cache line or two.
+_AHEAD, _SHORT_ENTRY = 8192, 128
 
 
 class Picking(Record):
@@ -83,26 +85,32 @@ class Picker(NamedTuple):
     def generate(self, fn: Function) -> None:
         item = Item(fn)
         job = Picking(item.details)
+        ahead = job.run.like(_AHEAD) // (job.run * self.size).at_least(_SHORT_ENTRY) + 1
         with item.each(), fn.loop(job.in_item(item)) as number:
-            index = Integer(item.address(INDICES))[number].value
-            entry = item.address(TABLE) + index * job.entry_stride, job.table_step
-            picked = item.address(PICKED) + number * job.picked_stride, job.picked_step
-            source, destination = (picked, entry) if self.into_table else (entry, picked)
-            self._copy(fn, *source, *destination, job.run)
+            later = (number + ahead).at_most(job.indices - item.number(FIRST_INDEX) - 1)
+            entry, later_entry = (
+                item.address(TABLE) + Integer(item.address(INDICES))[x].value * job.entry_stride
+                for x in (number, later)
+            )
+            picked = item.address(PICKED) + number * job.picked_stride
+            sides = (entry, job.table_step), (picked, job.picked_step)
+            self._copy(fn, *sides[:: -1 if self.into_table else 1], job.run, later_entry)
 
     def _copy(
         self,
         fn: Function,
-        source: Value,
-        step: Value,
-        destination: Value,
-        stride: Value,
+        read: tuple[Value, Value],
+        written: tuple[Value, Value],
         run: Value,
+        later_entry: Value,
     ) -> None:
+        """Each side is a start and a step."""
+        (source, step), (destination, stride) = read, written
         if self.dense:
             type = u8.vector(self.target.vector_bytes)
 
             def move(offset: Value, count: Count) -> None:
+                (later_entry + offset).prefetch()
                 vector = load_vector(fn, source + offset, type, count)
                 store_vector(fn, destination + offset, vector, count)
 
