@@ -75,6 +75,7 @@ class Cutter:
         """The usual choice comes first."""
         room, (lhs_chunk, rhs_chunk) = caches.l2 // 2, self.chunk_bytes
         rows, columns = min(_MOST_ROWS, room // lhs_chunk), min(_MOST_COLUMNS, room // rhs_chunk)
+        rows = round_up(rows, self.row_unit)  # A power of two must not need one more block.
         one_tile = self.m <= self.row_unit
         if self.m * (lhs_chunk + self.n * self.sum_bytes) + self.n * rhs_chunk <= caches.l1:
             whole = self.blocks(self.m + self.row_unit, self.n + self.span_unit, False, one_tile)
