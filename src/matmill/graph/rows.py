@@ -15,7 +15,7 @@ from matmill.graph.orders import innermost, strides_like
 from matmill.layout.axes import broadcast_shapes
 
 #: Each thread keeps a heap of so many, and a heap that leaves the caches is slower than a sort.
-_MOST_SELECTED = 1 << 24
+MOST_SELECTED = 1 << 24
 
 
 def softmax(graph: Graph, x: Any, axis: Any = -1) -> Tensor:
@@ -52,8 +52,8 @@ def topk(graph: Graph, x: Any, k: Any, *, largest: Any = True) -> tuple[Tensor, 
     count, length = operator.index(k), x.shape[-1]
     if not 0 <= count <= length:
         raise ValueError(f"topk: k is {count}, but the last axis has {length} values")
-    if count > _MOST_SELECTED:
-        raise ValueError(f"topk: k is {count}, but must be at most {_MOST_SELECTED}. Sort instead")
+    if count > MOST_SELECTED:
+        raise ValueError(f"topk: k is {count}, but must be at most {MOST_SELECTED}. Sort instead")
     return folds.best(graph, x, x.ndim - 1, count, Ranking(bool(largest), nan_wins=bool(largest)))
 
 

@@ -9,6 +9,7 @@ from matmill.expr.folds import Ranking
 from matmill.formats.elements import element_of, is_real
 from matmill.graph import folds, pooling, stores
 from matmill.graph.nodes import Tensor, Unsupported
+from matmill.graph.rows import MOST_SELECTED
 from matmill.graph.views import broadcast
 from matmill.jit.types import i32
 from matmill.torch.backend.site import BOOL, Row, Site, axis_of
@@ -62,7 +63,7 @@ def _moments(
 
 
 def _best(site: Site, x: Tensor, dim: int, count: int, ranking: Ranking) -> list[Tensor]:
-    if x.dtype == BOOL or not x.size:
+    if x.dtype == BOOL or not x.size or count > MOST_SELECTED:
         raise Unsupported
     found = folds.best(site.graph, x, axis_of(x, dim), count, ranking)
     return [site.reshape(each, site.shape) for each in found]
