@@ -24,6 +24,7 @@ from support import (
 )
 
 import matmill as mm
+from matmill.api import cache
 from matmill.targets import host
 
 pytestmark = pytest.mark.usefixtures("float_target")
@@ -108,6 +109,17 @@ def test_other_caches(rng, monkeypatch, l1, l2, is_l3_quick):
     a, b = random(rng, (2, 700, 300), "f4").mT, random(rng, (700, 600), "f2")
     assert_product(mm.matmul(a, b), a, b)
     assert_product(mm.matmul(a[0, :4], mm.pack(b)), a[0, :4], b)
+
+
+@pytest.mark.parametrize("format", ["f32", "int8", "q4_0"])
+@pytest.mark.parametrize("k", [300, 9000])
+def test_few_rows_have_the_same_bits_with_any_l3(rng, monkeypatch, format, k):
+    x, w = random(rng, (40, k), "f4"), mm.pack(random(rng, (k, 333), "f4"), format)
+    everything = x @ w
+    for is_quick, rows in itertools.product((False, True), (1, 2, 5)):
+        monkeypatch.setattr(host, "caches", lambda quick=is_quick: host.Caches(is_l3_quick=quick))
+        cache.calls.clear()
+        assert_same_bits(x[:rows] @ w, everything[:rows])
 
 
 @needs_posix

@@ -90,6 +90,16 @@ def test_nan_spreads_and_is_found_first(rng, dtype, sign):
         np.testing.assert_array_equal(places, [wide.argmax(axis), wide.argmin(axis)])
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i8", "u1"])
+@pytest.mark.parametrize("length", [3, 16, 70])
+def test_the_first_of_equal_values_is_found(rng, dtype, length):
+    x = rng.integers(0, 3, (37, length)).astype(dtype)
+    x[::2] = -x[::2]  # Zeros of either sign are equal too.
+    x[5], x[6] = (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(dtype).min, 0)
+    check(lambda x: x.argmax(1), x)
+    check(lambda x: x.argmin(1), x)
+
+
 @pytest.mark.parametrize("name", TOTALS + PLACES)
 def test_empty_axes(name):
     x = np.ones((0, 3), "f4")
