@@ -94,7 +94,8 @@ class Picker(NamedTuple):
             )
             picked = item.address(PICKED) + number * job.picked_stride
             sides = (entry, job.table_step), (picked, job.picked_step)
-            self._copy(fn, *sides[:: -1 if self.into_table else 1], job.run, later_entry)
+            read, written = reversed(sides) if self.into_table else sides
+            self._copy(fn, read, written, job.run, later_entry)
 
     def _copy(
         self,

@@ -59,7 +59,7 @@ def report_places(block: Block, band: tuple[Value, Value], lanes: int, largest: 
     ]
     (found,) = join_lanes(tied, Value.at_most)
     columns = found.cast(i64) + block.first_column.splat(lanes)
-    for number in block.results:
-        output = block.operands[number]._replace(spacing="spaced")
-        output.store(fn, block.start(number, first), block.strides[number].row, columns, rows)
+    for result in block.results:
+        output = block.operands[result]._replace(spacing="spaced")
+        output.store(fn, block.start(result, first), block.strides[result].row, columns, rows)
     return (has_nan.value < 0).reduce("or")

@@ -174,8 +174,9 @@ def _outer(
         for stage_lhs in _ways_to_read_lhs(product, dot, layout, target):
             for chunk, segment in dict.fromkeys(cuts):
                 is_streamed = is_large and not (stage_rhs or rhs.layout) and chunk <= _STREAMS[0]
-                how = stage_lhs, stage_rhs, chunk, segment, is_streamed, span
-                yield Method(dot, False, *tile, *how, is_one_stream=is_one)
+                stages = stage_lhs, stage_rhs
+                method = Method(dot, False, *tile, *stages, chunk, segment, is_streamed, span)
+                yield method._replace(is_one_stream=is_one)
 
 
 def _on_matrix_unit(product: Product, m: int, n: int, dot: Dot, target: Target) -> Iterator[Method]:
