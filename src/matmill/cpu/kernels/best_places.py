@@ -18,7 +18,7 @@ def wants_only_places(block: Block) -> bool:
 
 
 def report_places(block: Block, band: tuple[Value, Value], lanes: int, largest: bool) -> Value:
-    """For the first row and at most `lanes` of them. Gives whether a NaN has made that wrong."""
+    """For the first row and at most `lanes` of them. Gives whether a NaN has kept it from that."""
     fn, (first, rows), expression = block.fn, band, block.expression
     (score,) = expression.terms[expression.folds[0]].arguments
     type, places_type = expression.terms[score].type.vector(lanes), u32.vector(lanes)
@@ -35,10 +35,8 @@ def report_places(block: Block, band: tuple[Value, Value], lanes: int, largest: 
             if count is not None:
                 x = first_lanes(fn, lanes, count).select(x, worst)
             wins = x > best.value if largest else x < best.value
-            best.value, place.value = (
-                wins.select(x, best.value),
-                wins.select(here.value, place.value),
-            )
+            best.value = wins.select(x, best.value)
+            place.value = wins.select(here.value, place.value)
             has_nan.value = (x != x).select(-1, has_nan.value)
             here.value += lanes
 
@@ -46,9 +44,8 @@ def report_places(block: Block, band: tuple[Value, Value], lanes: int, largest: 
         (bests + number * type.size).store(best.value)
         (places + number * places_type.size).store(place.value)
 
-    numbers = [
-        (rows - 1).at_most(lane) for lane in range(lanes)
-    ]  # Spare lanes repeat the last row.
+    # The lanes that have no row repeat the last.
+    numbers = [(rows - 1).at_most(lane) for lane in range(lanes)]
     by_row = [(bests + number * type.size).load(type) for number in numbers]
     (winners,) = join_lanes(by_row, Value.at_least if largest else Value.at_most)
     tied = [
@@ -59,7 +56,9 @@ def report_places(block: Block, band: tuple[Value, Value], lanes: int, largest: 
     ]
     (found,) = join_lanes(tied, Value.at_most)
     columns = found.cast(i64) + block.first_column.splat(lanes)
-    for result in block.results:
-        output = block.operands[result]._replace(spacing="spaced")
-        output.store(fn, block.start(result, first), block.strides[result].row, columns, rows)
-    return (has_nan.value < 0).reduce("or")
+    is_spoilt = (has_nan.value < 0).reduce("or")
+    with fn.when(~is_spoilt):  # An output may lie on an input, which must then be read again.
+        for result in block.results:
+            output = block.operands[result]._replace(spacing="spaced")
+            output.store(fn, block.start(result, first), block.strides[result].row, columns, rows)
+    return is_spoilt

@@ -132,8 +132,8 @@ def plan_tiling(
     if fill == "transposed":
         straight = manner.straight and not conversion
         mover = mover._replace(straight=straight, prefetches=manner.prefetches)
-        if manner.streams and dense and side > 1 and _are_joined(rows, columns.tile * written):
-            mover = mover._replace(joins_rows=size & size - 1 == 0)
+        fills_lines = manner.streams and dense and side > 1 and CACHE_LINE % size == 0
+        mover = mover._replace(joins_rows=fills_lines and _are_joined(rows, columns.tile * written))
         if size in (1, 2) and side * size >= _PIECE:
             # Pieces are cheapest in scratch, where no two rows compete for the cache.
             tall = not straight and rows.tile * size >= target.vector_bytes
