@@ -45,9 +45,12 @@ class Mixing(NamedTuple):
 
 
 def is_better(mixing: Mixing, plan: Plan) -> bool:
-    """Than an ordinary plan, whose estimate is too low for a stack of tiny products."""
+    """Than an ordinary plan, whose estimate is too low for tiny products and narrow rows."""
     elements = len(mixing.driver.gathers) * len(mixing.driver.scatters)
-    if elements <= _TINY and plan.problem.matrices > 1:
+    problem, (out,) = plan.problem, plan.problem.outputs
+    run = problem.rows if abs(out.strides[-2]) < abs(out.strides[-1]) else problem.columns
+    is_narrow = 1 < run < plan.target.lanes(out.element)
+    if elements <= _TINY and (problem.matrices > 1 or is_narrow):
         return True
     return mixing.cycles * (1 if elements <= _SMALL else 2) < plan.cycles
 
