@@ -1,7 +1,9 @@
 """The pool, and its limits, inside real processes."""
 
+import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,8 +17,10 @@ from matmill.targets import host
 
 def test_a_block_limits_its_own_context_only():
     usual, seen = mm.get_num_threads(), []
+    # Without the GIL, a thread that is not given a context inherits that of its starter.
+    look = partial(contextvars.copy_context().run, lambda: seen.append(mm.get_num_threads()))
     with mm.num_threads(usual + 5):
-        other = threading.Thread(target=lambda: seen.append(mm.get_num_threads()))
+        other = threading.Thread(target=look)
         other.start()
         other.join()
         assert mm.get_num_threads() == usual + 5
@@ -94,15 +98,15 @@ def test_many_callers_at_once():
 
 
 def test_other_threads_run_during_a_product():
-    a, ticks = np.ones((1500, 1500)), 0
-    with mm.num_threads(1):
-        mm.matmul(a, a, out := np.zeros_like(a))
-    out[:] = 0
-    with ThreadPoolExecutor(1) as pool:
+    def is_seen_half_done(pool):
+        a, out, ticks = np.ones((1500, 1500)), np.zeros((1500, 1500)), 0
         product = pool.submit(mm.matmul, a, a, out)
         while not product.done():
             ticks += out[0, 0] != out[-1, -1]
-    assert ticks > 0
+        return ticks > 0
+
+    with ThreadPoolExecutor(1) as pool:  # On a busy machine, one product may pass unseen.
+        assert any(is_seen_half_done(pool) for _ in range(10))
 
 
 @needs_posix
