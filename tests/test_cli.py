@@ -49,7 +49,7 @@ def test_bench_on_a_file_prints_names_as_text(tmp_path, rng, capsys):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "No such file|not found|cannot find"),
+        (None, "No such file" + "|not found|cannot find" * (os.name == "nt")),
         (b"junk" * 9, "not a whole safetensors or GGUF file"),
         (b"\2\0\0\0\0\0\0\0{}", "no matrix"),
     ],

@@ -1,9 +1,8 @@
 """The pool, and its limits, inside real processes."""
 
-import contextvars
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,14 +16,14 @@ from matmill.targets import host
 
 def test_a_block_limits_its_own_context_only():
     usual, seen = mm.get_num_threads(), []
-    # Without the GIL, a thread that is not given a context inherits that of its starter.
-    look = partial(contextvars.copy_context().run, lambda: seen.append(mm.get_num_threads()))
     with mm.num_threads(usual + 5):
-        other = threading.Thread(target=look)
+        other = threading.Thread(target=lambda: seen.append(mm.get_num_threads()))
         other.start()
         other.join()
         assert mm.get_num_threads() == usual + 5
-    assert seen == [usual] == [mm.get_num_threads()]
+    inherits = getattr(sys.flags, "thread_inherit_context", False)  # As without the GIL.
+    assert seen == [usual + 5 if inherits else usual]
+    assert mm.get_num_threads() == usual
 
 
 @pytest.mark.parametrize("n", [0, -1, 100_000])
@@ -102,7 +101,7 @@ def test_other_threads_run_during_a_product():
         a, out, ticks = np.ones((1500, 1500)), np.zeros((1500, 1500)), 0
         product = pool.submit(mm.matmul, a, a, out)
         while not product.done():
-            ticks += out[0, 0] != out[-1, -1]
+            ticks += out[0, 0] > out[-1, -1]  # Never true if all is written between the two reads.
         return ticks > 0
 
     with ThreadPoolExecutor(1) as pool:  # On a busy machine, one product may pass unseen.
