@@ -1,6 +1,5 @@
 """Whether time and memory follow the work at ten times the usual sizes."""
 
-import tracemalloc
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +8,7 @@ import numpy as np
 import matmill as mm
 from benchmarks.floats import random
 from benchmarks.harness import Contestant, sample
+from benchmarks.programs import peak_bytes
 from benchmarks.tables import head, line, print_title
 
 FACTOR = 10
@@ -65,12 +65,7 @@ CASES: dict[str, tuple[int, Callable[[int], Contestant]]] = {
 
 def cost(run: Contestant) -> tuple[float, int]:
     """The seconds of a call, and the most bytes that it holds."""
-    seconds = min(sample(run) for _ in range(3))
-    tracemalloc.start()
-    run()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return seconds, peak
+    return min(sample(run) for _ in range(3)), peak_bytes(run)
 
 
 def main() -> None:
