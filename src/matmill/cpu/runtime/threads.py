@@ -29,7 +29,7 @@ def set_num_threads(n: int) -> None:
 
 @contextmanager
 def num_threads(n: int) -> Iterator[None]:
-    """Limit the threads of the calls in this block. Other threads and tasks are not affected."""
+    """Limit the threads of the calls in this block. Other contexts are not affected."""
     token = local_limit.set(_checked("num_threads: n", operator.index(n)))
     try:
         yield
