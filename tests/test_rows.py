@@ -129,6 +129,12 @@ def test_topk_of_any_shape_and_order(rng, shape, order):
         assert_best(mm.topk(x, k), x, k)
 
 
+def test_topk_with_trees_of_every_form(rng):
+    x = rng.integers(0, 60, (4, 200)).astype("f4")
+    for k in range(2, 35):
+        assert_best(mm.topk(x, k), x, k)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_topk_of_any_layout(rng, layout):
     x = laid_out(rng.standard_normal((70, 90), "f4"), layout)

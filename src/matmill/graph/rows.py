@@ -14,7 +14,7 @@ from matmill.graph.operands import as_factor, common_float, kind_of, refuse_comp
 from matmill.graph.orders import innermost, strides_like
 from matmill.layout.axes import broadcast_shapes
 
-#: Each thread keeps a heap of so many, and a heap that leaves the caches is slower than a sort.
+#: Each thread keeps a tree of so many, and a tree that leaves the caches is slower than a sort.
 MOST_SELECTED = 1 << 24
 
 

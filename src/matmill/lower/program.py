@@ -55,7 +55,7 @@ class Lowered:
     def program(self) -> tuple[Program, int]:
         """With its kernels compiled, and the size of the array that it wants as its arena, or 0."""
         first_result = FIRST_ARGUMENT + self.graph.arity + len(self.graph.numbers)
-        arena, steps, heaps_bytes = first_result + len(self.results), [], 0
+        arena, steps, shared_bytes = first_result + len(self.results), [], 0
 
         def binding(owner: Node | Buffer, offset: int) -> tuple[int, int]:
             if buffer := self._buffers.get(owner):
@@ -72,11 +72,11 @@ class Lowered:
             moves = [(number, stride, *binding(x, 0)) for number, stride, x in action.moves]
             if job.shared_bytes:
                 bindings += arena, self.arena_bytes
-                heaps_bytes = max(heaps_bytes, job.shared_bytes)
+                shared_bytes = max(shared_bytes, job.shared_bytes)
             steps.append(Step(job, bindings, action.complaint, moves))
         program = Program(steps, bytes(self.graph.literals), arena)
-        uses_arena = heaps_bytes or any(x.result is None for x in self._buffers.values())
-        return program, self.arena_bytes + heaps_bytes + CACHE_LINE if uses_arena else 0
+        uses_arena = shared_bytes or any(x.result is None for x in self._buffers.values())
+        return program, self.arena_bytes + shared_bytes + CACHE_LINE if uses_arena else 0
 
     def _place(self) -> None:
         if self._has_picks:

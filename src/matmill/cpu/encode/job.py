@@ -23,7 +23,7 @@ class EncodedJob(NamedTuple):
     #: On one core, for all its tasks.
     cycles: int
     threads: int
-    #: The size of one more array, after its own, for heaps that do not fit in scratch.
+    #: The size of one more array, after its own, for tournaments that do not fit in scratch.
     shared_bytes: int = 0
 
 

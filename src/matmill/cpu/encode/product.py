@@ -20,10 +20,10 @@ from matmill.cpu.drivers.multiplier import Multiplier
 from matmill.cpu.encode.job import EncodedJob, Grid, address_or_null
 from matmill.cpu.kernels.block import BlockStrides
 from matmill.cpu.kernels.finish import Finish
-from matmill.cpu.kernels.heap import ENTRY
 from matmill.cpu.kernels.row_totals import RowTotals, kept_bytes
 from matmill.cpu.kernels.selector import ABREAST, Selecting, Selector
 from matmill.cpu.kernels.stage import Stage
+from matmill.cpu.kernels.tournament import NODE_BYTES
 from matmill.cpu.schedule.dots import dot_kernels, lookahead, looks_below, warms
 from matmill.cpu.schedule.method import Method
 from matmill.cpu.schedule.problem import DEPTH_SLOT, Factor, Product, Surveyed, View
@@ -49,8 +49,8 @@ from matmill.layout.axes import (
 )
 from matmill.targets.target import Target
 
-#: Heaps up to this size lie in scratch, within the room that blocks leave.
-_SMALL_HEAPS = 256 << 10
+#: Tournaments up to this size lie in scratch, within the room that blocks leave.
+_SMALL_TOURNAMENTS = 256 << 10
 _NOWHERE = Place.pack(operand=NO_OPERAND)
 _NO_SOURCE = Source.pack(held=-1)
 _NO_SIDE = Side.pack(survey=_NO_SOURCE, stage=_NO_SOURCE)
@@ -149,19 +149,19 @@ class _Encoder:
             self.grid.operand(SCRATCH_SLOT, self._allocate(kept_bytes(blocks.columns)))
         if not (fold and isinstance(self.plan.finish, Selector)):
             return []
-        across, heap = -3 - fold.axis, fold.size * ENTRY.size
+        across, kept = -3 - fold.axis, fold.size * NODE_BYTES
         lines, block = blocks[:2][across], blocks[:2][fold.axis]
         padding = 2 * ABREAST * self.plan.target.vector_bytes
         self.grid.operand(SCRATCH_SLOT, self._allocate(block * WORD + padding))
-        if lines * heap <= _SMALL_HEAPS:
-            self.grid.operand(SCRATCH_SLOT, self._allocate(lines * heap))
+        if lines * kept <= _SMALL_TOURNAMENTS:
+            self.grid.operand(SCRATCH_SLOT, self._allocate(lines * kept))
         else:
             tasks = (*self.batch, ceil_div(self.problem.shape[across], lines), self.plan.strips)
-            self.shared_bytes = math.prod(tasks) * lines * heap
-            self.grid.operand(self.free_slot, 0, (*compact_strides(tasks, lines * heap), 0))
+            self.shared_bytes = math.prod(tasks) * lines * kept
+            self.grid.operand(self.free_slot, 0, (*compact_strides(tasks, lines * kept), 0))
         length = self.problem.shape[fold.axis]
         record = Selecting.pack(count=fold.size, strip=block * blocks.strip, length=length)
-        return [BlockStrides.pack(), BlockStrides.pack(row=heap), record]
+        return [BlockStrides.pack(), BlockStrides.pack(row=kept), record]
 
     def _product(self, number: int, product: Product, method: Method, sums: _Sums) -> bytes:
         plan, problem = self.plan, self.problem

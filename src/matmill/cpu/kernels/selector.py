@@ -9,7 +9,7 @@ from typing import NamedTuple
 from matmill.cpu.kernels.best_places import report_places, wants_only_places
 from matmill.cpu.kernels.block import FINISH, Block, Row
 from matmill.cpu.kernels.finish import CHAINS
-from matmill.cpu.kernels.heap import Heap
+from matmill.cpu.kernels.tournament import Tournament
 from matmill.expr.expression import Expression
 from matmill.expr.folds import BEST_INDEX, Ranking, neutral
 from matmill.formats.strided import Strided
@@ -25,7 +25,7 @@ ABREAST = 2
 
 
 class Selecting(Record):
-    """It follows the `BlockStrides`. The kernel's own memory is a row's values, and the heaps."""
+    """It follows the `BlockStrides`. The kernel's own memory is a row's values, and tournaments."""
 
     count = Field()
     #: The columns of a strip, and of the whole result.
@@ -63,12 +63,12 @@ class Selector(NamedTuple):
             self._whole_rows(block, block.rows - resumable, block.addresses[own].value)
         with fn.loop(resumable) as number:
             search = _Search(self, Row(block, number), block.addresses[own].value)
-            heap = Heap(fn, block.start(own + 1, number), count, search.type, self.ranking)
+            kept = Tournament(fn, block.start(own + 1, number), count, search.type, self.ranking)
             with fn.when(within == 0):
-                heap.clear()
-            search.run(heap)
+                kept.clear()
+            search.run(kept)
             with fn.when(ends):
-                search.report(heap)
+                search.report(kept)
 
     def _whole_rows(self, block: Block, count: Value, values: Value) -> None:
         fn, lanes = block.fn, self.target.lanes(f32)
@@ -92,21 +92,20 @@ class _Search:
         self.wide = ABREAST * self.lanes
         self.worst = neutral("max" if kernel.ranking.largest else "min", self.type)
 
-    def run(self, heap: Heap) -> None:
+    def run(self, kept: Tournament) -> None:
         fn = self.fn
         best, has_nan = self._compute()
-        may_enter = self._may_beat(best, heap.threshold().splat(self.lanes))
-        with fn.when((may_enter | has_nan).reduce("or") | ~heap.is_full()):
+        may_enter = self._may_beat(best, kept.threshold().splat(self.lanes))
+        with fn.when((may_enter | has_nan).reduce("or") | ~kept.is_full()):
             if self.kernel.single:
-                self._offer(heap, self._find(best, has_nan))
+                self._offer(kept, self._find(best, has_nan))
             else:
-                self._offer_many(heap)
+                self._offer_many(kept)
 
-    def report(self, heap: Heap) -> None:
+    def report(self, kept: Tournament) -> None:
         """The strip's best, in order."""
-        with self.fn.loop(heap.size) as done:
-            left = heap.size - 1 - done
-            self._report(left, *heap.pop(left))
+        with self.fn.loop(kept.size) as done:
+            self._report(kept.size - 1 - done, *kept.pop())
 
     def report_the_best(self) -> None:
         column = self._find(*self._compute())
@@ -163,10 +162,10 @@ class _Search:
         found = first.value.reduce("umin").cast(i64)
         return (found < columns).select(found, 0)  # All may be NaN, where that loses.
 
-    def _offer_many(self, heap: Heap) -> None:
+    def _offer_many(self, kept: Tournament) -> None:
         fn, columns = self.fn, self.block.columns
-        threshold = fn.variable(heap.threshold().splat(self.wide))
-        everyone = fn.variable(~heap.is_full())
+        threshold = fn.variable(kept.threshold().splat(self.wide))
+        everyone = fn.variable(~kept.is_full())
         with fn.loop(columns, step=self.wide) as column:
             x = self._at(column).load(self.type.vector(self.wide))
             hits = self._may_beat(x, threshold.value).bitcast(Type("uint", self.wide)).cast(i64)
@@ -176,11 +175,11 @@ class _Search:
                     lane = fn.intrinsic("cttz.i64", i64, lanes.value, fn.constant(boolean, 1))
                     lanes.value &= lanes.value - 1
                     with fn.when(column + lane < columns):
-                        self._offer(heap, column + lane)
-                threshold.value, everyone.value = heap.threshold().splat(self.wide), ~heap.is_full()
+                        self._offer(kept, column + lane)
+                threshold.value, everyone.value = kept.threshold().splat(self.wide), ~kept.is_full()
 
-    def _offer(self, heap: Heap, column: Value) -> None:
-        heap.offer(self._at(column).load(self.type), self.block.first_column + column)
+    def _offer(self, kept: Tournament, column: Value) -> None:
+        kept.offer(self._at(column).load(self.type), self.block.first_column + column)
 
     def _may_beat(self, x: Value, threshold: Value) -> Value:
         """True also if either is NaN."""
