@@ -27,6 +27,8 @@ _JOB = 6_000
 _LAG = 0.3
 #: Bytes from beyond L2 that arrive during one cycle of arithmetic.
 _HIDDEN = 1.0
+#: Cycles of arithmetic that hide the start of one run of the result, and one of its seams.
+_HIDES_A_RUN, _HIDES_A_SEAM = 60, 8_000
 #: An instruction of the matrix unit takes at least so many cycles.
 _MATRIX_DOT = 32
 #: Rows of an operand that the hardware can prefetch side by side.
@@ -143,6 +145,10 @@ class Model:
         self._finish(work, blocks, counts, cold)
         arithmetic = work.dots + work.widening + _MATRIX_DOT * work.matrix_dots
         work.awaited = max(0, work.far_read - _HIDDEN * arithmetic)
+        work.hurried_runs = max(0, work.written_runs - arithmetic / _HIDES_A_RUN)
+        work.seams = max(
+            0, cold * self._seams(blocks, counts, threads) - arithmetic / _HIDES_A_SEAM
+        )
         return work
 
     def stagings(self, blocks: Blocking, side: int, threads: int) -> float:
@@ -174,6 +180,13 @@ class Model:
 
     def _segments(self, blocks: Blocking) -> int:
         return ceil_div(self.sides[0][0].depth, self.methods[0].segment) if blocks.split else 1
+
+    def _seams(self, blocks: Blocking, counts: tuple[int, int], threads: int) -> int:
+        """How often one thread's part of a row ends, and another's begins."""
+        if not (self.direct and blocks.sideways):
+            return 0
+        abreast = ceil_div(threads, self.matrices * (1 if blocks.downwards else counts[0]))
+        return self.matrices * self.m * (min(abreast, counts[1]) - 1)
 
     def _fetch(
         self,

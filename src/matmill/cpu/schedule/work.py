@@ -68,6 +68,10 @@ class Work:
     staged_runs: float = 0
     read_runs: float = 0
     written_runs: float = 0
+    #: Of `written_runs`, those that come too fast for their prefetches, since k is so short.
+    hurried_runs: float = 0
+    #: Likewise, the runs that end where another thread writes, whose lines the prefetcher takes.
+    seams: float = 0
 
     def cycles(self, prices: "Work") -> float:
         return float(sum(map(operator.mul, vars(self).values(), vars(prices).values())))
@@ -145,6 +149,8 @@ QUICK_L3 = Work(
     staged_runs=24,
     read_runs=7.6,
     written_runs=2,
+    hurried_runs=15,
+    seams=1500,
 )
 
 #: Fitted on Zen 3.
