@@ -103,6 +103,25 @@ def test_autograd_sees_a_write(call, dtype):
     assert out.any()
 
 
+def assign_after_a_branch(target, x):
+    if x[0, 0] > 0:
+        target[:2] = x[:2] * 2
+
+
+@pytest.mark.parametrize(
+    "function", [assign_after_a_branch, lambda target, x: np.fill_diagonal(target, 2 * x[0, 0])]
+)
+@pytest.mark.parametrize("step", [1, 2])
+def test_autograd_sees_a_write_that_is_not_traced(function, step):
+    torch = pytest.importorskip("torch")
+    read, written = (torch.ones(40, 40 * step)[:, ::step] for _ in range(2))
+    loss = (torch.ones(40, 40, requires_grad=True) * written).sum()
+    mm.fuse(function)(written, read)
+    assert read._version == 0
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_reading_and_explaining_are_no_writes():
     torch = pytest.importorskip("torch")
     read, explained = torch.ones(40, 40), torch.ones(40, 40)

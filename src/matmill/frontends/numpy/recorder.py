@@ -1,5 +1,6 @@
 """What stand-ins report to. It decides how each call of the body is recorded."""
 
+import hashlib
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from matmill.arguments import as_array
+from matmill.arguments import as_array, is_tensor
 from matmill.frontends.numpy import entries, python_steps, rules, scalars, trust
 from matmill.frontends.numpy.entries import Entry
 from matmill.frontends.numpy.pattern import as_target
@@ -26,6 +27,7 @@ from matmill.frontends.numpy.stand_ins import (
 from matmill.frontends.numpy.stretches import ARRAYS
 from matmill.frontends.numpy.trees import leaves, mapped
 from matmill.graph.nodes import Tensor, Unsupported
+from matmill.layout.overlap import overlaps_itself
 
 MOST_OPERATIONS = 100_000
 _BRANCHES = "it branches on an array's value. Use np.where, or branch outside it"
@@ -39,6 +41,7 @@ class Recorder:
         #: By their tags, other libraries' arrays with their ndarrays, and those that are written.
         self._foreign: dict[int, tuple[Any, Any]] = {}
         self.stored: set[int] = set()
+        self._digests: dict[int, bytes] = {}
 
     def stand_in(self, tag: int, value: Any) -> StandIn:
         if trust.is_foreign_array(value):
@@ -176,6 +179,20 @@ class Recorder:
                 except (TypeError, ValueError) as error:
                     self.recording.refuse(error)
 
+    def watch_tensors(self) -> None:
+        """Once tracing is given up, only a tensor's bytes show a store that autograd must know."""
+        self._digests = {
+            tag: _digest(array)
+            for tag, (foreign, array) in self._foreign.items()
+            if is_tensor(foreign) and not overlaps_itself(array)
+        }
+
+    def announce_unseen_stores(self) -> None:
+        for tag, before in self._digests.items():
+            foreign, array = self._foreign[tag]
+            if _digest(array) != before:
+                as_target(foreign)
+
     def let_go(self) -> None:
         """Of the call's arrays, which would else live until the next garbage collection."""
         self._foreign.clear()
@@ -185,6 +202,10 @@ class Recorder:
         x = self.recording.new(entries.type_of(tensor), UNKNOWN)
         cell_of(x).tensor = tensor
         return x
+
+
+def _digest(array: Any) -> bytes:
+    return hashlib.sha256(array.ravel("K").view(np.uint8)).digest()
 
 
 def _is_number(x: Any) -> bool:

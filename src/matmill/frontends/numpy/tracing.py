@@ -81,6 +81,7 @@ class TracedCall:
             if self._has_made_way:
                 Tracing.lock.acquire()
             Tracing.thread, Tracing.tracer = 0, None
+            self._recorder.announce_unseen_stores()
             self._recorder.let_go()
             if not (is_complete or self._has_made_way):
                 patch.roll_back()
@@ -89,6 +90,7 @@ class TracedCall:
 
     def _make_way(self, patch: Patch) -> None:
         """The rest of the body may wait for another thread, which may have to trace."""
+        self._recorder.watch_tensors()
         patch.lift(None)
         Tracing.thread, self._has_made_way = 0, True
         Tracing.lock.release()
