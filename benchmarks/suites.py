@@ -75,6 +75,9 @@ def report(cases: Iterable[Case], threads: int, rounds: int) -> list[Result]:
         wrong = wrong_results(case)
         if OURS in wrong:
             raise SystemExit(f"{case.name}: matmill's error is {wrong[OURS]:.2g}")
+        if case.contestants.keys() == {OURS, *wrong}:
+            print(f"| {case.name} | | none is right or has it | | | |")
+            continue
         times = race(case.contestants | case.copies, rounds, {*wrong, *case.copies})
         ours, copies = times.pop(OURS), [times.pop(name) for name in case.copies]
         peer = min(times.keys() - wrong.keys(), key=times.__getitem__)
