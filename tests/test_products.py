@@ -116,8 +116,11 @@ def test_other_caches(rng, monkeypatch, l1, l2, is_l3_quick):
 def test_few_rows_have_the_same_bits_with_any_l3(rng, monkeypatch, format, k):
     x, w = random(rng, (40, k), "f4"), mm.pack(random(rng, (k, 333), "f4"), format)
     everything = x @ w
-    for is_quick, rows in itertools.product((False, True), (1, 2, 5)):
-        monkeypatch.setattr(host, "caches", lambda quick=is_quick: host.Caches(is_l3_quick=quick))
+    zen_3 = host.Caches(is_l3_quick=True)
+    zen_5 = zen_3._replace(l2=1 << 20)
+    machines = host.Caches(), zen_3, zen_5, zen_5._replace(l3=64 << 10)
+    for caches, rows in itertools.product(machines, (1, 2, 5)):
+        monkeypatch.setattr(host, "caches", lambda caches=caches: caches)
         cache.calls.clear()
         assert_same_bits(x[:rows] @ w, everything[:rows])
 

@@ -24,6 +24,7 @@ _REQUEST_FOR_TILES = tuple(map(ctypes.c_long, (158, 0x1023, 18)))
 #: Of Windows' GetLogicalProcessorInformationEx: what to ask, and a cache's level, size and kind.
 _RELATION_CORE, _RELATION_CACHE, _INSTRUCTION_CACHE = 0, 2, 1
 _CACHE_RECORD = struct.Struct("<8xB3xII")
+_L2_BEFORE_ZEN_4 = 512 << 10
 
 
 class Caches(NamedTuple):
@@ -35,6 +36,10 @@ class Caches(NamedTuple):
     l3: int = 16 << 20
     #: Whether L3 keeps up with a core about as L2 does, with no help from prefetches.
     is_l3_quick: bool = False
+
+    @property
+    def is_since_zen_4(self) -> bool:
+        return self.is_l3_quick and self.l2 > _L2_BEFORE_ZEN_4
 
 
 def name() -> str:

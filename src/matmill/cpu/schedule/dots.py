@@ -153,7 +153,7 @@ def _level_for_blocks(plan: Plan, number: int, format: Blocks, columns: int) -> 
     """The cache into which a tile of so many columns prefetches. Zero: none."""
     if format.in_bytes:  # They have just been staged.
         return 0
-    if not _reads_once_and_quickly(plan, number) or reads_one_stream(plan.target, plan.caches):
+    if not _reads_once_and_quickly(plan, number) or reads_one_stream(plan.caches):
         return 1
     # Given a few streams, the hardware is faster by itself. Decoding holds back its lead.
     enough = MEMORY_STREAMS // 2 if format.bits == 8 else MEMORY_STREAMS

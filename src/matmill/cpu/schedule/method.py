@@ -119,12 +119,12 @@ def _dot(product: Product, lhs: Type, target: Target, matrix: bool) -> Dot:
     return target.dot(lhs, product.rhs.element, product.accumulator, matrix=matrix)
 
 
-def reads_one_stream(target: Target, caches: Caches) -> bool:
+def reads_one_stream(caches: Caches) -> bool:
     """Whether few rows had best read packed panels one by one, and prefetch far ahead.
 
     From memory, Zen 5 gets half as much in several short streams as in one long one.
     """
-    return caches.is_l3_quick and target.vector_bytes == CACHE_LINE
+    return caches.is_since_zen_4
 
 
 def decoding_cycles(method: Method) -> float:
@@ -147,14 +147,17 @@ def _outer(
     product: Product, m: int, n: int, dot: Dot, target: Target, caches: Caches
 ) -> Iterator[Method]:
     rhs, lanes = product.rhs, target.lanes(dot.accumulator)
-    is_large = product.depth * n * rhs.view.element.size > 2 * caches.l1
+    size = product.depth * n * rhs.view.element.size
+    is_large = size > 2 * caches.l1
+    # One panel of narrow vectors has so few sums that it keeps up only with memory.
+    is_one_enough = is_large if target.vector_bytes == CACHE_LINE else size > caches.l3
     for layout, stage_rhs in _ways_to_read_rhs(product, m, n, dot, target):
         across = min(ceil_div(n, lanes), layout.width // lanes)
         most_rows = most_tile_rows(dot, layout, across, target)
         is_wide = rhs.layout and is_large and n >= _MANY_PANELS * layout.width
         sums = target.registers // 2 if is_wide else _FEW_SUMS
         is_flat = not stage_rhs and m <= most_rows
-        is_one = bool(is_flat and rhs.layout and is_large) and reads_one_stream(target, caches)
+        is_one = bool(is_flat and rhs.layout and is_one_enough) and reads_one_stream(caches)
         span = max(1, sums // (m * across * dot.lhs_parts)) if is_flat and not is_one else 1
 
         # A tile's rows of lhs stay in L1 while a panel passes through it, or else the panel does.
@@ -300,7 +303,7 @@ def _coded(
     if dot.halves and lanes < WIDTH and format.level_bits == 8:
         most_rows = _MAX_TILE_ROWS  # One vector at a time, so that more rows share its decoding.
     rows = even_share(m, most_rows)
-    if m <= _ROWS_OF_ONE_STREAM and reads_one_stream(target, caches):
+    if m <= _ROWS_OF_ONE_STREAM and reads_one_stream(caches):
         yield Method(dot, False, rows, format, WIDTH, stage, None, *cut, is_one_stream=True)
         return
     if m == 1 and format.bits == 8 and caches.is_l3_quick and n >= _MANY_PANELS * WIDTH:

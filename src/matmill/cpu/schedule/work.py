@@ -9,8 +9,6 @@ from dataclasses import dataclass
 
 from matmill.targets.host import Caches
 
-_L2_BEFORE_ZEN_4 = 512 << 10
-
 
 @dataclass
 class Work:
@@ -80,7 +78,7 @@ class Work:
 def prices_for(caches: Caches) -> Work:
     if not caches.is_l3_quick:
         return SLOW_L3
-    return QUICK_L3 if caches.l2 > _L2_BEFORE_ZEN_4 else SMALL_L2
+    return QUICK_L3 if caches.is_since_zen_4 else SMALL_L2
 
 
 #: Fitted on Ice Lake. The matrix unit's are estimates from timings on Emerald Rapids.
