@@ -33,6 +33,8 @@ _HIDES_A_RUN, _HIDES_A_SEAM = 60, 8_000
 _MATRIX_DOT = 32
 #: Rows of an operand that the hardware can prefetch side by side.
 _STREAMS = 32
+#: Rows that are at most so many bytes apart pass for one stream.
+_SHORT_ROW = 8 * CACHE_LINE
 #: Addresses that are a multiple of this apart compete for a set of the L1 cache, and of L2.
 _WAYS = (4 << 10, 64 << 10)
 
@@ -236,6 +238,8 @@ class Model:
                 work.far_read += far * size
                 work.crowded += far * size * (not side.along_k and side.footprint(1, chunk, 0) > l1)
                 work.read_runs += far * runs * (min(chunk / _STREAMS, 1) if not side.along_k else 1)
+                is_unforeseen = chunk > _STREAMS and not side.along_k and side.stride > _SHORT_ROW
+                work.distant_runs += far * runs * beyond * is_unforeseen
                 hurried[number] = (work.far_read - before) * is_hurried[number]
                 continue
             size, runs = side.reading(lines, chunk)

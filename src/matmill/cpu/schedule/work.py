@@ -66,6 +66,8 @@ class Work:
     staged_runs: float = 0
     read_runs: float = 0
     written_runs: float = 0
+    #: Of `read_runs`, those from beyond L3 that lie in too many rows for the hardware to follow.
+    distant_runs: float = 0
     #: Of `written_runs`, those that come too fast for their prefetches, since k is so short.
     hurried_runs: float = 0
     #: Likewise, the runs that end where another thread writes, whose lines the prefetcher takes.
@@ -147,6 +149,7 @@ QUICK_L3 = Work(
     staged_runs=24,
     read_runs=7.6,
     written_runs=2,
+    distant_runs=120,
     hurried_runs=15,
     seams=1500,
 )
