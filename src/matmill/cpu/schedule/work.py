@@ -118,7 +118,8 @@ SLOW_L3 = Work(
     written_runs=27,
 )
 
-#: Fitted on Zen 5, with AVX-512 and with AVX2. It has no matrix unit.
+#: Fitted on Zen 5, with AVX-512 and with AVX2. It has no matrix unit. Few random products show
+#: `crowded` and `distant_runs`, so their prices come from racing the plans that they change.
 QUICK_L3 = Work(
     dots=0.9,
     loads=0.21,
@@ -146,6 +147,7 @@ QUICK_L3 = Work(
     at_once=0.01,
     lhs_at_once=0.014,
     distant=0.2,
+    crowded=0.1,
     staged_runs=24,
     read_runs=7.6,
     written_runs=2,
