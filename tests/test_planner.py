@@ -29,6 +29,11 @@ def machine(monkeypatch):
     monkeypatch.setattr(host, "caches", host.Caches)
 
 
+@pytest.fixture
+def zen_5(machine, monkeypatch):
+    monkeypatch.setattr(host, "caches", lambda: host.Caches(48 << 10, 1 << 20, 32 << 20, True))
+
+
 def steps(a, b, threads, **options):
     with mm.num_threads(threads):
         return mm.explain(mm.matmul, a, b, **options).plans
@@ -229,3 +234,21 @@ def test_whole_rows_are_not_walked_across_panels_that_outgrow_l2(monkeypatch, m,
     with mm.num_threads(1):
         (plan,) = mm.explain(layer, np.zeros((m, k), "f4"), w, np.zeros((m, n), "f4")).plans
     assert (plan.blocks.columns, plan.blocks.sideways) == (n, False)
+
+
+def test_long_rows_from_memory_are_read_few_at_a_time(zen_5):
+    (method,) = plan(empty(40, 30000), empty(30000, 500)).methods
+    assert method.stage_rhs or method.chunk <= 32
+
+
+def test_rows_that_share_a_set_are_no_more_than_its_ways(zen_5):
+    crowded, spread = (plan(empty(2, 2048), empty(2048, n)).methods[0] for n in (2048, 2000))
+    assert crowded.chunk <= 12 < spread.chunk
+
+
+@pytest.mark.parametrize(
+    ("format", "n", "is_one"), [("q8_0", 1024, True), ("f32", 1024, False), ("f32", 16384, True)]
+)
+def test_narrow_vectors_read_one_stream_where_they_keep_up(zen_5, format, n, is_one):
+    (method,) = plan(empty(1, 1024), mm.pack(np.zeros((1024, n), "f4"), format)).methods
+    assert method.is_one_stream == is_one
