@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from matmill.cpu.kernels import matrix_unit
+from matmill.cpu.gemm.kernels import matrix_unit
 from matmill.cpu.runtime.memory import aligned_bytes
 from matmill.jit.compiler import address_of
 from matmill.jit.function import Function, Signature

@@ -24,12 +24,12 @@ from benchmarks.floats import LAYERS, PLAIN, plain_operands, random
 from benchmarks.plans import problem_of, relative_seconds, steered
 from benchmarks.tables import head, line, machine, marked
 from matmill.api.matmul import matmul_request
-from matmill.cpu.abi.job import Job
-from matmill.cpu.encode.job import EncodedJob
-from matmill.cpu.schedule.cost import Model
-from matmill.cpu.schedule.product import Plan
+from matmill.compiler.jobs.actions import this_machine
+from matmill.cpu.gemm.cost import Model
+from matmill.cpu.gemm.plan import Plan
+from matmill.cpu.runtime.grid import EncodedJob
+from matmill.cpu.runtime.job import Job
 from matmill.layout.axes import ceil_div
-from matmill.lower.actions import this_machine
 from matmill.targets import host
 
 SLOWER, STAGED, BUSY = 1.15, 2, 0.85

@@ -19,12 +19,12 @@ import matmill as mm
 from benchmarks.plans import problem_of, relative_seconds, steered
 from benchmarks.tables import Row, print_figures
 from matmill.api.matmul import matmul_request
-from matmill.cpu.schedule.planner import candidates
-from matmill.cpu.schedule.problem import Problem
-from matmill.cpu.schedule.product import Plan
-from matmill.cpu.schedule.tasks import threads_for
-from matmill.cpu.schedule.work import Work, prices_for
-from matmill.lower.actions import this_machine
+from matmill.compiler.jobs.actions import this_machine
+from matmill.cpu.gemm.plan import Plan
+from matmill.cpu.gemm.planner import candidates
+from matmill.cpu.gemm.prices import Work, prices_for
+from matmill.cpu.gemm.problem import Problem
+from matmill.cpu.runtime.tasks import threads_for
 from matmill.targets import host
 
 CLOSE, BAR = 1.05, 0.9

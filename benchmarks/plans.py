@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from matmill.api import cache, prepared
 from matmill.api.matmul import matmul_request
+from matmill.compiler.jobs.actions import Machine, this_machine
+from matmill.cpu.gemm.plan import Plan
+from matmill.cpu.gemm.problem import Problem
 from matmill.cpu.runtime.memory import this_thread
-from matmill.cpu.schedule.problem import Problem
-from matmill.cpu.schedule.product import Plan
-from matmill.lower.actions import Machine, this_machine
+from matmill.program import cache, calls
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,13 +24,13 @@ class _Steered(Machine):
         return self.choose(problem)
 
 
-def steered(a: Any, b: Any, choose: Callable[[Problem], Plan], **options: Any) -> prepared.Prepared:
+def steered(a: Any, b: Any, choose: Callable[[Problem], Plan], **options: Any) -> calls.Prepared:
     """The program for `mm.matmul(a, b, **options)`, with the plan that `choose` gives."""
     machine = this_machine()
     machine = _Steered(machine.target, machine.caches, max(machine.threads, 2), choose)
     cache.calls.clear()
-    with mock.patch.object(prepared, "this_machine", return_value=machine):
-        call = prepared.prepared(*matmul_request(a, b, **options))
+    with mock.patch.object(calls, "this_machine", return_value=machine):
+        call = calls.prepared(*matmul_request(a, b, **options))
     cache.calls.clear()
     return call
 
@@ -47,7 +47,7 @@ def problem_of(a: Any, b: Any, **options: Any) -> Problem:
 
 
 def relative_seconds(
-    calls: Sequence[prepared.Prepared], arguments: Sequence[Any], rounds: int
+    calls: Sequence[calls.Prepared], arguments: Sequence[Any], rounds: int
 ) -> list[float]:
     """Each one's time, without Python's. All write the same result.
 

@@ -8,7 +8,7 @@ import pytest
 from support import LAYOUTS, assert_alike, assert_same_bits, each_float, laid_out, random, strictly
 
 import matmill as mm
-from matmill.api import cache
+from matmill.program import cache
 
 pytestmark = pytest.mark.usefixtures("vector_target")
 
@@ -149,7 +149,7 @@ def test_one_more_token_replans_nothing(rng, monkeypatch):
         assert_alike(result, expected[:, position : position + 1])
         assert_same_bits(mm.attention(token, keys, values, lengths=position + 1), result)
         if position == 2:
-            monkeypatch.setattr("matmill.lower.program.partition", None)
+            monkeypatch.setattr("matmill.compiler.pipeline.partition", None)
     assert len(cache.calls) <= 2
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import matmill as mm
-from matmill.api.prepared import run
-from matmill.graph import lookups, products, stores
-from matmill.graph.bounds import OutOfBounds
-from matmill.graph.products import Frame, ProductOptions
+from matmill.compiler.bounds import OutOfBounds
+from matmill.compiler.ops import indexing, products, stores
+from matmill.compiler.ops.products import Frame, ProductOptions
 from matmill.jit.types import f32
 from matmill.layout.axes import Gather
+from matmill.program.calls import run
 
 
 def negated(graph, x, shape=None, strides=None):
@@ -38,7 +38,7 @@ FAULTS = {
     "an operand that is too short": lambda graph, x, i, w: negated(graph, x, shape=(9, 8)),
     "unchecked indices": lambda graph, x, i, w: taken(graph, x, i),
     "indices for a longer axis": lambda graph, x, i, w: taken(
-        graph, x, lookups.checked(graph, i, lookups.Bounds(5, ""))
+        graph, x, indexing.checked(graph, i, indexing.Bounds(5, ""))
     ),
     "a gathered factor": lambda graph, x, i, w: gathering(graph, x),
     "part of a packed operand": lambda graph, x, i, w: products.matmul(

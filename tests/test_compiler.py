@@ -12,9 +12,9 @@ from support import FLOATS, run_python
 import matmill as mm
 from matmill import hooks
 from matmill.api import permute
-from matmill.cpu.kernels.block_import import Import
-from matmill.cpu.kernels.block_stage import Decode, Expand
-from matmill.cpu.schedule import report
+from matmill.cpu import report
+from matmill.cpu.pack.block_import import Import
+from matmill.cpu.pack.blocks import Decode, Expand
 from matmill.formats.interchange import GGML
 from matmill.formats.panels import Panels
 from matmill.jit import compiler, disk_cache

@@ -12,9 +12,10 @@ from memory import beside_protected_page
 from support import LAYOUTS, laid_out, needs_posix, random
 
 import matmill as mm
-from matmill.api import cache
-from matmill.cpu.schedule.convolution.plan import ConvolutionPlan
-from matmill.lower import convolution, fused
+from matmill.compiler.jobs import fused
+from matmill.compiler.ops import convolution
+from matmill.cpu.conv.plan import ConvolutionPlan
+from matmill.program import cache
 
 
 def reference(x, w, bias=None, *, stride=1, padding=0, dilation=1, groups=1):

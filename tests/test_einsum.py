@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import LAYOUTS, assert_alike, laid_out, only_elements_were_written, strictly
 
 import matmill as mm
-from matmill.api import cache
+from matmill.program import cache
 
 
 def small_numbers(rng, shape, dtype="f4"):

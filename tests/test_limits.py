@@ -7,8 +7,8 @@ import pytest
 from support import strictly
 
 import matmill as mm
-from matmill.graph import lifetimes
-from matmill.lower import program
+from matmill.compiler import memory as lifetimes
+from matmill.compiler import pipeline as program
 
 
 def vast(*shape):

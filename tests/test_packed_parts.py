@@ -9,8 +9,8 @@ from memory import ggml_blocks
 from support import assert_alike, assert_same_bits, random, strictly
 
 import matmill as mm
-from matmill.api import cache
 from matmill.formats.interchange import GGML
+from matmill.program import cache
 
 KINDS = ["f4", "f8", "f2", "bfloat16", "i1", "u1", "i2", "int8", *GGML]
 each_kind = pytest.mark.parametrize("kind", KINDS)

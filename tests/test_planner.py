@@ -9,13 +9,13 @@ import pytest
 from support import assert_same_bits, laid_out, random, strictly
 
 import matmill as mm
-from matmill.api import cache
-from matmill.cpu.schedule.blocking import LONGEST_ITEM, Cutter
-from matmill.cpu.schedule.mixing import Mixing
-from matmill.cpu.schedule.planner import candidates
-from matmill.cpu.schedule.product import Plan
+from matmill.compiler.jobs import actions, fused
+from matmill.cpu.gate.plan import Mixing
+from matmill.cpu.gemm.blocking import LONGEST_ITEM, Cutter
+from matmill.cpu.gemm.plan import Plan
+from matmill.cpu.gemm.planner import candidates
 from matmill.layout.axes import ceil_div
-from matmill.lower import actions, fused
+from matmill.program import cache
 from matmill.targets import host, selection
 
 MANY = [16, 64, 128]

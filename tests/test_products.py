@@ -24,7 +24,7 @@ from support import (
 )
 
 import matmill as mm
-from matmill.api import cache
+from matmill.program import cache
 from matmill.targets import host
 
 pytestmark = pytest.mark.usefixtures("float_target")

@@ -19,9 +19,10 @@ from support import (
 )
 
 import matmill as mm
-from matmill.api import cache, prepared
-from matmill.cpu.schedule.transfer import Sweep
+from matmill.cpu.pack.plan import Sweep
 from matmill.jit import compiler
+from matmill.program import cache
+from matmill.program import calls as program_calls
 
 
 def chain(x, layers):
@@ -38,8 +39,10 @@ def layers_of(rng, count, width, pack=lambda w: w):
 
 
 def test_thousands_of_arrays_are_one_native_call(rng, monkeypatch):
-    calls, execute = [], prepared.runner()
-    monkeypatch.setattr(prepared, "runner", lambda: lambda *given: calls.append(execute(*given)))
+    calls, execute = [], program_calls.runner()
+    monkeypatch.setattr(
+        program_calls, "runner", lambda: lambda *given: calls.append(execute(*given))
+    )
     x, layers, fused = random(rng, (2, 4), "f4"), layers_of(rng, 1500, 4), strictly(chain)
     for count in (1, 2):
         assert_alike(fused(x, layers), chain(x, layers), 1e-4)
@@ -283,7 +286,7 @@ def test_explain_runs_nothing_and_profile_changes_nothing(capsys, monkeypatch):
 
     x, w, at = np.zeros((30, 20)), np.ones((20, 20)), np.array([3, 4])
     with monkeypatch.context() as patch:
-        patch.setattr(prepared.Prepared, "__init__", None)
+        patch.setattr(program_calls.Prepared, "__init__", None)
         explanation = mm.explain(strictly(function), x, w, at)
     assert "look up" in str(explanation)
     explanation.profile()

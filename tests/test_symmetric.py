@@ -14,7 +14,7 @@ from support import (
 )
 
 import matmill as mm
-from matmill.cpu.schedule import report
+from matmill.cpu import report
 
 
 def is_halved(*call, **options):

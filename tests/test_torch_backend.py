@@ -8,7 +8,7 @@ from support import run_python
 from torch_models import SIZES, TOKENS, assert_near, language_model, model_of, sentences, torch
 
 import matmill as mm
-from matmill.api import cache
+from matmill.program import cache
 
 nn = torch.nn
 T5 = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, **TOKENS}

@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from matmill.api.prepared import run
 from matmill.arguments import as_array, check_choice, deferrable
+from matmill.compiler.buffers import Graph, Number, Tensor
+from matmill.compiler.ops.elementwise import primitive
 from matmill.formats.elements import Array
-from matmill.graph.elementwise import primitive
-from matmill.graph.nodes import Graph, Number, Tensor
+from matmill.program.calls import run
 from matmill.typing import ArrayLike
 
 

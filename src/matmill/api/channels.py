@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from matmill.api.prepared import run
 from matmill.arguments import as_array, deferrable
+from matmill.compiler.buffers import Graph, Tensor
+from matmill.compiler.ops import indexing
 from matmill.formats.elements import Array, DType, has_element
-from matmill.graph import lookups
-from matmill.graph.nodes import Graph, Tensor
+from matmill.program.calls import run
 from matmill.weights.packed import Packed, as_operand
 
 
@@ -28,4 +28,4 @@ def channels(packed: Packed, indices: Any, dtype: Any = None) -> Array:
 
 
 def _build(graph: Graph, tensors: list[Tensor], dtype: DType) -> list[Tensor]:
-    return [lookups.channels(graph, tensors[0], tensors[1], dtype)]
+    return [indexing.channels(graph, tensors[0], tensors[1], dtype)]

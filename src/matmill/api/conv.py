@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill.api.permute import permute
-from matmill.api.prepared import Request, run
 from matmill.arguments import as_array, check_choice, deferrable
+from matmill.compiler.buffers import Graph, Tensor
+from matmill.compiler.ops.convolution import Packing, Weight, convolve
+from matmill.compiler.ops.geometry import check_weight
 from matmill.formats.catalog import ELEMENT_FORMATS
 from matmill.formats.elements import Array
-from matmill.graph.nodes import Graph, Tensor
-from matmill.graph.product_types import check_activation
-from matmill.lower.convolution import Packing, Weight, convolve
-from matmill.lower.geometry import check_weight
+from matmill.ir.product_types import check_activation
+from matmill.program.calls import Request, run
 from matmill.typing import Activation, Algorithm, ArrayLike, ElementFormat
 from matmill.weights.pack import pack
 from matmill.weights.packed import as_operand

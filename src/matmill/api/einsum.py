@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from matmill.api.prepared import Report, Request, run
 from matmill.arguments import as_output, deferrable
+from matmill.compiler.buffers import Graph, Tensor, Unsupported
+from matmill.compiler.jobs.factors import Spec
+from matmill.compiler.ops.contraction import contraction_result
+from matmill.compiler.ops.packed_contraction import contract_any
 from matmill.formats.elements import BFLOAT16, Array, DType
-from matmill.graph.nodes import Graph, Tensor, Unsupported
-from matmill.lower.contraction import contraction_result
-from matmill.lower.factors import Spec
-from matmill.lower.packed_contraction import contract_any
-from matmill.lower.subscripts import Spelling, choose_path, equation_of, split_operands, summed_axes
+from matmill.ir.subscripts import Spelling, choose_path, equation_of, split_operands, summed_axes
+from matmill.program.calls import Report, Request, run
 from matmill.typing import ArrayLike
 from matmill.weights.packed import Operand, Packed, as_operand
 

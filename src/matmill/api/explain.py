@@ -13,13 +13,13 @@ from matmill.api.conv import conv, conv_request
 from matmill.api.einsum import einsum, einsum_call, tensordot, tensordot_call
 from matmill.api.matmul import describe_matmul, matmul
 from matmill.api.permute import copyto, describe_copyto, describe_permute, permute
-from matmill.api.prepared import Report, Request
 from matmill.api.quantized import qmatmul, qmatmul_request
 from matmill.arguments import rehearsal
-from matmill.cpu.schedule import report
-from matmill.cpu.schedule.report import AnyPlan
-from matmill.graph.nodes import Unsupported
+from matmill.compiler.buffers import Unsupported
+from matmill.cpu import report
+from matmill.cpu.report import AnyPlan
 from matmill.jit.compiler import assembly
+from matmill.program.calls import Report, Request
 
 #: A title, and the steps.
 Description: TypeAlias = tuple[str, list[Report]]

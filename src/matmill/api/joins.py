@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import cast
 
-from matmill.api.prepared import run
 from matmill.arguments import Deferred
-from matmill.graph import packed_joins
-from matmill.graph.nodes import Graph, Tensor
+from matmill.compiler.buffers import Graph, Tensor
+from matmill.compiler.ops import packed_joins
+from matmill.program.calls import run
 from matmill.weights.packed import Packed
 
 

@@ -6,17 +6,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill import hooks
-from matmill.api import cache, prepared
-from matmill.api.prepared import Prepared, Report, Request
 from matmill.arguments import NotYet, as_array, as_output, is_lazy
+from matmill.compiler.buffers import Graph, Tensor, Unsupported
+from matmill.compiler.ops import products
 from matmill.cpu.runtime.memory import this_thread
 from matmill.cpu.runtime.threads import get_num_threads
 from matmill.formats.catalog import has_scales
 from matmill.formats.elements import Array, DType
-from matmill.graph import products
-from matmill.graph.nodes import Graph, Tensor, Unsupported
-from matmill.graph.product_types import as_zero_point, check_activation
+from matmill.ir.product_types import as_zero_point, check_activation
 from matmill.layout.axes import Shape
+from matmill.program import cache, calls
+from matmill.program.calls import Prepared, Report, Request
 from matmill.typing import Activation, ArrayLike, Lazy
 from matmill.weights.packed import Operand, Packed, as_operand
 
@@ -90,9 +90,7 @@ def matmul(
     # A call with the very layouts and options of an earlier one takes this shortcut. It is the
     # whole cost of a small product.
     threads = get_num_threads()
-    key = prepared.fingerprint(
-        a, b, out, dtype, bias, activation, a_zero_point, b_zero_point, threads
-    )
+    key = calls.fingerprint(a, b, out, dtype, bias, activation, a_zero_point, b_zero_point, threads)
     if shortcut := _calls.get(key):
         shortcut.stamp = _tick()
         shape, result_type, execute, code, a_points, b_points = shortcut.parts
@@ -108,7 +106,7 @@ def matmul(
         points = {"a_zero_point": a_zero_point, "b_zero_point": b_zero_point}
         options = {"dtype": dtype, "bias": bias, "activation": activation, **points}
         return signal.value.__matmill_defer__(matmul, a, b, out=out, **options)
-    call, arguments = prepared.prepared(*request), request.arguments
+    call, arguments = calls.prepared(*request), request.arguments
     if call is None:
         result = _with_numpy(request)
         return result[()] if out is None else out
@@ -156,7 +154,7 @@ def as_operands(a: Any, b: Any) -> tuple[Operand, Operand]:
 def checked_result(request: Request) -> tuple[Shape, DType]:
     """Also of a product that has no kernels."""
     graph, (dtype, activation) = Graph(len(request.arguments)), request.options
-    tensors: list[Any] = [prepared.as_input(graph, *pair) for pair in enumerate(request.arguments)]
+    tensors: list[Any] = [calls.as_input(graph, *pair) for pair in enumerate(request.arguments)]
     a, b, out, *given = tensors
     extras = {name: x for name, x in zip(_EXTRAS, given, strict=True) if x is not None}
     if "a_zero_point" in extras:

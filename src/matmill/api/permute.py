@@ -7,8 +7,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill import gpu
-from matmill.api.prepared import Report, Request, prepared
-from matmill.api.results import new_array
 from matmill.arguments import (
     Deferred,
     NotYet,
@@ -18,14 +16,16 @@ from matmill.arguments import (
     check_choice,
     deferrable,
 )
+from matmill.compiler.buffers import Graph, Tensor, Unsupported
+from matmill.compiler.fusion import FEW_ITEMS
+from matmill.compiler.jobs.moves import moves_in_tiles
+from matmill.compiler.ops.stores import store
 from matmill.cpu.runtime.memory import this_thread
 from matmill.formats.elements import Array, DType, has_element
 from matmill.gpu.arrays import plan_copyto, plan_permute, resident
-from matmill.graph.nodes import Graph, Tensor, Unsupported
-from matmill.graph.partition import FEW_ITEMS
-from matmill.graph.stores import store
 from matmill.layout.permutation import checked_axes, plan_permutation, source_strides
-from matmill.lower.moves import moves_in_tiles
+from matmill.program.calls import Report, Request, prepared
+from matmill.program.results import new_array
 from matmill.typing import Order
 
 

@@ -8,14 +8,14 @@ from numpy.typing import DTypeLike
 
 from matmill.api.activations import apply
 from matmill.api.matmul import matmul_request
-from matmill.api.prepared import Request, as_input, run
 from matmill.arguments import as_array, as_output, check_choice, deferrable
+from matmill.compiler.buffers import Graph, Tensor
+from matmill.compiler.ops import elementwise, products, stores
 from matmill.expr.rounding import ROUNDINGS
 from matmill.formats.elements import Array, DType, is_real
-from matmill.graph import elementwise, products, stores
-from matmill.graph.nodes import Graph, Tensor
-from matmill.graph.product_types import are_bytes, as_zero_point, check_kind
+from matmill.ir.product_types import are_bytes, as_zero_point, check_kind
 from matmill.layout.axes import Shape
+from matmill.program.calls import Request, as_input, run
 from matmill.typing import ArrayLike, Rounding
 from matmill.weights.packed import Packed, as_operand
 

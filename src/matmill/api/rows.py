@@ -8,12 +8,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
-from matmill.api.prepared import Request, run
 from matmill.arguments import as_array, as_output, deferrable
+from matmill.compiler.buffers import Graph, Number, Tensor
+from matmill.compiler.ops import normalization as rows
+from matmill.compiler.ops.attention import attention as attention_node
 from matmill.formats.elements import Array
-from matmill.graph import rows
-from matmill.graph.attention import attention as attention_node
-from matmill.graph.nodes import Graph, Number, Tensor
+from matmill.program.calls import Request, run
 from matmill.typing import ArrayLike
 
 #: A request's one float, whose value the graph does not depend on.

@@ -3,7 +3,9 @@
 This package imports torch.
 """
 
-from matmill.torch.backend.watching import explain
+from typing import TYPE_CHECKING
+
+from matmill.lazy import on_demand
 from matmill.torch.files import load, save
 from matmill.torch.layers import PackedConv, PackedEmbedding, PackedLinear
 from matmill.torch.optimize import optimize
@@ -19,3 +21,9 @@ __all__ = [
     "save",
     "unpickle",
 ]
+
+
+if TYPE_CHECKING:
+    from matmill.frontends.torch.watching import explain
+else:  # The backend of torch.compile builds on this package.
+    __getattr__ = on_demand(globals(), {"explain": "matmill.frontends.torch.watching"})

@@ -5,7 +5,8 @@ import operator
 import numpy as np
 
 from matmill.arguments import as_array, check_choice, deferrable
-from matmill.cpu.schedule.transfer import choose_panels
+from matmill.compiler.jobs.factors import plain_factor
+from matmill.cpu.pack.plan import choose_panels
 from matmill.formats.blocks import LONGEST_GROUP, WIDTH, Blocks
 from matmill.formats.catalog import ACTIVATIONS, group_blocks
 from matmill.formats.elements import Array, is_real
@@ -13,7 +14,6 @@ from matmill.formats.header import Header
 from matmill.formats.interchange import GGML, unpacked_codes
 from matmill.jit.types import i8
 from matmill.layout.axes import ceil_div, round_up
-from matmill.lower.factors import plain_factor
 from matmill.targets import selection
 from matmill.typing import ArrayLike, BlockFormat, Narrowing
 from matmill.weights import storage

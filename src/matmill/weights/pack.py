@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill.arguments import as_array, as_bytes, check_choice, deferrable
-from matmill.cpu.abi.window import LARGEST_CODE
-from matmill.cpu.schedule.problem import Factor
-from matmill.cpu.schedule.transfer import choose_panels
+from matmill.compiler.jobs.factors import plain_factor
+from matmill.cpu.gemm.problem import Factor
+from matmill.cpu.pack.plan import choose_panels
+from matmill.cpu.pack.records import LARGEST_CODE
 from matmill.formats.blocks import WIDTH
 from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS, SIDES, has_scales
 from matmill.formats.elements import DTYPES, Array, DType, element_of, is_factor
 from matmill.formats.header import Header, lines_first
 from matmill.formats.interchange import GGML, Interchange
 from matmill.layout.axes import Shape, round_up
-from matmill.lower.factors import plain_factor
 from matmill.targets import selection
 from matmill.typing import ArrayLike, Format, Narrowing, Side
 from matmill.weights import storage

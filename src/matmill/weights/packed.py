@@ -13,16 +13,16 @@ from numpy.typing import DTypeLike
 
 from matmill import hooks
 from matmill.arguments import Deferred, as_array, as_bytes, check_choice
-from matmill.cpu.abi.objects import Wrapper
+from matmill.compiler.jobs.factors import packed_factor
+from matmill.cpu.pack.plan import choose_panels
 from matmill.cpu.runtime.memory import aligned_bytes
-from matmill.cpu.schedule.transfer import choose_panels
+from matmill.cpu.runtime.objects import Wrapper
 from matmill.formats.catalog import ACTIVATIONS
 from matmill.formats.elements import Array, DType
 from matmill.formats.header import Header, parse_header
 from matmill.formats.panels import Panels
 from matmill.formats.parts import Part, matrix_number, parse_index
 from matmill.layout.axes import CACHE_LINE, Shape
-from matmill.lower.factors import packed_factor
 from matmill.targets import selection
 from matmill.typing import ArrayLike, Narrowing, Side
 from matmill.weights import storage

@@ -7,13 +7,13 @@ from typing import Any, get_args
 import numpy as np
 
 from matmill import hooks
+from matmill.compiler.jobs.factors import plain_factor
+from matmill.compiler.ops.filters import method_as_packed, plain_method
 from matmill.formats import winograd
 from matmill.formats.elements import DTYPES, Array, arithmetic, element_of
 from matmill.formats.header import Header
 from matmill.formats.panels import Panels
 from matmill.layout.axes import Shape
-from matmill.lower.factors import plain_factor
-from matmill.lower.filters import method_as_packed, plain_method
 from matmill.targets import selection
 from matmill.typing import Algorithm
 from matmill.weights import storage

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from matmill.cpu.abi.program import FIRST_ARGUMENT
-from matmill.cpu.encode.program import Program, Step
-from matmill.cpu.encode.transfer import encode_sweep
+from matmill.compiler.jobs.factors import packed_factor, plain_factor
+from matmill.cpu.gemm.problem import Factor, Surveyed
+from matmill.cpu.pack.encoder import encode_sweep
+from matmill.cpu.pack.plan import Sweep, Transfer
+from matmill.cpu.runtime.code import Program, Step
 from matmill.cpu.runtime.memory import aligned_bytes, this_thread
 from matmill.cpu.runtime.pool import runner
+from matmill.cpu.runtime.records import FIRST_ARGUMENT
 from matmill.cpu.runtime.threads import get_num_threads
-from matmill.cpu.schedule.problem import Factor, Surveyed
-from matmill.cpu.schedule.transfer import Sweep, Transfer
 from matmill.formats.blocks import WIDTH, Blocks
 from matmill.formats.elements import DTYPES, Array
 from matmill.formats.header import PER_LINE, Header
@@ -20,7 +21,6 @@ from matmill.formats.interchange import Interchange
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32, i32
 from matmill.layout.axes import Shape, round_up
-from matmill.lower.factors import packed_factor, plain_factor
 from matmill.targets import selection
 
 

@@ -11,8 +11,8 @@ import sys
 import threading
 from functools import cache
 
-from matmill.cpu.abi.job import Integer
 from matmill.cpu.runtime.cpython import function_address
+from matmill.cpu.runtime.job import Integer
 from matmill.cpu.runtime.symbols import hidden_symbols
 from matmill.jit.function import Function, Signature
 from matmill.jit.records import WORD, Field, Record

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matmill.cpu.abi.job import (
+from matmill.cpu.runtime.blas import Blas
+from matmill.cpu.runtime.cpython import CALL_ONE, FASTCALL, GIVES_POINTER, TAKES_POINTER
+from matmill.cpu.runtime.job import (
     BETWEEN_SIGNALS,
     FIRST_SLOT,
     JOB_SLOT,
@@ -13,8 +15,8 @@ from matmill.cpu.abi.job import (
     Invocation,
     Job,
 )
-from matmill.cpu.abi.objects import Objects
-from matmill.cpu.abi.program import (
+from matmill.cpu.runtime.objects import Objects
+from matmill.cpu.runtime.records import (
     PROGRAM_ARGUMENT,
     SCRATCH_ARGUMENT,
     Binding,
@@ -22,8 +24,6 @@ from matmill.cpu.abi.program import (
     ProgramHead,
     StepRecord,
 )
-from matmill.cpu.runtime.blas import Blas
-from matmill.cpu.runtime.cpython import CALL_ONE, FASTCALL, GIVES_POINTER, TAKES_POINTER
 from matmill.cpu.runtime.team import SPINS, Participant, Team, count_of, hand_down
 from matmill.jit.atomics import Atomic, float_mode, pause
 from matmill.jit.function import Function, Signature, Variable

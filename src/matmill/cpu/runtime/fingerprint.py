@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.cpu.abi.job import Address, Integer
-from matmill.cpu.abi.objects import Objects, Wrapper
 from matmill.cpu.runtime.cpython import FASTCALL, builtin, function_address
+from matmill.cpu.runtime.job import Address, Integer
+from matmill.cpu.runtime.objects import Objects, Wrapper
 from matmill.jit.compiler import BASELINE, Kernel
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa

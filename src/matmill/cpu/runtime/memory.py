@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from matmill.cpu.abi.job import SCRATCH_BYTES
+from matmill.cpu.runtime.job import SCRATCH_BYTES
 from matmill.formats.elements import Array
 
 _ALIGNMENT = 128

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from matmill.cpu.abi.job import Address, Integer
-from matmill.cpu.abi.objects import ArrayFields, Objects
 from matmill.cpu.runtime.cpython import FASTCALL
 from matmill.cpu.runtime.fingerprint import Needs
+from matmill.cpu.runtime.job import Address, Integer
+from matmill.cpu.runtime.objects import ArrayFields, Objects
 from matmill.jit.function import Function, Signature, Variable
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Record

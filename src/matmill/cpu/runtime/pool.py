@@ -9,8 +9,6 @@ from functools import cache
 
 import numpy as np
 
-from matmill.cpu.abi.objects import Objects
-from matmill.cpu.abi.program import ProgramHead
 from matmill.cpu.runtime.blas import Blas, blas_symbols, likely_clock
 from matmill.cpu.runtime.cpython import (
     acquire,
@@ -22,6 +20,8 @@ from matmill.cpu.runtime.cpython import (
 )
 from matmill.cpu.runtime.executor import BlasGuest, Executor, Pool
 from matmill.cpu.runtime.memory import aligned_bytes, immortal, new_scratch
+from matmill.cpu.runtime.objects import Objects
+from matmill.cpu.runtime.records import ProgramHead
 from matmill.cpu.runtime.team import MAX_THREADS, Guest, Seat, Team, Worker
 from matmill.formats.elements import Array
 from matmill.jit.compiler import BASELINE, address_of

@@ -13,7 +13,7 @@ newer job that it may just as well do.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matmill.cpu.abi.job import JOB_SLOT, WORK, Integer, Invocation, Job
+from matmill.cpu.runtime.job import JOB_SLOT, WORK, Integer, Invocation, Job
 from matmill.jit.atomics import Atomic, float_mode, pause, set_float_mode
 from matmill.jit.function import Function, Signature, Variable
 from matmill.jit.isa import Isa

@@ -6,8 +6,8 @@ own loop, and never meets Python.
 
 from typing import NamedTuple
 
-from matmill.cpu.abi.job import Integer
 from matmill.cpu.runtime.cpython import CALL_ONE, GIVES_POINTER, TAKES_POINTER
+from matmill.cpu.runtime.job import Integer
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import WORD, Field, Record

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from matmill.compiler.buffers import Graph, Tensor, Unsupported
+from matmill.compiler.operands import kind_of, result_type
+from matmill.compiler.ops import complex_numbers, elementwise, powers, stores
+from matmill.compiler.ops.views import broadcast, check_plain
+from matmill.compiler.orders import strides_in_order_a, strides_like
 from matmill.expr.rounding import ROUNDINGS
 from matmill.formats.elements import DType, element_of, has_element
-from matmill.graph import complex_numbers, elementwise, powers, stores
-from matmill.graph.nodes import Graph, Tensor, Unsupported
-from matmill.graph.operands import kind_of, result_type
-from matmill.graph.orders import strides_in_order_a, strides_like
-from matmill.graph.views import broadcast, check_plain
 from matmill.layout.axes import broadcast_shapes
 
 _INT32 = np.dtype(np.int32)

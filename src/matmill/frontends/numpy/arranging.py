@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from matmill.compiler.buffers import Graph, Tensor, Unsupported, current
+from matmill.compiler.operands import kind_of, result_type
+from matmill.compiler.ops import indexing, stores, views
+from matmill.compiler.ops.views import check_plain
+from matmill.compiler.orders import strides_like
 from matmill.formats.elements import has_element
 from matmill.frontends.numpy.arithmetic import as_returned
 from matmill.frontends.numpy.trees import leaves
-from matmill.graph import lookups, stores, views
-from matmill.graph.nodes import Graph, Tensor, Unsupported, current
-from matmill.graph.operands import kind_of, result_type
-from matmill.graph.orders import strides_like
-from matmill.graph.views import check_plain
 from matmill.layout.permutation import checked_axes
 
 
@@ -87,7 +87,7 @@ def permute(
 def copyto(graph: Graph, dst: Any, src: Any) -> None:
     if not np.can_cast(check_plain(src).dtype, check_plain(dst).dtype, "same_kind"):
         raise Unsupported
-    lookups.set_item(graph, dst, ..., src)
+    indexing.set_item(graph, dst, ..., src)
 
 
 def numpy_copyto(graph: Graph, dst: Any, src: Any) -> None:
@@ -96,9 +96,9 @@ def numpy_copyto(graph: Graph, dst: Any, src: Any) -> None:
 
 
 def set_item(graph: Graph, x: Any, index: Any, value: Any) -> None:
-    if type(value) is Tensor and (destination := lookups.viewed_by(graph, x, index)):
+    if type(value) is Tensor and (destination := indexing.viewed_by(graph, x, index)):
         _check_order_is_moot(graph, destination, value)
-    lookups.set_item(graph, x, index, value)
+    indexing.set_item(graph, x, index, value)
 
 
 def _check_order_is_moot(graph: Graph, destination: Tensor, source: Any) -> None:
@@ -125,7 +125,7 @@ def _check_order_is_moot(graph: Graph, destination: Tensor, source: Any) -> None
 def fill(graph: Graph, x: Any, value: Any, /) -> None:
     if type(value) is Tensor and value.shape:
         raise Unsupported
-    lookups.set_item(graph, x, ..., value)
+    indexing.set_item(graph, x, ..., value)
 
 
 def filled_with(value: Any, graph: Graph, a: Any, /, dtype: Any = None) -> Tensor:
@@ -136,7 +136,7 @@ def filled_with(value: Any, graph: Graph, a: Any, /, dtype: Any = None) -> Tenso
         "empty", (), a.shape, dtype, strides_like(a.shape, a.strides, dtype.itemsize)
     )
     if value is not None:
-        lookups.set_item(graph, result, ..., value)
+        indexing.set_item(graph, result, ..., value)
     return result
 
 
@@ -198,12 +198,12 @@ def take(graph: Graph, a: Any, indices: Any, axis: Any = None) -> Tensor:
         raise Unsupported
     number %= table.ndim
     return as_returned(
-        lookups.take(graph, table, number, lookups.as_indices(graph, indices), number)
+        indexing.take(graph, table, number, indexing.as_indices(graph, indices), number)
     )
 
 
 def channels(graph: Graph, packed: Any, indices: Any, dtype: Any = None) -> Tensor:
-    return lookups.channels(
+    return indexing.channels(
         graph, packed, indices, packed.dtype if dtype is None else np.dtype(dtype)
     )
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from matmill.compiler.buffers import Tensor
 from matmill.frontends.numpy.trees import leaves, mapped
-from matmill.graph.nodes import Tensor
 from matmill.weights.packed import Packed
 
 #: What an operation raises for arguments that do not suit it.

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from matmill.api.explain import Description, Explainable
-from matmill.api.prepared import Report, prepared
 from matmill.frontends.numpy import outs
 from matmill.frontends.numpy.entries import Stale
 from matmill.frontends.numpy.float_errors import raises_float_errors
@@ -19,6 +18,7 @@ from matmill.frontends.numpy.recording import NotFused
 from matmill.frontends.numpy.stand_ins import apply, current_tracer, is_stand_in, tracers
 from matmill.frontends.numpy.tracing import Obstacle, TracedCall
 from matmill.frontends.numpy.trees import leaves
+from matmill.program.calls import Report, prepared
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

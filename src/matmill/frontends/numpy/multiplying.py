@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from matmill.api.conv import conv_options
+from matmill.compiler.buffers import Graph, Tensor, Unsupported
+from matmill.compiler.operands import result_type
+from matmill.compiler.ops import elementwise, products, stores
+from matmill.compiler.ops.contraction import contract
+from matmill.compiler.ops.convolution import Packing, Weight, convolve
+from matmill.compiler.ops.packed_contraction import contract_any
+from matmill.compiler.ops.views import check_plain, indexed
+from matmill.compiler.orders import numpys_strides
 from matmill.formats.elements import BFLOAT16, DType
 from matmill.frontends.numpy.trees import leaves
-from matmill.graph import elementwise, products, stores
-from matmill.graph.nodes import Graph, Tensor, Unsupported
-from matmill.graph.operands import result_type
-from matmill.graph.orders import numpys_strides
-from matmill.graph.views import check_plain, indexed
+from matmill.ir.subscripts import Equation, equation_of, split_operands, summed_axes
 from matmill.layout.axes import Shape, Strides, dense_strides
-from matmill.lower.contraction import contract
-from matmill.lower.convolution import Packing, Weight, convolve
-from matmill.lower.packed_contraction import contract_any
-from matmill.lower.subscripts import Equation, equation_of, split_operands, summed_axes
 
 matmul = products.matmul
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from matmill.api.prepared import as_input
+from matmill.compiler.buffers import Graph, Node, Number, Tensor, Unsupported
 from matmill.formats.elements import has_element
 from matmill.frontends.numpy.entries import Entry
 from matmill.frontends.numpy.stand_ins import Cell
 from matmill.frontends.numpy.stretches import ARRAYS, Recorded, Stretch, is_view_of_input
-from matmill.graph.nodes import Graph, Node, Number, Tensor, Unsupported
+from matmill.program.calls import as_input
 
 
 class _GraphOfValues(Graph):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from matmill.arguments import as_output
+from matmill.compiler.buffers import Graph, Tensor, Unsupported, current
+from matmill.compiler.ops import elementwise, stores
 from matmill.formats.elements import Array, has_element
 from matmill.frontends.numpy.trees import leaves, mapped
-from matmill.graph import elementwise, stores
-from matmill.graph.nodes import Graph, Tensor, Unsupported, current
-from matmill.graph.product_types import check_kind
+from matmill.ir.product_types import check_kind
 
 
 def checked(given: Sequence[Any]) -> tuple[Array | None, ...]:

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from matmill.compiler import operands
+from matmill.compiler.buffers import Graph, Number, Tensor, Unsupported
+from matmill.compiler.ops import indexing, packed_joins
+from matmill.compiler.ops.packed_parts import as_tensor, part_of, pick
 from matmill.formats.parts import OUT_OF_RANGE, matrix_number, parse_index
 from matmill.frontends.numpy.trees import leaves
-from matmill.graph import lookups, operands, packed_joins
-from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
-from matmill.graph.packed_parts import as_tensor, part_of, pick
 
 
 def get_item(graph: Graph, x: Tensor, index: Any) -> Tensor:
@@ -30,6 +31,6 @@ def _entry(graph: Graph, stack: Tensor, entry: Any) -> Tensor:
         entry = operands.as_tensor(graph, entry, np.dtype(np.int64))
     if entry.shape:
         raise IndexError("a matrix of a packed stack is picked by one integer, not by ndarray")
-    index = lookups.as_signed_indices(graph, entry._replace(scalar=False))
-    bounds = lookups.Bounds(length, OUT_OF_RANGE.format(index="{}", length=length))
-    return pick(graph, stack, lookups.checked(graph, index, bounds))
+    index = indexing.as_signed_indices(graph, entry._replace(scalar=False))
+    bounds = indexing.Bounds(length, OUT_OF_RANGE.format(index="{}", length=length))
+    return pick(graph, stack, indexing.checked(graph, index, bounds))

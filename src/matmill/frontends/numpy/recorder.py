@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matmill.arguments import as_array
+from matmill.compiler.buffers import Tensor, Unsupported
 from matmill.frontends.numpy import entries, python_steps, rules, scalars, trust
 from matmill.frontends.numpy.entries import Entry, Tag
 from matmill.frontends.numpy.float_errors import raises_float_errors
@@ -29,7 +30,6 @@ from matmill.frontends.numpy.stand_ins import (
 from matmill.frontends.numpy.stretches import ARRAYS
 from matmill.frontends.numpy.trees import leaves, mapped
 from matmill.frontends.numpy.tripwires import tripwire
-from matmill.graph.nodes import Tensor, Unsupported
 
 MOST_OPERATIONS = 100_000
 _TOO_LONG = f"the function has more than {MOST_OPERATIONS} operations"

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from matmill.api.prepared import Report
 from matmill.frontends.numpy import entries
 from matmill.frontends.numpy.entries import Tag
 from matmill.frontends.numpy.open_stretch import OpenStretch
@@ -27,6 +26,7 @@ from matmill.frontends.numpy.stand_ins import (
 )
 from matmill.frontends.numpy.stretches import ARRAYS, Stretch
 from matmill.frontends.numpy.trace import Piece
+from matmill.program.calls import Report
 
 
 class NotFused(TypeError):

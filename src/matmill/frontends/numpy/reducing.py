@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from matmill.compiler.buffers import Graph, Tensor, Unsupported
+from matmill.compiler.operands import kind_of, refuse_complex, result_type
+from matmill.compiler.ops import complex_numbers, elementwise, pooling, reductions
 from matmill.expr.folds import Ranking
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_real
 from matmill.frontends.numpy.arithmetic import delivered
-from matmill.graph import complex_numbers, elementwise, folds, pooling
-from matmill.graph.nodes import Graph, Tensor, Unsupported
-from matmill.graph.operands import kind_of, refuse_complex, result_type
 from matmill.jit.types import boolean, i32
 
 _BOOL = np.dtype(np.bool_)
@@ -36,7 +36,7 @@ class _Reduction:
             refuse_complex(x)
         self.dtype = result_type(like if dtype is None else _in(like, np.dtype(dtype)), kind_of(x))
         self.axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(entries, x.ndim)
-        self.graph, self.count = graph, folds.count_along(x.shape, self.axes)
+        self.graph, self.count = graph, reductions.count_along(x.shape, self.axes)
         element = element_of(self.dtype)
         self.working = i32 if element == boolean else arithmetic(element)
         self.x = x if dtype is None else elementwise.cast(graph, x, self.dtype)
@@ -49,7 +49,7 @@ class _Reduction:
     def total(self, name: str, x: Tensor) -> Tensor:
         if pooling.are_windows(x, self.axes):
             return pooling.pooled(self.graph, name, x, self.axes, self.working)
-        return folds.total(self.graph, name, x, self.axes, self.working)
+        return reductions.total(self.graph, name, x, self.axes, self.working)
 
     def mean(self, x: Tensor, less: float = 0) -> Tensor:
         if not is_real(self.dtype) and self.dtype.kind != "c":
@@ -164,9 +164,9 @@ def place(
     if not reduction.count:
         raise ValueError(f"attempt to get {name} of an empty sequence")
     if axis is None:
-        index = folds.flat_best_index(graph, a, ranking).view((1,) * a.ndim, (0,) * a.ndim)
+        index = reductions.flat_best_index(graph, a, ranking).view((1,) * a.ndim, (0,) * a.ndim)
     else:
-        _, index = folds.best(graph, a, reduction.axes[0], 1, ranking)
+        _, index = reductions.best(graph, a, reduction.axes[0], 1, ranking)
     return reduction.result(index, out, keepdims)
 
 

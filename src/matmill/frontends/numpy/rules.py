@@ -12,12 +12,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from matmill.api import activations, channels, conv, einsum, joins, matmul, permute, quantized, rows
+from matmill.compiler.ops import attention, elementwise, indexing, packed_joins
+from matmill.compiler.ops import normalization as row_nodes
 from matmill.expr.functions import FUNCTIONS
 from matmill.frontends.numpy import arithmetic, arranging, multiplying, outs, packed, reducing
 from matmill.frontends.numpy.stand_ins import IMAG, MATRICES_TRANSPOSED, REAL, TRANSPOSED
 from matmill.frontends.numpy.trees import leaves
-from matmill.graph import attention, elementwise, lookups, packed_joins
-from matmill.graph import rows as row_nodes
 from matmill.weights.packed import Packed
 
 _UFUNCS = {
@@ -58,7 +58,7 @@ def _rules() -> dict[Any, Rule]:
         np.where: Rule(elementwise.where, None),
         activations.apply: Rule(arithmetic.primitive, None),
         quantized.rescale: Rule(arithmetic.rescale, None),
-        operator.getitem: Rule(lookups.get_item),
+        operator.getitem: Rule(indexing.get_item),
         operator.setitem: Rule(arranging.set_item, [2]),
         np.ndarray.fill: Rule(arranging.fill, [1]),
         TRANSPOSED: Rule(arranging.reversed_axes),

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from matmill.compiler.buffers import Tensor, Unsupported
 from matmill.formats.elements import has_element
 from matmill.frontends.numpy import entries, trust
 from matmill.frontends.numpy.entries import Entry
 from matmill.frontends.numpy.recording import Recording, tag_of
 from matmill.frontends.numpy.stand_ins import StandIn, cell_of, is_stand_in, real
 from matmill.frontends.numpy.trees import leaves, mapped
-from matmill.graph.nodes import Tensor, Unsupported
 
 
 def compute(recording: Recording, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from matmill.arguments import Deferred
+from matmill.compiler.buffers import Tensor
 from matmill.frontends.numpy.trees import mapped
-from matmill.graph.nodes import Tensor
 
 #: The value of an array that the open stretch has yet to compute.
 UNKNOWN: Any = None

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.api.prepared import Report, Request, prepared
+from matmill.compiler.buffers import Graph, Number, Tensor, Unsupported
 from matmill.formats.elements import has_element
 from matmill.frontends.numpy.entries import ERRORS, Entry, Stale, Tag, filled
 from matmill.frontends.numpy.trees import is_branch, leaves, mapped
-from matmill.graph.nodes import Graph, Number, Tensor, Unsupported
+from matmill.program.calls import Report, Request, prepared
 from matmill.weights.packed import Packed
 
 ARRAYS = (np.ndarray, Packed)

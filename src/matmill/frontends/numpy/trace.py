@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.api.prepared import Report
 from matmill.frontends.numpy.entries import Entry, Stale, Tag, filled, tags_in
 from matmill.frontends.numpy.pattern import Getter, Pattern, getter
 from matmill.frontends.numpy.stretches import Replay, Stretch
 from matmill.frontends.numpy.trees import leaves, mapped
+from matmill.program.calls import Report
 
 Piece = Entry | Stretch
 

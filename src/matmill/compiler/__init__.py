@@ -1,0 +1,1 @@
+"""From the IR to jobs: layouts, fusion, planning and memory."""

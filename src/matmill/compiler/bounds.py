@@ -1,0 +1,112 @@
+"""The check that a program touches no memory but its own. Every graph passes it before it runs.
+
+Kernels trust their strides. A front end that got one wrong would otherwise corrupt the heap.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+
+from matmill.compiler.buffers import Node, Tensor
+from matmill.compiler.ops.packed_parts import part_of
+from matmill.expr.folds import Fold
+from matmill.layout.axes import Gather, Shape, broadcast_shapes
+from matmill.layout.overlap import bounds
+
+_MOST_REMEMBERED = 4096
+_span = lru_cache(_MOST_REMEMBERED)(bounds)
+
+
+class OutOfBounds(RuntimeError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"matmill has a fault, and did not run this call: {what}")
+
+
+def check_bounds(nodes: Sequence[Node], results: Iterable[Tensor]) -> None:
+    """`results` are the views that the caller gets."""
+    for node in nodes:
+        own = Tensor(node, node.shape, node.strides, node.dtype)
+        if node.operation != "pick":
+            _check_view(own, node.operation)
+        for x in _views_read_by(node):
+            if x.header or not x.is_whole:
+                _check_view(x, node.operation)
+        if not _shapes_agree(node):
+            shapes = [x.shape for x in node.inputs]
+            raise OutOfBounds(f"a {node.operation} of shape {node.shape} has inputs of {shapes}")
+    for x in results:
+        _check_view(x, "result")
+
+
+def _check_view(x: Tensor, user: str) -> None:
+    if x.header:
+        low, high = x.offset, x.offset + x.header.data_end
+    else:
+        low, high = _span(x.shape, x.strides, x.dtype.itemsize, x.offset)
+    first, end = _allocation(x.node)
+    if low < high and (low < first or high > end):
+        raise OutOfBounds(f"a {user} covers bytes {low} to {high} of {first} to {end}")
+
+
+def _allocation(node: Node) -> tuple[int, int]:
+    """The bytes that belong to it, counted from its first element."""
+    if node.operation == "pick":  # It may be moved as far as to the last matrix.
+        stack, index = node.inputs
+        first, end = _allocation(stack.node)
+        farthest = stack.offset + max(_limit_of(index) - 1, 0) * node.detail.panels
+        return first - stack.offset, end - farthest
+    if node.packed_bytes is not None:
+        return 0, node.packed_bytes
+    if node.is_given:
+        return _span(node.shape, node.strides, node.dtype.itemsize, 0)
+    return 0, node.nbytes
+
+
+def _views_read_by(node: Node) -> Iterator[Tensor]:
+    gathers = node.detail.gathers if node.operation == "product" else ()
+    for side, x in enumerate(node.inputs):
+        gather = gathers[side] if side < len(gathers) else None
+        yield _gathered(x, x.ndim - 1 - side, gather) if gather else x
+
+
+def _gathered(x: Tensor, axis: int, gather: Gather) -> Tensor:
+    """A factor with all the axes that its k really spans."""
+    lengths, strides = zip(*gather.outer, strict=True)
+    shape = (*x.shape[:axis], gather.run, *x.shape[axis + 1 :], *lengths)
+    return x._replace(shape=shape, strides=(*x.strides, *strides))
+
+
+def _limit_of(indices: Tensor) -> float:
+    """What they are known to be below."""
+    return indices.node.detail.length if indices.node.operation == "check" else math.inf
+
+
+def _shapes_agree(node: Node) -> bool:
+    """Whether its kernel, which loops over one shape, stays within each input's."""
+    match node.operation, node.inputs:
+        case "store", (destination, source):
+            return destination.shape == source.shape
+        case "take", (table, indices):
+            return _picks(table, indices, node.detail, node.shape, node.dtype.itemsize)
+        case "put", (table, indices, source):
+            is_alike = source.dtype == table.dtype
+            return is_alike and _picks(
+                table, indices, node.detail.axis, source.shape, source.dtype.itemsize
+            )
+        case "channels", (packed, indices):
+            return _limit_of(indices) <= part_of(packed).header.stored_shape[0]
+        case "product", (a, b, *_):
+            return a.shape[-1] == b.shape[-min(b.ndim, 2)]
+    if node.working and type(node.detail) is not Fold and node.operation != "convolution":
+        return all(_broadcasts(x.shape, node.shape) for x in node.inputs)
+    return True
+
+
+def _picks(table: Tensor, indices: Tensor, axis: int, picked: Shape, itemsize: int) -> bool:
+    others = math.prod(table.shape[:axis]) * math.prod(table.shape[axis + 1 :])
+    is_as_large = math.prod(picked) * itemsize == others * indices.size * table.dtype.itemsize
+    return is_as_large and _limit_of(indices) <= table.shape[axis]
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    return shape == to or not shape or broadcast_shapes(shape, to) == to

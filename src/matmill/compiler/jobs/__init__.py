@@ -1,0 +1,1 @@
+"""Each fusion group as planned jobs."""

@@ -1,0 +1,63 @@
+"""An attention node as jobs."""
+
+from functools import lru_cache
+
+from matmill.compiler.buffers import Tensor
+from matmill.compiler.fusion import Part
+from matmill.compiler.jobs.actions import MOST_PLANS, Action, Machine, Planned
+from matmill.compiler.jobs.factors import Spec
+from matmill.compiler.jobs.storage import Storage
+from matmill.compiler.memory import Buffer
+from matmill.compiler.ops.attention import AttentionOptions
+from matmill.cpu.attention.plan import AttentionProblem, plan_attention
+from matmill.cpu.gemm.problem import View
+from matmill.cpu.runtime.job import FIRST_SLOT
+from matmill.formats.elements import element_of
+
+
+def lower_attention(part: Part, storage: Storage, machine: Machine) -> list[Action]:
+    (node,) = part.nodes
+    if 0 in node.shape:
+        return []
+    stored = [store.inputs[0] for store in part.stores]
+    out = stored[0] if stored else Tensor(node, node.shape, node.strides, node.dtype)
+    arrays = (out, *node.inputs)
+    steps, parts_bytes = _plan(tuple(map(storage.spec, arrays)), node.detail, machine)
+    locations = list(map(storage.location, arrays))
+    if parts_bytes:
+        locations.append((Buffer(parts_bytes), 0))
+    return [Action(planned, locations, tuple(x.node for x in stored)) for planned in steps]
+
+
+@lru_cache(MOST_PLANS)
+def _plan(
+    specs: tuple[Spec, ...], options: AttentionOptions, machine: Machine
+) -> tuple[list[Planned], int]:
+    out, q, k, *_ = specs
+    *batch, heads, queries, value_depth = out.shape
+    groups = k.shape[-3]
+
+    def view(number: int, has_heads: bool = False) -> View:
+        _, strides, dtype, _ = specs[number]
+        if has_heads:
+            strides = (*strides[:-3], strides[-3] * (heads // groups), *strides[-3:])
+        return View(FIRST_SLOT + number, element_of(dtype), strides, not dtype.isnative)
+
+    problem = AttentionProblem(
+        outer=(*batch, groups),
+        heads=heads // groups,
+        queries=queries,
+        keys=k.shape[-2],
+        depth=q.shape[-1],
+        value_depth=value_depth,
+        causal=options.causal,
+        out=view(0, has_heads=True),
+        q=view(1, has_heads=True),
+        k=view(2),
+        v=view(3),
+        scale=view(4),
+        mask=view(5, has_heads=True) if options.has_mask else None,
+        lengths=view(len(specs) - 1) if options.has_lengths else None,
+    )
+    plans = plan_attention(problem, machine.target, machine.threads)
+    return [Planned(plan, len(specs)) for plan in plans], plans[0].parts_bytes

@@ -1,0 +1,133 @@
+"""Placing intermediates, so that those whose lives do not meet share memory."""
+
+import bisect
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from matmill.compiler.buffers import Node
+from matmill.layout.axes import CACHE_LINE, round_up
+
+#: Results lend their memory until they are written. More lenders would only slow the search.
+_MOST_LENDERS = 8
+#: Buffers are filed by the periods of so many steps in which they live.
+_PERIOD = 16
+#: Placing the largest first takes time with the square of the buffers that live at once.
+_CROWD = 128
+FOR_EVER = 1 << 62
+
+
+class Buffer:
+    """Memory that holds something from one step to another, both included."""
+
+    __slots__ = ("first", "last", "offset", "result", "size")
+
+    def __init__(self, size: int, first: int = 0, last: int = 0) -> None:
+        self.size, self.first, self.last = size, first, last
+        #: The number of the result in whose memory it lies, or None for the arena.
+        self.result: int | None = None
+        self.offset = 0
+
+
+def place(temporaries: Sequence[Buffer], results: Sequence[Buffer]) -> int:
+    """Give each temporary its place, and tell the size of the arena."""
+    if not temporaries:
+        return 0
+    if _most_alive(temporaries) > _CROWD:
+        _place_in_order(temporaries)
+    else:
+        _place_largest_first(temporaries, results)
+    end = max((x.offset + x.size for x in temporaries if x.result is None), default=0)
+    return round_up(end, CACHE_LINE)
+
+
+def _most_alive(buffers: Sequence[Buffer]) -> int:
+    changes = sorted([*((x.first, 1) for x in buffers), *((x.last + 1, -1) for x in buffers)])
+    return max(itertools.accumulate(change for _, change in changes))
+
+
+def _place_in_order(temporaries: Sequence[Buffer]) -> None:
+    """As an allocator would: each in the lowest gap of the arena at the time of its birth."""
+    gaps = [(0, FOR_EVER * len(temporaries))]
+    living: list[tuple[int, int, int]] = []
+    for buffer in sorted(temporaries, key=lambda x: x.first):
+        while living and living[0][0] < buffer.first:
+            _free(gaps, *heapq.heappop(living)[1:])
+        size = round_up(max(buffer.size, 1), CACHE_LINE)
+        number = next(i for i, (start, end) in enumerate(gaps) if end - start >= size)
+        start, end = gaps.pop(number)
+        if start + size != end:
+            bisect.insort(gaps, (start + size, end))
+        buffer.offset = start
+        heapq.heappush(living, (buffer.last, start, start + size))
+
+
+def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    number = bisect.bisect(gaps, (start, end))
+    if number < len(gaps) and gaps[number][0] == end:
+        end = gaps.pop(number)[1]
+    if number and gaps[number - 1][1] == start:
+        number -= 1
+        start = gaps.pop(number)[0]
+    gaps.insert(number, (start, end))
+
+
+def _place_largest_first(temporaries: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+    lenders = sorted(results, key=lambda result: -result.size)[:_MOST_LENDERS]
+    regions = [
+        *(_Region(x.result, x.size, x.first) for x in lenders),
+        _Region(None, FOR_EVER, FOR_EVER),
+    ]
+    # Among equals the last goes first: a chain then alternates backwards from its result.
+    for buffer in sorted(temporaries, key=lambda x: (-x.size, -x.last)):
+        for region in regions:
+            if (
+                buffer.size <= region.size
+                and buffer.last < region.free_until
+                and region.take(buffer)
+            ):
+                break
+
+
+def unfused_peak(nodes: Sequence[Node], results: Sequence[Node]) -> int:
+    """The least memory that NumPy would need, if it freed each array after its last use."""
+    last_users = {x.node: node for node in nodes for x in node.inputs if not x.node.is_given}
+    for result in results:
+        last_users.pop(result, None)
+    held = peak = 0
+    for node in nodes:
+        dying = {x.node for x in node.inputs if last_users.get(x.node) is node}
+        freed = sum(x.nbytes for x in dying)
+        in_place = node.working and node.operation not in ("product", "convolution")
+        peak = max(peak, held + node.nbytes - (freed if in_place else 0))
+        held += node.nbytes - freed
+    return peak
+
+
+class _Region:
+    def __init__(self, result: int | None, size: int, free_until: int) -> None:
+        self.result, self.size, self.free_until = result, size, free_until
+        self._residents: defaultdict[int, list[Buffer]] = defaultdict(list)
+
+    def take(self, buffer: Buffer) -> bool:
+        """Put it in the lowest gap that is free for all its life, if there is one."""
+        first, last = buffer.first, buffer.last
+        periods = [self._residents[i] for i in range(first // _PERIOD, last // _PERIOD + 1)]
+        occupied = {
+            (other.offset, other.size)
+            for residents in periods
+            for other in residents
+            if other.first <= last and first <= other.last
+        }
+        offset = 0
+        for start, size in sorted(occupied):
+            if offset + buffer.size <= start:
+                break
+            offset = max(offset, round_up(start + size, CACHE_LINE))
+        if offset + buffer.size > self.size:
+            return False
+        buffer.result, buffer.offset = self.result, offset
+        for residents in periods:
+            residents.append(buffer)
+        return True

@@ -1,0 +1,1 @@
+"""Each operator of the IR as nodes of a buffer graph."""

@@ -1,0 +1,179 @@
+"""A convolution as nodes: one for its sums, and element-wise ones for the rest."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from matmill.compiler.buffers import Graph, Tensor
+from matmill.compiler.jobs.factors import Spec
+from matmill.compiler.jobs.product import sums_type
+from matmill.compiler.ops import elementwise, filters, indexing, stores
+from matmill.compiler.ops.geometry import check_weight, extents
+from matmill.cpu.conv.planner import LONGEST_PATCH
+from matmill.cpu.conv.problem import Method
+from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_number, is_real
+from matmill.ir.product_types import are_bytes, are_integers, result_dtype
+from matmill.layout.axes import Shape
+from matmill.layout.extent import Extent
+from matmill.targets import selection
+
+
+class Packing(NamedTuple):
+    """What a `PackedConv` has besides its arrays."""
+
+    shape: Shape
+    algorithm: str
+
+
+class Weight(NamedTuple):
+    """An array, or else the matrices of a `PackedConv`."""
+
+    values: Tensor
+    arranged: Tensor | None = None
+    transformed: Tensor | None = None
+
+
+class ConvolutionOptions(NamedTuple):
+    """The detail of a "convolution" node."""
+
+    extents: tuple[Extent, ...]
+    channel_axis: int
+    method: Method
+
+
+def convolve(
+    graph: Graph,
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    packing: Packing | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    activation: str | None,
+    channels_last: bool,
+    asked: DType | None = None,
+) -> Tensor:
+    """`matmill.conv`"""
+    w = weight.values
+    if packing is None:
+        check_weight(w.shape, groups)
+        if not is_number(w.dtype):
+            raise TypeError(f"conv: w is of {w.dtype}, but must be of real numbers")
+    elif groups not in (1, w.shape[0]):
+        raise ValueError(f"conv: groups is {groups}, but w was packed with {w.shape[0]}")
+    shape, groups = (packing.shape, w.shape[0]) if packing else (w.shape, groups)
+    outputs, channels, *kernel = shape
+    if x.ndim - len(kernel) not in (1, 2):
+        raise ValueError(f"conv: x has shape {x.shape}, which does not suit a w of {shape}")
+    if not is_number(x.dtype):
+        raise TypeError(f"conv: x is of {x.dtype}, but must be of real numbers")
+    batch = x.shape[: x.ndim - len(kernel) - 1]
+    axis = x.ndim - 1 if channels_last else len(batch)
+    if x.shape[axis] != channels * groups:
+        raise ValueError(f"conv: x has {x.shape[axis]} channels, but w is for {channels * groups}")
+    lengths = (*x.shape[len(batch) : axis], *x.shape[axis + 1 :])
+    sliding = (*map(Extent, batch), *extents(lengths, tuple(kernel), stride, padding, dilation))
+    if bias is not None and bias.shape != (outputs,):
+        raise ValueError(f"conv: bias has shape {bias.shape}, but must have {(outputs,)}")
+
+    dtype = result_dtype(x, w, _wanted_dtype(x, w, asked), bias, activation, False)
+    patch = Spec((math.prod(shape[1:]),), (), x.dtype)
+    sums = sums_type(patch, w, dtype, False)
+    plain = filters.plain_method(shape, groups, sums, selection.current())
+    insists = packing is not None and packing.algorithm == "winograd"
+    options = ConvolutionOptions(sliding, axis, plain._replace(insists=insists))
+    call = _Call(graph, options, DTYPES[arithmetic(element_of(dtype))])
+    result = call.sums(x, weight, shape)
+    if bias is not None:
+        result = call.apply("add", result, call.per_channel(bias))
+    result = call.apply(activation, result) if activation else result
+    return result if result.dtype == dtype else elementwise.cast(graph, result, dtype)
+
+
+def _wanted_dtype(x: Tensor, w: Tensor, asked: DType | None) -> DType | None:
+    if asked is None:
+        return np.dtype(np.int32) if are_bytes(x, w) else None
+    if not (is_number(asked) and (is_real(asked) or are_integers(x, w))):
+        raise TypeError(f"conv: dtype is {asked}, which cannot hold sums of {x.dtype} by {w.dtype}")
+    return asked.newbyteorder("=")
+
+
+class _Call:
+    def __init__(self, graph: Graph, options: ConvolutionOptions, dtype: DType) -> None:
+        self.graph, self.options, self.dtype = graph, options, dtype
+        method, axis = options.method, options.channel_axis
+        pixels = [extent.outputs for extent in options.extents]
+        self.shape = (*pixels[:axis], method.groups * method.outputs, *pixels[axis:])
+
+    def sums(self, x: Tensor, weight: Weight, shape: Shape) -> Tensor:
+        if not x.size:
+            zeros = self.graph.add("empty", (), self.shape, self.dtype)
+            indexing.set_item(self.graph, zeros, ..., 0)
+            return zeros
+        w, target, plain = weight.values, selection.current(), self.options.method
+        method, is_short = None, math.prod(shape[1:]) <= LONGEST_PATCH
+        for candidate in filter(None, (weight.values, weight.arranged)) if is_short else ():
+            if found := filters.method_as_packed(
+                candidate.header, element_of(x.dtype), plain, target
+            ):
+                w, method = candidate, found
+        if method:
+            inputs = x, w, *self._for_winograd(weight.transformed, method)
+            sums = self._node(inputs, self.options._replace(method=method))
+        else:
+            values = filters.taps_first(self.graph, w, shape, plain.sums)
+            sums = self._from_copy(x, values, self.options.extents)
+        scales = filters.scales_of(w)
+        return sums if scales is None else self.apply("multiply", sums, self.per_channel(scales))
+
+    def apply(self, operation: str, *operands: Tensor) -> Tensor:
+        types = elementwise.typing(operation, self.dtype, self.dtype)
+        return elementwise.apply(self.graph, operation, types, operands)
+
+    def per_channel(self, vector: Tensor) -> Tensor:
+        after = len(self.shape) - 1 - self.options.channel_axis
+        return vector.view((*vector.shape, *[1] * after), (*vector.strides, *[0] * after))
+
+    def _for_winograd(self, transformed: Tensor | None, method: Method) -> list[Tensor]:
+        """That weight, if there is one for the type that is multiplied."""
+        plain = self.options.method
+        if transformed and transformed.header and method.dot == plain.dot:
+            return [transformed] * (transformed.header.layout == plain.layout)
+        return []
+
+    def _from_copy(self, x: Tensor, w: Tensor, sliding: tuple[Extent, ...]) -> Tensor:
+        """`w` has its taps first. Patches that are too long are summed in halves."""
+        if math.prod(w.shape[1:]) > LONGEST_PATCH:
+            return self.apply("add", *self._halves(x, w, sliding))
+        plain, types = self.options.method, (element_of(x.dtype), element_of(w.dtype))
+        method = filters.method_for_copy(*types, plain, selection.current())
+        method = method._replace(channels=w.shape[-1])
+        options = self.options._replace(extents=sliding, method=method)
+        return self._node((x, filters.in_panels(self.graph, w, method)), options)
+
+    def _halves(self, x: Tensor, w: Tensor, sliding: tuple[Extent, ...]) -> list[Tensor]:
+        axis = max(range(1, w.ndim), key=w.shape.__getitem__)
+        length, halves = w.shape[axis], []
+        for first, count in ((0, length // 2), (length // 2, length - length // 2)):
+            part, own = x, list(sliding)
+            if axis < w.ndim - 1:
+                own[axis + 1 - w.ndim] = sliding[axis + 1 - w.ndim].with_taps(first, count)
+            else:
+                part = self._some_channels(x, first, count)
+            halves.append(self._from_copy(part, stores.narrowed(w, axis, first, count), tuple(own)))
+        return halves
+
+    def _some_channels(self, x: Tensor, first: int, count: int) -> Tensor:
+        """Those of each group."""
+        axis, groups = self.options.channel_axis, self.options.method.groups
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        grouped = stores.reshape(self.graph, x, (*before, groups, -1, *after))
+        some = stores.narrowed(grouped, axis + 1, first, count)
+        return stores.reshape(self.graph, some, (*before, -1, *after))
+
+    def _node(self, inputs: tuple[Tensor, ...], options: ConvolutionOptions) -> Tensor:
+        working = arithmetic(element_of(self.dtype))
+        return self.graph.add("convolution", inputs, self.shape, self.dtype, None, options, working)

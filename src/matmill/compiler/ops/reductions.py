@@ -1,0 +1,122 @@
+"""Fold nodes: totals and the best values along axes. Each result keeps those axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from matmill.compiler.buffers import Graph, Tensor, current
+from matmill.compiler.operands import refuse_complex
+from matmill.compiler.ops import elementwise, indexing, stores
+from matmill.compiler.orders import following_strides, innermost
+from matmill.expr.folds import BEST_INDEX, BEST_VALUE, Fold, Ranking
+from matmill.formats.elements import DTYPES, arithmetic, element_of
+from matmill.jit.types import Type, boolean, i32
+from matmill.layout.axes import Shape, ceil_div
+
+#: A row of up to this length stays in the L2 cache through all the passes of one job.
+_LONGEST_ROW = 1 << 15
+# Longer axes are cut into segments of a fixed length, so that threads do not change a sum's bits.
+_ROW_SEGMENT, _COLUMN_SEGMENT = 1 << 13, 1 << 8
+#: An innermost axis that is shorter than this is not the first to be folded.
+_SHORT = 32
+_INDEX = np.dtype(np.int64)
+
+
+def total(graph: Graph, name: str, x: Tensor, axes: Sequence[int], working: Type) -> Tensor:
+    """One of `TOTALS`, of the type `working`. Where there are no values it is zero."""
+    dtype, shape = DTYPES[working], folded_shape(x.shape, axes)
+    if not x.size:
+        result = graph.add("empty", (), shape, dtype)
+        indexing.set_item(graph, result, ..., 0)
+        return result
+    if not _is_computed(x):
+        x = _with_merged_axes(x, axes)
+    left = [axis for axis in axes if x.shape[axis] > 1]
+    if not left:
+        return elementwise.cast(graph, x, dtype)
+    while left:
+        inner = innermost(x)
+        is_first = inner in left and x.shape[inner] >= _SHORT
+        axis = inner if is_first else max(left, key=x.shape.__getitem__)
+        x = _fold_once(graph, name, x, axis, working)
+        left = [axis for axis in left if x.shape[axis] > 1]
+    return x
+
+
+def best(graph: Graph, x: Tensor, axis: int, count: int, ranking: Ranking) -> tuple[Tensor, Tensor]:
+    """The `count` best values along an axis that has so many, and their indices."""
+    refuse_complex(x)
+    shape, dtype = _with_length(x.shape, axis, count), x.dtype.newbyteorder("=")
+    if 0 in shape:
+        return graph.add("empty", (), shape, dtype), graph.add("empty", (), shape, _INDEX)
+    element = element_of(dtype)
+    working = i32 if element == boolean or i32.holds(element) else arithmetic(element)
+    fold = Fold("best", axis, count, ranking)
+    indices = graph.add(BEST_INDEX, (x,), shape, _INDEX, None, fold, working)
+    return graph.add(BEST_VALUE, (indices,), shape, dtype, None, fold, working), indices
+
+
+def flat_best_index(graph: Graph, x: Tensor, ranking: Ranking) -> Tensor:
+    """The index of the best value in `x.ravel()`, with the shape (1,)."""
+    long = [axis for axis, length in enumerate(x.shape) if length > 1]
+    if len(long) > 1 and _is_computed(x):  # Row by row, so that x need not be stored.
+        values, columns = (
+            stores.reshape(graph, each, [-1]) for each in best(graph, x, long[-1], 1, ranking)
+        )
+        _, row = best(graph, values, 0, 1, ranking)
+        start = elementwise.ufunc(graph, np.multiply, row, x.shape[long[-1]])
+        return elementwise.ufunc(graph, np.add, start, indexing.take(graph, columns, 0, row, 0))
+    if len(long) != 1:
+        x, long = stores.reshape(graph, x._replace(scalar=False), [-1]), [0]
+    return stores.reshape(graph, best(graph, x, long[0], 1, ranking)[1], [1])
+
+
+def folded_shape(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
+
+
+def count_along(shape: Shape, axes: Sequence[int]) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+def _fold_once(graph: Graph, name: str, x: Tensor, axis: int, working: Type) -> Tensor:
+    length, dtype = x.shape[axis], DTYPES[working]
+    if innermost(x) != axis:
+        fold = Fold("columns", axis, _COLUMN_SEGMENT)
+    elif length <= _LONGEST_ROW:
+        fold = Fold("rows", axis, length)
+    elif name == "sum":
+        fold = Fold("segments", axis, _ROW_SEGMENT)
+    else:  # A selection can follow any product.
+        values, _ = best(graph, x, axis, 1, Ranking(largest=name == "max", nan_wins=True))
+        return elementwise.cast(graph, values, dtype)
+    shape = _with_length(x.shape, axis, ceil_div(length, fold.size))
+    strides = following_strides(shape, dtype.itemsize, [x], _copied)
+    return graph.add(name, (x,), shape, dtype, strides, fold, working)
+
+
+def _copied(arrays: list[Any]) -> Any:
+    return np.positive(arrays[0])
+
+
+def _is_computed(x: Tensor) -> bool:
+    """Whether a fold might join the job that computes it. That of a view could not."""
+    return x.is_whole and current(x).node.working is not None
+
+
+def _with_merged_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A view in which those of the axes that are one run in memory are one axis."""
+    shape, inner = list(x.shape), None
+    moving = [axis for axis in axes if x.strides[axis]]
+    for axis in sorted(moving, key=lambda axis: abs(x.strides[axis])):
+        if inner is not None and x.strides[axis] == x.strides[inner] * shape[inner]:
+            shape[inner], shape[axis] = shape[inner] * shape[axis], 1
+        else:
+            inner = axis
+    return x.view(tuple(shape), x.strides)
+
+
+def _with_length(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])

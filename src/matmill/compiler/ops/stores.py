@@ -1,0 +1,189 @@
+"""Writing into memory that is there already, and what is made of that: copies and joins."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from matmill.compiler.buffers import Graph, Tensor, Unsupported, current
+from matmill.compiler.operands import as_tensor, kind_of, result_type
+from matmill.compiler.ops.views import broadcast, check_plain, reshaping
+from matmill.compiler.orders import following_strides, strides_in_order_a, strides_like
+from matmill.formats.elements import DType, element_of, has_element
+from matmill.layout.axes import Shape, Strides, broadcast_shapes, dense_strides
+from matmill.layout.overlap import strides_overlap
+
+
+def check_writeable(destination: Tensor) -> None:
+    if not destination.writeable:
+        raise ValueError("assignment destination is read-only")
+    node = destination.node
+    if node.operation == "input" and strides_overlap(node.shape, node.strides, node.dtype.itemsize):
+        raise Unsupported
+
+
+def assigned(graph: Graph, value: Any, shape: Shape, dtype: DType) -> Tensor:
+    """What `array[...] = value` reads, for an array of this shape and type."""
+    kind = kind_of(value)
+    if not has_element(dtype):
+        raise Unsupported
+    if type(value) is not Tensor:
+        # NumPy checks that a scalar of its own fits, where a cast would let it wrap.
+        if isinstance(kind, np.dtype) and dtype.kind in "iu" and not np.can_cast(kind, dtype):
+            raise Unsupported
+        value = as_tensor(graph, value, dtype)
+    source: Tensor = value
+    extra = max(source.ndim - len(shape), 0)
+    if (
+        math.prod(source.shape[:extra]) != 1
+        or broadcast_shapes(source.shape[extra:], shape) != shape
+    ):
+        raise ValueError(
+            f"could not broadcast input array from shape {source.shape} into shape {shape}"
+        )
+    return broadcast(source.view(source.shape[extra:], source.strides[extra:]), shape)
+
+
+def store(graph: Graph, destination: Tensor, source: Tensor) -> None:
+    """Between tensors of one shape, converting as `astype` does, as if all were read first."""
+    original, destination, source = destination.node, current(destination), current(source)
+    if not destination.size or source[:5] == destination[:5]:
+        return
+    if (
+        destination.node.working
+        and destination.is_whole
+        and source.strides == destination.strides
+        and source.dtype == destination.dtype
+    ):
+        original.successor = copy(
+            graph, source, source.strides
+        ).node  # It stays a value, which can be fused.
+        return
+    if graph.may_overlap(source, destination):
+        source = copy(
+            graph, source, strides_like(source.shape, source.strides, source.dtype.itemsize)
+        )
+    stores_anywhere = source.node.working or source.node.operation == "attention"
+    if stores_anywhere and (axes := axes_of_node(source)) is not None:
+        # The source's own job can then store it.
+        shape = source.node.shape
+        strides = tuple(0 if axis is None else destination.strides[axis] for axis in axes)
+        source, destination = (
+            source.view(shape, source.node.strides),
+            destination.view(shape, strides),
+        )
+    graph.add("store", (destination, source), (), destination.dtype)
+
+
+def axes_of_node(x: Tensor) -> list[int | None] | None:
+    """If `x` is its node transposed, give or take axes of length 1: which of its axes each is."""
+    own = {axis: number for number, axis in enumerate(zip(x.shape, x.strides, strict=True))}
+    axes = list(zip(x.node.shape, x.node.strides, strict=True))
+    if x.offset or sorted(a for a in axes if a[0] != 1) != sorted(a for a in own if a[0] != 1):
+        return None
+    if x.size != math.prod(x.node.shape):
+        return None
+    return [None if axis[0] == 1 else own[axis] for axis in axes]
+
+
+def copy(
+    graph: Graph, x: Tensor, strides: Strides | None = None, dtype: DType | None = None
+) -> Tensor:
+    """A new array, in C order unless `strides` say otherwise."""
+    dtype = x.dtype if dtype is None else dtype
+    strides = dense_strides(x.shape, dtype.itemsize) if strides is None else strides
+    if strides == x.strides and dtype == x.dtype and has_element(dtype):
+        return graph.add("cast", (x,), x.shape, dtype, strides, working=element_of(dtype))
+    result = graph.add("empty", (), x.shape, dtype, strides)
+    store(graph, result, x)
+    return result
+
+
+def ordered_copy(graph: Graph, x: Tensor, order: Any, dtype: DType | None = None) -> Tensor:
+    """In one of NumPy's orders "C", "F" and "K"."""
+    dtype = x.dtype if dtype is None else dtype
+    kind_of(x)
+    if not has_element(dtype) or order not in ("C", "F", "K"):
+        raise Unsupported
+    if order == "C":
+        return copy(graph, x, None, dtype)
+    model = x.strides if order == "K" else tuple(range(x.ndim))
+    return copy(graph, x, strides_like(x.shape, model, dtype.itemsize), dtype)
+
+
+def reshape(graph: Graph, x: Tensor, lengths: Sequence[int]) -> Tensor:
+    shape, strides = reshaping(check_plain(x).shape, x.strides, *lengths)
+    if strides is not None:
+        result = x.view(shape, strides)
+    else:
+        kind_of(x)
+        result = graph.add("empty", (), shape, x.dtype)
+        store(graph, result.view(x.shape, dense_strides(x.shape, x.dtype.itemsize)), x)
+    return result
+
+
+def ravel(graph: Graph, x: Tensor) -> Tensor:
+    """Unlike `reshape`, it copies whatever has gaps."""
+    if check_plain(x).strides == dense_strides(x.shape, x.dtype.itemsize) or not x.size:
+        return reshape(graph, x, [x.size])
+    return reshape(graph, ordered_copy(graph, x, "C"), [x.size])
+
+
+def concatenate(graph: Graph, arrays: Sequence[Any], axis: int) -> Tensor:
+    if not arrays:
+        raise Unsupported
+    dtype = result_type(_joined, *dict.fromkeys(kind_of(check_plain(x)) for x in arrays))
+    first = arrays[0].shape
+    if not first:
+        raise ValueError("zero-dimensional arrays cannot be concatenated")
+    axis = normalize_axis_index(axis, len(first))
+    before, after = first[:axis], first[axis + 1 :]
+    for x in arrays:
+        if x.ndim != len(first) or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
+            raise ValueError(f"concatenate: shapes {first} and {x.shape} differ off axis {axis}")
+    shape = (*before, sum(x.shape[axis] for x in arrays), *after)
+    strides = following_strides(shape, dtype.itemsize, arrays, np.concatenate, axis)
+    result = graph.add("empty", (), shape, dtype, strides)
+    start = 0
+    for x in arrays:
+        store(graph, result.view(x.shape, result.strides, start * result.strides[axis]), x)
+        start += x.shape[axis]
+    return result
+
+
+def _joined(*arrays: Any) -> Any:
+    return np.concatenate(arrays)
+
+
+def stack(graph: Graph, arrays: Sequence[Any], axis: int) -> Tensor:
+    if len({check_plain(x).shape for x in arrays}) > 1:
+        raise ValueError("all input arrays must have the same shape")
+    axis = normalize_axis_index(axis, arrays[0].ndim + 1) if arrays else axis
+    layers = [
+        x.view((*x.shape[:axis], 1, *x.shape[axis:]), (*x.strides[:axis], 0, *x.strides[axis:]))
+        for x in arrays
+    ]
+    return concatenate(graph, layers, axis)
+
+
+def pad(graph: Graph, x: Tensor, widths: Sequence[Sequence[int]], value: Any) -> Tensor:
+    """With (before, after) for each axis."""
+    kind_of(check_plain(x))
+    shape = tuple(length + sum(pair) for length, pair in zip(x.shape, widths, strict=True))
+    result = inner = graph.add("empty", (), shape, x.dtype, strides_in_order_a(x, shape))
+    for axis, (before, after) in enumerate(widths):
+        for start, length in ((0, before), (before + x.shape[axis], after)):
+            border = narrowed(inner, axis, start, length)
+            store(graph, border, assigned(graph, value, border.shape, x.dtype))
+        inner = narrowed(inner, axis, before, x.shape[axis])
+    store(graph, inner, x)
+    return result
+
+
+def narrowed(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    """A checked slice along one axis."""
+    return x.view(
+        (*x.shape[:axis], length, *x.shape[axis + 1 :]), x.strides, start * x.strides[axis]
+    )

@@ -1,0 +1,103 @@
+"""The order in which a new array's axes lie in memory.
+
+It must be NumPy's, since it decides whether a later `reshape` is a view. So NumPy is asked, with
+miniatures of the operands.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from matmill.compiler.buffers import Tensor
+from matmill.layout.axes import Shape, Strides, dense_strides
+
+_MOST_REMEMBERED = 1024
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Strides
+
+
+@lru_cache(_MOST_REMEMBERED)
+def is_c_ordered(strides: Strides) -> bool:
+    """Whether no axis takes longer steps than one before it."""
+    steps = [abs(stride) for stride in strides if stride]
+    return steps == sorted(steps, reverse=True)
+
+
+def strides_like(shape: Shape, model: Strides, itemsize: int) -> Strides:
+    """For a new array whose axes lie in the order of `model`'s."""
+    order = sorted(range(len(shape)), key=lambda axis: -abs(model[axis]))
+    strides = dense_strides(tuple(shape[axis] for axis in order), itemsize)
+    return tuple(strides[order.index(axis)] for axis in range(len(shape)))
+
+
+def strides_in_order_a(x: Tensor, shape: Shape) -> Strides | None:
+    """NumPy's order "A", for a new array: F if `x` lies so without gaps, and else None for C."""
+    size, axes = x.dtype.itemsize, tuple(range(x.ndim))
+    is_f = x.strides == strides_like(x.shape, axes, size) != dense_strides(x.shape, size)
+    return strides_like(shape, axes, size) if is_f and x.size else None
+
+
+def numpys_strides(
+    shape: Shape,
+    itemsize: int,
+    operands: Sequence[Tensor | Layout],
+    function: Callable[..., Any],
+    *options: Hashable,
+) -> Strides | None:
+    """Those of `function(operands, *options)`, which has `shape`, or None for C order."""
+    if len(shape) < 2 or 0 in shape:
+        return None
+    layouts = tuple([_in_miniature(x.shape, x.strides) for x in operands])
+    return strides_like(shape, _miniature_strides(layouts, function, options), itemsize)
+
+
+def following_strides(
+    shape: Shape,
+    itemsize: int,
+    operands: Sequence[Tensor | Layout],
+    function: Callable[..., Any],
+    *options: Hashable,
+) -> Strides | None:
+    """The same, for a function that keeps to C order if its operands do."""
+    for x in operands:
+        if not is_c_ordered(x.strides):
+            return numpys_strides(shape, itemsize, operands, function, *options)
+    return None
+
+
+def ufunc_result(arrays: Sequence[Any]) -> Any:
+    flags: Any = [["readonly"]] * len(arrays) + [["writeonly", "allocate"]]
+    return np.nditer([*arrays, None], ["zerosize_ok"], flags).operands[-1]
+
+
+def innermost(x: Tensor) -> int:
+    """The axis with the shortest steps."""
+    moving = [axis for axis, stride in enumerate(x.strides) if stride]
+    return min(moving, key=lambda axis: abs(x.strides[axis]), default=x.ndim - 1)
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _in_miniature(shape: Shape, strides: Strides) -> tuple[Shape, Strides]:
+    small = tuple(min(length, 2) for length in shape)
+    dense = strides_like(small, strides, 1)
+    return small, tuple(new * bool(old) for new, old in zip(dense, strides, strict=True))
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _miniature_strides(
+    layouts: tuple[tuple[Shape, Strides], ...],
+    function: Callable[..., Any],
+    options: tuple[Hashable, ...],
+) -> Strides:
+    arrays = [
+        as_strided(np.zeros(sum(strides) + 1, np.uint8), shape, strides)
+        for shape, strides in layouts
+    ]
+    strides: Strides = function(arrays, *options).strides
+    return strides

@@ -1,0 +1,123 @@
+"""A whole graph as a program: its parts planned, and its intermediates placed."""
+
+from collections.abc import Iterable, Sequence
+
+from matmill.compiler.bounds import check_bounds
+from matmill.compiler.buffers import Graph, Node, Tensor
+from matmill.compiler.fusion import needed_nodes, partition
+from matmill.compiler.jobs.actions import Action, Machine
+from matmill.compiler.jobs.attention import lower_attention
+from matmill.compiler.jobs.fused import lower_part
+from matmill.compiler.jobs.moves import lower_move
+from matmill.compiler.jobs.sharing import SMALL_BYTES, share_inputs
+from matmill.compiler.jobs.storage import Storage
+from matmill.compiler.memory import FOR_EVER, Buffer, place, unfused_peak
+from matmill.compiler.ops.packed_parts import origin_of
+from matmill.cpu.runtime.code import LITERALS_OFFSET, Program, Step
+from matmill.cpu.runtime.records import FIRST_ARGUMENT, PROGRAM_ARGUMENT
+from matmill.layout.axes import CACHE_LINE
+
+#: Planning takes about 0.1 ms for each.
+_MOST_STEPS = 250_000
+#: All the addresses that a process has. Within it, no size or offset of a plan overflows.
+_MOST_BYTES = 1 << 47
+
+
+class Lowered:
+    """The program takes the graph's arguments, an array for each result, and perhaps an arena."""
+
+    def __init__(self, graph: Graph, outputs: Sequence[Tensor], machine: Machine) -> None:
+        origins = [origin_of(x.node) for x in outputs]
+        viewed = [node for x in origins for node in (x.node, *[index for index, _ in x.moves])]
+        #: The nodes that the caller's `outputs` lie in, if the graph computes them.
+        self.results = results = [node for node in dict.fromkeys(viewed) if not node.is_given]
+        self.graph, nodes = graph, needed_nodes(graph, results)
+        check_bounds(nodes, outputs)
+        parts, stored = partition(graph, nodes, results)
+        _check_limits(len(parts), stored)
+        storage = Storage(nodes, parts, results)
+        self._has_picks = any(node.operation == "pick" for node in nodes)
+        packed = {x.node: x.header.nbytes for node in nodes for x in node.inputs if x.header}
+        machine = machine.for_weights(sum(packed.values()))
+        actions: list[Action] = []
+        for part in parts:
+            if part.nodes[0].working:
+                actions += lower_part(part, stored, storage, machine)
+            elif part.nodes[0].operation == "attention":
+                actions += lower_attention(part, storage, machine)
+            else:
+                actions += lower_move(part.nodes[0], storage, machine)
+
+        shares = sum(part.products for part in parts) > 1 or machine.threads > 1
+        self.actions = share_inputs(graph, actions, only_small=False) if shares else actions
+        self._place()
+        if any(type(x) is Buffer and x.size > SMALL_BYTES for x in self._buffers):
+            allocated = self.arena_bytes + sum(x.nbytes for x in results)
+            if allocated > unfused_peak(nodes, results):
+                self.actions = share_inputs(graph, actions, only_small=True)
+                self._place()
+
+    def program(self) -> tuple[Program, int]:
+        """With its kernels compiled, and the size of the array that it wants as its arena, or 0."""
+        first_result = FIRST_ARGUMENT + self.graph.arity + len(self.graph.numbers)
+        arena, steps, shared_bytes = first_result + len(self.results), [], 0
+
+        def binding(owner: Node | Buffer, offset: int) -> tuple[int, int]:
+            if buffer := self._buffers.get(owner):
+                argument = arena if buffer.result is None else first_result + buffer.result
+                return argument, buffer.offset + offset
+            assert isinstance(owner, Node)
+            if owner.operation == "input":
+                return FIRST_ARGUMENT + owner.detail, offset
+            return PROGRAM_ARGUMENT, LITERALS_OFFSET + owner.detail + offset
+
+        for action in self.actions:
+            job = action.planned.job()
+            bindings = [word for location in action.locations for word in binding(*location)]
+            moves = [(number, stride, *binding(x, 0)) for number, stride, x in action.moves]
+            if job.shared_bytes:
+                bindings += arena, self.arena_bytes
+                shared_bytes = max(shared_bytes, job.shared_bytes)
+            steps.append(Step(job, bindings, action.complaint, moves))
+        program = Program(steps, bytes(self.graph.literals), arena)
+        uses_arena = shared_bytes or any(x.result is None for x in self._buffers.values())
+        return program, self.arena_bytes + shared_bytes + CACHE_LINE if uses_arena else 0
+
+    def _place(self) -> None:
+        if self._has_picks:
+            self.actions = [action.without_picks() for action in self.actions]
+        last_uses: dict[Node | Buffer, int] = {}
+        for number, action in enumerate(self.actions):
+            for owner in action.owners:
+                last_uses[owner] = number
+        last_uses.update(dict.fromkeys(self.results, FOR_EVER))
+
+        buffers: dict[Node | Buffer, Buffer] = {}
+        for number, action in enumerate(self.actions):
+            for new, old in action.donations:
+                dies = old in buffers and buffers[old].last == number
+                if dies and new not in buffers and last_uses[new] > number:
+                    buffers[new] = buffers[old]
+                    buffers[new].last = last_uses[new]
+            for owner in action.owners:
+                if owner not in buffers and (isinstance(owner, Buffer) or not owner.is_given):
+                    size = owner.size if isinstance(owner, Buffer) else owner.nbytes
+                    buffers[owner] = Buffer(size, number, last_uses[owner])
+
+        for number, node in enumerate(self.results):
+            if node in buffers:
+                buffers[node].result = number
+        distinct = dict.fromkeys(buffers.values())
+        temporaries = [x for x in distinct if x.result is None]
+        self.arena_bytes = place(temporaries, [x for x in distinct if x.result is not None])
+        if self.arena_bytes > _MOST_BYTES:
+            raise MemoryError(f"a program's intermediates need {self.arena_bytes} bytes at once")
+        self._buffers = buffers
+
+
+def _check_limits(steps: int, stored: Iterable[Node]) -> None:
+    if steps > _MOST_STEPS:
+        raise ValueError(f"a program has {steps} steps, but may have at most {_MOST_STEPS}")
+    largest = max((node.nbytes for node in stored if not node.is_given), default=0)
+    if largest > _MOST_BYTES:
+        raise MemoryError(f"cannot allocate {largest} bytes: no process can address so many")

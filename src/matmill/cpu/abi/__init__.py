@@ -1,1 +1,0 @@
-"""The records that Python fills and generated code reads."""

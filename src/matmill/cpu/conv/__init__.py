@@ -1,0 +1,1 @@
+"""Convolution: its planner, its algorithms and their kernels."""

@@ -1,0 +1,1 @@
+"""A plan class for each convolution algorithm."""

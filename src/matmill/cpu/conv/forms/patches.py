@@ -1,0 +1,139 @@
+"""The form for any convolution but a depthwise one: a product whose rows are the patches."""
+
+import math
+from collections.abc import Iterable
+
+from matmill.cpu.conv import prices
+from matmill.cpu.conv.forms.across import AcrossChannels
+from matmill.cpu.conv.kernels.patch_dot import PatchDot
+from matmill.cpu.conv.kernels.patch_driver import Convolver
+from matmill.cpu.conv.plan import SINGLE, Areas, Tile
+from matmill.cpu.conv.prices import CALL, ENTRY, TEST, TILE, Cycles
+from matmill.cpu.conv.problem import Convolution
+from matmill.cpu.conv.records import LISTS, MOST_ROWS, Run, Runs
+from matmill.cpu.gemm.kernels.outer import OuterDot
+from matmill.cpu.gemm.method import most_tile_rows, widening_cycles
+from matmill.cpu.gemm.microkernels import WORTH_PREFETCHING
+from matmill.formats.panels import Panels
+from matmill.jit.compiler import Kernel
+from matmill.jit.records import WORD
+from matmill.layout.axes import CACHE_LINE, ceil_div, even_share, padded_pitch
+from matmill.lazy import lazy
+from matmill.targets.target import Target
+
+#: In cycles, for taking up a run.
+_RUN = 12
+
+
+class Patches(AcrossChannels):
+    form, manner = "patches", "directly, lanes across the output channels"
+
+    @classmethod
+    def tiles_for(cls, problem: Convolution, target: Target) -> Iterable[Tile]:
+        return [] if problem.method.is_depthwise else [SINGLE]
+
+    @property
+    def driver(self) -> Kernel:
+        return Convolver(self.target)
+
+    @property
+    def finds_channels(self) -> bool:
+        return self.problem.has_channels_last or self.channels == 1
+
+    @lazy
+    def vectors(self) -> int:
+        return min(ceil_div(self.columns, self.lanes), self.target.panel_vectors)
+
+    @lazy
+    def tile_rows(self) -> int:
+        method = self.problem.method
+        return even_share(
+            self.pixels, most_tile_rows(method.dot, method.layout, self.vectors, self.target)
+        )
+
+    @property
+    def dots(self) -> list[Kernel | None]:
+        method, passes = self.problem.method, ceil_div(self.pixels, self.tile_rows)
+
+        def dot(columns: int) -> Kernel:
+            outer = self._outer(method.layout, (self.tile_rows, columns), passes, self.problem.taps)
+            return PatchDot(outer, columns < method.layout.width, method.quantizes)
+
+        return [dot(columns) if columns else None for columns in self._widths]
+
+    @property
+    def areas(self) -> Areas:
+        longest_run = self._joined_taps * self.channels * self.problem.method.sums.size
+        return super().areas | {
+            "zeros": (1, padded_pitch(longest_run + CACHE_LINE)),  # With a quantized pixel's scale.
+            "pixels": (LISTS, (self.pixels + 2 * MOST_ROWS) * WORD),
+            "table": (
+                ceil_div(self.pixels, self.tile_rows),
+                Runs.size + self.problem.chunk * Run.size,
+            ),
+        }
+
+    @property
+    def details(self) -> dict[str, int]:
+        return {
+            "chunk": self.problem.chunk,
+            "joined_taps": self._joined_taps,
+            "tile_rows": self.tile_rows,
+        }
+
+    def summing(self) -> Cycles:
+        problem, method, vectors = self.problem, self.problem.method, self.vectors
+        tiles = ceil_div(self.pixels, self.tile_rows)
+        panels, chunks = (
+            ceil_div(self.block_columns, method.layout.width),
+            ceil_div(problem.taps, self.problem.chunk),
+        )
+        # A tile skips a tap only if all of its pixels do. That fails most in small boxes.
+        needed, inside = math.prod(problem.needed_shares), math.prod(problem.inside_shares)
+        fails = 2 / tiles + self.tile_rows / self.blocks[-1] / 2 + (needed < 1 / 2) / 4
+        taps = problem.taps * (needed + (1 - needed) * min(fails, 1))
+        joined = problem.inside_shares[-1] * (1 - 1 / self._joined_taps)
+        runs, tests = taps * (1 - joined), problem.taps * (1 - joined) * (1 - inside)
+
+        step = prices.step(self.tile_rows, vectors, method.dot.cycles)
+        step += vectors * widening_cycles(method.layout, method.dot.rhs, self.target) / 2
+        tile = taps * method.channels / method.dot.depth * step + runs * _RUN + chunks * TILE
+        read = self.pixels * problem.spread * self.channels * method.dot.lhs.size
+        work = panels * (tiles * tile + prices.spilt(read, self.caches))
+        weights = method.layout.matrix_bytes(self.block_columns, problem.taps * method.channels)
+        work = self._beside_weights(work, weights)
+
+        table = tiles * (TILE + runs * ENTRY + tests * TEST) + self.pixels
+        table += 3 * CALL * math.prod(self.blocks[:-1]) / method.groups
+        if chunks > 1:
+            return Cycles(work + table, self._reading())
+        return Cycles(work, self._reading() + table / (method.groups if self.window else 1))
+
+    @lazy
+    def _joined_taps(self) -> int:
+        """How many neighbouring taps are one run, where none of them is in the padding."""
+        method, row = self.problem.method, self.problem.extents[-1]
+        step = row.dilation * self.problem.x.strides[-2]
+        if self.window:
+            axis = self.window.axes[-1]
+            step = row.dilation // axis.spacing * axis.pitch * (axis.segments == 1)
+        is_one_run = step == self.channels * method.dot.lhs.size and not method.quantizes
+        return row.taps if is_one_run and self.problem.chunk % row.taps == 0 else 1
+
+    @property
+    def _widths(self) -> tuple[int, int]:
+        """Of a whole panel and of a narrow one, or zero if there is none."""
+        width = self.problem.method.layout.width
+        return width * (self.columns >= width), self.columns % width
+
+    def _outer(self, layout: Panels, shape: tuple[int, int], passes: int, taps: int) -> OuterDot:
+        """The passes over a panel share the prefetching of the next."""
+        method, (rows, columns) = self.problem.method, shape
+        vectors = ceil_div(columns, self.lanes)
+        outer = OuterDot(self.target, method.dot, layout._replace(width=0), rows, vectors)
+        weights = method.groups * layout.matrix_bytes(method.outputs, taps * method.channels)
+        if weights <= WORTH_PREFETCHING:
+            return outer
+        lines = ceil_div(outer.turn * layout.step_stride(columns), passes * CACHE_LINE)
+        level = 1 if self.caches.is_l3_quick else 2
+        return outer._replace(prefetches=lines, each_step=False, level=level)

@@ -1,1 +1,0 @@
-"""Generators of loop nests. A driver does the tasks of one kind of job."""

@@ -1,1 +1,0 @@
-"""A plan as bytes, with its kernels compiled."""

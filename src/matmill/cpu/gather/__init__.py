@@ -1,0 +1,1 @@
+"""Gather, scatter and the check of their indices."""

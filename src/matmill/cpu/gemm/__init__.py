@@ -1,0 +1,1 @@
+"""Matrix products and element-wise work: the planner, the encoder and the driver."""

@@ -1,0 +1,1 @@
+"""The microkernels of products, and their epilogue."""

@@ -1,0 +1,183 @@
+"""Which dot kernels a plan needs, and how they prefetch."""
+
+import math
+
+from matmill.cpu.gemm.kernels import matrix_unit
+from matmill.cpu.gemm.kernels.block_dot import BlockDot
+from matmill.cpu.gemm.kernels.inner import InnerDot
+from matmill.cpu.gemm.kernels.outer import OuterDot
+from matmill.cpu.gemm.kernels.outliers import AddOutliers
+from matmill.cpu.gemm.kernels.saturation_safe import Tame, TamedDot
+from matmill.cpu.gemm.method import MEMORY_STREAMS, Method, reads_one_stream
+from matmill.cpu.gemm.plan import Plan
+from matmill.formats.blocks import Blocks
+from matmill.formats.panels import Panels
+from matmill.jit.compiler import Kernel
+from matmill.layout.axes import CACHE_LINE, ceil_div
+
+# Less rhs than this is in the L2 cache already.
+WORTH_PREFETCHING = 256 << 10
+_WORTH_WARMING = 512 << 10
+_STREAM_AHEAD = 4 * CACHE_LINE
+#: Far enough for memory, and near enough to stay in L1.
+_PACKED_AHEAD = 4096
+_BLOCKS_AHEAD = 1024
+_ONE_STREAM_AHEAD = 8192
+_SHORTEST_VECTOR = 16
+
+
+def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
+    """The driver's table of dot kernels, with None for those that are not needed."""
+    if plan.phase == "total":
+        return []
+    method, m, n = plan.methods[number], plan.problem.rows, plan.problem.columns
+    heights = (method.tile_rows, m % method.tile_rows)
+    widths = (method.tile_columns if n >= method.tile_columns else 0, n % method.tile_columns)
+    shapes = [(rows, columns) for rows in heights for columns in widths]
+    wide = method.span * method.tile_columns
+    shapes.append((m, wide if plan.blocks.sideways and method.span > 1 and n >= wide else 0))
+    return [_kernel(plan, number, *shape) if all(shape) else None for shape in shapes]
+
+
+def lookahead(plan: Plan, number: int) -> int:
+    """How many bytes ahead of its reads a kernel prefetches. Zero: in the next panel."""
+    method, rhs = plan.methods[number], plan.problem.products[number].rhs
+    if method.is_one_stream:
+        return _ONE_STREAM_AHEAD
+    if isinstance(method.rhs, Blocks):
+        return 0 if _reads_once_and_quickly(plan, number) else _BLOCKS_AHEAD
+    if method.streams:
+        return max(_STREAM_AHEAD, 2 * method.span * method.tile_columns * method.rhs.element.size)
+    if not rhs.layout and not method.stage_rhs:
+        return 16 * rhs.depth_stride
+    if _reads_once_and_quickly(plan, number):
+        return _PACKED_AHEAD
+    return 0
+
+
+def looks_below(plan: Plan, number: int) -> bool:
+    """Whether a row of tiles prefetches the lhs of the next, whose first tile would wait."""
+    product, method = plan.problem.products[number], plan.methods[number]
+    size = product.lhs.view.element.size
+    is_in_place = not (method.stage_lhs or method.inner) and product.lhs.depth_stride == size
+    is_far = (
+        plan.problem.rows * product.depth * size > plan.caches.l2 and not plan.caches.is_l3_quick
+    )
+    is_sideways = plan.blocks.sideways and _passes(plan, number) > 1
+    return is_in_place and is_far and is_sideways and not _prefetches(plan, number)
+
+
+def warms(plan: Plan, number: int) -> bool:
+    """Whether the kernel writes far away, and in more runs than the hardware would prefetch."""
+    problem, product = plan.problem, plan.problem.products[number]
+    if plan.finish is None and plan.phase == "whole":
+        written = math.prod(problem.shape)
+    else:
+        written = plan.blocks.rows * plan.blocks.columns
+    is_wide = problem.columns > plan.methods[number].tile_columns
+    is_far = written * product.accumulator.size > _WORTH_WARMING and not plan.caches.is_l3_quick
+    return is_wide and is_far
+
+
+def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
+    product, method = plan.problem.products[number], plan.methods[number]
+    lhs = method.dot.lhs if method.stage_lhs else product.lhs.view.element
+    if method.inner:
+        pairs = zip(product.factors, method.stages, strict=True)
+        flips = [factor.flips and not stage for factor, stage in pairs]
+        return InnerDot(plan.target, method.dot, lhs, method.rhs.element, rows, columns, *flips)
+
+    lanes = plan.target.lanes(product.accumulator)
+    vectors = ceil_div(columns, lanes)
+    if isinstance(method.rhs, Blocks):
+        level = _level_for_blocks(plan, number, method.rhs, columns)
+        whole = columns % lanes == 0
+        return BlockDot(plan.target, method.dot, method.rhs, rows, vectors, whole, level)
+
+    if method.on_matrix_unit:
+        lines = ceil_div(matrix_unit.HEIGHT, _passes(plan, number)) * _prefetches(plan, number)
+        whole = columns % lanes == 0
+        return matrix_unit.MatrixDot(plan.target, method.dot, rows, vectors, whole, lines)
+
+    plain = not (method.stage_rhs or product.rhs.layout)
+    halvings = _halvings(method, lanes, columns)
+    lanes >>= halvings
+    outer = OuterDot(
+        plan.target,
+        method.dot,
+        method.rhs._replace(width=0),  # Kernels take the stride at run time.
+        rows,
+        vectors,
+        edge="whole" if columns % lanes == 0 else "cut" if plain else "padded",
+        dense_lhs=bool(method.stage_lhs) or product.lhs.depth_stride == lhs.size,
+        panels=ceil_div(columns, method.tile_columns),
+        adjacent_rows=not method.stage_lhs and product.lhs.view.strides[-2] == lhs.size,
+        halvings=halvings,
+    )
+    result = plan.problem.outputs[0].element
+    if plan.finish is None and plan.phase == "whole" and result != product.accumulator:
+        outer = outer._replace(rounded_to=result)
+    passes = 1 if plain else _passes(plan, number)
+    if _prefetches(plan, number):  # The passes over a panel share the prefetching of the next.
+        steps = outer.turn if passes > 1 else 1
+        lines = ceil_div(steps * columns * method.rhs.step_bytes, passes * CACHE_LINE)
+        level = 1 if plan.caches.is_l3_quick else 2
+        outer = outer._replace(prefetches=lines, each_step=passes == 1, level=level)
+    elif looks_below(plan, number):
+        outer = outer._replace(prefetches=1, each_step=False)
+    return TamedDot(outer) if isinstance(method.stage_lhs, Tame) else outer
+
+
+def _halvings(method: Method, lanes: int, columns: int) -> int:
+    """A vector that is mostly masked still straddles cache lines. Only FMAs come in all widths."""
+    if method.dot.depth > 1 or not method.dot.accumulator.is_float or method.rhs.step_depth > 1:
+        return 0
+    fewest = max(columns, _SHORTEST_VECTOR // method.dot.accumulator.size)
+    return max(lanes // fewest, 1).bit_length() - 1
+
+
+def _prefetches(plan: Plan, number: int) -> bool:
+    product, method, blocks = plan.problem.products[number], plan.methods[number], plan.blocks
+    if product.depth * plan.problem.columns * method.rhs.element.size <= WORTH_PREFETCHING:
+        return False
+    if not (method.stage_rhs or product.rhs.layout):  # A single panel is one run.
+        return not plan.caches.is_l3_quick or plan.problem.columns > method.tile_columns
+    if method.stage_rhs and not (blocks.holds[1] or blocks.shares[1]):
+        return False
+    if method.is_one_stream:
+        return True
+    # One or two rows read as fast as the caches deliver, and prefetches only get in their way.
+    # Sideways, only the first pass would gain.
+    return plan.problem.rows > 2 and not (blocks.sideways and _passes(plan, number) > 1)
+
+
+def _level_for_blocks(plan: Plan, number: int, format: Blocks, columns: int) -> int:
+    """The cache into which a tile of so many columns prefetches. Zero: none."""
+    if format.in_bytes:  # They have just been staged.
+        return 0
+    if not _reads_once_and_quickly(plan, number) or reads_one_stream(plan.caches):
+        return 1
+    # Given a few streams, the hardware is faster by itself. Decoding holds back its lead.
+    enough = MEMORY_STREAMS // 2 if format.bits == 8 else MEMORY_STREAMS
+    return 0 if columns >= enough * format.width else 2
+
+
+def _reads_once_and_quickly(plan: Plan, number: int) -> bool:
+    """Whether packed weights may arrive so fast that a detour through L2 would slow them."""
+    is_packed = plan.problem.products[number].rhs.layout and not plan.methods[number].stage_rhs
+    return bool(is_packed) and plan.caches.is_l3_quick and _passes(plan, number) == 1
+
+
+def _passes(plan: Plan, number: int) -> int:
+    """How many tiles of a block read each panel."""
+    return ceil_div(min(plan.blocks.rows, plan.problem.rows), plan.methods[number].tile_rows)
+
+
+def outlier_kernel(plan: Plan, number: int) -> AddOutliers | None:
+    """For a product whose lhs is rounded to int8, line by line."""
+    lhs, rhs = plan.problem.products[number].factors
+    assert not rhs.quantizes  # A packed operand is always on the right.
+    if not (lhs.surveyed and lhs.surveyed.outliers):
+        return None
+    assert isinstance(rhs.layout, Panels)
+    return AddOutliers(plan.target, rhs.layout, not (plan.turned and plan.methods[number].inner))

@@ -1,0 +1,240 @@
+"""The search for the cheapest plan of a problem."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from matmill.cpu.gemm.blocking import (
+    LONGEST_ITEM,
+    Blocking,
+    Cutter,
+    distinct_matrices,
+    elementwise_blocks,
+)
+from matmill.cpu.gemm.cost import Model
+from matmill.cpu.gemm.instructions import least_work, tiles_share
+from matmill.cpu.gemm.method import Method, methods_for
+from matmill.cpu.gemm.plan import Plan, finish_for
+from matmill.cpu.gemm.prices import prices_for
+from matmill.cpu.gemm.problem import Problem, Product, View
+from matmill.cpu.reduce.plan import fold_blocks, selection_cycles
+from matmill.cpu.runtime.tasks import COLD_BYTES_PER_CYCLE, TASKS_PER_THREAD, threads_for
+from matmill.formats.panels import Panels
+from matmill.jit.types import f32
+from matmill.lazy import lazy
+from matmill.targets.host import Caches
+from matmill.targets.target import Target
+
+_BYTES_PER_CYCLE = 16
+_CYCLES_PER_MATRIX = 40
+#: In cycles: an item of many tiny matrices.
+_STACK = 4_000
+_ITEMS_PER_THREAD = (1, 2, 4, TASKS_PER_THREAD)
+#: Up to so many threads, each stages what it needs, and a call takes no memory for that.
+_FEW_THREADS = 2
+#: With more, an operand that would be staged more often than this is always shared. They compete
+#: for the memory's bandwidth, which no price that was fitted on a few cores shows.
+_MOST_STAGINGS = 2
+#: A candidate is not looked at unless it might save this share, and so many cycles besides.
+_WORTH_A_LOOK, _WORTH_CYCLES = 0.03, 150
+
+
+def plan_product(
+    problem: Problem, target: Target, caches: Caches, thread_limit: int, is_cold: bool = False
+) -> Plan:
+    """Decide how to compute `problem`, whose result is not empty.
+
+    The methods are those that are best on one thread, so that no bit depends on the threads.
+    If the packed operands are cold, waiting for them is work too, which threads can share.
+    """
+    if not problem.products:
+        return _elementwise(problem.simplified(), target, caches, thread_limit)
+    best, least = None, math.inf
+    for candidate in sorted(candidates(problem, target, caches), key=lambda x: x.floor):
+        if candidate.floor * (1 + _WORTH_A_LOOK) + _WORTH_CYCLES > least:
+            break
+        if candidate.alone[0] < least:
+            best, least = candidate, candidate.alone[0]
+    assert best
+    base = best.alone[1]
+    if is_cold:
+        least = max(least, _packed_bytes(problem) / COLD_BYTES_PER_CYCLE)
+    threads = threads_for(least, thread_limit)
+    blocks, *others = choices = best.blockings(base, least, threads)
+    if others:
+        blocks = min(choices, key=lambda x: best.cost(x, threads))
+    return best.plan(blocks, least, thread_limit)
+
+
+def _packed_bytes(problem: Problem) -> int:
+    return sum(
+        factor.layout.matrix_bytes(lines, product.depth) * distinct_matrices(problem, factor)
+        for product in problem.products
+        for factor, lines in zip(product.factors, problem.shape[-2:], strict=True)
+        if factor.layout
+    )
+
+
+def candidates(problem: Problem, target: Target, caches: Caches) -> Iterator["Candidate"]:
+    if packed := [p for p in problem.products if p.lhs.layout or p.rhs.layout]:
+        orientations = [packed[0].rhs.layout is None]
+    else:
+        orientations = [False] if problem.fold and problem.fold.kind == "rows" else [False, True]
+    for transposed in orientations:
+        turned = (problem.transposed() if transposed else problem).simplified()
+        m, n = turned.rows, turned.columns
+        choices = [methods_for(product, m, n, target, caches) for product in turned.products]
+        # Products of one job have the same shape, and mostly the same candidates.
+        for number in range(max(map(len, choices))):
+            methods = tuple(x[min(number, len(x) - 1)] for x in choices)
+            yield Candidate(turned, transposed, methods, target, caches)
+
+
+class Candidate:
+    """An orientation and a method for each product. Its blocks are still open."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        transposed: bool,
+        methods: tuple[Method, ...],
+        target: Target,
+        caches: Caches,
+    ) -> None:
+        self.problem, self.transposed, self.methods = problem, transposed, methods
+        self.target, self.caches = target, caches
+        m, n = problem.rows, problem.columns
+        self.direct = len(methods) == 1 and _stores_directly(problem, methods[0])
+        *_, row_stride, column_stride = map(abs, problem.outputs[0].strides)
+        self.turned = not self.direct and m > 1 and (n == 1 or row_stride < column_stride)
+        if problem.fold:
+            self.turned = problem.fold.axis == -2
+        self.stacked = self.direct and problem.matrices > 1 and _is_one_tile(problem, methods[0])
+        least = least_work(problem, methods, self.turned, self.direct, target)
+        #: No blocks make it cheaper than this.
+        self.floor = least.cycles(prices_for(caches)) * tiles_share(problem, methods[0])
+
+    @lazy
+    def model(self) -> Model:
+        return Model(self.problem, self.methods, self.turned, self.direct, self.target, self.caches)
+
+    @lazy
+    def cutter(self) -> Cutter:
+        return Cutter(self.problem, self.methods, self.turned)
+
+    @lazy
+    def alone(self) -> tuple[float, Blocking]:
+        """The cycles on one thread, and the blocks for that."""
+        return min((self.cost(blocks, 1), blocks) for blocks in self.bases())
+
+    def bases(self) -> list[Blocking]:
+        bases = self.cutter.for_one_thread(self.caches)
+        return bases[:1] if self.stacked else bases
+
+    def cost(self, blocks: Blocking, threads: int) -> float:
+        """The cycles until it is done. On several threads, times the growth of the work,
+        which takes the bandwidth and the power that they share.
+        """
+        if self.stacked:
+            return replace(self.model.work(blocks), items=0, calls=0).cycles(self.model.prices)
+        total, duration = self.model.cycles(blocks, threads)
+        return duration * total / self.alone[0] if threads > 1 else duration
+
+    def blockings(self, base: Blocking, cycles: float, threads: int) -> list[Blocking]:
+        """The candidates for so many threads, from blocks for one."""
+        fewest = math.ceil(cycles / LONGEST_ITEM)
+        if self.problem.fold:
+            threads = 1  # `fold_blocks` shares the work.
+        if self.stacked or fewest == threads == 1:
+            return [base]
+        counts = [threads * each for each in _ITEMS_PER_THREAD] if threads > 1 else [1]
+        counts += [threads // 2] * (threads > _FEW_THREADS)
+        thinner = dict.fromkeys(
+            blocks
+            for count in dict.fromkeys(max(count, 2 * fewest - 1) for count in counts)
+            for blocks in self.cutter.thinner(base, count)
+            if threads > 1 or not blocks.split
+        )
+        return [shared for blocks in thinner for shared in self._shared(blocks, threads)]
+
+    def plan(self, blocks: Blocking, cycles: float, thread_limit: int) -> Plan:
+        problem, threads = self.problem, threads_for(cycles, thread_limit)
+        if self.stacked:
+            matrices = min(max(1, int(_STACK * problem.matrices / cycles)), problem.shape[-3])
+            blocks = Blocking(problem.rows * matrices, self.methods[0].tile_columns)
+        elif problem.fold:
+            blocks = fold_blocks(problem, self.methods, blocks, threads, cycles, self.caches)
+        is_direct = self.direct and not blocks.split
+        finish = None if is_direct else finish_for(problem, self.turned, self.target)
+        decisions = (self.transposed, self.methods, blocks, finish, self.turned, self.stacked)
+        return Plan(self.target, self.caches, problem, *decisions, thread_limit, threads, cycles)
+
+    def _shared(self, blocks: Blocking, threads: int) -> Iterator[Blocking]:
+        """`blocks`, with each choice of what is staged once for all threads."""
+
+        def choices(side: int) -> tuple[bool, ...]:
+            if threads <= _FEW_THREADS or not self.model.can_share(side, threads):
+                return (False,)
+            stagings = self.model.stagings(blocks, side, threads)
+            if stagings > _MOST_STAGINGS:
+                return (True,)
+            return (False, True) if stagings > 1 else (False,)
+
+        for lhs in choices(0):
+            for rhs in choices(1):
+                yield blocks._replace(shares=(lhs, rhs))
+
+
+def _elementwise(problem: Problem, target: Target, caches: Caches, thread_limit: int) -> Plan:
+    m, n, fold = problem.rows, problem.columns, problem.fold
+    moved = m * n * sum(view.element.size for view in (*problem.operands, *problem.outputs))
+    cycles = moved / _BYTES_PER_CYCLE + _CYCLES_PER_MATRIX
+    cycles += m * (1 + n * 4 // target.vector_bytes) * problem.expression.cost
+    if fold and fold.kind == "best":
+        cycles += m * selection_cycles(fold.size, n)
+    cycles *= problem.matrices
+    threads, blocks = threads_for(cycles, thread_limit), elementwise_blocks(problem)
+    if fold:
+        blocks = fold_blocks(problem, (), blocks, threads, cycles, caches)
+    decisions = ((), blocks, finish_for(problem, False, target), False, False)
+    return Plan(target, caches, problem, False, *decisions, thread_limit, threads, cycles)
+
+
+def _stores_directly(problem: Problem, method: Method) -> bool:
+    """Whether the result is the sums, perhaps plus one array like them, or rounded to halves."""
+    product, expression = problem.products[0], problem.expression
+    operations = [term.name for term in expression.terms]
+    addends = len(problem.operands) + len(problem.surveys)
+    if len(problem.outputs) > 1 or addends != (len(operations) > 1) or product.lhs.quantizes:
+        return False
+    if addends and method.segment < product.depth:
+        return False  # The kernel has one addend, and the earlier segments need it.
+    if operations not in (["input"], ["input", "input", "add"]):
+        return False
+    if len(operations) == 3 and (sorted(expression.terms[2].arguments), *expression.results) != (
+        [0, 1],
+        2,
+    ):
+        return False
+
+    def is_dense(view: View, *other_strides: int) -> bool:
+        dense = view.strides[-1] in (view.element.size, *other_strides)
+        dense |= method.inner or problem.columns == 1
+        return dense and not view.swapped
+
+    (result,), sums = problem.outputs, product.accumulator
+    if result.element != sums and not (result.element.is_half and _can_round(product, method)):
+        return False
+    return is_dense(result) and all(x.element == sums and is_dense(x, 0) for x in problem.operands)
+
+
+def _can_round(product: Product, method: Method) -> bool:
+    """Only `OuterDot` does, and one kernel cannot also store an earlier chunk's sums."""
+    is_outer = isinstance(method.rhs, Panels) and not (method.inner or method.on_matrix_unit)
+    return is_outer and product.accumulator == f32 and product.depth <= method.chunk
+
+
+def _is_one_tile(problem: Problem, method: Method) -> bool:
+    staged = method.stage_lhs or method.stage_rhs or problem.surveys
+    whole = problem.products[0].depth <= method.chunk and problem.columns <= method.tile_columns
+    return not staged and whole and problem.rows == method.tile_rows

@@ -1,0 +1,215 @@
+"""What is to be computed, in terms of strides, with nothing yet decided."""
+
+import math
+from itertools import zip_longest
+from typing import NamedTuple
+
+from matmill.cpu.gemm.kernels.outliers import planes_for
+from matmill.expr.expression import Expression
+from matmill.expr.folds import Fold
+from matmill.formats.elements import flipped
+from matmill.formats.header import Layout
+from matmill.jit.types import Type, i8
+from matmill.layout.axes import Axis, Gather, Shape, Strides, merge_axes
+
+#: Element-wise work on rows that are so short goes down the columns, whose vectors are full.
+_SHORT_ROW = 4
+
+
+class View(NamedTuple):
+    """An array of the job, with a stride for each axis of the result: (*batch, rows, columns)."""
+
+    slot: int
+    element: Type
+    strides: Strides
+    swapped: bool = False
+    offset: int = 0
+    #: Whether each pair of columns is in reverse order. Its strides are as if they were not.
+    crossed: bool = False
+
+
+#: A view with this slot is the length of the sum of the product whose number is its offset.
+DEPTH_SLOT = -1
+
+
+class Surveyed(NamedTuple):
+    """A number that the expression wants for each line of a factor: see `kernels.survey`."""
+
+    result: Type
+    #: Its place among the problem's surveys.
+    number: int
+    #: A factor for a sum.
+    times: int = 1
+    #: For scales: how many outliers of a line may be set apart.
+    outliers: int = 0
+
+    @property
+    def planes(self) -> int:
+        """How many numbers it may give for each line."""
+        return planes_for(self.outliers)
+
+
+class Factor(NamedTuple):
+    """One side of a product. Its view's stride is zero along the other side's lines."""
+
+    view: View
+    depth_stride: int
+    #: The layout, if it is packed.
+    layout: Layout | None = None
+    surveyed: Surveyed | None = None
+    #: Whether the dot gets its bytes with the other signedness, 128 away from their values.
+    flips: bool = False
+    gather: Gather | None = None
+    #: Whether its conjugate is meant.
+    conjugated: bool = False
+
+    @property
+    def in_panels(self) -> bool:
+        """Whether strides alone do not describe it."""
+        return self.layout is not None and self.layout.width > 1
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether each line is rounded to int8, by its surveyed scale."""
+        return self.surveyed is not None and self.surveyed.result.is_float
+
+    @property
+    def element(self) -> Type:
+        """The type of the values that are multiplied."""
+        element = i8 if self.quantizes else self.view.element
+        return flipped(element) if self.flips else element
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether a dot kernel could read the values where they are."""
+        return not (self.view.swapped or self.flips or self.quantizes or self.gather)
+
+
+class Product(NamedTuple):
+    lhs: Factor
+    rhs: Factor
+    depth: int
+    accumulator: Type
+    #: The type to which lhs may be rounded, where that allows a faster instruction.
+    narrowed: Type | None = None
+
+    @property
+    def factors(self) -> tuple[Factor, Factor]:
+        """A *side* is an index into this."""
+        return self.lhs, self.rhs
+
+
+class Problem(NamedTuple):
+    """outputs = expression(each product's sums, then the surveys, then the operands)"""
+
+    shape: Shape
+    products: tuple[Product, ...]
+    operands: tuple[View, ...]
+    outputs: tuple[View, ...]
+    expression: Expression
+    #: Its axis counts from the end. Along it, the output of a fold has that fold's results.
+    fold: Fold | None = None
+    #: Whether the results below the diagonal may be anything.
+    is_triangle: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def folded_outputs(self) -> list[bool]:
+        """For each output, whether it has the results of a fold that its job cannot use."""
+        folds = self.expression.folds if self.fold and self.fold.kind != "rows" else ()
+        return [result in folds for result in self.expression.results]
+
+    @property
+    def surveys(self) -> list[tuple[Surveyed, bool]]:
+        """In the expression's order, each with whether it gives a value for each row."""
+        sides = [(p.lhs.surveyed, True) for p in self.products]
+        sides += [(p.rhs.surveyed, False) for p in self.products]
+        return sorted(((s, rows) for s, rows in sides if s), key=lambda pair: pair[0].number)
+
+    def transposed(self) -> "Problem":
+        """The same values, as (b.T @ a.T).T."""
+        axes = self._axes()
+        swapped = self._over([*axes[:-2], axes[-1], axes[-2]])
+        return swapped._replace(
+            products=tuple(p._replace(lhs=p.rhs, rhs=p.lhs) for p in swapped.products),
+            fold=self.fold and self.fold._replace(axis=-3 - self.fold.axis),
+        )
+
+    def simplified(self) -> "Problem":
+        """The same values over fewer axes: a batch that shares its rhs becomes more rows."""
+        if self.products and len(self.shape) == 2:
+            return self
+        *batch, rows, columns = axes = self._axes()
+        if not self.products:
+            return self._in_memory_order(axes)
+        batch = merge_axes(batch)
+        keeps_rows = self.is_triangle or (self.fold and self.fold.axis == -2)
+        if not keeps_rows and not any(p.lhs.in_panels for p in self.products):
+            for axis in sorted(batch, key=lambda axis: abs(axis.strides[0])):
+                shares_rhs = not any(axis.strides[1 : 2 * len(self.products) : 2])
+                if shares_rhs and (rows.length == 1 or axis.encloses(rows)):
+                    (rows,) = merge_axes([axis, rows])
+                    batch.remove(axis)
+        return self._over([*batch, rows, columns])
+
+    def _in_memory_order(self, axes: list[Axis]) -> "Problem":
+        """A fold's axis stays apart, and goes where its kernel wants it."""
+        fold, still = self.fold, Axis(1, (0,) * len(axes[0].strides))
+        folded = [axes.pop(fold.axis)] if fold else []
+        axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1])))
+        axes = [still] * (2 - len(axes) - len(folded)) + axes
+        if not fold and axes[-1].length <= _SHORT_ROW and axes[-2].length > 4 * axes[-1].length:
+            return self._in_pairs(axes) or self._over([*axes[:-2], axes[-1], axes[-2]])
+        if fold and fold.kind == "columns":
+            return self._over([*axes[:-1], *folded, axes[-1]])._replace(fold=fold._replace(axis=-2))
+        return self._over(axes + folded)._replace(fold=fold and fold._replace(axis=-1))
+
+    def _in_pairs(self, axes: list[Axis]) -> "Problem | None":
+        """Rows of two as one long row, if only operands that reverse them stood in the way."""
+        *outer, (length, strides) = axes
+        crossed = [x == -view.element.size for view, x in zip(self.operands, strides, strict=False)]
+        forwards = [-x if flag else x for x, flag in zip_longest(strides, crossed)]
+        if length != 2 or not outer[-1].encloses(pair := Axis(2, tuple(forwards))):
+            return None
+        merged = merge_axes([*outer, pair])
+        result = self._over([Axis(1, (0,) * len(strides))] * (len(merged) < 2) + merged)
+        operands = zip(result.operands, crossed, strict=True)
+        return result._replace(operands=tuple(x._replace(crossed=flag) for x, flag in operands))
+
+    def _axes(self) -> list[Axis]:
+        factors = [
+            factor.view for product in self.products for factor in (product.lhs, product.rhs)
+        ]
+        strides = [view.strides for view in (*factors, *self.operands, *self.outputs)]
+        return [Axis(*axis) for axis in zip(self.shape, zip(*strides, strict=True), strict=True)]
+
+    def _over(self, axes: list[Axis]) -> "Problem":
+        """The inverse of `_axes`."""
+        strides = zip(*[axis.strides for axis in axes], strict=True)
+
+        def view(old: View) -> View:
+            return View(old.slot, old.element, next(strides), old.swapped, old.offset)
+
+        def factor(old: Factor) -> Factor:
+            return Factor(view(old.view), *old[1:])
+
+        return Problem(
+            tuple([axis.length for axis in axes]),
+            tuple([Product(factor(p.lhs), factor(p.rhs), *p[2:]) for p in self.products]),
+            tuple(map(view, self.operands)),
+            tuple(map(view, self.outputs)),
+            self.expression,
+            self.fold,
+            self.is_triangle,
+        )

@@ -1,0 +1,135 @@
+"""Staging a whole factor beforehand, for all the threads and products that read it."""
+
+import math
+from typing import NamedTuple
+
+from matmill.cpu.gemm.kernels.saturation_safe import Tame
+from matmill.cpu.gemm.plan import Plan
+from matmill.cpu.gemm.problem import View
+from matmill.cpu.pack.plan import SOURCE_SLOT, Destination, Sweep, Transfer
+from matmill.cpu.pack.selection import Stager, staging_cycles
+from matmill.formats.blocks import Blocks
+from matmill.formats.panels import Panels
+from matmill.jit.types import Type
+from matmill.layout.axes import CACHE_LINE, compact_strides, padded_pitch, round_up
+
+#: Lines of one item, at least: the side of the largest square that a stage kernel transposes.
+_BLOCK_LINES = 16
+#: The elements of one item. It is a rectangle that is long where the source is dense.
+_ITEM = 16 << 10
+_LONG_RUN = 256
+
+
+class Shared(NamedTuple):
+    """All lines of a factor as the dot kernel reads them, and then their survey if there is one.
+
+    Products can share them if these are equal, and their factor is the same memory.
+    """
+
+    transfer: Transfer
+    stage: Stager
+    #: The k of an item, which is a multiple of any block's.
+    depth: int
+
+    @property
+    def width(self) -> int:
+        """The lines of a panel."""
+        layout = self.stage.destination
+        return layout.width if isinstance(layout, Panels | Blocks) else 1
+
+    @property
+    def pitch(self) -> int:
+        """For one line. A stage kernel writes whole vectors, and whole blocks."""
+        layout, source = self.stage.destination, self.transfer.source.layout
+        size = layout.line_bytes(
+            round_up(self.transfer.shape[-1], source.step_depth if source else 1)
+        )
+        if isinstance(layout, Panels | Blocks) and layout.width > 1:
+            return size + layout.step_bytes
+        return padded_pitch(size + CACHE_LINE)
+
+    @property
+    def lines(self) -> int:
+        """Of one matrix, in whole panels."""
+        return round_up(self.transfer.shape[-2], self.width)
+
+    @property
+    def survey_offset(self) -> int:
+        return round_up(math.prod(self.transfer.shape[:-2]) * self.lines * self.pitch, CACHE_LINE)
+
+    @property
+    def plane(self) -> int:
+        """The bytes of one surveyed number for each line."""
+        surveyed = self.transfer.source.surveyed
+        per_line = surveyed.result.size if surveyed else 0
+        return round_up(math.prod(self.transfer.shape[:-1]) * per_line, CACHE_LINE)
+
+    @property
+    def nbytes(self) -> int:
+        """Those that are in use. The lists of outliers are nearly all room."""
+        return self.survey_offset + self.plane
+
+    @property
+    def room(self) -> int:
+        surveyed = self.transfer.source.surveyed
+        return self.survey_offset + self.plane * (surveyed.planes if surveyed else 0)
+
+    def bytes_along(self, depth: int) -> int:
+        """From k = 0 to k = `depth`, within a panel."""
+        line_bytes = self.stage.destination.line_bytes
+        return (line_bytes(depth) - line_bytes(0)) * self.width  # Less the slack at a row's end.
+
+    def staged(self, slot: int, element: Type, side: int) -> View:
+        return View(slot, element, self._strides(self.lines, self.pitch, side))
+
+    def survey(self, slot: int, result: Type, side: int) -> View:
+        strides = self._strides(self.transfer.shape[-2], result.size, side)
+        return View(slot, result, strides, offset=self.survey_offset)
+
+    def sweeps(self) -> list[Sweep]:
+        *_, lines, depth = self.transfer.shape
+        pitch, surveyed, layout = self.pitch, self.transfer.source.surveyed, self.stage.destination
+        step = layout.step_stride(layout.width) if isinstance(layout, Panels) else 0
+        along = self.depth, self.bytes_along(self.depth)
+        to = Destination(0, self.lines * pitch, pitch, *along, self.width * pitch, step)
+        cycles = staging_cycles(self.stage, lines, depth) + lines * pitch / 4
+        staging = self.transfer.sweep(self.stage, to, cycles, 0, lines)
+        if surveyed:
+            return [self.transfer.survey(surveyed.result, self.survey_offset, self.plane), staging]
+        return [staging]
+
+    def _strides(self, lines: int, line_bytes: int, side: int) -> tuple[int, ...]:
+        """Of something that is kept for each line, along each axis of the result."""
+        lengths = self.transfer.shape[:-2]
+        strides = compact_strides(lengths, lines * line_bytes)
+        batch = [stride * (length > 1) for stride, length in zip(strides, lengths, strict=True)]
+        return (*batch, 0, line_bytes) if side else (*batch, line_bytes, 0)
+
+
+def shared_factor(plan: Plan, number: int, side: int) -> Shared | None:
+    """One of a product's two, if it is staged and not gathered."""
+    product, method = plan.problem.products[number], plan.methods[number]
+    factor, stage = product.factors[side], method.stages[side]
+    if stage is None or factor.gather or not product.depth:
+        return None
+    if isinstance(stage, Tame) and method.chunk < product.depth:
+        return None  # Each chunk has a list of its own.
+    batch, lines = factor.view.strides[:-2], factor.view.strides[side - 2]
+    distinct = [n if stride else 1 for n, stride in zip(plan.problem.shape, batch, strict=False)]
+    source = factor._replace(
+        view=factor.view._replace(slot=SOURCE_SLOT, strides=(*batch, lines)),
+        surveyed=factor.surveyed and factor.surveyed._replace(number=0),
+    )
+    unit = math.lcm(
+        _BLOCK_LINES, method.rhs.width if side else 1, factor.layout.width if factor.layout else 1
+    )
+    is_dense_across = not factor.in_panels and abs(lines) < abs(factor.depth_stride)
+    block_lines = round_up(_LONG_RUN, unit) if is_dense_across else unit
+    steps = math.lcm(
+        CACHE_LINE, method.rhs.step_depth, factor.layout.step_depth if factor.layout else 1
+    )
+    depth = product.depth if isinstance(stage, Tame) else round_up(_ITEM // block_lines, steps)
+    shape = (*distinct, plan.problem.shape[side - 2], product.depth)
+    return Shared(
+        Transfer(source, shape, plan.target, plan.thread_limit, block_lines), stage, depth
+    )

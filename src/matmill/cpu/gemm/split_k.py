@@ -1,0 +1,51 @@
+"""A split product as two jobs: the sums of each segment of k, and their total with its finish."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from matmill.cpu.gemm.blocking import Blocking, Cutter
+from matmill.cpu.gemm.plan import Plan
+from matmill.cpu.gemm.prices import SLOW_L3
+from matmill.cpu.gemm.problem import View
+from matmill.cpu.runtime.tasks import threads_for
+from matmill.layout.axes import CACHE_LINE, ceil_div, compact_strides, round_up
+
+
+class Segments(NamedTuple):
+    """The sums of all segments, in an array of their own."""
+
+    #: Those of the first.
+    view: View
+    #: From one to the next.
+    stride: int
+    number: int
+
+
+def segments_of(plan: Plan) -> Segments:
+    """They lie as a block's sums do: by columns, if an inner dot serves a turned finish."""
+    (product,), (method,) = plan.problem.products, plan.methods
+    *batch, m, n = plan.problem.shape
+    size, by_columns = product.accumulator.size, plan.turned and method.inner
+    lines, length = (n, m) if by_columns else (m, n)
+    pitch = length * size if length * size < CACHE_LINE else round_up(length * size, CACHE_LINE)
+    matrix = round_up(lines * pitch, CACHE_LINE)
+    within = (size, pitch) if by_columns else (pitch, size)
+    view = View(
+        plan.segments_slot, product.accumulator, (*compact_strides(tuple(batch), matrix), *within)
+    )
+    return Segments(view, plan.problem.matrices * matrix, ceil_div(product.depth, method.segment))
+
+
+def in_two_phases(plan: Plan, slot: int) -> tuple[Plan, Plan, int]:
+    """Both take one more array, in `slot`, whose size in bytes comes last."""
+    plan = replace(plan, segments_slot=slot)
+    _, stride, number = segments_of(plan)
+    cycles = stride * number * SLOW_L3.far_staged  # They are in other cores' caches.
+    threads = threads_for(cycles, plan.thread_limit)
+    cutter = Cutter(plan.problem, plan.methods)
+    rows, columns = plan.blocks[:2]
+    others = plan.problem.matrices * ceil_div(plan.problem.columns, columns)
+    thinner = ceil_div(plan.problem.rows, ceil_div(threads, others))
+    blocks = Blocking(min(rows, round_up(thinner, cutter.row_unit)), columns)
+    total = replace(plan, phase="total", blocks=blocks, threads=threads, cycles=cycles)
+    return replace(plan, phase="segments", finish=None), total, stride * number

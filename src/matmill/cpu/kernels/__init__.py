@@ -1,1 +1,0 @@
-"""Generators of the innermost code: stage, dot and finish."""

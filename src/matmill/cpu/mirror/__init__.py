@@ -1,0 +1,1 @@
+"""Completing a symmetric product of which one triangle was computed."""

@@ -1,0 +1,43 @@
+"""The plans that complete a product of which only one triangle was computed."""
+
+import math
+from typing import NamedTuple
+
+from matmill.cpu.gemm.plan import Plan
+from matmill.cpu.gemm.problem import View
+from matmill.cpu.mirror.kernel import Mirror
+from matmill.cpu.runtime.job import FIRST_SLOT
+from matmill.cpu.runtime.tasks import COLD_BYTES_PER_CYCLE, threads_for
+from matmill.formats.strided import Strided
+from matmill.layout.axes import Shape, ceil_div, round_up
+
+#: A block's rows are a page long, for the hardware's prefetcher, unless threads need more blocks.
+_BLOCK_BYTES = 4096
+
+
+class Mirroring(NamedTuple):
+    driver: Mirror
+    shape: Shape
+    #: The job's only array.
+    view: View
+    block: int
+    cycles: float
+    threads: int
+
+
+def plan_mirrorings(plan: Plan) -> list[Mirroring]:
+    """One for each output."""
+    ((lhs, rhs, *_),), shape, plans = plan.problem.products, plan.problem.shape, []
+    for view in plan.problem.outputs:
+        row, column = view.strides[-2:]
+        by_rows, size = abs(column) <= abs(row), view.element.size
+        access = Strided.of(view.element, column if by_rows else row, view.swapped)
+        conjugates = view.element.is_complex and lhs.conjugated != rhs.conjugated
+        driver = Mirror(plan.target, access, by_rows, conjugates)
+        cycles = math.prod(shape) * size / 2 / COLD_BYTES_PER_CYCLE
+        threads = threads_for(cycles, plan.thread_limit)
+        share = ceil_div(shape[-1], 2 * threads - 1)
+        block = min(_BLOCK_BYTES // size, round_up(share, driver.side))
+        own = view._replace(slot=FIRST_SLOT)
+        plans.append(Mirroring(driver, shape, own, block, cycles, threads))
+    return plans

@@ -1,0 +1,1 @@
+"""Copying operands into the layouts that microkernels read."""

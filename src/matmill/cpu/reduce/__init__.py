@@ -1,0 +1,1 @@
+"""Reductions and top-k. They are epilogues of the GEMM driver."""

@@ -1,0 +1,93 @@
+"""Writing down a job for generated code."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from matmill.cpu.runtime.job import BETWEEN_SIGNALS, JOB_SLOT, MAX_OPERANDS, Job
+from matmill.cpu.runtime.tasks import TASKS_PER_THREAD
+from matmill.formats.elements import Array
+from matmill.jit.compiler import Kernel, address_of
+from matmill.jit.records import pack_words
+from matmill.layout.axes import Strides, ceil_div
+
+#: In cycles. Claiming a task takes about a fiftieth of this.
+_SHORTEST_TASK = 4_000
+
+
+class EncodedJob(NamedTuple):
+    memory: Array
+    address: int
+    #: On one core, for all its tasks.
+    cycles: int
+    threads: int
+    #: The size of one more array, after its own, for tournaments that do not fit in scratch.
+    shared_bytes: int = 0
+
+
+def address_or_null(kernel: Kernel | None) -> int:
+    return 0 if kernel is None else address_of(kernel)
+
+
+class _Cursor(NamedTuple):
+    """How an operand of the job moves through the grid."""
+
+    slot: int
+    offset: int
+    strides: Strides
+
+
+class Grid:
+    """The items of a job, outermost axis first, and the operands that move with them."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self._lengths = lengths
+        self._operands: list[_Cursor] = []
+
+    def operand(self, slot: int, offset: int, strides: Strides | None = None) -> int:
+        """Add an operand, and give its number. Without strides it is the same for every item."""
+        self._operands.append(_Cursor(slot, offset, strides or (0,) * len(self._lengths)))
+        return len(self._operands) - 1
+
+    def counter(self, strides: Strides, start: int = 0) -> int:
+        return self.operand(JOB_SLOT, start, strides)
+
+    def job(
+        self, driver: Kernel, details: bytes, cycles: float, threads: int, together: int = 1
+    ) -> EncodedJob:
+        """The job that runs `driver` on every item, in about `cycles` all told.
+
+        A task has a multiple of `together` items.
+        """
+        assert len(self._operands) <= MAX_OPERANDS
+        items = math.prod(self._lengths)
+        per_item = max(cycles, 1) / max(items, 1)
+        longest = min(cycles / (TASKS_PER_THREAD * threads), BETWEEN_SIGNALS / 8)
+        items_per_task = max(1, int(max(longest, _SHORTEST_TASK) / per_item), items >> 30)
+        items_per_task = max(together, items_per_task - items_per_task % together)
+        tasks = ceil_div(items, items_per_task)
+        threads = max(1, min(threads, tasks))
+        task_cycles = int(min(cycles / max(tasks, 1), BETWEEN_SIGNALS + 1))
+
+        words = [word for operand in self._operands for word in operand[:2]]
+        origins_size = 8 * len(words)
+        axes = [axis for axis, length in enumerate(self._lengths) if length > 1]
+        for axis in reversed(axes):
+            words += [self._lengths[axis], *[operand.strides[axis] for operand in self._operands]]
+        header = Job.pack(
+            work=address_of(driver),
+            tasks=tasks,
+            threads=threads,
+            task_cycles=task_cycles,
+            items=items,
+            items_per_task=items_per_task,
+            rank=len(axes),
+            operands=len(self._operands),
+            details=Job.size,
+            origins=Job.size + len(details),
+            axes=Job.size + len(details) + origins_size,
+        )
+        memory = np.frombuffer(header + details + pack_words(words), np.uint8)
+        return EncodedJob(memory, memory.ctypes.data, int(cycles), threads)

@@ -1,1 +1,0 @@
-"""Planning a convolution: its form, its boxes and their windows."""

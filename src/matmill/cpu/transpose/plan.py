@@ -1,0 +1,237 @@
+"""A permutation on the CPU: which axes make a tile, and how the tile is filled."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from matmill.cpu.runtime.tasks import threads_for
+from matmill.cpu.transpose.kernel import Fill, Mover
+from matmill.jit.types import Type
+from matmill.layout.axes import CACHE_LINE, Axis, ceil_div, offset_table, round_up
+from matmill.layout.permutation import DESTINATION, SOURCE, Permutation
+from matmill.targets.host import Caches
+from matmill.targets.target import Target
+
+
+class _Manner(NamedTuple):
+    """How tiles are moved, which depends on where the arrays lie."""
+
+    #: A transposed tile's runs in the source and the destination, in bytes.
+    runs: tuple[int, int]
+    straight: bool = False
+    prefetches: bool = False
+    streams: bool = False
+    #: A shorter run that both arrays share is moved as one item.
+    largest_item: int = 96
+
+
+LARGEST_ITEM = 512
+_IN_L2 = _Manner((128, 1024), straight=True)
+_IN_QUICK_L3 = _Manner((256, 1024), straight=True)
+#: The same, if rows would evict each other before their cache lines are whole.
+_CROWDED = _Manner((512, 512))
+_IN_SLOW_L3 = _Manner((128, 256), prefetches=True)
+_IN_MEMORY = _Manner((512, 1024), prefetches=True, streams=True, largest_item=LARGEST_ITEM)
+
+#: Rows that are a multiple of this apart fall into one or two sets of the L1 cache.
+_CROWDING = 2048
+#: In a run of so few bytes, the cache lines at its ends, which cannot be streamed, take the time.
+_TOO_SHORT_TO_STREAM = 256
+#: Longer rows would crowd the L1 cache's sets, if scratch had no gaps between them.
+_LONGEST_JOINED = 512
+#: The most columns that are transposed together.
+LONGEST_SIDE = 64
+#: Shuffles within so many bytes are the cheapest. Narrow items are put in place by the loads.
+_PIECE = 16
+_MOST_INTERLEAVED = 7
+_TILE_BYTES = 16 << 10
+#: In a transposed tile's runs, so that a tile of narrow items is not many times as large as others.
+_MOST_ITEMS, _MOST_BYTES = (128, 512), (256, 512)
+#: Where the source's runs are short, the destination's are up to so many times as long.
+_MOST_STRETCH = 8
+#: Larger squares would only spill.
+_LARGEST_SQUARE = 32
+_BYTES_PER_CYCLE = 16
+
+
+class Span(NamedTuple):
+    """The axes of one side of a tile, innermost first. The tile has `block` of the last."""
+
+    axes: tuple[Axis, ...] = (Axis(1, (0, 0)),)
+    block: int = 1
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis], wanted: int, unit: int = 1) -> "Span":
+        """About `wanted` items from the first of `axes`, and a multiple of `unit` if it is cut."""
+        inner = 1
+        for number, axis in enumerate(axes, start=1):
+            if inner * axis.length >= wanted or number == len(axes):
+                parts = ceil_div(axis.length, ceil_div(wanted, inner))
+                block = round_up(ceil_div(axis.length, parts), ceil_div(unit, inner))
+                return cls(tuple(axes[:number]), min(block, axis.length))
+            inner *= axis.length
+        return cls()
+
+    @property
+    def length(self) -> int:
+        return _items(self.axes)
+
+    @property
+    def tile(self) -> int:
+        return _items(self.axes[:-1]) * self.block
+
+    @property
+    def blocks(self) -> Axis:
+        """From tile to tile."""
+        length, strides = self.axes[-1]
+        return Axis(ceil_div(length, self.block), tuple(self.block * s for s in strides))
+
+    def offsets(self, array: int) -> bytes:
+        """Of each item, after a margin with those that come before the tile."""
+        axes = (self.axes[-1]._replace(length=self.block), *reversed(self.axes[:-1]))
+        own = np.frombuffer(offset_table((n, strides[array]) for n, strides in axes), np.int64)
+        before = np.resize(own[::-1], LONGEST_SIDE)[::-1] - self.blocks.strides[array]
+        return before.tobytes() + own.tobytes()
+
+
+@dataclass(frozen=True)
+class Tiling:
+    permutation: Permutation
+    mover: Mover
+    rows: Span
+    columns: Span
+    cycles: float
+    threads: int
+
+
+def plan_tiling(
+    permutation: Permutation,
+    conversion: tuple[Type, Type] | None,
+    target: Target,
+    caches: Caches,
+    thread_limit: int,
+) -> Tiling:
+    moved = permutation.items * sum(permutation.sizes)
+    manner = _manner(permutation, moved, caches)
+    length, strides = permutation.axes[-1]
+    is_short = length * strides[0] <= manner.largest_item
+    if strides == permutation.sizes and is_short and not conversion:
+        permutation = permutation.widened(length)
+    size, written = permutation.sizes
+    fill, side, rows, columns = _choose(permutation, target, manner.runs)
+    if manner.streams and caches.is_l3_quick and fill == "transposed":
+        run = columns.length * written
+        if run <= _TOO_SHORT_TO_STREAM and rows.axes[0].strides[DESTINATION] != run:
+            manner = _IN_QUICK_L3
+            fill, side, rows, columns = _choose(permutation, target, manner.runs)
+    dense = permutation.axes[-1].strides[DESTINATION] == written
+    mover = Mover(target, fill, size, side, conversion, dense, streams=manner.streams)
+    if fill == "transposed":
+        straight = manner.straight and not conversion
+        mover = mover._replace(straight=straight, prefetches=manner.prefetches)
+        fills_lines = manner.streams and dense and side > 1 and CACHE_LINE % size == 0
+        mover = mover._replace(joins_rows=fills_lines and _are_joined(rows, columns.tile * written))
+        if size in (1, 2) and side * size >= _PIECE:
+            # Pieces are cheapest in scratch, where no two rows compete for the cache.
+            tall = not straight and rows.tile * size >= target.vector_bytes
+            longest = (rows if tall else columns).tile * size
+            width = min(target.vector_bytes, 1 << longest.bit_length() - 1)
+            mover = mover._replace(side=_PIECE // size, squares=width // _PIECE, tall=tall)
+    cycles = moved / _BYTES_PER_CYCLE + (permutation.items if fill == "gathered" else 0)
+    return Tiling(permutation, mover, rows, columns, cycles, threads_for(cycles, thread_limit))
+
+
+def _are_joined(rows: Span, run: int) -> bool:
+    """Whether rows of so many bytes are short, and follow each other in the destination."""
+    return run <= _LONGEST_JOINED and [axis.strides[DESTINATION] for axis in rows.axes] == [run]
+
+
+def _manner(permutation: Permutation, moved: int, caches: Caches) -> _Manner:
+    if moved <= caches.l2:
+        return _IN_L2
+    if moved > caches.l3 // 2:
+        return _IN_MEMORY
+    if not caches.is_l3_quick:
+        return _IN_SLOW_L3
+    across = permutation.across
+    return _CROWDED if across and across.strides[DESTINATION] % _CROWDING == 0 else _IN_QUICK_L3
+
+
+def _choose(
+    permutation: Permutation, target: Target, runs: tuple[int, int]
+) -> tuple[Fill, int, Span, Span]:
+    """The fill, its side, the rows and the columns."""
+    size, inward = permutation.sizes[SOURCE], permutation.axes[::-1]
+    in_tile = ceil_div(_TILE_BYTES, size)
+    inner, across = inward[0], permutation.across
+    if inner.strides == permutation.sizes and (len(inward) == 1 or inner.length >= 16):
+        columns = Span.of([inner], 4 * in_tile, CACHE_LINE)
+        return "direct", 1, Span.of(inward[1:], min(in_tile // columns.tile + 1, 256)), columns
+
+    written = _run(inward, inner, DESTINATION)
+    if across:
+        read = _run(inward, across, SOURCE)
+        lanes = target.vector_bytes // size if size in (1, 2, 4, 8, 16) else 1
+        few = range(2, min(_MOST_INTERLEAVED, lanes - 1) + 1 if size < 16 else 0)
+        if inner.length in few and written[1:2] == [across] and across.length >= lanes:
+            rows = Span.of([across], in_tile // inner.length, CACHE_LINE)
+            return "interleaved", inner.length, rows, Span((inner,), inner.length)
+        if across.length in few and read[1:2] == [inner] and inner.length >= lanes:
+            columns = Span.of([inner], in_tile // across.length, CACHE_LINE)
+            return "deinterleaved", across.length, Span((across,), across.length), columns
+
+        pixels = target.vector_bytes * 3 // (4 * size) if size in (3, 6) else 0
+        most = min(pixels or lanes, _LARGEST_SQUARE)
+        limits = zip(runs, _MOST_BYTES if size == 1 else _MOST_ITEMS, strict=True)
+        wanted = [max(min(run // size, items), most, 8) for run, items in limits]
+        if _items(read) < wanted[0]:
+            wanted[1] *= min(wanted[0] // _items(read), _MOST_STRETCH)
+        read, apart = _share(read, written, wanted)
+        side = min(most, 1 << min(_items(read), _items(apart)).bit_length() - 1)
+        if side >= min(4, most) and min(_items(read), _items(apart)) >= 4:
+            return (
+                "transposed",
+                side,
+                Span.of(read, wanted[0], side),
+                Span.of(apart, wanted[1], max(side, 4)),
+            )
+
+    # Rows are the axes along which the source moves least, so that its lines are used whole.
+    rest = sorted(inward, key=lambda axis: abs(axis.strides[SOURCE]))
+    columns = Span.of(written, 1024 if rest[0] is inner else 128, 16)
+    rest = [axis for axis in rest if axis not in columns.axes]
+    return "gathered", 1, Span.of(rest, min(in_tile // columns.tile + 1, 256)), columns
+
+
+def _run(axes: Sequence[Axis], first: Axis, array: int) -> list[Axis]:
+    """`first`, and the axes that continue it without a gap in one of the arrays."""
+    run, by_stride = [first], {axis.strides[array]: axis for axis in axes}
+    while following := by_stride.get(run[-1].length * run[-1].strides[array]):
+        if following in run:
+            break
+        run.append(following)
+    return run
+
+
+def _share(read: list[Axis], written: list[Axis], wanted: list[int]) -> tuple[list[Axis], ...]:
+    """The beginnings of both runs, with no axis in common. The needier takes the next in turn."""
+    runs, taken = (read, written), (read[:1], written[:1])
+    while True:
+        needs = [
+            (_items(taken[i]) / wanted[i], i)
+            for i in range(2)
+            if _items(taken[i]) < wanted[i]
+            and len(taken[i]) < len(runs[i])
+            and runs[i][len(taken[i])] not in taken[1 - i]
+        ]
+        if not needs:
+            return taken
+        _, i = min(needs)
+        taken[i].append(runs[i][len(taken[i])])
+
+
+def _items(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.length for axis in axes)

@@ -1,0 +1,155 @@
+"""Rows for element-wise operators, and for those that make a tensor of nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from matmill.compiler.buffers import Number, Tensor, Unsupported
+from matmill.compiler.operands import as_tensor, value_of
+from matmill.compiler.ops.powers import power
+from matmill.formats.elements import is_real
+from matmill.frontends.torch.site import BOOL, INDEX, Row, Site
+from matmill.torch.arrays import NUMPY_TYPES, TORCH_TYPES
+
+_FLOAT64 = np.dtype(np.float64)
+_OF_BOOLEANS = {"add": "bitwise_or", "multiply": "bitwise_and"}
+
+#: ATen's names, and ours.
+_FUNCTIONS = {
+    **{name: name for name in "sqrt reciprocal exp log log1p sin cos tanh sigmoid silu".split()},
+    **{name: name for name in "relu floor ceil maximum minimum".split()},
+    **{name: name for name in "bitwise_and bitwise_or bitwise_xor".split()},
+    "abs": "absolute",
+    "neg": "negative",
+    "mul": "multiply",
+    "round.default": "rint",
+    "bitwise_not": "invert",
+    "div.Tensor": "divide",
+    "div.Scalar": "divide",
+    "where.self": "where",
+}
+_COMPARISONS = {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    **{name: name for name in "isnan logical_and logical_or logical_xor logical_not".split()},
+}
+
+
+def _function(name: str) -> Callable[..., Tensor]:
+    def build(site: Site, *operands: Any) -> Tensor:
+        return site.step(_OF_BOOLEANS.get(name, name) if site.dtype == BOOL else name, *operands)
+
+    return build
+
+
+def _comparison(name: str) -> Callable[..., Tensor]:
+    def build(site: Site, *operands: Any) -> Tensor:
+        samples = [
+            torch.empty(x.shape[:1] and (1,), dtype=TORCH_TYPES[x.dtype], device="meta")
+            if type(x) is Tensor
+            else value_of(x)
+            for x in operands
+        ]
+        dtype = NUMPY_TYPES[torch.result_type(samples[0], samples[-1])]
+        operands = tuple(site.cast(x, dtype) if type(x) is Tensor else x for x in operands)
+        return site.test(name, *operands, dtype=dtype)
+
+    return build
+
+
+def _sum(name: str, reverse: bool = False) -> Callable[..., Tensor]:
+    def build(site: Site, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+        x, y = (y, x) if reverse else (x, y)
+        if alpha != 1:
+            y = site.inner("bitwise_and" if site.dtype == BOOL else "multiply", y, alpha)
+        return _function(name)(site, x, y)
+
+    return build
+
+
+def _power(site: Site, x: Any, exponent: Any) -> Tensor:
+    if not is_real(site.dtype) and not (type(exponent) is int and exponent > 0):
+        raise Unsupported
+    if type(x) is Tensor and type(exponent) in (int, float):
+        return site.cast(power(site.graph, np.power, site.cast(x), exponent))
+    return site.step("power", x, exponent)
+
+
+def _clamp(site: Site, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    for operation, bound in (("maximum", min), ("minimum", max)):
+        x = x if bound is None else site.step(operation, x, bound)
+    return x
+
+
+def _gelu(site: Site, x: Tensor, approximate: str = "none") -> Tensor:
+    return site.step("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+def _masked_fill(site: Site, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return site.step("where", mask, value, x)
+
+
+def _same(site: Site, x: Tensor, *rest: Any, **options: Any) -> Tensor:
+    """Whether it needs memory of its own is decided elsewhere, and so is the order there."""
+    return site.cast(x)
+
+
+def _filled(site: Site, value: Any) -> Tensor:
+    return site.spread(site.cast(as_tensor(site.graph, value, site.dtype)))
+
+
+def _filled_with(value: int) -> Callable[..., Tensor]:
+    return lambda site, *arguments, **options: _filled(site, value)
+
+
+def _filled_with_last(site: Site, *arguments: Any, **options: Any) -> Tensor:
+    return _filled(site, arguments[-1])
+
+
+def _arange(site: Site, *bounds: Any, **options: Any) -> Tensor:
+    start = bounds[0] if len(bounds) > 1 else 0
+    step = bounds[2] if len(bounds) > 2 else 1
+    dtype, numbers = _FLOAT64 if is_real(site.dtype) else INDEX, site.positions(site.shape[0])
+    if dtype is INDEX and float in map(type, bounds):
+        raise Unsupported
+    if step != 1:
+        numbers = site.step("multiply", numbers, step, dtype=dtype)
+    if type(start) is Number or start:
+        numbers = site.step("add", numbers, start, dtype=dtype)
+    return site.cast(numbers)
+
+
+def _constant(site: Site, values: np.ndarray[Any, Any]) -> Tensor:
+    return site.graph.literal(values)
+
+
+_BUILDERS: dict[str, Callable[..., Tensor]] = {
+    **{name: _function(own) for name, own in _FUNCTIONS.items()},
+    **{name: _comparison(own) for name, own in _COMPARISONS.items()},
+    "add": _sum("add"),
+    "sub": _sum("subtract"),
+    "rsub": _sum("subtract", reverse=True),
+    "pow": _power,
+    "rsqrt": lambda site, x: site.step("reciprocal", site.inner("sqrt", x)),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda site, x, max: _clamp(site, x, None, max),
+    "hardtanh": lambda site, x, low=-1, high=1: _clamp(site, x, low, high),
+    "leaky_relu": lambda site, x, slope=0.01: site.step("leaky_relu", x, slope),
+    "gelu": _gelu,
+    "masked_fill": _masked_fill,
+    **dict.fromkeys(("clone", "_to_copy", "prims::convert_element_type"), _same),
+    **dict.fromkeys("empty empty_like new_empty".split(), _filled_with(0)),
+    **dict.fromkeys("zeros zeros_like new_zeros zero".split(), _filled_with(0)),
+    **dict.fromkeys("ones ones_like new_ones".split(), _filled_with(1)),
+    **dict.fromkeys("full full_like new_full fill scalar_tensor".split(), _filled_with_last),
+    "arange": _arange,
+    "lift_fresh_copy": _constant,
+}
+ROWS = {name: Row(build, "elementwise") for name, build in _BUILDERS.items()}

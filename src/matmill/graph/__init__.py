@@ -1,1 +1,0 @@
-"""What a call computes, in shapes, types and strides, and how that is cut into parts."""

@@ -1,0 +1,1 @@
+"""The machine-independent IR that every front end builds."""

@@ -1,1 +1,0 @@
-"""From a graph to a program: each part as problems for the CPU, and their jobs in order."""

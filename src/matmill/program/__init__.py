@@ -1,0 +1,1 @@
+"""Compiled programs: finding the one that suits a call, and running it."""
