@@ -30,10 +30,10 @@ lint: .venv/has-lint
 bench: .venv/has-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
 
-# Every suite and model, into docs/benchmarks.md. llama.cpp is built for this CPU.
+# The tables of docs/benchmarks.md that TABLES names, or all. llama.cpp is built for this CPU.
 report: .venv/has-bench
 	$(BIN)/pip install --quiet llama-cpp-python
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.report
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.report $(TABLES)
 
 # The suites on a CPU with AVX-512, from which everything after AVX2 is hidden.
 bench-avx2: .venv/has-bench build/avx2_only.so

@@ -21,15 +21,20 @@ import numpy as np
 
 import matmill as mm
 from benchmarks.floats import LAYERS, PLAIN, plain_operands, random
-from benchmarks.plans import problem_of, relative_seconds, steered
+from benchmarks.plans import drafted, problem_of, relative_seconds
 from benchmarks.tables import head, line, machine, marked
 from matmill.api.matmul import matmul_request
 from matmill.compiler.jobs.actions import this_machine
 from matmill.cpu.gemm.cost import Model
 from matmill.cpu.gemm.plan import Plan
+from matmill.cpu.runtime.code import LITERALS_OFFSET, assemble
 from matmill.cpu.runtime.grid import EncodedJob
 from matmill.cpu.runtime.job import Job
+from matmill.cpu.runtime.records import ProgramHead
+from matmill.jit.records import WORD, pack_words
 from matmill.layout.axes import ceil_div
+from matmill.program.drafts import Draft
+from matmill.program.executable import Call, Executable
 from matmill.targets import host
 
 SLOWER, STAGED, BUSY = 1.15, 2, 0.85
@@ -57,7 +62,7 @@ def products() -> Iterator[tuple[str, Any, Any]]:
 
 
 def member(job: EncodedJob, name: str) -> int:
-    return int(job.memory[Job.offset_of(name) :][:8].view(np.int64)[0])
+    return memoryview(job.code).cast("q")[Job.offset_of(name) // WORD]
 
 
 def staged_share(plan: Plan) -> float:
@@ -120,28 +125,27 @@ def rows_for(name: str, a: Any, b: Any, counts: Sequence[int], rounds: int) -> l
     for threads in (1, *counts):
         with mm.num_threads(threads):
             plans.append(plan := this_machine().plan(problem))
-        call = steered(a, b, lambda _, plan=plan: plan)
-        jobs = [step.job for step in call.program.steps]
+        draft = drafted(a, b, lambda _, plan=plan: plan)
+        jobs = [step.job for step in draft.lowered.steps()[0]]
         speeds = [1.0] * threads, [1 / (1 + number % 2) for number in range(threads)]
         is_enough = plan.cycles >= _ENOUGH * threads
         shares.append(tuple(busy_share(plan, jobs, x) for x in speeds) if is_enough else None)
-        calls.append(on_one_thread(call))
+        calls.append(on_one_thread(draft))
     alone, *seconds = relative_seconds(calls, matmul_request(a, b).arguments, rounds)
     figures = zip(seconds, plans[1:], shares[1:], strict=True)
     return [Row(name, time / alone, staged_share(plan), busy) for time, plan, busy in figures]
 
 
-def on_one_thread(call: Any) -> Any:
+def on_one_thread(draft: Draft) -> Call:
     """The same tasks, all for the caller."""
-    steps = []
-    for step in call.program.steps:
-        memory = step.job.memory.copy()
-        memory[Job.offset_of("threads") :][:8].view(np.int64)[0] = 1
-        job = step.job._replace(memory=memory, address=memory.ctypes.data, threads=1)
-        steps.append(step._replace(job=job))
-    call.program = type(call.program)(steps, call.program.literals, call.program.arena)
-    call.code = call.program.code
-    return call
+    executable, steps, place = Executable(draft), [], Job.offset_of("threads")
+    for step in draft.lowered.steps()[0]:
+        code = step.job.code[:place] + pack_words([1]) + step.job.code[place + WORD :]
+        steps.append(step._replace(job=step.job._replace(code=code, threads=1)))
+    content = executable.code.content
+    end = memoryview(content).cast("q")[ProgramHead.offset_of("first_step") // WORD]
+    executable.code = assemble(steps, content[LITERALS_OFFSET:end], draft.lowered.arena_argument)
+    return Call(executable, executable.code.content)
 
 
 def figures(rows: Sequence[Row]) -> dict[str, str]:

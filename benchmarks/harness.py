@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,12 @@ class Case:
     copies: dict[str, Contestant] = field(default_factory=dict)
     #: From a result to what is compared with `expected`.
     read: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+
+class SelfTimed(NamedTuple):
+    """A contestant that tells its own seconds, since it cannot simply be called again."""
+
+    seconds: Callable[[], float]
 
 
 def cold_bytes() -> int:
@@ -68,6 +74,8 @@ def wrong_results(case: Case) -> dict[str, float]:
 
 def sample(run: Contestant, seconds: float = SAMPLE) -> float:
     """The median seconds of a call, over calls that take `seconds` together."""
+    if isinstance(run, SelfTimed):
+        return run.seconds()
     start = time.perf_counter()
     run()
     if (first := time.perf_counter() - start) > 1:
@@ -87,18 +95,21 @@ def sample(run: Contestant, seconds: float = SAMPLE) -> float:
 
 
 def race(
-    contestants: dict[str, Contestant], rounds: int, aside: Container[str] = ()
+    contestants: dict[str, Contestant],
+    rounds: int,
+    aside: Container[str] = (),
+    repeats: bool = True,
 ) -> dict[str, float]:
     """Each one's median seconds. One that takes twice as long as a peer runs no more.
 
-    Those that are set `aside` are no peers.
+    Those that are set `aside` are no peers. Unless the work `repeats`, all run in every round.
     """
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
         right = [t for name, t in times.items() if name != OURS and name not in aside]
         best = min(min(t, default=0) for t in right)
         for name, run in contestants.items():
-            if name == OURS or min(times[name], default=0) <= 2 * best:
+            if name == OURS or not repeats or min(times[name], default=0) <= 2 * best:
                 pause()
                 times[name].append(sample(run))
     return paired(times)

@@ -1,8 +1,8 @@
-"""PyTorch models through `torch.compile`, beside ONNX Runtime and llama.cpp.
+"""PyTorch models through `torch.compile`, each at one shape, beside other runtimes.
 
-python -m benchmarks.models [--only PATTERN]
+python -m benchmarks.models [encoders | others | decoder] [--only PATTERN]
 
-Eager PyTorch, inductor with freezing and `quantize_dynamic` are shown too, and set no bar.
+Eager PyTorch and `quantize_dynamic` are shown too, as is inductor on request. They set no bar.
 Inductor needs a C++ compiler, and llama.cpp comes from `pip install llama-cpp-python`.
 """
 
@@ -19,16 +19,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
 import torch
 import transformers
-from onnxruntime import quantization
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache
 
 import matmill as mm
-from benchmarks.harness import OURS, Contestant, race
-from benchmarks.jobs import LlamaCpp, quantized_gguf
+from benchmarks import runtimes
+from benchmarks.harness import OURS, Contestant, SelfTimed, race
+from benchmarks.runtimes import ONNX_RUNTIME, OPENVINO, LlamaCpp, in_int8, quantized_gguf
 from benchmarks.tables import head, line, print_title, ratio_cell
 from examples.write_gguf import MODEL as DECODER
 
@@ -85,18 +84,22 @@ def _shown(eager: nn.Module, format: str | None, setting: Setting) -> dict[str, 
     return models
 
 
-def _onnx(eager: nn.Module, inputs: tuple, format: str | None, folder: Path) -> Contestant:
-    """Exported for these very shapes, which lets it fold the most."""
+def _onnx(
+    eager: nn.Module, inputs: tuple, format: str | None, folder: Path
+) -> dict[str, Contestant]:
+    """Exported for these very shapes, which lets a runtime fold the most."""
     path, names = folder / "model.onnx", [f"input{i}" for i in range(len(inputs))]
-    torch.onnx.export(eager, inputs, path, input_names=names, dynamo=False)
-    if format:
-        plain, path = path, folder / "int8.onnx"
-        quantization.quantize_dynamic(plain, path, per_channel=True, reduce_range=True)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    session = onnxruntime.InferenceSession(path, options)
     feed = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
-    return lambda: torch.from_numpy(session.run(None, feed)[0])
+    torch.onnx.export(eager, inputs, path, input_names=names, dynamo=False)
+    dynamic, static = in_int8(path, folder, [feed]) if format else (path, path)
+    peers = {ONNX_RUNTIME: runtimes.onnx_runtime(dynamic), OPENVINO: runtimes.openvino(static)}
+    if len(inputs[0]) % 2 == 0 and mm.get_num_threads() > 1:
+        halves = tuple(x[: len(x) // 2] for x in inputs)
+        torch.onnx.export(eager, halves, path, input_names=names, dynamo=False)
+        half = {name: x.numpy() for name, x in zip(names, halves, strict=True)}
+        static = in_int8(path, folder, [half])[1] if format else path
+        peers[f"{OPENVINO}, 2 streams"] = runtimes.openvino(static, streams=2)
+    return {who: lambda run=run: torch.from_numpy(run(feed)) for who, run in peers.items()}
 
 
 def _against_onnx(
@@ -106,13 +109,14 @@ def _against_onnx(
     models = {OURS: _ours(eager, format), **_shown(eager, format, setting)}
     for name, inputs in cases.items():
         contestants = {who: partial(each, *inputs) for who, each in models.items()}
-        contestants["ONNX Runtime"] = _onnx(eager, inputs, format, setting.folder)
+        contestants |= _onnx(eager, inputs, format, setting.folder)
         results = {who: run() for who, run in contestants.items()}
-        ours, theirs = (
+        ours, *theirs = (
             (results[who] - results[EAGER]).norm() / results[EAGER].norm()
-            for who in (OURS, "ONNX Runtime")
+            for who in (OURS, ONNX_RUNTIME, OPENVINO)
         )
-        yield Row(name, 1.05, contestants, f"error {ours:.0e}, the peer's {theirs:.0e}")
+        quality = f"error {ours:.0e}, the peers' {min(theirs):.0e} to {max(theirs):.0e}"
+        yield Row(name, 1.05, contestants, quality)
 
 
 def _sentences(count: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -197,6 +201,9 @@ def decoder(setting: Setting) -> Iterator[Row]:
             for who in (OURS, "llama.cpp")
         )
         quality = f"error {ours:.0e}, the peer's {theirs:.0e}"
+        for who, seconds in runtimes.ik_timers(path).items():
+            work = ([known], NEW_TOKENS) if known else ([length],)
+            contestants[who] = SelfTimed(partial(seconds, *work))
         yield Row(name, 0.85 if known else 1.5, contestants, quality)
 
 
@@ -211,11 +218,13 @@ def _line(row: Row, rounds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parts = {rows.__name__: rows for rows in (encoders, others, decoder)}
+    parser.add_argument("part", nargs="?", choices=parts, help="default: all")
     parser.add_argument("--threads", type=int, default=mm.get_num_threads())
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", type=re.compile, help="just the rows that match")
     parser.add_argument("--files", type=Path, help="a folder that keeps the quantized models")
-    parser.add_argument("--no-inductor", action="store_true", help="it compiles for many minutes")
+    parser.add_argument("--inductor", action="store_true", help="it compiles for many minutes")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -227,13 +236,13 @@ def main() -> None:
     mm.set_num_threads(arguments.threads)
     torch._dynamo.config.recompile_limit = 64  # The contestants share their models' code.
 
-    print_title("models")
+    print_title("models" + runtimes.without_ik() * (arguments.part in (None, "decoder")))
     shown = [f"{name}:" for name in SHOWN]
     print(head("job", "matmill, ms:", "peer", "its ms:", "ratio:", "bar:", *shown, "results"))
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.files or Path(temporary)
-        setting = Setting(folder, arguments.only, not arguments.no_inductor)
-        for rows in (encoders, others, decoder):
+        setting = Setting(folder, arguments.only, arguments.inductor)
+        for rows in [parts[arguments.part]] if arguments.part else parts.values():
             for row in rows(setting):
                 print(_line(row, arguments.rounds), flush=True)
 

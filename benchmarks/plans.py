@@ -13,7 +13,10 @@ from matmill.compiler.jobs.actions import Machine, this_machine
 from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.gemm.problem import Problem
 from matmill.cpu.runtime.memory import this_thread
-from matmill.program import cache, calls
+from matmill.program import drafts
+from matmill.program.drafts import Draft
+from matmill.program.executable import Call, Executable
+from matmill.program.families import exact_signature
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +27,17 @@ class _Steered(Machine):
         return self.choose(problem)
 
 
-def steered(a: Any, b: Any, choose: Callable[[Problem], Plan], **options: Any) -> calls.Prepared:
-    """The program for `mm.matmul(a, b, **options)`, with the plan that `choose` gives."""
-    machine = this_machine()
+def drafted(a: Any, b: Any, choose: Callable[[Problem], Plan], **options: Any) -> Draft:
+    """`mm.matmul(a, b, **options)`, with the plan that `choose` gives."""
+    machine, request = this_machine(), matmul_request(a, b, **options)
     machine = _Steered(machine.target, machine.caches, max(machine.threads, 2), choose)
-    cache.calls.clear()
-    with mock.patch.object(calls, "this_machine", return_value=machine):
-        call = calls.prepared(*matmul_request(a, b, **options))
-    cache.calls.clear()
-    return call
+    with mock.patch.object(drafts, "this_machine", return_value=machine):
+        return Draft(request, exact_signature(request.arguments, ()), b"")
+
+
+def steered(a: Any, b: Any, choose: Callable[[Problem], Plan], **options: Any) -> Call:
+    executable = Executable(drafted(a, b, choose, **options))
+    return Call(executable, executable.code.content)
 
 
 def problem_of(a: Any, b: Any, **options: Any) -> Problem:
@@ -42,13 +47,11 @@ def problem_of(a: Any, b: Any, **options: Any) -> Problem:
         seen.append(problem)
         return this_machine().plan(problem)
 
-    steered(a, b, note, **options)
+    drafted(a, b, note, **options)
     return seen[0]
 
 
-def relative_seconds(
-    calls: Sequence[calls.Prepared], arguments: Sequence[Any], rounds: int
-) -> list[float]:
+def relative_seconds(calls: Sequence[Call], arguments: Sequence[Any], rounds: int) -> list[float]:
     """Each one's time, without Python's. All write the same result.
 
     The machine's speed drifts, so each time is taken over the median of its round.
@@ -62,7 +65,7 @@ def relative_seconds(
         call, given = calls[number], (calls[number].code, this_thread.scratch, *bound[number])
         start = time.perf_counter()
         for _ in range(repeats):
-            call.execute(*given)
+            call.executable.execute(*given)
         return (time.perf_counter() - start) / repeats
 
     repeats = [max(1, int(2e-4 / min(seconds(i, 1), seconds(i, 1)))) for i in range(len(calls))]

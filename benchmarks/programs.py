@@ -1,7 +1,5 @@
 """What a program costs beyond its arithmetic: `python -m benchmarks.programs`."""
 
-import statistics
-import time
 import tracemalloc
 from collections.abc import Iterator
 
@@ -11,7 +9,6 @@ import matmill as mm
 from benchmarks.costs import pair
 from benchmarks.floats import random
 from benchmarks.tables import Row, print_figures
-from matmill.jit import compiler
 
 LAYERS, HEADS, WIDTH = 6, 12, 384
 
@@ -115,24 +112,28 @@ def memory() -> Iterator[Row]:
 
 
 def new_sizes() -> Iterator[Row]:
-    """The first call at a size, less the second, after other sizes have been seen."""
-    weights, lengths = encoder_weights(), np.random.default_rng(0).permutation(np.arange(8, 128))
-    fused, waits, compiling = mm.fuse(encoder, strict=True), [], 0
-    for number, length in enumerate(lengths):
-        tokens, kernels, times = np.zeros((1, length), int), compiler.linked_kernels(), []
-        for _ in range(2):
-            start = time.perf_counter()
-            fused(tokens, *weights)
-            times.append(time.perf_counter() - start)
-        if number >= len(lengths) // 2:
-            waits.append(times[0] - times[1])
-            compiling += compiler.linked_kernels() > kernels
-    yield "a new length for the encoder", f"{statistics.median(waits) * 1e3:.1f} ms", "≤ 10 ms"
-    yield (
-        f"of {len(waits)} such lengths, after as many others, those that needed a kernel",
-        str(compiling),
-        "≤ 0",
-    )
+    """Calls so short that patching a program is much of their time."""
+    x = random((4096, 16))
+    for name, function, arguments in [
+        (
+            "`(a - a.mean()) / a.std()` at lengths near 1,000",
+            lambda a: (a - a.mean()) / a.std(),
+            [(x.ravel()[:n],) for n in range(900, 1024)],
+        ),
+        (
+            "`x[i : i + 64] * 2` at new `i`",
+            lambda x, i: x[i : i + 64] * 2,
+            [(x, i) for i in range(1, 4000, 31)],
+        ),
+    ]:
+        ours, plain = pair(
+            *(
+                lambda f=f, given=arguments: [f(*each) for each in given]
+                for f in (mm.fuse(function, strict=True), function)
+            )
+        )
+        yield name, f"{ours / len(arguments) * 1e6:.1f} us", ""
+        yield "the same in NumPy", f"{plain / len(arguments) * 1e6:.1f} us", ""
 
 
 if __name__ == "__main__":

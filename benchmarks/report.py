@@ -1,117 +1,141 @@
-"""Run every suite and model, and write docs/benchmarks.md, its chart and the README's table.
+"""Measure some tables of docs/benchmarks.md, and write them there.
 
-Each part runs in its own process. What it prints is kept under build/report, by commit and CPU,
-so a run that was interrupted goes on where it was, and never takes figures from other code.
+python -m benchmarks.report [TABLE ...]
+
+Each is a process of its own, of under ten minutes, and names its commit and CPU. A suite is a table
+too. The chart is drawn again once build/report has the results of every suite.
 """
 
+import argparse
 import re
-import string
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import matmill as mm
 from benchmarks import suites
 from benchmarks.tables import head, line, machine, number_in, rows_in, tables_in
-from matmill.targets import host, selection
 
 ROOT = Path(__file__).parent.parent
+PAGE, README, RESULTS = (
+    ROOT / "docs" / "benchmarks.md",
+    ROOT / "README.md",
+    ROOT / "build" / "report",
+)
 MEASURED = ("src", "examples")
-PEERS = ("numpy", "torch", "onnxruntime", "llama-cpp-python", "faiss-cpu", "llvmlite")
-PARTS = ("jobs", "models", "torch_costs", "beside_numpy", "costs", "programs", "growth")
-PLANS = ("planner", "cores")
-#: The rows of the README: a name, the peer, and the jobs under `fuse` and through `torch.compile`.
+#: The module that prints each, and its arguments.
+TABLES = {
+    "1B": "decoders 1B",
+    "135M": "decoders 135M",
+    "compiled-encoders": "models encoders",
+    "compiled-others": "models others",
+    "compiled-decoder": "models decoder",
+    **{name: name for name in "lengths jobs startup torch_costs beside_numpy".split()},
+    **{name: name for name in "costs programs growth planner cores".split()},
+}
+#: The rows of the README: a name, and the table and jobs under `fuse` and by `torch.compile`.
 HEADLINES = [
-    ("MiniLM, float32", "ONNX Runtime, float32", "MiniLM f32", "MiniLM, float32"),
-    ("MiniLM, int8", "ONNX Runtime, int8", "MiniLM int8", "MiniLM, int8"),
-    ("DistilBERT, float32", "ONNX Runtime, float32", None, "DistilBERT, float32"),
-    ("DistilBERT, int8", "ONNX Runtime, int8", None, "DistilBERT, int8"),
-    ("ResNet-18; ResNet-50", "ONNX Runtime, float32", "ResNet-18 auto", "ResNet-50"),
-    ("ViT and Whisper's encoder", "ONNX Runtime, float32", None, "ViT|Whisper"),
-    ("SmolLM2, reading a prompt", "llama.cpp, the same format", "prompt", "prompt"),
-    ("SmolLM2, decoding", "llama.cpp, the same format", "after", "static cache"),
-    ("the same with a growing cache", "llama.cpp, the same format", None, "growing cache"),
+    (
+        "MiniLM in float32, queries of new lengths",
+        ("lengths", "fuse.*queries"),
+        ("lengths", "compile.*queries"),
+    ),
+    ("the same in batches", ("lengths", "fuse.*batches"), ("lengths", "compile.*batches")),
+    (
+        "MiniLM in int8, at one shape",
+        ("jobs", "MiniLM int8"),
+        ("compiled-encoders", "MiniLM, int8"),
+    ),
+    ("ResNet-18; ResNet-50", ("jobs", "ResNet-18 auto"), ("compiled-others", "ResNet-50")),
+    ("ViT and Whisper's encoder", None, ("compiled-others", "ViT|Whisper")),
+    ("SmolLM2, prompts", ("135M", "prompts"), ("compiled-decoder", "prompt")),
+    ("SmolLM2, decoding", ("135M", "after"), ("compiled-decoder", "after")),
+    ("1B parameters, prompts", ("1B", "prompts"), None),
+    ("1B parameters, decoding", ("1B", "after"), None),
 ]
-_IN_README = re.compile(r"(?<=<!-- make report -->\n).*(?=\n<!-- end -->)", re.DOTALL)
 
 
 def git(*arguments: str) -> str:
     return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
 
-def output_of(path: Path, module: str, *arguments: object) -> str:
-    """What the module prints, which is kept at `path`."""
-    if not path.exists():
-        print(f"Measuring {path.stem}", flush=True)
-        command = [sys.executable, "-X", "utf8", "-m", module, *map(str, arguments)]
-        with (draft := path.with_suffix(".part")).open("wb") as file:
-            subprocess.run(command, cwd=ROOT, stdout=file, check=True)
-        draft.replace(path)
-    return path.read_text("utf-8")
+def output_of(*arguments: object) -> str:
+    command = [sys.executable, "-X", "utf8", "-m", *map(str, arguments)]
+    return subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
 
 
-def measure_suites(folder: Path) -> suites.Results:
-    results: suites.Results = {}
-    for name in suites.SUITES:
-        output_of(folder / f"{name}.md", "benchmarks", name, "--save", folder / f"{name}.json")
-        results |= suites.load(folder / f"{name}.json")
-    return results
+def section(name: str) -> re.Pattern:
+    return re.compile(rf"(?<=<!-- {name} -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
 
 
-def measure_parts(folder: Path) -> dict[str, list[str]]:
-    """The tables that each one prints."""
-    output_of(folder / "warming.md", "benchmarks.torch_costs")  # It fills the kernel cache.
-    return {
-        name: tables_in(output_of(folder / f"{name}.md", f"benchmarks.{name}"))
-        for name in (*PARTS, *PLANS)
-    }
+def read(name: str) -> str:
+    return section(name).search(PAGE.read_text("utf-8"))[0]
 
 
-def span(table: str, jobs: str | None) -> str:
-    """From the least ratio of the jobs that match to the greatest."""
-    if jobs is None:
-        return ""
-    ratios = [number_in(row["ratio"]) for row in rows_in(table) if re.search(jobs, row["job"])]
-    return f"{min(ratios):.2f} to {max(ratios):.2f}"
+def write(path: Path, name: str, text: str) -> None:
+    path.write_text(section(name).sub(lambda _: text, path.read_text("utf-8")), "utf-8")
 
 
-def headlines(fused: str, compiled: str) -> str:
-    lines = [
-        f"Whole models, as matmill's speed over the peer's, on {mm.get_num_threads()} threads of "
-        f"an {host.name()} with the target `{selection.current()}`:\n",
-        head("model", "peer", "NumPy under `fuse`:", "`torch.compile`:"),
-    ]
-    lines += [line(a, b, span(fused, c), span(compiled, d)) for a, b, c, d in HEADLINES]
+def measure_table(name: str, commit: str) -> None:
+    module, *arguments = TABLES[name].split()
+    output = output_of(f"benchmarks.{module}", *arguments)
+    tables = tables_in(output)[-1:] if name == "cores" else tables_in(output)
+    lacks = "".join(re.findall(r"^###.*?(, without [^,]*)", output, re.MULTILINE))
+    caption = f"Commit {commit}, {mm.get_num_threads()} threads, {machine()}{lacks}."
+    write(PAGE, name, "\n\n".join([*tables, caption]))
+
+
+def measure_suite(name: str, commit: str) -> None:
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    output_of("benchmarks", name, "--save", RESULTS / f"{name}.json")
+    new = suites.summary(suites.load(RESULTS / f"{name}.json"), ranked=False).splitlines()[2:]
+    rows, order = read("suites").splitlines(), list(suites.SUITES)
+
+    def suite_of(row: str) -> int:
+        return order.index(re.search(r"[\w-]+", row)[0])
+
+    kept = [row for row in rows[2:] if suite_of(row) != order.index(name)]
+    kept += [f"{row} {commit}, {machine()} |" for row in new]
+    write(PAGE, "suites", "\n".join([*rows[:2], *sorted(kept, key=suite_of)]))
+    if all((RESULTS / f"{suite}.json").exists() for suite in order):
+        results = {
+            key: x for suite in order for key, x in suites.load(RESULTS / f"{suite}.json").items()
+        }
+        suites.draw(results, PAGE.with_name("speed.svg"))
+
+
+def headlines() -> str:
+    def rows(source: tuple[str, str] | None) -> list[dict[str, str]]:
+        table = rows_in(tables_in(read(source[0]))[0]) if source else []
+        return [row for row in table if re.search(source[1], row["job"])]
+
+    def span(source: tuple[str, str] | None) -> str:
+        ratios = sorted(number_in(row["ratio"]) for row in rows(source))
+        return " to ".join(dict.fromkeys(f"{x:.2f}" for x in ratios[:1] + ratios[-1:]))
+
+    lines = [head("model", "fastest peers", "NumPy under `fuse`:", "`torch.compile`:")]
+    for name, *sources in HEADLINES:
+        peers = {row["peer"].partition(",")[0] for source in sources for row in rows(source)}
+        lines.append(line(name, ", ".join(sorted(peers)), *map(span, sources)))
     return "\n".join(lines)
 
 
 def main() -> None:
+    names = [*TABLES, *suites.SUITES]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "tables", nargs="*", metavar="TABLE", help=f"{', '.join(names)}; default: all"
+    )
+    wanted = parser.parse_args().tables or names
+    if unknown := set(wanted) - set(names):
+        parser.error(f"no table is called {unknown.pop()}")
     if changed := git("status", "--porcelain", *MEASURED):
         raise SystemExit(f"The figures name their commit, so commit these first:\n{changed}")
     commit = git("log", "-1", "--format=%h", "--", *MEASURED)
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in PEERS)
-    folder = ROOT / "build" / "report" / re.sub(r"\W+", "-", f"{commit} {machine()}")
-    folder.mkdir(parents=True, exist_ok=True)
-    tables, results = measure_parts(folder), measure_suites(folder)
-
-    template = string.Template(Path(__file__).with_suffix(".md").read_text("utf-8"))
-    page = template.substitute(
-        {name: "\n\n".join(each) for name, each in tables.items()},
-        commit=commit,
-        cpu=host.name(),
-        target=selection.current(),
-        threads=mm.get_num_threads(),
-        versions=versions,
-        jobs=tables["jobs"][-1],
-        jobs_on_one_thread=tables["jobs"][0],
-        cores=tables["cores"][-1],
-        suites=suites.summary(results, ranked=False),
-    )
-    (ROOT / "docs" / "benchmarks.md").write_text(page, "utf-8")
-    suites.draw(results, ROOT / "docs" / "speed.svg")
-    readme, table = ROOT / "README.md", headlines(tables["jobs"][-1], tables["models"][-1])
-    readme.write_text(_IN_README.sub(lambda _: table, readme.read_text("utf-8")), "utf-8")
+    for name in wanted:
+        print(f"Measuring {name}", flush=True)
+        (measure_table if name in TABLES else measure_suite)(name, commit)
+    write(README, "headlines", headlines())
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 
 import matmill as mm
+from benchmarks.harness import OURS
 from matmill.targets import host, selection
 
 #: What was measured, the figure, and its bar, such as "≤ 3 us" or "≥ 20", if it has one.
@@ -57,3 +58,14 @@ def tables_in(text: str) -> list[str]:
 def rows_in(table: str) -> list[dict[str, str]]:
     names, _, *rows = ([x.strip() for x in row[1:-1].split("|")] for row in table.splitlines())
     return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+#: The head of a table whose rows come from `race_line`.
+RACE_COLUMNS = "job", "matmill, ms:", "peer", "its ms:", "ratio:", "bar:", "results"
+
+
+def race_line(name: str, times: dict[str, float], bar: float | None, quality: str) -> str:
+    """`times` has matmill's seconds, and each peer's."""
+    peer = min(times.keys() - {OURS}, key=times.__getitem__)
+    figures = f"{times[OURS] * 1e3:.1f}", peer, f"{times[peer] * 1e3:.1f}"
+    return line(name, *figures, ratio_cell(times[peer] / times[OURS], bar), bar or "", quality)

@@ -58,7 +58,7 @@ def compiling(model: torch.nn.Module) -> Iterator[Row]:
 
     model.compile(backend=timed(compile_graph))
     start = time.perf_counter()
-    with mock.patch.object(calls, "_prepare", timed(calls._prepare)):
+    with mock.patch.object(calls, "_compile", timed(calls._compile)):
         model.generate(torch.arange(100, 132)[None], max_new_tokens=4, min_new_tokens=4)
     yield "compiling SmolLM2 for `generate`: our part", f"{sum(seconds):.1f} s", "≤ 5 s"
     yield "and PyTorch's", f"{time.perf_counter() - start - sum(seconds):.0f} s", ""

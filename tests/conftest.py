@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from matmill.program import cache
+from matmill.program import cache, drafts
 from matmill.targets import selection
 
 os.environ["MATMILL_CACHE_DIR"] = str(Path(__file__).parent.parent / ".pytest_cache" / "kernels")
@@ -79,7 +79,7 @@ def switch_target(monkeypatch):
 
     def forget():
         selection.current.cache_clear()
-        cache.calls.clear()
+        cache.entries.clear()
 
     def switch(name):
         monkeypatch.setenv("MATMILL_TARGET", name)
@@ -121,3 +121,12 @@ RUNNING_FIXTURES = ("target", "float_target", "integer_target", "vector_target")
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def plannings(monkeypatch):
+    """A list with an item for each program that has been planned."""
+    made, original = [], drafts.Lowered
+    monkeypatch.setattr(drafts, "Lowered", lambda *given: made.append(1) or original(*given))
+    cache.entries.clear()
+    return made

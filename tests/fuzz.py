@@ -23,27 +23,40 @@ from memory import between_protected_pages, ggml_blocks
 import matmill as mm
 from matmill.formats.catalog import FORMATS, has_scales
 from matmill.formats.interchange import GGML
+from matmill.layout.sizes import range_of
 from matmill.targets import selection
 
 FLOATS = ["f4", "f4", "f8", "f2", "bfloat16"]
 INTEGERS = ["i1", "u1", "i1", "u1", "i2", "u2", "i4", "i8"]
 #: Cases for one process, which has one target. Machine code is never freed.
-BATCH = 2500
+BATCH = 1000
+#: The first is compiled for its exact sizes, the second for their ranges, and the rest reuse that.
+VARIANTS = 4
 _FILLER = 0xA5
 
 
 class Case:
     """Its public methods each try one operation."""
 
-    def __init__(self, seed, number):
-        self.rng = np.random.default_rng([seed, number])
+    def __init__(self, seed, number, variant=0):
+        """Its variants make the same choices, with other lengths of the same ranges."""
+        self.rng, self.data = (np.random.default_rng([seed, number, i]) for i in range(2))
+        self._key, self._variant = [seed, number], variant
         self.outputs = []
 
     def _pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
 
     def _length(self, most=200):
-        return 0 if self.rng.random() < 0.01 else int(most ** self.rng.random())
+        return self._varied(0 if self.rng.random() < 0.01 else int(most ** self.rng.random()))
+
+    def _varied(self, length):
+        """Two in three vary, and half of the time they take an end of their range."""
+        if self.rng.random() < 1 / 3 or not self._variant:
+            return length
+        low, high = range_of(length)
+        rng = np.random.default_rng([*self._key, self._variant, length])
+        return int(rng.choice([low, high, *rng.integers(low, high + 1, 2)]))
 
     def _placed(self, values, output=False):
         """The same values in a random layout whose first or last byte is at a protected page."""
@@ -69,10 +82,10 @@ class Case:
 
     def _small(self, shape, dtype):
         low = 0 if np.dtype(dtype).kind == "u" else -2
-        return self._placed(self.rng.integers(low, 3, shape).astype(dtype))
+        return self._placed(self.data.integers(low, 3, shape).astype(dtype))
 
     def _any(self, shape, dtype):
-        return self._placed(self.rng.integers(-(2**62), 2**62, shape).astype(dtype))
+        return self._placed(self.data.integers(-(2**62), 2**62, shape).astype(dtype))
 
     def _out(self, shape, dtype):
         return self._placed(np.ones(shape, dtype), output=True)
@@ -303,7 +316,8 @@ class Case:
         size = np.maximum(reach - 2 * padding, 0) + self.rng.integers(
             0, (150, 30, 6)[rank - 1], rank
         )
-        x = self._small((self._pick(1, 2), groups * depth, *size), dtype)
+        size = np.maximum([self._varied(int(length)) for length in size], reach - 2 * padding)
+        x = self._small((self._varied(self._pick(1, 2, 3)), groups * depth, *size), dtype)
         w = self._small((groups * outputs, depth, *kernel), dtype)
 
         padded = np.pad(x.astype(float), [(0, 0), (0, 0), *zip(padding, padding, strict=True)])
@@ -370,7 +384,7 @@ class Case:
 
     def complex_product(self):
         def make(shape, dtype):
-            real, imaginary = self.rng.integers(-2, 3, (2, *shape))
+            real, imaginary = self.data.integers(-2, 3, (2, *shape))
             is_complex = np.dtype(dtype).kind == "c"
             return self._placed(np.asarray(real + 1j * imaginary if is_complex else real, dtype))
 
@@ -380,7 +394,7 @@ class Case:
         check(_conjugated(a, b), (a.conj().astype(complex) @ b) * 2j)
 
     def symmetric_product(self):
-        real, imaginary = self.rng.integers(-2, 3, (2, self._length(400), self._length(400)))
+        real, imaginary = self.data.integers(-2, 3, (2, self._length(400), self._length(400)))
         dtype = self._pick("f4", "f8", "c8", "c16")
         x = self._placed(np.asarray(real + 1j * imaginary if "c" in dtype else real, dtype))
         wide = x.astype(complex if "c" in dtype else float)
@@ -467,9 +481,9 @@ def check_close(result, expected):
     assert np.allclose(result.astype(float), expected, tolerance, tolerance)
 
 
-def run(seed, first, count, operations=OPERATIONS):
-    for number in range(first, first + count):
-        case, operation = Case(seed, number), operations[number % len(operations)]
+def run(seed, first, count, operations=OPERATIONS, variants=1):
+    for number, variant in itertools.product(range(first, first + count), range(variants)):
+        case, operation = Case(seed, number, variant), operations[number % len(operations)]
         try:
             with mm.num_threads(case._pick(1, 1, 2, 3, 8)):
                 operation(case)
@@ -478,7 +492,8 @@ def run(seed, first, count, operations=OPERATIONS):
                 assert (memory == _FILLER).all(), "a byte between the elements was written"
         except Exception as error:
             error.add_note(
-                f"Case {number} of seed {seed}: {operation.__name__} on {selection.current()}"
+                f"Case {number}, variant {variant}, of seed {seed}: "
+                f"{operation.__name__} on {selection.current()}"
             )
             raise
 
@@ -488,7 +503,7 @@ def run_batch(seed, first, count):
     targets = selection.runnable()
     if "MATMILL_TARGET" not in os.environ:
         os.environ["MATMILL_TARGET"] = targets[first // BATCH % len(targets)].name
-    run(seed, first, count)
+    run(seed, first, count, variants=VARIANTS)
     return f"Cases {first} to {first + count - 1} passed on {selection.current()}"
 
 

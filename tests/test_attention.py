@@ -150,7 +150,7 @@ def test_one_more_token_replans_nothing(rng, monkeypatch):
         assert_same_bits(mm.attention(token, keys, values, lengths=position + 1), result)
         if position == 2:
             monkeypatch.setattr("matmill.compiler.pipeline.partition", None)
-    assert len(cache.calls) <= 2
+    assert len(cache.entries) <= 2
 
 
 @pytest.mark.parametrize(

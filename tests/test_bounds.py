@@ -50,5 +50,10 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_it_is_refused_before_it_runs(fault):
     x = np.ones((4, 8), "f4")
+
+    def build(ir, given):
+        results = [fault(ir.buffers, *ir.example.operand(tuple(given)))]
+        return [ir._value(result) for result in results if result]
+
     with pytest.raises(OutOfBounds, match="did not run this call"):
-        run(lambda graph, given: [fault(graph, *given)], (), (x, np.arange(2), mm.pack(x.T)))
+        run(build, (), (x, np.arange(2), mm.pack(x.T)))

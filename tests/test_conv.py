@@ -70,7 +70,7 @@ def any_plan(monkeypatch):
 
     def forget():
         fused.plan_recipe.cache_clear()
-        cache.calls.clear()
+        cache.entries.clear()
 
     def draw(seed, form=None):
         def lot(plan, threads):

@@ -216,10 +216,10 @@ def test_what_goes_to_numpy_keeps_its_path(monkeypatch, rng, optimize, path):
 def test_as_a_backend_of_opt_einsum(rng, equation, dtype):
     opt_einsum = pytest.importorskip("opt_einsum")
     arrays = [small_numbers(rng, (9, 9), dtype) for _ in range(5)]
-    expected, before = np.einsum(equation, *arrays, optimize=True), set(cache.calls)
+    expected, before = np.einsum(equation, *arrays, optimize=True), set(cache.entries)
     result = opt_einsum.contract(equation, *arrays, backend="matmill")
     np.testing.assert_array_equal(result, expected, strict=True)
-    assert set(cache.calls) - before
+    assert set(cache.entries) - before
     expression = opt_einsum.contract_expression(equation, *[(9, 9)] * 4, arrays[4], constants=[4])
     out = np.zeros_like(expected)
     expression(*arrays[:4], backend="matmill", out=out)

@@ -177,7 +177,7 @@ def test_the_command_runs_a_script_as_python_would(tmp_path):
         "import sys, numpy as np, neighbour\n"
         "from matmill.api import cache\n"
         "a = np.ones((neighbour.SIZE,) * 2, 'i2')\n"
-        "print(__name__, sys.argv[1:], (a @ a).max(), bool(cache.calls))\n"
+        "print(__name__, sys.argv[1:], (a @ a).max(), bool(cache.entries))\n"
         "sys.exit(3) if sys.argv[1:] else open('nothing')\n"
     )
 

@@ -112,10 +112,10 @@ def test_one_program_serves_every_expert(rng, kind, as_index):
     x = rows_for(rng, w)
     for e in (1, 2, 3):
         expert(x, w, as_index(e))
-    expected, programs = multiplied(x, w), len(cache.calls)
+    expected, programs = multiplied(x, w), len(cache.entries)
     for e in range(5):
         assert_same_bits(expert(x, w, as_index(e)), expected[e])
-    assert len(cache.calls) == programs
+    assert len(cache.entries) == programs
     with pytest.raises(IndexError, match="index 5 is out of range for a stack of 5"):
         expert(x, w, as_index(5))
     for e in (-6, 1 << 70, np.uint64(2**64 - 1), 1.0, True):

@@ -135,7 +135,7 @@ def test_the_cuts_of_k_depend_on_the_packed_operand_alone(format, k, n, cuts):
 @contextmanager
 def planning_as(choice):
     def forget():
-        cache.calls.clear()
+        cache.entries.clear()
         fused.plan_recipe.cache_clear()
 
     with pytest.MonkeyPatch.context() as patch:

@@ -121,7 +121,7 @@ def test_few_rows_have_the_same_bits_with_any_l3(rng, monkeypatch, format, k):
     machines = host.Caches(), zen_3, zen_5, zen_5._replace(l3=64 << 10)
     for caches, rows in itertools.product(machines, (1, 2, 5)):
         monkeypatch.setattr(host, "caches", lambda caches=caches: caches)
-        cache.calls.clear()
+        cache.entries.clear()
         assert_same_bits(x[:rows] @ w, everything[:rows])
 
 

@@ -21,8 +21,7 @@ from support import (
 import matmill as mm
 from matmill.cpu.pack.plan import Sweep
 from matmill.jit import compiler
-from matmill.program import cache
-from matmill.program import calls as program_calls
+from matmill.program import cache, executable
 
 
 def chain(x, layers):
@@ -39,15 +38,13 @@ def layers_of(rng, count, width, pack=lambda w: w):
 
 
 def test_thousands_of_arrays_are_one_native_call(rng, monkeypatch):
-    calls, execute = [], program_calls.runner()
-    monkeypatch.setattr(
-        program_calls, "runner", lambda: lambda *given: calls.append(execute(*given))
-    )
+    calls, execute = [], executable.runner()
+    monkeypatch.setattr(executable, "runner", lambda: lambda *given: calls.append(execute(*given)))
     x, layers, fused = random(rng, (2, 4), "f4"), layers_of(rng, 1500, 4), strictly(chain)
     for count in (1, 2):
         assert_alike(fused(x, layers), chain(x, layers), 1e-4)
         assert len(calls) == count
-    cache.calls.clear()
+    cache.entries.clear()
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "i1", ">i4"])
@@ -192,16 +189,16 @@ def test_a_new_size_traces_and_compiles_nothing(rng, capsys):
 
 
 def test_the_cache_drops_what_was_used_least_recently(monkeypatch):
-    monkeypatch.setattr(cache, "_CAPACITY", 1000)
-    cache.calls.clear()
+    monkeypatch.setattr(cache, "CAPACITY_BYTES", 500_000)
+    cache.entries.clear()
     x = np.ones((200, 1))
     mm.relu(x)
-    (first,) = cache.calls
+    *_, first = cache.entries
     for rows in range(1, 200):
-        mm.relu(x[:rows])
+        mm.relu(np.ones([1] * (rows % 50), f"f{4 << rows // 100}"))
         mm.relu(x)
-        assert first in cache.calls
-    assert len(cache.calls) < 70
+        assert first in cache.entries
+    assert len(cache.entries) < 70
 
 
 @pytest.mark.parametrize("format", [None, "q8_0"])
@@ -286,7 +283,7 @@ def test_explain_runs_nothing_and_profile_changes_nothing(capsys, monkeypatch):
 
     x, w, at = np.zeros((30, 20)), np.ones((20, 20)), np.array([3, 4])
     with monkeypatch.context() as patch:
-        patch.setattr(program_calls.Prepared, "__init__", None)
+        patch.setattr(executable.Executable, "__init__", None)
         explanation = mm.explain(strictly(function), x, w, at)
     assert "look up" in str(explanation)
     explanation.profile()

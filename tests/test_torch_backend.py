@@ -8,7 +8,6 @@ from support import run_python
 from torch_models import SIZES, TOKENS, assert_near, language_model, model_of, sentences, torch
 
 import matmill as mm
-from matmill.program import cache
 
 nn = torch.nn
 T5 = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, **TOKENS}
@@ -115,10 +114,6 @@ def test_through_sentence_transformers(tmp_path):
     assert mm.torch.explain(model.encode, texts).in_pytorch == []
 
 
-def planned():
-    return sum("Segment" in repr(key[0]) for key in cache.calls if type(key) is tuple)
-
-
 @pytest.mark.parametrize(
     ("kind", "options", "generating"),
     [
@@ -130,7 +125,7 @@ def planned():
         ("t5", {}, {}),
     ],
 )
-def test_generate_plans_a_few_programs_for_many_tokens(kind, options, generating):
+def test_generate_plans_a_few_programs_for_many_tokens(kind, options, generating, plannings):
     if kind == "t5":
         eager = model_of(kind, "AutoModelForSeq2SeqLM", decoder_start_token_id=0, **T5)
     else:
@@ -140,15 +135,15 @@ def test_generate_plans_a_few_programs_for_many_tokens(kind, options, generating
     prompt["attention_mask"] = prompt["attention_mask"].flip(1)
     prompt |= {"min_new_tokens": 20, "max_new_tokens": 20, "do_sample": False, **generating}
     prompt |= {"output_logits": True, "return_dict_in_generate": True}
-    before, outputs = planned(), []
-    explanation = mm.torch.explain(lambda: outputs.append(model.generate(**prompt)))
+    output = model.generate(**prompt)
+    assert len(plannings) <= 7
+    explanation = mm.torch.explain(model.generate, **prompt)
     assert explanation.programs == 20
     if kind == "t5":  # `generate` calls the encoder itself, and not through `forward`.
         assert any("outside the graphs" in operator for operator in explanation.in_pytorch)
     else:
         assert explanation.in_pytorch == []
-    assert planned() - before <= 5
-    assert_near(torch.stack(outputs[0].logits), torch.stack(eager.generate(**prompt).logits))
+    assert_near(torch.stack(output.logits), torch.stack(eager.generate(**prompt).logits))
 
 
 GROWING = {
@@ -178,6 +173,27 @@ def test_whatever_is_done_with_a_growing_cache(use):
     for results, expected in kept:  # Later calls have left the earlier results alone.
         torch.testing.assert_close(results, expected, check_stride=False)
         assert results[0].is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (torch.add, lambda n: [(n,), (n,)]),
+        (torch.matmul, lambda n: [(4, n), (n, 6)]),
+        (lambda x: x * (torch.arange(len(x)) < 50), lambda n: [(n * 2000,)]),
+        (lambda x: x.cumsum(0) * x.shape[0] ** -0.5, lambda n: [(n, 3)]),
+        (lambda x: nn.functional.max_pool2d(x, 3, 2, 1).mean((2, 3)), lambda n: [(1, 2, n, n + 9)]),
+        (lambda x: nn.functional.interpolate(x, scale_factor=2), lambda n: [(1, 2, n, n + 9)]),
+    ],
+)
+def test_new_sizes_stay_native_and_share_a_program(function, shapes, plannings):
+    ours, counts = compiled(function), []
+    for n in range(70, 82):
+        arguments = [torch.randn(shape) for shape in shapes(n)]
+        assert_near(ours(*arguments), function(*arguments))
+        counts.append(len(plannings))
+    assert counts[2] == counts[-1]
+    assert mm.torch.explain(ours, *arguments).in_pytorch == []
 
 
 def half(*values, dtype=torch.float16):

@@ -5,9 +5,11 @@ from typing import Any, Literal
 import numpy as np
 
 from matmill.arguments import as_array, check_choice, deferrable
-from matmill.compiler.buffers import Graph, Number, Tensor
-from matmill.compiler.ops.elementwise import primitive
+from matmill.compiler.builder import Builder
 from matmill.formats.elements import Array
+from matmill.ir import operators as op
+from matmill.ir.graph import Number, Value
+from matmill.ir.promotion import kind_of, result_type, typing, value_of
 from matmill.program.calls import run
 from matmill.typing import ArrayLike
 
@@ -26,11 +28,23 @@ def apply(operation: str, like: Any, x: Any, *others: Any, detail: str = "") -> 
 
 
 def _build(
-    graph: Graph, tensors: list[Any], operation: str, like: Any, detail: str, *types: type
-) -> list[Tensor]:
-    operands = [x or Number(name, types[name]()) for name, x in enumerate(tensors)]
-    result = primitive(graph, operation, like, *operands, detail=detail)
-    return [result._replace(scalar=not result.shape)]
+    ir: Builder, values: list[Any], operation: str, like: Any, detail: str, *types: type
+) -> list[Value]:
+    operands = [x or Number(name, types[name]()) for name, x in enumerate(values)]
+    return [add_function(ir, operation, like, *operands, detail=detail)]
+
+
+def add_function(
+    ir: Builder, operation: str, like: Any, x: Any, *others: Any, detail: str = ""
+) -> Value:
+    """`apply` in the IR."""
+    kind_of(x)
+    if type(x) is not Value:
+        x = ir.add(op.FromNumber(np.asarray(value_of(x)).dtype), x)
+    kinds = [kind_of(y) for y in (x, *others)]
+    dtype = result_type(like, *kinds) if isinstance(like, np.ufunc) else like
+    types = typing(operation, dtype, dtype)
+    return ir.add(op.Elementwise(operation, types, detail), x, *others).as_returned()
 
 
 def relu(x: ArrayLike) -> Array:

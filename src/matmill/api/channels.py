@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from matmill.arguments import as_array, deferrable
-from matmill.compiler.buffers import Graph, Tensor
-from matmill.compiler.ops import indexing
+from matmill.compiler.builder import Builder
 from matmill.formats.elements import Array, DType, has_element
+from matmill.ir import operators as op
+from matmill.ir.graph import Value
 from matmill.program.calls import run
 from matmill.weights.packed import Packed, as_operand
 
@@ -27,5 +28,5 @@ def channels(packed: Packed, indices: Any, dtype: Any = None) -> Array:
     return result
 
 
-def _build(graph: Graph, tensors: list[Tensor], dtype: DType) -> list[Tensor]:
-    return [indexing.channels(graph, tensors[0], tensors[1], dtype)]
+def _build(ir: Builder, values: list[Any], dtype: DType) -> list[Value]:
+    return [ir.add(op.Channels(dtype), *values)]

@@ -11,13 +11,15 @@ from numpy.typing import DTypeLike
 
 from matmill.api.permute import permute
 from matmill.arguments import as_array, check_choice, deferrable
-from matmill.compiler.buffers import Graph, Tensor
-from matmill.compiler.ops.convolution import Packing, Weight, convolve
+from matmill.compiler.builder import Builder
 from matmill.compiler.ops.geometry import check_weight
 from matmill.formats.catalog import ELEMENT_FORMATS
 from matmill.formats.elements import Array
+from matmill.ir import operators as op
+from matmill.ir.graph import Value
 from matmill.ir.product_types import check_activation
-from matmill.program.calls import Request, run
+from matmill.program.calls import run
+from matmill.program.drafts import Request
 from matmill.typing import Activation, Algorithm, ArrayLike, ElementFormat
 from matmill.weights.pack import pack
 from matmill.weights.packed import as_operand
@@ -112,9 +114,9 @@ def _whole_numbers(value: Any) -> Any:
     )
 
 
-def _build(graph: Graph, tensors: list[Any], packing: Any, *options: Any) -> list[Tensor]:
-    x, bias, *weights = tensors
-    return [convolve(graph, x, Weight(*weights), bias, packing and Packing(*packing), *options)]
+def _build(ir: Builder, values: list[Any], packing: Any, *options: Any) -> list[Value]:
+    x, bias, *weights = values
+    return [ir.add(op.Conv(packing, *options), x, tuple(weights), bias)]
 
 
 @deferrable

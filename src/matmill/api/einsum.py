@@ -1,19 +1,21 @@
 """`einsum` and `tensordot`."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill.arguments import as_output, deferrable
-from matmill.compiler.buffers import Graph, Tensor, Unsupported
+from matmill.compiler.builder import Builder
 from matmill.compiler.jobs.factors import Spec
 from matmill.compiler.ops.contraction import contraction_result
-from matmill.compiler.ops.packed_contraction import contract_any
 from matmill.formats.elements import BFLOAT16, Array, DType
+from matmill.ir import operators as op
+from matmill.ir.graph import Unsupported, Value
 from matmill.ir.subscripts import Spelling, choose_path, equation_of, split_operands, summed_axes
-from matmill.program.calls import Report, Request, run
+from matmill.program.calls import Report, report, run
+from matmill.program.drafts import Request
 from matmill.typing import ArrayLike
 from matmill.weights.packed import Operand, Packed, as_operand
 
@@ -64,7 +66,7 @@ class Contraction(NamedTuple):
 
     def describe(self) -> tuple[str, list[Report]]:
         try:
-            return _function(self.spelling), [self._request().report()]
+            return _function(self.spelling), [report(self._request())]
         except Unsupported:
             return _function(self.spelling), [Report(["handed to NumPy"])]
 
@@ -121,16 +123,18 @@ def tensordot_call(
 
 
 def _build(
-    graph: Graph,
-    tensors: list[Any],
+    ir: Builder,
+    values: list[Any],
     spelling: Spelling,
     dtype: tuple[DType, ...],
     optimize: Hashable,
-) -> list[Tensor]:
-    out, *operands = tensors
+) -> list[Value]:
+    out, *operands = values
     equation, asked = equation_of(spelling, operands), dtype[0] if dtype else None
-    return [contract_any(graph, _function(spelling), equation, operands, asked, optimize, out)]
+    einsum = op.Einsum(_function(spelling), equation, asked, optimize)
+    result = ir.add(einsum, tuple(operands), out)
+    return [out or result.as_returned()]
 
 
-def _function(spelling: Spelling) -> str:
+def _function(spelling: Spelling) -> Literal["einsum", "tensordot"]:
     return "einsum" if isinstance(spelling, str) else "tensordot"

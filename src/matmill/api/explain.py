@@ -15,11 +15,13 @@ from matmill.api.matmul import describe_matmul, matmul
 from matmill.api.permute import copyto, describe_copyto, describe_permute, permute
 from matmill.api.quantized import qmatmul, qmatmul_request
 from matmill.arguments import rehearsal
-from matmill.compiler.buffers import Unsupported
 from matmill.cpu import report
 from matmill.cpu.report import AnyPlan
+from matmill.ir.graph import Unsupported
 from matmill.jit.compiler import assembly
-from matmill.program.calls import Report, Request
+from matmill.program import calls
+from matmill.program.calls import Report
+from matmill.program.drafts import Request
 
 #: A title, and the steps.
 Description: TypeAlias = tuple[str, list[Report]]
@@ -131,7 +133,7 @@ def _describer(function: Any) -> Callable[..., Description]:
 def _by_request(title: str, request: Callable[..., Request]) -> Callable[..., Description]:
     def describe(*given: Any, **named: Any) -> Description:
         try:
-            return title, [request(*given, **named).report()]
+            return title, [calls.report(request(*given, **named))]
         except Unsupported:
             raise TypeError(f"{title}: it has no kernel for these types") from None
 

@@ -1,11 +1,12 @@
 """`concatenate`, and the other ways to copy the channels of a `Packed`."""
 
 from collections.abc import Iterable
-from typing import cast
+from typing import Any, cast
 
 from matmill.arguments import Deferred
-from matmill.compiler.buffers import Graph, Tensor
-from matmill.compiler.ops import packed_joins
+from matmill.compiler.builder import Builder
+from matmill.ir import operators as op
+from matmill.ir.graph import Value
 from matmill.program.calls import run
 from matmill.weights.packed import Packed
 
@@ -36,13 +37,21 @@ def reorder_channels(packed: Packed, order: tuple[int, ...]) -> Packed:
     return cast(Packed, run(_reorder, order, (packed,))[0])
 
 
-def _reorder(graph: Graph, tensors: list[Tensor], *order: int) -> list[Tensor]:
-    return [packed_joins.reordered(graph, tensors[0], order)]
+def _reorder(ir: Builder, values: list[Any], *order: int) -> list[Value]:
+    return [ir.add(op.PackedReorder(order), *values)]
 
 
-def _join(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:
-    return [packed_joins.concatenate(graph, tensors)]
+def _join(ir: Builder, values: list[Any]) -> list[Value]:
+    return [ir.add(op.PackedConcatenate(), *values)]
 
 
-def _slice(graph: Graph, tensors: list[Tensor], wanted: range) -> list[Tensor]:
-    return [packed_joins.channels_of(graph, tensors[0], wanted)]
+def _slice(ir: Builder, values: list[Any], wanted: range) -> list[Value]:
+    (packed,) = values
+    return [channels_of(ir, packed, wanted)]
+
+
+def channels_of(ir: Builder, packed: Value, wanted: range) -> Value:
+    assert packed.header
+    channels, is_rhs = slice(wanted.start, wanted.stop), packed.header.side == "rhs"
+    entries = (..., channels) if is_rhs else (..., channels, slice(None))
+    return ir.add(op.PackedIndex(), packed, entries)

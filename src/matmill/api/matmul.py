@@ -1,5 +1,6 @@
 """`matmul`. A call that looks like an earlier one goes straight to that one's program."""
 
+from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
@@ -7,34 +8,41 @@ from numpy.typing import DTypeLike
 
 from matmill import hooks
 from matmill.arguments import NotYet, as_array, as_output, is_lazy
-from matmill.compiler.buffers import Graph, Tensor, Unsupported
+from matmill.compiler.buffers import BufferGraph
+from matmill.compiler.builder import Builder
 from matmill.compiler.ops import products
 from matmill.cpu.runtime.memory import this_thread
 from matmill.cpu.runtime.threads import get_num_threads
 from matmill.formats.catalog import has_scales
 from matmill.formats.elements import Array, DType
+from matmill.ir import operators as op
+from matmill.ir.graph import Unsupported, Value
 from matmill.ir.product_types import as_zero_point, check_activation
 from matmill.layout.axes import Shape
-from matmill.program import cache, calls
-from matmill.program.calls import Prepared, Report, Request
+from matmill.program import cache, natives
+from matmill.program.calls import Report, keys_of, prepared, report
+from matmill.program.drafts import Request
+from matmill.program.executable import Call
+from matmill.program.families import argument_type
 from matmill.typing import Activation, ArrayLike, Lazy
 from matmill.weights.packed import Operand, Packed, as_operand
 
 #: Options of these types cannot change, and so may be known by their addresses.
 _UNCHANGING = (type(None), int, np.integer, str, type, np.dtype)
+
 _EXTRAS = ("bias", "a_zero_point", "b_zero_point")
-_empty, _calls, _tick = np.empty, cache.calls, cache.tick
+_empty, _calls, _tick = np.empty, cache.entries, cache.tick
 
 
-class _Shortcut(cache.Cached):
+class _Shortcut(cache.Entry):
     """For a call that needs no check and no arena. Its key is the fingerprint of all it got."""
 
     __slots__ = ("parts",)
 
-    def __init__(self, call: Prepared, zero_points: tuple[Any, ...], held: tuple[Any, ...]) -> None:
-        super().__init__((call, held))
-        ((_, shape, dtype),) = call.allocations
-        self.parts = (shape, dtype, call.execute, call.code, *zero_points)
+    def __init__(self, call: Call, zero_points: tuple[Any, ...], held: tuple[Any, ...]) -> None:
+        super().__init__((call, held), call.executable.nbytes)
+        ((_, shape, dtype),) = call.executable.allocations
+        self.parts = (call.sizes[shape], dtype, call.executable.execute, call.code, *zero_points)
 
 
 class _Options(TypedDict, total=False):
@@ -90,7 +98,9 @@ def matmul(
     # A call with the very layouts and options of an earlier one takes this shortcut. It is the
     # whole cost of a small product.
     threads = get_num_threads()
-    key = calls.fingerprint(a, b, out, dtype, bias, activation, a_zero_point, b_zero_point, threads)
+    key = natives.fingerprint(
+        a, b, out, dtype, bias, activation, a_zero_point, b_zero_point, threads
+    )
     if shortcut := _calls.get(key):
         shortcut.stamp = _tick()
         shape, result_type, execute, code, a_points, b_points = shortcut.parts
@@ -104,15 +114,21 @@ def matmul(
         request = matmul_request(a, b, out, dtype, bias, activation, a_zero_point, b_zero_point)
     except NotYet as signal:
         points = {"a_zero_point": a_zero_point, "b_zero_point": b_zero_point}
-        options = {"dtype": dtype, "bias": bias, "activation": activation, **points}
-        return signal.value.__matmill_defer__(matmul, a, b, out=out, **options)
-    call, arguments = calls.prepared(*request), request.arguments
+        named = {"dtype": dtype, "bias": bias, "activation": activation, **points}
+        return signal.value.__matmill_defer__(matmul, a, b, out=out, **named)
+    call, arguments = prepared(*request), request.arguments
     if call is None:
         result = _with_numpy(request)
         return result[()] if out is None else out
-    if out is None and len(call.allocations) == 1 and arguments[0] is a and arguments[1] is b:
-        held = (dtype, activation, a_zero_point, b_zero_point, threads)
-        if arguments[3] is bias and all(isinstance(x, _UNCHANGING) for x in held):
+    if (
+        out is None
+        and len(call.executable.allocations) == 1
+        and arguments[0] is a
+        and arguments[1] is b
+    ):
+        options = dtype, activation, a_zero_point, b_zero_point, threads
+        if arguments[3] is bias and all(isinstance(x, _UNCHANGING) for x in options):
+            held = *options, *keys_of(arguments)
             cache.remember(key, _Shortcut(call, tuple(arguments[4:]), held))
     (result,) = call.run(call.bind(arguments))
     return result if out is None else out
@@ -153,9 +169,8 @@ def as_operands(a: Any, b: Any) -> tuple[Operand, Operand]:
 
 def checked_result(request: Request) -> tuple[Shape, DType]:
     """Also of a product that has no kernels."""
-    graph, (dtype, activation) = Graph(len(request.arguments)), request.options
-    tensors: list[Any] = [calls.as_input(graph, *pair) for pair in enumerate(request.arguments)]
-    a, b, out, *given = tensors
+    dtype, activation = request.options
+    a, b, out, *given = tensors_of(request.arguments)
     extras = {name: x for name, x in zip(_EXTRAS, given, strict=True) if x is not None}
     if "a_zero_point" in extras:
         extras["a_zero_point"] = products.as_column(extras["a_zero_point"])
@@ -169,25 +184,26 @@ def describe_matmul(*arguments: Any, **options: Any) -> tuple[str, list[Report]]
     (shape, dtype), (a, b, out, *extras) = checked_result(request), request.arguments
     title = f"matmul: {a.dtype} {a.shape} @ {b.dtype} {b.shape} -> {dtype} {shape}"
     try:
-        report = request.report()
+        steps = report(request)
     except Unsupported:
         return title, [Report(["handed to NumPy"])]
     inputs = [x for x in (a, b, *extras) if type(x) is np.ndarray]
-    if out is not None and report.steps[1:] and any(np.may_share_memory(out, x) for x in inputs):
+    if out is not None and steps.steps[1:] and any(np.may_share_memory(out, x) for x in inputs):
         title += ", through a temporary, since out overlaps an input"
-    return title, [report]
+    return title, [steps]
 
 
 def _build(
-    graph: Graph, tensors: list[Any], dtype: tuple[DType, ...], activation: str | None
-) -> list[Tensor]:
-    a, b, out, *extras = tensors
-    named = dict(zip(_EXTRAS, extras, strict=True))
-    return [
-        products.matmul(
-            graph, a, b, out, dtype=dtype[0] if dtype else None, activation=activation, **named
-        )
-    ]
+    ir: Builder, values: list[Any], dtype: tuple[DType, ...], activation: str | None
+) -> list[Value]:
+    result = ir.add(op.MatMul(dtype[0] if dtype else None, activation), *values)
+    return [values[2] or result.as_returned()]
+
+
+def tensors_of(arguments: Sequence[Any]) -> list[Any]:
+    """For checking shapes and types without a program."""
+    buffers, types = BufferGraph(len(arguments)), map(argument_type, arguments)
+    return [x and buffers.input(number, x) for number, x in enumerate(types)]
 
 
 def _with_numpy(request: Request) -> Array:

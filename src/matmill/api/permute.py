@@ -16,15 +16,17 @@ from matmill.arguments import (
     check_choice,
     deferrable,
 )
-from matmill.compiler.buffers import Graph, Tensor, Unsupported
+from matmill.compiler.builder import Builder
 from matmill.compiler.fusion import FEW_ITEMS
 from matmill.compiler.jobs.moves import moves_in_tiles
-from matmill.compiler.ops.stores import store
 from matmill.cpu.runtime.memory import this_thread
 from matmill.formats.elements import Array, DType, has_element
 from matmill.gpu.arrays import plan_copyto, plan_permute, resident
+from matmill.ir import operators as op
+from matmill.ir.graph import Unsupported, Value
 from matmill.layout.permutation import checked_axes, plan_permutation, source_strides
-from matmill.program.calls import Report, Request, prepared
+from matmill.program.calls import Report, prepared, report
+from matmill.program.drafts import Request
 from matmill.program.results import new_array
 from matmill.typing import Order
 
@@ -131,10 +133,10 @@ def copy(destination: Array, source: Array) -> None:
     )
     if not call:
         np.copyto(destination, source, "unsafe")
-    elif call.allocations:
+    elif call.executable.allocations:
         call.run(call.bind((destination, source)))
     else:
-        call.execute(call.code, this_thread.scratch, destination, source)
+        call.executable.execute(call.code, this_thread.scratch, destination, source)
 
 
 def describe_permute(
@@ -160,15 +162,15 @@ def _describe(function: str, destination: Array, source: Array) -> tuple[str, li
         sizes = source.itemsize, destination.itemsize
         merged = plan_permutation(source.shape, source.strides, destination.strides, sizes)
         return title, [Report([f"{merged}, handed to NumPy"])]
-    report = Request(_build, (source.dtype, destination.dtype), (destination, source)).report()
-    if len(report.steps) > 1:
+    steps = report(Request(_build, (source.dtype, destination.dtype), (destination, source)))
+    if len(steps.steps) > 1:
         title += ", through a temporary, since the arrays overlap"
-    return title, [report]
+    return title, [steps]
 
 
-def _build(graph: Graph, tensors: list[Tensor], read: DType, written: DType) -> list[Tensor]:
+def _build(ir: Builder, values: list[Any], read: DType, written: DType) -> list[Value]:
     """The types are in the key because a fingerprint tells only NumPy's numbers apart."""
     if not moves_in_tiles(written, read):
         raise Unsupported(f"a copy from {read} to {written}")
-    store(graph, *tensors)
+    ir.add_any(op.Store(), *values)
     return []

@@ -1,21 +1,23 @@
 """Fixed-point arithmetic, and the quantized product of ONNX."""
 
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from matmill.api.activations import apply
-from matmill.api.matmul import matmul_request
+from matmill.api.activations import add_function, apply
+from matmill.api.matmul import matmul_request, tensors_of
 from matmill.arguments import as_array, as_output, check_choice, deferrable
-from matmill.compiler.buffers import Graph, Tensor
-from matmill.compiler.ops import elementwise, products, stores
+from matmill.compiler.builder import Builder
+from matmill.compiler.ops import products
 from matmill.expr.rounding import ROUNDINGS
 from matmill.formats.elements import Array, DType, is_real
+from matmill.ir import operators as op
+from matmill.ir.graph import Value
 from matmill.ir.product_types import are_bytes, as_zero_point, check_kind
 from matmill.layout.axes import Shape
-from matmill.program.calls import Request, as_input, run
+from matmill.program.calls import run
+from matmill.program.drafts import Request
 from matmill.typing import ArrayLike, Rounding
 from matmill.weights.packed import Packed, as_operand
 
@@ -101,8 +103,7 @@ def qmatmul_request(
     out: Any = None,
 ) -> Request:
     a, b = as_operand(a), as_operand(b)
-    graph = Graph(2)
-    factors: list[Any] = [as_input(graph, *pair) for pair in enumerate((a, b))]
+    factors = tensors_of((a, b))
     if not are_bytes(*factors):
         raise TypeError(f"qmatmul: a and b must be int8 or uint8, not {a.dtype} and {b.dtype}")
     frame = products.product_frame("qmatmul", *factors)
@@ -131,21 +132,18 @@ def qmatmul_request(
     )
 
 
-def _requantize(graph: Graph, tensors: list[Any], dtype: DType) -> list[Tensor]:
-    a, b, out, bias, a_zero, b_zero, out_zero, factor, *scales = tensors
-    ufunc = partial(elementwise.ufunc, graph)
-    sums = products.matmul(
-        graph, a, b, dtype=_INT32, bias=bias, a_zero_point=a_zero, b_zero_point=b_zero
-    )
+def _requantize(ir: Builder, values: list[Any], dtype: DType) -> list[Value]:
+    a, b, out, bias, a_zero, b_zero, out_zero, factor, *scales = values
+    sums = ir.add(op.MatMul(_INT32), a, b, None, bias, a_zero, b_zero)
     if scales:
-        factor = ufunc(np.divide, ufunc(np.multiply, factor, scales[0]), scales[1])
-    shifted = ufunc(np.add, ufunc(np.rint, ufunc(np.multiply, sums, factor)), out_zero)
-    result = elementwise.primitive(graph, "saturate", dtype, shifted)
+        factor = ir.ufunc(np.divide, ir.ufunc(np.multiply, factor, scales[0]), scales[1])
+    shifted = ir.ufunc(np.add, ir.ufunc(np.rint, ir.ufunc(np.multiply, sums, factor)), out_zero)
+    result = add_function(ir, "saturate", dtype, shifted)
     if out is None:
-        return [result._replace(scalar=not result.shape)]
+        return [result]
     if out.shape != result.shape:
         raise ValueError(f"qmatmul: out has shape {out.shape}, but the result {result.shape}")
-    stores.store(graph, out, result)
+    ir.add_any(op.Store(), out, result)
     return [out]
 
 

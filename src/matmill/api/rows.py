@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from matmill.arguments import as_array, as_output, deferrable
-from matmill.compiler.buffers import Graph, Number, Tensor
-from matmill.compiler.ops import normalization as rows
-from matmill.compiler.ops.attention import attention as attention_node
+from matmill.compiler.builder import Builder
+from matmill.expr.folds import Ranking
 from matmill.formats.elements import Array
-from matmill.program.calls import Request, run
+from matmill.ir import operators as op
+from matmill.ir.graph import Number, Value
+from matmill.program.calls import run
+from matmill.program.drafts import Request
 from matmill.typing import ArrayLike
 
 #: A request's one float, whose value the graph does not depend on.
@@ -131,25 +133,31 @@ def _results(function: str, request: Request) -> Sequence[Array]:
     return results
 
 
-def _softmax(graph: Graph, tensors: list[Any], axis: int) -> list[Tensor]:
-    return [rows.softmax(graph, tensors[0], axis)]
+def _softmax(ir: Builder, values: list[Any], axis: int) -> list[Value]:
+    return [ir.add(op.Softmax(axis), *values)]
 
 
-def _layer_norm(graph: Graph, tensors: list[Any]) -> list[Tensor]:
-    x, weight, bias = tensors
-    return [rows.layer_norm(graph, x, weight, bias, _FACTOR)]
+def _layer_norm(ir: Builder, values: list[Any]) -> list[Value]:
+    return [ir.add(op.LayerNorm(), *values, _FACTOR)]
 
 
-def _rms_norm(graph: Graph, tensors: list[Any]) -> list[Tensor]:
-    x, weight = tensors
-    return [rows.rms_norm(graph, x, weight, _FACTOR)]
+def _rms_norm(ir: Builder, values: list[Any]) -> list[Value]:
+    return [ir.add(op.RmsNorm(), *values, _FACTOR)]
 
 
-def _topk(graph: Graph, tensors: list[Any], k: int, largest: bool) -> Sequence[Tensor]:
-    return rows.topk(graph, tensors[0], k, largest=largest)
+def _topk(ir: Builder, values: list[Any], k: int, largest: bool) -> Sequence[Value]:
+    return add_topk(ir, values[0], k, largest)
 
 
-def _attention(graph: Graph, tensors: list[Any], causal: bool, is_scaled: bool) -> list[Tensor]:
-    q, k, v, mask, lengths, out = tensors
-    options = {"mask": mask, "causal": causal, "lengths": lengths, "out": out}
-    return [attention_node(graph, q, k, v, scale=_FACTOR if is_scaled else None, **options)]
+def add_topk(ir: Builder, x: Value, k: int, largest: bool) -> tuple[Value, ...]:
+    """`topk` in the IR."""
+    if not x.ndim:
+        raise ValueError("topk: x is a scalar, but must have at least one axis")
+    return ir.add_any(op.TopK(x.ndim - 1, k, Ranking(largest, nan_wins=largest)), x)
+
+
+def _attention(ir: Builder, values: list[Any], causal: bool, is_scaled: bool) -> list[Value]:
+    q, k, v, mask, lengths, out = values
+    scale = _FACTOR if is_scaled else None
+    result = ir.add(op.Attention(causal), q, k, v, mask, scale, lengths, out)
+    return [out or result]

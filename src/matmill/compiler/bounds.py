@@ -9,9 +9,11 @@ from functools import lru_cache
 
 from matmill.compiler.buffers import Node, Tensor
 from matmill.compiler.ops.packed_parts import part_of
+from matmill.compiler.ops.views import broadcasts
 from matmill.expr.folds import Fold
-from matmill.layout.axes import Gather, Shape, broadcast_shapes
+from matmill.layout.axes import Gather, Shape
 from matmill.layout.overlap import bounds
+from matmill.layout.sizes import UNBOUNDED, same, same_shapes
 
 _MOST_REMEMBERED = 4096
 _span = lru_cache(_MOST_REMEMBERED)(bounds)
@@ -25,7 +27,7 @@ class OutOfBounds(RuntimeError):
 def check_bounds(nodes: Sequence[Node], results: Iterable[Tensor]) -> None:
     """`results` are the views that the caller gets."""
     for node in nodes:
-        own = Tensor(node, node.shape, node.strides, node.dtype)
+        own = node.whole
         if node.operation != "pick":
             _check_view(own, node.operation)
         for x in _views_read_by(node):
@@ -76,27 +78,27 @@ def _gathered(x: Tensor, axis: int, gather: Gather) -> Tensor:
     return x._replace(shape=shape, strides=(*x.strides, *strides))
 
 
-def _limit_of(indices: Tensor) -> float:
+def _limit_of(indices: Tensor) -> int:
     """What they are known to be below."""
-    return indices.node.detail.length if indices.node.operation == "check" else math.inf
+    return indices.node.detail.length if indices.node.operation == "check" else UNBOUNDED
 
 
 def _shapes_agree(node: Node) -> bool:
     """Whether its kernel, which loops over one shape, stays within each input's."""
     match node.operation, node.inputs:
         case "store", (destination, source):
-            return destination.shape == source.shape
+            return same_shapes(destination.shape, source.shape)
         case "take", (table, indices):
             return _picks(table, indices, node.detail, node.shape, node.dtype.itemsize)
         case "put", (table, indices, source):
             is_alike = source.dtype == table.dtype
             return is_alike and _picks(
-                table, indices, node.detail.axis, source.shape, source.dtype.itemsize
+                table, indices, node.detail, source.shape, source.dtype.itemsize
             )
         case "channels", (packed, indices):
             return _limit_of(indices) <= part_of(packed).header.stored_shape[0]
         case "product", (a, b, *_):
-            return a.shape[-1] == b.shape[-min(b.ndim, 2)]
+            return same(a.shape[-1], b.shape[-min(b.ndim, 2)])
     if node.working and type(node.detail) is not Fold and node.operation != "convolution":
         return all(_broadcasts(x.shape, node.shape) for x in node.inputs)
     return True
@@ -104,9 +106,9 @@ def _shapes_agree(node: Node) -> bool:
 
 def _picks(table: Tensor, indices: Tensor, axis: int, picked: Shape, itemsize: int) -> bool:
     others = math.prod(table.shape[:axis]) * math.prod(table.shape[axis + 1 :])
-    is_as_large = math.prod(picked) * itemsize == others * indices.size * table.dtype.itemsize
+    is_as_large = same(math.prod(picked) * itemsize, others * indices.size * table.dtype.itemsize)
     return is_as_large and _limit_of(indices) <= table.shape[axis]
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:
-    return shape == to or not shape or broadcast_shapes(shape, to) == to
+    return shape == to or not shape or broadcasts(shape, to)

@@ -1,11 +1,13 @@
-"""The graph: nodes in the order of the call, and tensors, which are views onto them."""
+"""The IR for one range of sizes and one kind of layout: nodes with memory, and views onto them."""
 
 import math
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from matmill.formats.elements import Array, DType, element_of
 from matmill.formats.header import Header
+from matmill.ir.graph import Unsupported
+from matmill.ir.promotion import INDEX
 from matmill.jit.types import Type
 from matmill.layout.axes import Shape, Strides, dense_strides
 from matmill.layout.overlap import SAME_START, bounds
@@ -14,16 +16,13 @@ from matmill.layout.overlap import SAME_START, bounds
 _LITERAL_ALIGNMENT = 8
 
 
-class Unsupported(Exception):
-    """The call is valid, or not known to be wrong, but no graph expresses it."""
-
-
 class Node:
     """One piece of memory and what fills it, or else one effect on memory.
 
     | operation | inputs | detail |
     | "input" | | its number among the call's arguments |
     | "literal" | | its offset among the graph's literals |
+    | "size" | | its place among the graph's sizes |
     | "empty" | | a `Header`, if it is to hold a packed operand |
     | a function of an `Expression` | its operands | that term's detail |
     | "product" | a, b, and its `extras` | `ProductOptions` |
@@ -71,9 +70,13 @@ class Node:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def whole(self) -> "Tensor":
+        return Tensor(self, self.shape, self.strides, self.dtype)
+
+    @property
     def is_given(self) -> bool:
         """Whether its memory is there before the program runs."""
-        return self.operation in ("input", "literal")
+        return self.operation in ("input", "literal", "size")
 
 
 class Tensor(NamedTuple):
@@ -87,8 +90,6 @@ class Tensor(NamedTuple):
     writeable: bool = True
     #: If it is packed. Then it has no strides.
     header: Header | None = None
-    #: Whether NumPy would have a scalar here, and not an array of no axes.
-    scalar: bool = False
 
     @property
     def ndim(self) -> int:
@@ -103,7 +104,7 @@ class Tensor(NamedTuple):
         """Whether it is its node, element for element."""
         node = self.node
         is_alike = self.shape == node.shape and self.strides == node.strides
-        return is_alike and not self.offset and self.dtype.itemsize == node.dtype.itemsize
+        return is_alike and _is_zero(self.offset) and self.dtype.itemsize == node.dtype.itemsize
 
     def view(self, shape: Shape, strides: Strides, offset: int = 0) -> "Tensor":
         """Other elements of the same memory. `offset` counts from this tensor's first."""
@@ -117,11 +118,15 @@ class Tensor(NamedTuple):
         )
 
 
-class Number(NamedTuple):
-    """A scalar that may differ from call to call. Its value here serves only to check it."""
+class ArrayType(NamedTuple):
+    shape: Shape
+    strides: Strides
+    dtype: DType
+    writeable: bool
 
-    name: int
-    value: Any
+
+#: All that a program may depend on of an argument.
+ArgumentType: TypeAlias = ArrayType | Header
 
 
 def squeezed(shape: Shape, strides: Strides) -> Strides:
@@ -131,7 +136,7 @@ def squeezed(shape: Shape, strides: Strides) -> Strides:
     return tuple([0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)])
 
 
-class Graph:
+class BufferGraph:
     """Collects the nodes of one call. Its arguments are `arity` arrays, and then its `numbers`."""
 
     def __init__(self, arity: int, overlaps: bytes = b"", twins: Container[int] = ()) -> None:
@@ -144,21 +149,21 @@ class Graph:
         #: The bytes of the "literal" nodes, for the program. Nothing is decided by them.
         self.literals = bytearray()
         #: The name of each `Number` that is read, and the type in which it must be brought.
-        self.numbers: dict[tuple[int, DType], Tensor] = {}
+        self.numbers: dict[tuple[Any, DType], Tensor] = {}
+        #: The symbolic sizes that are read as numbers. Each call patches them into the program.
+        self.sizes: dict[int, Tensor] = {}
         #: By memory, what was made from a view of it and an option, and still holds.
         self.derived: dict[Node | None, dict[tuple[Tensor, Any], Tensor]] = {}
         self._known_literals: dict[tuple[bytes, DType, Shape], Tensor] = {}
 
-    def input(self, number: int, array: Array) -> Tensor:
-        shape, strides = array.shape, squeezed(array.shape, array.strides)
-        node = self._append("input", (), shape, strides, array.dtype, number)
-        return Tensor(node, shape, strides, array.dtype, 0, array.flags.writeable)
-
-    def packed_input(self, number: int, header: Header) -> Tensor:
-        dtype = header.dtype
-        node = self._append("input", (), header.shape, (), dtype, number)
-        node.packed_bytes = header.extent
-        return Tensor(node, header.shape, (), dtype, 0, False, header)
+    def input(self, number: int, argument: ArgumentType) -> Tensor:
+        if isinstance(argument, Header):
+            node = self._append("input", (), argument.shape, (), argument.dtype, number)
+            node.packed_bytes = argument.extent
+            return Tensor(node, node.shape, (), node.dtype, 0, False, argument)
+        shape, strides, dtype, writeable = argument
+        node = self._append("input", (), shape, squeezed(shape, strides), dtype, number)
+        return Tensor(node, shape, node.strides, dtype, 0, writeable)
 
     def literal(self, array: Array) -> Tensor:
         """A few numbers that are the same in every call."""
@@ -170,7 +175,13 @@ class Graph:
             self._known_literals[key] = Tensor(node, shape, strides, dtype, 0, False)
         return self._known_literals[key]
 
-    def number(self, name: int, dtype: DType) -> Tensor:
+    def size(self, size: int) -> Tensor:
+        if size not in self.sizes:
+            node = self._append("size", (), (), (), INDEX, len(self.sizes))
+            self.sizes[size] = Tensor(node, (), (), INDEX, 0, False)
+        return self.sizes[size]
+
+    def number(self, name: Any, dtype: DType) -> Tensor:
         if (name, dtype) not in self.numbers:
             node = self._append("input", (), (), (), dtype, self.arity + len(self.numbers))
             self.numbers[name, dtype] = Tensor(node, (), (), dtype, 0, False)
@@ -206,6 +217,15 @@ class Graph:
         written = [x.inputs[0].node for x in self.nodes[first:] if x.operation in ("store", "put")]
         return {node for node in written if node.operation == "input"}
 
+    def is_written_after(self, start: Node, *nodes: Node) -> bool:
+        """Whether a later node than `start` has changed the memory of any of `nodes`."""
+        written = {
+            self.memory_of(later.inputs[0].node)
+            for later in self.nodes[start.number + 1 :]
+            if later.operation in ("store", "put")
+        }
+        return any(node.successor or self.memory_of(node) in written for node in nodes)
+
     def memory_of(self, node: Node) -> Node | None:
         """The same for any two nodes that may share memory: None for inputs that overlap."""
         while node.operation == "pick":
@@ -223,7 +243,7 @@ class Graph:
 
     def start_together(self, a: Tensor, b: Tensor) -> bool:
         """Whether their first elements are known to lie at the same place."""
-        if a.offset != b.offset or a.node is b.node:
+        if a.node is b.node or a.offset != b.offset:
             return a.offset == b.offset
         if not a.node.operation == b.node.operation == "input":
             return False
@@ -260,7 +280,7 @@ class Graph:
         is_all = (x.shape, x.strides) == (node.shape, node.strides)
         if not node.working or x.dtype == node.dtype or not is_all:
             return x
-        whole = Tensor(node, node.shape, node.strides, node.dtype)
+        whole = node.whole
         name, strides = "imag" if x.offset else "real", tuple(s // 2 for s in x.strides)
         return self.add(name, (whole,), x.shape, x.dtype, strides, working=element_of(node.dtype))
 
@@ -287,3 +307,8 @@ def current(tensor: Tensor) -> Tensor:
     """The same view, onto whichever node holds its values now."""
     successor = tensor.node.successor
     return tensor if successor is None else Tensor(successor, *tensor[1:])
+
+
+def _is_zero(offset: int) -> bool:
+    """At every size, so that a slice's start needs no guard."""
+    return type(offset) is int and not offset

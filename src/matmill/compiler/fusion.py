@@ -9,12 +9,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from matmill.compiler.buffers import Graph, Node, Tensor
+from matmill.compiler.buffers import BufferGraph, Node, Tensor
 from matmill.compiler.ops.products import Frame
 from matmill.compiler.orders import innermost
 from matmill.expr.folds import BEST_INDEX, BEST_VALUE, Fold
 from matmill.expr.functions import FUNCTIONS
 from matmill.layout.axes import Shape
+from matmill.layout.sizes import largest, typical
 from matmill.lazy import lazy
 
 # What one job has room for, and one finish kernel compiles quickly.
@@ -70,7 +71,7 @@ def is_final(node: Node) -> bool:
     return type(node.detail) is Fold and node.detail.kind != "rows"
 
 
-def needed_nodes(graph: Graph, results: Iterable[Node]) -> list[Node]:
+def needed_nodes(graph: BufferGraph, results: Iterable[Node]) -> list[Node]:
     """Those that a result depends on, or that have an effect: a store or an error."""
     wanted, needed = set(results), []
     for node in reversed(graph.nodes):
@@ -87,7 +88,7 @@ def needed_nodes(graph: Graph, results: Iterable[Node]) -> list[Node]:
 
 
 def partition(
-    graph: Graph, nodes: Sequence[Node], results: Sequence[Node]
+    graph: BufferGraph, nodes: Sequence[Node], results: Sequence[Node]
 ) -> tuple[list[Part], set[Node]]:
     """The parts in the order in which they run, and the nodes that need memory."""
     cutter = _Cutter(graph, nodes, results)
@@ -108,7 +109,7 @@ def partition(
 
 
 class _Cutter:
-    def __init__(self, graph: Graph, nodes: Sequence[Node], results: Sequence[Node]) -> None:
+    def __init__(self, graph: BufferGraph, nodes: Sequence[Node], results: Sequence[Node]) -> None:
         self.graph = graph
         self.parts: list[Part] = []
         self.stored = set(results)
@@ -226,7 +227,9 @@ class _Cutter:
 
     def _is_better_alone(self, product: Node) -> bool:
         if product.detail.is_symmetric:  # The scores of a search might not even fit in memory.
-            return product.inputs[0].shape[-1] >= _LONG_SUM and product not in self._searched
+            return (
+                typical(product.inputs[0].shape[-1]) >= _LONG_SUM and product not in self._searched
+            )
         return bool(product.detail.is_gate)
 
     @lazy
@@ -244,7 +247,7 @@ class _Cutter:
             return False
         inputs = {x.node for x in (*part.reads, *part.factors)}
         held = sum(x.nbytes for x in inputs if not (x.is_given or self._uses[x.number]))
-        return held > value.nbytes
+        return typical(held) > typical(value.nbytes)
 
     def _only_moves_attention(self, source: Tensor, destination: Tensor) -> bool:
         """Whether the attention just before could as well write its result to `destination`."""
@@ -269,7 +272,7 @@ class _Cutter:
             return False
         if (
             not part.products
-            and source.size > FEW_ITEMS
+            and typical(source.size) > FEW_ITEMS
             and innermost(source) != innermost(destination)
         ):
             return False
@@ -366,8 +369,11 @@ def _can_fold(part: Part, shape: Shape, fold: Fold) -> bool:
         and frame.full_axis(fold.axis) == -1
         and not is_transposed
         and fold.size <= _SHORT_ROW
-        and math.prod(shape[:-1]) >= _MANY_ROWS
-        and all(rhs.header or math.prod(rhs.shape[-2:]) <= _SMALL_RHS for rhs in part.factors[1::2])
+        and typical(math.prod(shape[:-1])) >= _MANY_ROWS
+        and all(
+            rhs.header or largest(math.prod(rhs.shape[-2:])) <= _SMALL_RHS
+            for rhs in part.factors[1::2]
+        )
     )
 
 

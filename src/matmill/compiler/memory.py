@@ -5,9 +5,11 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
 
 from matmill.compiler.buffers import Node
 from matmill.layout.axes import CACHE_LINE, round_up
+from matmill.layout.sizes import Dim, bounds_of, is_symbolic, largest, maximum
 
 #: Results lend their memory until they are written. More lenders would only slow the search.
 _MOST_LENDERS = 8
@@ -21,10 +23,12 @@ FOR_EVER = 1 << 62
 class Buffer:
     """Memory that holds something from one step to another, both included."""
 
-    __slots__ = ("first", "last", "offset", "result", "size")
+    __slots__ = ("first", "last", "most", "offset", "result", "size")
 
     def __init__(self, size: int, first: int = 0, last: int = 0) -> None:
         self.size, self.first, self.last = size, first, last
+        #: Its size at the top of the range, by which it is placed.
+        self.most = largest(size)
         #: The number of the result in whose memory it lies, or None for the arena.
         self.result: int | None = None
         self.offset = 0
@@ -36,10 +40,10 @@ def place(temporaries: Sequence[Buffer], results: Sequence[Buffer]) -> int:
         return 0
     if _most_alive(temporaries) > _CROWD:
         _place_in_order(temporaries)
-    else:
-        _place_largest_first(temporaries, results)
-    end = max((x.offset + x.size for x in temporaries if x.result is None), default=0)
-    return round_up(end, CACHE_LINE)
+    elif not _place_largest_first(temporaries, results):
+        _place_largest_first(temporaries, ())
+    ends = (x.offset + x.size for x in temporaries if x.result is None)
+    return round_up(reduce(maximum, dict.fromkeys(ends), 0), CACHE_LINE)
 
 
 def _most_alive(buffers: Sequence[Buffer]) -> int:
@@ -54,7 +58,7 @@ def _place_in_order(temporaries: Sequence[Buffer]) -> None:
     for buffer in sorted(temporaries, key=lambda x: x.first):
         while living and living[0][0] < buffer.first:
             _free(gaps, *heapq.heappop(living)[1:])
-        size = round_up(max(buffer.size, 1), CACHE_LINE)
+        size = round_up(max(buffer.most, 1), CACHE_LINE)
         number = next(i for i, (start, end) in enumerate(gaps) if end - start >= size)
         start, end = gaps.pop(number)
         if start + size != end:
@@ -73,21 +77,24 @@ def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:
     gaps.insert(number, (start, end))
 
 
-def _place_largest_first(temporaries: Sequence[Buffer], results: Sequence[Buffer]) -> None:
-    lenders = sorted(results, key=lambda result: -result.size)[:_MOST_LENDERS]
+def _place_largest_first(temporaries: Sequence[Buffer], results: Sequence[Buffer]) -> bool:
+    """It tells whether those that lie in a result also fit there at this call's sizes."""
+    lenders = sorted(results, key=lambda result: -result.most)[:_MOST_LENDERS]
     regions = [
         *(_Region(x.result, x.size, x.first) for x in lenders),
         _Region(None, FOR_EVER, FOR_EVER),
     ]
     # Among equals the last goes first: a chain then alternates backwards from its result.
-    for buffer in sorted(temporaries, key=lambda x: (-x.size, -x.last)):
+    for buffer in sorted(temporaries, key=lambda x: (-x.most, -x.last)):
         for region in regions:
-            if (
-                buffer.size <= region.size
-                and buffer.last < region.free_until
-                and region.take(buffer)
-            ):
+            if region.suits(buffer) and buffer.last < region.free_until and region.take(buffer):
                 break
+    if not is_symbolic(x.size for x in (*temporaries, *lenders)):
+        return True
+    for region in regions:
+        region.close_gaps()
+    room = {x.result: x.size for x in lenders}
+    return all(x.result is None or x.offset + x.size <= room[x.result] for x in temporaries)
 
 
 def unfused_peak(nodes: Sequence[Node], results: Sequence[Node]) -> int:
@@ -98,36 +105,55 @@ def unfused_peak(nodes: Sequence[Node], results: Sequence[Node]) -> int:
     held = peak = 0
     for node in nodes:
         dying = {x.node for x in node.inputs if last_users.get(x.node) is node}
-        freed = sum(x.nbytes for x in dying)
+        freed, size = sum(largest(x.nbytes) for x in dying), largest(node.nbytes)
         in_place = node.working and node.operation not in ("product", "convolution")
-        peak = max(peak, held + node.nbytes - (freed if in_place else 0))
-        held += node.nbytes - freed
+        peak = max(peak, held + size - (freed if in_place else 0))
+        held += size - freed
     return peak
 
 
 class _Region:
     def __init__(self, result: int | None, size: int, free_until: int) -> None:
-        self.result, self.size, self.free_until = result, size, free_until
+        self.result, self.size, self.free_until = result, largest(size), free_until
+        self._is_symbolic = type(size) is Dim
         self._residents: defaultdict[int, list[Buffer]] = defaultdict(list)
+
+    def suits(self, buffer: Buffer) -> bool:
+        """In memory that shrinks, others must shrink too, and no rounding may stop them."""
+        shrinks = type(buffer.size) is Dim and bounds_of(buffer.size % CACHE_LINE) == (0, 0)
+        return buffer.most <= self.size and (shrinks or not self._is_symbolic)
 
     def take(self, buffer: Buffer) -> bool:
         """Put it in the lowest gap that is free for all its life, if there is one."""
         first, last = buffer.first, buffer.last
         periods = [self._residents[i] for i in range(first // _PERIOD, last // _PERIOD + 1)]
         occupied = {
-            (other.offset, other.size)
+            (other.offset, other.most)
             for residents in periods
             for other in residents
             if other.first <= last and first <= other.last
         }
         offset = 0
         for start, size in sorted(occupied):
-            if offset + buffer.size <= start:
+            if offset + buffer.most <= start:
                 break
             offset = max(offset, round_up(start + size, CACHE_LINE))
-        if offset + buffer.size > self.size:
+        if offset + buffer.most > self.size:
             return False
         buffer.result, buffer.offset = self.result, offset
         for residents in periods:
             residents.append(buffer)
         return True
+
+    def close_gaps(self) -> None:
+        """Keep the order, but start each where those below it end at a call's real sizes."""
+        residents = dict.fromkeys(x for period in self._residents.values() for x in period)
+        ends: defaultdict[int, list[tuple[Buffer, int]]] = defaultdict(list)
+        for buffer in sorted(residents, key=lambda x: x.offset):
+            first, last = buffer.first, buffer.last
+            periods = [ends[i] for i in range(first // _PERIOD, last // _PERIOD + 1)]
+            below = (end for x in periods for y, end in x if y.first <= last and first <= y.last)
+            buffer.offset = reduce(maximum, dict.fromkeys(below), 0)
+            end = buffer.offset + round_up(buffer.size, CACHE_LINE)
+            for period in periods:
+                period.append((buffer, end))

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from matmill.compiler.buffers import Tensor
 from matmill.layout.axes import Shape, Strides, dense_strides
+from matmill.layout.sizes import same_shapes
 
 _MOST_REMEMBERED = 1024
 
@@ -39,7 +40,8 @@ def strides_like(shape: Shape, model: Strides, itemsize: int) -> Strides:
 def strides_in_order_a(x: Tensor, shape: Shape) -> Strides | None:
     """NumPy's order "A", for a new array: F if `x` lies so without gaps, and else None for C."""
     size, axes = x.dtype.itemsize, tuple(range(x.ndim))
-    is_f = x.strides == strides_like(x.shape, axes, size) != dense_strides(x.shape, size)
+    in_c, in_f = dense_strides(x.shape, size), strides_like(x.shape, axes, size)
+    is_f = same_shapes(x.strides, in_f) and not same_shapes(in_f, in_c)
     return strides_like(shape, axes, size) if is_f and x.size else None
 
 
@@ -84,7 +86,7 @@ def innermost(x: Tensor) -> int:
 
 @lru_cache(_MOST_REMEMBERED)
 def _in_miniature(shape: Shape, strides: Strides) -> tuple[Shape, Strides]:
-    small = tuple(min(length, 2) for length in shape)
+    small = tuple(2 if length > 1 else int(length) for length in shape)
     dense = strides_like(small, strides, 1)
     return small, tuple(new * bool(old) for new, old in zip(dense, strides, strict=True))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from matmill.compiler.bounds import check_bounds
-from matmill.compiler.buffers import Graph, Node, Tensor
+from matmill.compiler.buffers import BufferGraph, Node, Tensor
 from matmill.compiler.fusion import needed_nodes, partition
 from matmill.compiler.jobs.actions import Action, Machine
 from matmill.compiler.jobs.attention import lower_attention
@@ -13,9 +13,11 @@ from matmill.compiler.jobs.sharing import SMALL_BYTES, share_inputs
 from matmill.compiler.jobs.storage import Storage
 from matmill.compiler.memory import FOR_EVER, Buffer, place, unfused_peak
 from matmill.compiler.ops.packed_parts import origin_of
-from matmill.cpu.runtime.code import LITERALS_OFFSET, Program, Step
+from matmill.cpu.runtime.code import LITERALS_OFFSET, Step
 from matmill.cpu.runtime.records import FIRST_ARGUMENT, PROGRAM_ARGUMENT
+from matmill.jit.records import WORD
 from matmill.layout.axes import CACHE_LINE
+from matmill.layout.sizes import largest, maximum
 
 #: Planning takes about 0.1 ms for each.
 _MOST_STEPS = 250_000
@@ -26,7 +28,7 @@ _MOST_BYTES = 1 << 47
 class Lowered:
     """The program takes the graph's arguments, an array for each result, and perhaps an arena."""
 
-    def __init__(self, graph: Graph, outputs: Sequence[Tensor], machine: Machine) -> None:
+    def __init__(self, graph: BufferGraph, outputs: Sequence[Tensor], machine: Machine) -> None:
         origins = [origin_of(x.node) for x in outputs]
         viewed = [node for x in origins for node in (x.node, *[index for index, _ in x.moves])]
         #: The nodes that the caller's `outputs` lie in, if the graph computes them.
@@ -51,16 +53,20 @@ class Lowered:
         shares = sum(part.products for part in parts) > 1 or machine.threads > 1
         self.actions = share_inputs(graph, actions, only_small=False) if shares else actions
         self._place()
-        if any(type(x) is Buffer and x.size > SMALL_BYTES for x in self._buffers):
-            allocated = self.arena_bytes + sum(x.nbytes for x in results)
+        if any(type(x) is Buffer and x.most > SMALL_BYTES for x in self._buffers):
+            allocated = largest(self.arena_bytes + sum(x.nbytes for x in results))
             if allocated > unfused_peak(nodes, results):
                 self.actions = share_inputs(graph, actions, only_small=True)
                 self._place()
 
-    def program(self) -> tuple[Program, int]:
-        """With its kernels compiled, and the size of the array that it wants as its arena, or 0."""
-        first_result = FIRST_ARGUMENT + self.graph.arity + len(self.graph.numbers)
-        arena, steps, shared_bytes = first_result + len(self.results), [], 0
+    @property
+    def arena_argument(self) -> int:
+        return FIRST_ARGUMENT + self.graph.arity + len(self.graph.numbers) + len(self.results)
+
+    def steps(self) -> tuple[list[Step], int]:
+        """With their kernels compiled, and the size of the array that is to be the arena, or 0."""
+        arena, steps, shared_bytes = self.arena_argument, [], 0
+        first_result = arena - len(self.results)
 
         def binding(owner: Node | Buffer, offset: int) -> tuple[int, int]:
             if buffer := self._buffers.get(owner):
@@ -69,7 +75,9 @@ class Lowered:
             assert isinstance(owner, Node)
             if owner.operation == "input":
                 return FIRST_ARGUMENT + owner.detail, offset
-            return PROGRAM_ARGUMENT, LITERALS_OFFSET + owner.detail + offset
+            is_size = owner.operation == "size"  # Those follow the literals.
+            start = len(self.graph.literals) + owner.detail * WORD if is_size else owner.detail
+            return PROGRAM_ARGUMENT, LITERALS_OFFSET + start + offset
 
         for action in self.actions:
             job = action.planned.job()
@@ -77,11 +85,10 @@ class Lowered:
             moves = [(number, stride, *binding(x, 0)) for number, stride, x in action.moves]
             if job.shared_bytes:
                 bindings += arena, self.arena_bytes
-                shared_bytes = max(shared_bytes, job.shared_bytes)
-            steps.append(Step(job, bindings, action.complaint, moves))
-        program = Program(steps, bytes(self.graph.literals), arena)
+                shared_bytes = maximum(shared_bytes, job.shared_bytes)
+            steps.append(Step(job, bindings, action.on_error, moves))
         uses_arena = shared_bytes or any(x.result is None for x in self._buffers.values())
-        return program, self.arena_bytes + shared_bytes + CACHE_LINE if uses_arena else 0
+        return steps, self.arena_bytes + shared_bytes + CACHE_LINE if uses_arena else 0
 
     def _place(self) -> None:
         if self._has_picks:
@@ -118,6 +125,6 @@ class Lowered:
 def _check_limits(steps: int, stored: Iterable[Node]) -> None:
     if steps > _MOST_STEPS:
         raise ValueError(f"a program has {steps} steps, but may have at most {_MOST_STEPS}")
-    largest = max((node.nbytes for node in stored if not node.is_given), default=0)
-    if largest > _MOST_BYTES:
-        raise MemoryError(f"cannot allocate {largest} bytes: no process can address so many")
+    most = max((largest(node.nbytes) for node in stored if not node.is_given), default=0)
+    if most > _MOST_BYTES:
+        raise MemoryError(f"cannot allocate {most} bytes: no process can address so many")

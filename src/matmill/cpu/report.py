@@ -111,7 +111,7 @@ def _gist(plan: _Brief) -> tuple[str, str]:
         size = f"{math.prod(outer)} x {heads} heads, {queries} queries, {keys} keys, d = {depth}"
         return "attend", size + f", in {plan.shares} shares of the keys" * (plan.shares > 1)
     if isinstance(plan, Sweep):
-        lines = f"{math.prod(plan.transfer.shape[:-2]) * len(plan.lines)} lines"
+        lines = f"{math.prod(plan.transfer.shape[:-2]) * (plan.end - plan.first)} lines"
         size = f"{lines} of {plan.transfer.shape[-1]}"
         if isinstance(plan.kernel, Stage | Decode | Expand | QuantizeGroups | Tame):
             return "stage", f"{size}, {_source(plan.transfer.source, plan.kernel)}"

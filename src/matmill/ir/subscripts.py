@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from matmill.layout.axes import Shape
+from matmill.layout.axes import Shape, broadcast_shapes
+from matmill.layout.sizes import largest, same, same_shapes
 
 Labels = tuple[int, ...]
 #: The subscripts of `einsum`, or the axes that `tensordot` sums in each operand.
@@ -38,14 +39,15 @@ class Equation(NamedTuple):
             own: dict[int, int] = {}
             for label, length in zip(labels, shape, strict=True):
                 known = own.setdefault(label, length)
-                if known != length or len({lengths.get(label, 1), length} - {1}) > 1:
+                elsewhere = lengths.get(label, 1)
+                if not same(known, length) or not broadcast_shapes((elsewhere,), (length,)):
                     name = "the ellipsis" if label < 0 else repr(_LETTERS[label])
                     other = known if known != length else lengths[label]
                     raise ValueError(
                         f"einsum: {name} has length {length} in operand {number} of shape {shape}, "
                         f"but {other} elsewhere"
                     )
-                lengths[label] = lengths.get(label, 1) if length == 1 else length
+                lengths[label] = length if elsewhere == 1 else elsewhere
         return lengths
 
 
@@ -80,7 +82,7 @@ def equation_of(spelling: Spelling, operands: Sequence[Any]) -> Equation:
     if isinstance(spelling, str):
         return _parse(spelling, tuple(x.ndim for x in operands))
     (a, b), (of_a, of_b) = operands, spelling
-    if [a.shape[axis] for axis in of_a] != [b.shape[axis] for axis in of_b]:
+    if not same_shapes([a.shape[axis] for axis in of_a], [b.shape[axis] for axis in of_b]):
         raise ValueError(
             f"tensordot: axes {of_a} of {a.shape} do not match axes {of_b} of {b.shape}"
         )
@@ -148,7 +150,7 @@ def choose_path(
         "".join(map(letters.__getitem__, x)) for x in (*equation.inputs, equation.output)
     )
     text = f"{','.join(terms)}->{output}"
-    arrays = [np.broadcast_to(0.0, [lengths[label] for label in x]) for x in equation.inputs]
+    arrays = [np.broadcast_to(0.0, [largest(lengths[i]) for i in x]) for x in equation.inputs]
     name = optimize[0] if isinstance(optimize, list | tuple) and optimize else optimize
     if name in ("greedy", "optimal", "einsum_path"):
         given = list(optimize) if name == "einsum_path" else optimize

@@ -1,13 +1,19 @@
 """Structures that Python fills and generated code reads, declared once for both."""
 
 import struct
-from collections.abc import Sequence
-from typing import ClassVar, Generic, Self, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
 
 from matmill.jit.types import Type, i64
 from matmill.jit.values import Operand, Value
+from matmill.layout.sizes import Dim
 
 WORD = 8
+#: A `Dim` is packed as this plus its number. No address, size or stride has such high bits.
+_PLACEHOLDER_BITS = 48
+_PLACEHOLDER = 0x5A5A << _PLACEHOLDER_BITS
 
 
 class Field:
@@ -56,7 +62,7 @@ class Record:
     @classmethod
     def pack(cls, **members: int | bytes) -> bytes:
         """The bytes of a record. Members left out are zero."""
-        return struct.pack(cls._format, *(cls._empty | members).values())
+        return struct.pack(cls._format, *_with_placeholders((cls._empty | members).values()))
 
 
 R = TypeVar("R", bound=Record)
@@ -77,4 +83,15 @@ class Nested(Generic[R]):
 
 def pack_words(numbers: Sequence[int]) -> bytes:
     """A table of integers, as generated code reads it."""
-    return struct.pack(f"={len(numbers)}q", *numbers)
+    return struct.pack(f"={len(numbers)}q", *_with_placeholders(numbers))
+
+
+def _with_placeholders(values: Iterable[Any]) -> list[Any]:
+    return [_PLACEHOLDER + x.number if type(x) is Dim else x for x in values]
+
+
+def placeholders_in(code: bytes) -> list[tuple[int, int]]:
+    """The number of each such word, and that of its `Dim`."""
+    words = np.frombuffer(code, np.int64)
+    places = np.flatnonzero(words >> _PLACEHOLDER_BITS == _PLACEHOLDER >> _PLACEHOLDER_BITS)
+    return list(zip(places.tolist(), (words[places] - _PLACEHOLDER).tolist(), strict=True))

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
-import numpy as np
+from matmill.layout.sizes import Dim, largest, same
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
@@ -34,11 +34,11 @@ class Gather(NamedTuple):
 
 
 def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
+    return (value + (divisor - 1)) // divisor
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return (value + (multiple - 1)) // multiple * multiple
 
 
 def even_share(total: int, most: int) -> int:
@@ -46,9 +46,16 @@ def even_share(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, most))
 
 
+def planned_stride(stride: int) -> int:
+    """What a planner may take for a stride. A symbolic one is long, and no power of two."""
+    if type(stride) is not Dim:
+        return stride
+    return (largest(abs(stride)) + 2 * CACHE_LINE) * (1 if stride > 0 else -1)
+
+
 def padded_pitch(size: int) -> int:
     """An odd number of cache lines, so that rows spread over all the sets of the cache."""
-    return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE
+    return (ceil_div(size, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE
 
 
 def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
@@ -64,12 +71,13 @@ def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
     return merged
 
 
-def offset_table(axes: Iterable[tuple[int, int]]) -> bytes:
-    """Every offset, as int64, of axes given as (length, stride), outermost first."""
-    offsets = np.zeros(1, np.int64)
+def offset_table(axes: Iterable[tuple[int, int]]) -> list[int]:
+    """Every offset of axes that are given as (length, stride), outermost first."""
+    offsets = [0]
     for length, stride in axes:
-        offsets = np.add.outer(offsets, np.arange(length) * stride).ravel()
-    return offsets.tobytes()
+        steps = [index * stride for index in range(length)]
+        offsets = [offset + step for offset in offsets for step in steps]
+    return offsets
 
 
 def compact_strides(shape: Shape, itemsize: int) -> Strides:
@@ -91,15 +99,16 @@ def reshaped_strides(shape: Shape, strides: Strides, new: Shape) -> Strides | No
     """The strides of the same elements in another shape, in C order, if strides can do that."""
     if 0 in shape:
         return (0,) * len(new)
-    runs = merge_axes(
-        Axis(length, (stride,)) for length, stride in zip(shape, strides, strict=True)
-    )
+    axes = [axis for axis in zip(shape, strides, strict=True) if axis[0] != 1]
     result, left, stride = [], 1, 0
     for length in reversed(new):
         if left == 1 and length > 1:
-            left, (stride,) = runs.pop()
-        if left % length:
-            return None
+            left, stride = axes.pop()
+        while left % length:
+            outer, outer_stride = axes.pop()
+            if not same(outer_stride, left * stride):
+                return None
+            left *= outer
         result.append(stride if length > 1 else 0)
         left, stride = left // length, stride * length
     return tuple(reversed(result))
@@ -124,7 +133,7 @@ def broadcast_shapes(a: Shape, b: Shape) -> Shape | None:
     """The shape to which both broadcast, if there is one. NumPy's own stops at 32 axes."""
     shape = []
     for x, y in zip_longest(reversed(a), reversed(b), fillvalue=1):
-        if x != y and x != 1 and y != 1:
+        if x is not y and x != 1 and y != 1 and not same(x, y):
             return None
         shape.append(y if x == 1 else x)
     return tuple(reversed(shape))

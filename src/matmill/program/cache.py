@@ -1,4 +1,4 @@
-"""The one cache of prepared calls. It drops those that were used least recently."""
+"""The one cache of programs. It drops those that were used least recently."""
 
 import itertools
 import os
@@ -6,44 +6,43 @@ import threading
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
-#: In steps of programs, each of which takes some hundred bytes besides its shared job.
-_CAPACITY = 1 << 16
-#: What a call weighs before its steps are counted, so that there are at most 4096.
-_OVERHEAD = 16
-
-#: Whoever uses a call stamps it with `tick()`. That is cheaper than keeping them in order.
+CAPACITY_BYTES = 32 << 20
+#: The Python objects of an entry with a short program, its key among them.
+_ENTRY_BYTES = 8 << 10
+#: Whoever uses an entry stamps it with `tick()`. That is cheaper than keeping them in order.
 tick = itertools.count().__next__
 
 
-class Cached:
-    __slots__ = ("held", "stamp", "weight")
+class Entry:
+    __slots__ = ("held", "nbytes", "stamp")
 
-    def __init__(self, held: object = None, steps: int = 0) -> None:
-        """`held` has the objects whose addresses are in the call's key."""
-        self.held, self.stamp, self.weight = held, tick(), _OVERHEAD + steps
+    def __init__(self, held: object = None, nbytes: int = 0) -> None:
+        """`held` has the objects whose addresses are in its key."""
+        self.held, self.stamp, self.nbytes = held, tick(), _ENTRY_BYTES + nbytes
 
 
-E = TypeVar("E", bound=Cached)
+E = TypeVar("E", bound=Entry)
 
-calls: dict[Hashable, Any] = {}
-_weight = 0
+entries: dict[Hashable, Any] = {}
+#: At least those of the entries.
+_nbytes = 0
 _lock = threading.RLock()  # A signal's handler may multiply.
 
 
-def remember(key: Hashable, call: E) -> E:
-    global _weight
+def remember(key: Hashable, entry: E) -> E:
+    global _nbytes
     with _lock:
-        if _weight + call.weight > _CAPACITY:
-            oldest_first = sorted(calls.copy().items(), key=lambda item: item[1].stamp)
-            _weight = sum(old.weight for _, old in oldest_first)
+        if _nbytes + entry.nbytes > CAPACITY_BYTES:
+            oldest_first = sorted(entries.copy().items(), key=lambda item: item[1].stamp)
+            _nbytes = sum(old.nbytes for _, old in oldest_first)
             for old_key, old in oldest_first:
-                if _weight + call.weight <= _CAPACITY * 7 // 8:  # So that sorting is rare.
+                if _nbytes + entry.nbytes <= CAPACITY_BYTES * 7 // 8:  # So that sorting is rare.
                     break
-                calls.pop(old_key, None)
-                _weight -= old.weight
-        calls[key] = call
-        _weight += call.weight
-    return call
+                entries.pop(old_key, None)
+                _nbytes -= old.nbytes
+        entries[key] = entry
+        _nbytes += entry.nbytes
+    return entry
 
 
 def _unlock() -> None:

@@ -1,35 +1,35 @@
-"""The one way through: a call is drafted as a graph, prepared as a program, and run."""
+"""The one way through: find the program for a call, or compile it.
 
-import itertools
-import time
+A call looks for a program for its exact layouts, and then for one for its range of sizes.
+"""
+
+import struct
 from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported, current
-from matmill.compiler.jobs.actions import this_machine
-from matmill.compiler.pipeline import Lowered
-from matmill.cpu.gate.plan import Mixing
+from matmill.compiler.buffers import BufferGraph
+from matmill.compiler.lowering import OtherSizes
 from matmill.cpu.report import AnyPlan
-from matmill.cpu.runtime.fingerprint import Fingerprint, describer
+from matmill.cpu.runtime.code import Code
 from matmill.cpu.runtime.memory import this_thread
-from matmill.cpu.runtime.overlaps import MOST_ARGUMENTS, Overlaps
-from matmill.cpu.runtime.pool import runner
+from matmill.cpu.runtime.patches import formulas_for
 from matmill.cpu.runtime.threads import get_num_threads
-from matmill.cpu.transpose.plan import Tiling
-from matmill.layout.overlap import twin
-from matmill.program import cache, results
-from matmill.weights.mapped import checking
+from matmill.ir.graph import Graph, Unsupported
+from matmill.jit.records import pack_words
+from matmill.layout.sizes import UNBOUNDED
+from matmill.program import cache, natives
+from matmill.program.drafts import ERRORS, Build, Draft, Request, built
+from matmill.program.executable import Call, Executable, step_seconds
+from matmill.program.families import Family, Signature, exact_signature
 from matmill.weights.packed import Packed
 
-#: build(graph, tensors, *options) gives the call's results: tensors, and values that it has fixed.
-Build: TypeAlias = Callable[..., Sequence[Any]]
-
-_BYTE = np.dtype(np.uint8)
-#: The plans that run at the speed of memory. Their last array is the one that they write.
-_MOVES = (Tiling, Mixing)
+#: Guards cut a range into a few pieces. A call may have to try them all.
+_MOST_PIECES = 32
+_entries, _tick = cache.entries, cache.tick
 
 
 class Report(NamedTuple):
@@ -41,176 +41,198 @@ class Report(NamedTuple):
     measure: Callable[[], Sequence[float]] | None = None
 
 
-class Request(NamedTuple):
-    """A call of `build`'s graph. The arguments are ndarrays, `Packed` operands or None."""
+class _Exact(cache.Entry):
+    __slots__ = ("call",)
 
-    build: Build
-    options: tuple[Any, ...]
-    arguments: Sequence[Any]
-    #: The values of the graph's `Number`s, by their names.
-    numbers: Sequence[Any] = ()
-
-    def report(self) -> Report:
-        """It compiles nothing, and raises `Unsupported` if there is no graph."""
-        draft = _Draft(self, b"")
-        if written := draft.written:
-            overlaps = _overlaps(this_thread.scratch, np.array(written, np.int64), *self.arguments)
-            draft = _Draft(self, overlaps) if overlaps else draft
-        plans = [action.planned.plan for action in draft.lowered.actions]
-        return Report(plans, lambda: Prepared(draft).measure(self.arguments, self.numbers))
+    def __init__(self, call: Call | None, held: object, nbytes: int = 0) -> None:
+        super().__init__(held, nbytes)
+        #: None if the request is `Unsupported`.
+        self.call = call
 
 
-class _Draft:
-    def __init__(self, request: Request, overlaps: bytes) -> None:
-        if len(request.arguments) > MOST_ARGUMENTS:
-            raise ValueError(f"a program has more than {MOST_ARGUMENTS} arrays")
-        self.request = request
-        self.graph = graph = Graph(len(request.arguments), overlaps, _twins(request.arguments))
-        self.inputs = [as_input(graph, *pair) for pair in enumerate(request.arguments)]
-        self.outputs = request.build(graph, self.inputs, *request.options)
-        self.written = sorted(node.detail for node in graph.written_inputs())
-        tensors = [current(x) for x in self.outputs if type(x) is Tensor]
-        self.lowered = Lowered(graph, tensors, this_machine())
+class _Piece(NamedTuple):
+    """The part of a range that passes some guards."""
+
+    formulas: bytes
+    code: bytes
+    #: None if the graph is not for these sizes.
+    executable: Executable | None
 
 
-def _twins(arguments: Sequence[Any]) -> set[int]:
-    """The arrays that start where the argument before them does. A fingerprint tells that."""
-    return {
-        number
-        for number, (a, b) in enumerate(itertools.pairwise(arguments), start=1)
-        if type(a) is type(b) is np.ndarray and a.size == b.size and a.ctypes.data == b.ctypes.data
-    }
+class _Range(cache.Entry):
+    __slots__ = ("latest", "pieces", "repeated")
 
-
-def as_input(graph: Graph, number: int, value: Any) -> Tensor | None:
-    if type(value) is Packed:
-        return graph.packed_input(number, value._header)
-    if value is not None and type(value) is not np.ndarray:  # Generated code would read it as one.
-        raise TypeError(f"a program takes ndarrays, but was given a {type(value).__name__}")
-    return None if value is None else graph.input(number, value)
-
-
-class Prepared(cache.Cached):
-    """Runs on any arguments of the layouts for which it was drafted."""
-
-    __slots__ = ("allocations", "code", "execute", "numbers", "program", "readers", "written")
-
-    def __init__(self, draft: _Draft) -> None:
-        graph, lowered = draft.graph, draft.lowered
-        super().__init__(keys_of(draft.request.arguments), len(lowered.actions))
-        self.program, arena_bytes = lowered.program()
-        files = {x._file.identity for x in draft.request.arguments if type(x) is Packed and x._file}
-        self.execute, self.code = checking(files, runner()), self.program.code
-        self.numbers = list(graph.numbers)
-        self.written = np.array(draft.written, np.int64) if draft.written else None
-
-        moved = {x.locations[-1][0] for x in lowered.actions if type(x.planned.plan) in _MOVES}
-        self.allocations = [results.allocation(node, node in moved) for node in lowered.results]
-        if arena_bytes:
-            self.allocations.append(results.Allocation(np.empty, (arena_bytes,), _BYTE))
-        first = graph.arity + len(self.numbers)
-        places = {node: number for number, node in enumerate(lowered.results, first)}
-
-        def reader(x: Any) -> Callable[[Sequence[Any]], Any]:
-            if type(x) is not Tensor:
-                return lambda arguments: x
-            if x.node.is_given and x is draft.inputs[x.node.detail]:
-                return itemgetter(x.node.detail)
-            if x.header:
-                return results.packed_reader(x, places)
-            if x.node.is_given:
-                return results.reader(x, x.node.detail)
-            x = current(x)
-            return (
-                itemgetter(places[x.node])
-                if results.is_as_allocated(x)
-                else results.reader(x, places[x.node])
-            )
-
-        self.readers = list(map(reader, draft.outputs))
-
-    def bind(self, arguments: Sequence[Any], numbers: Sequence[Any] = ()) -> list[Any]:
-        """All that the program takes. A number that does not fit its type raises here."""
-        bound = [*arguments]
-        for name, dtype in self.numbers:
-            bound.append(np.asarray(numbers[name], dtype))
-        for make, shape, dtype in self.allocations:
-            bound.append(make(shape, dtype))
-        return bound
-
-    def run(self, bound: Sequence[Any]) -> list[Any]:
-        self.execute(self.code, this_thread.scratch, *bound)
-        readers = self.readers
-        return [readers[0](bound)] if len(readers) == 1 else [read(bound) for read in readers]
-
-    def measure(self, arguments: Sequence[Any], numbers: Sequence[Any]) -> list[float]:
-        bound = self.bind(arguments, numbers)
-        for number in () if self.written is None else self.written:
-            bound[number] = twin(bound[number])
-        parts = [self.program.part(i, i + 1) for i in range(len(self.program.steps))]
-        seconds = []
-        for part in parts:
-            given = (part.code, this_thread.scratch, *bound)
-            start = time.perf_counter()
-            self.execute(*given)
-            seconds.append(time.perf_counter() - start)
-        return seconds
+    def __init__(self, pieces: tuple[_Piece, ...], held: object) -> None:
+        sizes = (x.executable.nbytes if x.executable else len(x.formulas) for x in pieces)
+        super().__init__(held, sum(sizes))
+        self.pieces = pieces
+        #: The words of the latest call, and the key of the latest that came twice in a row.
+        self.latest: bytes | None = None
+        self.repeated: Hashable = None
 
 
 def prepared(
-    build: Build,
+    source: Graph | Build,
     options: tuple[Hashable, ...],
     arguments: Sequence[Any],
     numbers: Sequence[Any] = (),
-) -> Prepared | None:
-    """The program for a `Request`, or None if `build` finds the call `Unsupported`."""
-    key: Hashable = (build, options, fingerprint(*arguments), get_num_threads())
-    call = cache.calls.get(key) or _prepare(key, Request(build, options, arguments, numbers), b"")
-    call.stamp = cache.tick()
-    if type(call) is not Prepared:
-        return None
-    if call.written is not None and (
-        overlaps := _overlaps(this_thread.scratch, call.written, *arguments)
-    ):
-        key = (key, overlaps)
-        call = cache.calls.get(key) or _prepare(
-            key, Request(build, options, arguments, numbers), overlaps
-        )
-        call.stamp = cache.tick()
-    return call if type(call) is Prepared else None
+    integers: tuple[int, ...] = (),
+    overlaps: bytes = b"",
+) -> Call | None:
+    """The program for a `Request` at its sizes, or None if it is `Unsupported`."""
+    layout, threads = natives.fingerprint(*arguments), get_num_threads()
+    key = source, options, threads, overlaps, layout, integers
+    if entry := _entries.get(key):
+        entry.stamp = _tick()
+        call: Call | None = entry.call
+    else:
+        call = _by_range(key, arguments, numbers)
+    if call is None or overlaps or (written := call.executable.written) is None:
+        return call
+    if overlaps := natives.overlaps(this_thread.scratch, written, *arguments):
+        return prepared(source, options, arguments, numbers, integers, overlaps)
+    return call
 
 
 def run(
-    build: Build,
+    source: Graph | Build,
     options: tuple[Hashable, ...],
     arguments: Sequence[Any],
     numbers: Sequence[Any] = (),
+    integers: tuple[int, ...] = (),
 ) -> Any:
     """The results of a `Request`, or None if it is `Unsupported`."""
-    call = prepared(build, options, arguments, numbers)
+    call = prepared(source, options, arguments, numbers, integers)
     return call and call.run(call.bind(arguments, numbers))
 
 
-def _prepare(key: Hashable, request: Request, overlaps: bytes) -> cache.Cached:
+def report(request: Request) -> Report:
+    """For the call's exact sizes. It compiles nothing, and raises `Unsupported`."""
+    signature = exact_signature(request.arguments, request.integers)
+    draft = Draft(request, signature, b"")
+    written = np.array(draft.written, np.int64)
+    if draft.written and (
+        overlaps := natives.overlaps(this_thread.scratch, written, *request.arguments)
+    ):
+        draft = Draft(request, signature, overlaps)
+    plans = [action.planned.plan for action in draft.lowered.actions]
+    return Report(plans, lambda: step_seconds(draft))
+
+
+def _by_range(
+    key: tuple[Any, ...], arguments: Sequence[Any], numbers: Sequence[Any]
+) -> Call | None:
+    source, options, threads, overlaps, words, integers = key
+    range_key = source, options, threads, overlaps, natives.ranges(*arguments)
+    if integers:
+        words = _with_integers(words, integers)
+    if known := _entries.get(range_key):
+        known.stamp, scratch = _tick(), this_thread.scratch
+        for formulas, template, executable in known.pieces:
+            if (code := natives.patched(formulas, template, words, scratch)) is not None:
+                call = Call(executable, code) if executable else None
+                if words == known.latest:  # Its next calls need no patching.
+                    _entries.pop(known.repeated, None)
+                    known.repeated = key
+                    cache.remember(key, _Exact(call, known.held, known.nbytes))
+                known.latest = words
+                return call
+    request = Request(source, options, arguments, numbers, integers)
+    return _compile(request, key, range_key, words)
+
+
+def _with_integers(words: bytes, integers: tuple[int, ...]) -> bytes:
     try:
-        draft = _Draft(request, overlaps)
+        return words + struct.pack(f"={len(integers)}q", *integers)
+    except struct.error:  # No range has such a number, whichever it is.
+        return words + pack_words([UNBOUNDED - 1] * len(integers))
+
+
+def _compile(
+    request: Request, key: tuple[Any, ...], range_key: tuple[Any, ...], words: bytes
+) -> Call | None:
+    held, (*_, overlaps, ranges) = keys_of(request.arguments), range_key
+    numbers = memoryview(words).cast("q").tolist()
+    family = _family_of(request, ranges, numbers, held)
+    neighbours = _entries.get((*range_key[:-1], family.latest_ranges))
+    family.latest_ranges = ranges
+    for piece in neighbours.pieces if neighbours else ():
+        # Lengths that grow together, as a cache and its mask do, change ranges in different calls.
+        if natives.patched(piece.formulas, piece.code, words, this_thread.scratch) is not None:
+            _add_piece(range_key, piece, held)
+            return _by_range(key, request.arguments, request.numbers)
+    signature = family.signature(request.arguments, numbers)
+    if signature and (piece := _compile_piece(request, family, signature, overlaps)):
+        code = natives.patched(piece.formulas, piece.code, words, this_thread.scratch)
+        assert code is not None
+        call = Call(piece.executable, code) if piece.executable else None
+        is_tied = all(low == high for low, high in (x.bounds for x in signature.scope.symbols))
+        signature.scope.close()
+        if not is_tied:
+            _add_piece(range_key, piece, held)
+            return call
+    else:
+        call = _compile_exactly(request, overlaps)
+    cache.remember(key, _Exact(call, held, call.executable.nbytes if call else 0))
+    return call
+
+
+def _add_piece(range_key: Hashable, piece: _Piece, held: object) -> None:
+    others = known.pieces if (known := _entries.get(range_key)) else ()
+    cache.remember(range_key, _Range((*others, piece)[-_MOST_PIECES:], held))
+
+
+def _family_of(request: Request, ranges: bytes, words: list[int], held: list[str]) -> Family:
+    """Any two single calls may be unrelated, so those are a family only within one range."""
+    kinds: Hashable = ranges
+    if type(request.source) is not FunctionType:
+        kinds = (
+            *held,
+            *((x.dtype, x.ndim) if type(x) is np.ndarray else x is None for x in request.arguments),
+        )
+    key = request.source, request.options, kinds
+    family: Family = _entries.get(key) or cache.remember(
+        key, Family(request.arguments, words, held)
+    )
+    family.stamp = _tick()
+    return family
+
+
+def _compile_piece(
+    request: Request, family: Family, signature: Signature, overlaps: bytes
+) -> _Piece | None:
+    """None if it takes exact sizes to make this call, or to tell why that fails."""
+    try:
+        executable = Executable(_symbolic_draft(request, family, signature, overlaps))
+    except OtherSizes:
+        guards = formulas_for(signature.scope, signature.expected, Code(b"", (), []), 0)
+        return _Piece(guards, b"", None) if isinstance(request.source, Graph) else None
+    except (Unsupported, MemoryError, *ERRORS):
+        return None
+    return _Piece(executable.formulas, executable.code.content, executable)
+
+
+def _symbolic_draft(
+    request: Request, family: Family, signature: Signature, overlaps: bytes
+) -> Draft:
+    if isinstance(request.source, Graph):
+        return Draft(request, signature, overlaps)
+    if family.graph:
+        with suppress(OtherSizes):
+            return Draft(request, signature, overlaps, family.graph)
+    family.graph = graph = built(request, BufferGraph(len(request.arguments), overlaps)).graph
+    return Draft(request, signature, overlaps, graph)
+
+
+def _compile_exactly(request: Request, overlaps: bytes) -> Call | None:
+    try:
+        draft = Draft(request, exact_signature(request.arguments, request.integers), overlaps)
     except Unsupported:
-        return cache.remember(key, cache.Cached(keys_of(request.arguments)))
-    return cache.remember(key, Prepared(draft))
+        return None
+    executable = Executable(draft)
+    return Call(executable, executable.code.content)
 
 
 def keys_of(arguments: Sequence[Any]) -> list[str]:
     """Those that a fingerprint of the arguments knows by their addresses."""
     return [x._key for x in arguments if type(x) is Packed]
-
-
-def fingerprint(*objects: Any) -> bytes:
-    """Compiles the builtin, which then takes this function's place."""
-    globals()["fingerprint"] = describer(Fingerprint, Packed)
-    return fingerprint(*objects)
-
-
-def _overlaps(*objects: Any) -> bytes:
-    """As `fingerprint` does."""
-    globals()["_overlaps"] = describer(Overlaps, Packed)
-    return _overlaps(*objects)

@@ -1,37 +1,51 @@
 """From the memory that a program fills to the arrays that its caller gets."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from matmill.compiler.buffers import Node, Tensor
+from matmill.compiler.buffers import Node, Tensor, current
 from matmill.compiler.ops.packed_parts import origin_of, part_of
 from matmill.cpu.runtime.memory import aligned_bytes
 from matmill.formats.elements import Array, DType
 from matmill.formats.header import Header
 from matmill.formats.parts import Part
+from matmill.ir.graph import Formula, Number
 from matmill.layout.axes import Shape, dense_strides
 from matmill.layout.overlap import strided
+from matmill.layout.sizes import Dim
+from matmill.program.drafts import OBJECT, Draft
 from matmill.weights.packed import Packed, within
 
 #: From this size on, a result that is only moved starts at a cache line. No store then straddles.
 _WORTH_ALIGNING = 1 << 18
 
 
-class Allocation(NamedTuple):
-    make: Callable[[Shape, DType], Array]
-    shape: Shape
-    dtype: DType
+#: make(shape, dtype), where in the exported sizes the shape is, and the type.
+Allocation: TypeAlias = tuple[Callable[[Shape, DType], Array], slice, DType]
+#: A result's place among a program's arguments, or what finds it from those and the sizes.
+Reader: TypeAlias = int | Callable[[Sequence[Any], Shape], Any]
 
 
-def allocation(node: Node, is_moved: bool) -> Allocation:
+class Exports:
+    """The sizes that a program keeps in its own bytes, where each call's are patched in."""
+
+    def __init__(self, first: Iterable[int]) -> None:
+        self.sizes = list(first)
+
+    def add(self, sizes: Sequence[int]) -> slice:
+        self.sizes += sizes
+        return slice(len(self.sizes) - len(sizes), len(self.sizes))
+
+
+def allocation(node: Node, is_moved: bool, exports: Exports) -> Allocation:
     """In the node's own shape if it lies in C order, and otherwise flat."""
     if type(node.detail) is Header:
-        return Allocation(lambda shape, dtype: aligned_bytes(*shape), node.shape, node.dtype)
+        return lambda shape, dtype: aligned_bytes(*shape), exports.add(node.shape), node.dtype
     shape = node.shape if _is_dense(node) else (math.prod(node.shape),)
-    return Allocation(new_array if is_moved else np.empty, shape, node.dtype)
+    return new_array if is_moved else np.empty, exports.add(shape), node.dtype
 
 
 def new_array(shape: Shape, dtype: DType, order: Any = "C") -> Array:
@@ -43,32 +57,76 @@ def new_array(shape: Shape, dtype: DType, order: Any = "C") -> Array:
     return np.ndarray(shape, dtype, aligned_bytes(size), 0, strides)
 
 
-def is_as_allocated(x: Tensor) -> bool:
-    return x.is_whole and _is_dense(x.node) and x.writeable and not x.scalar
+def scalar(name: Any, exports: Exports) -> Callable[[Sequence[Any], Shape], Any]:
+    """What gives the `Number` of that name, from a call's numbers and sizes."""
+    if type(name) is not Formula:
+        return lambda numbers, sizes: numbers[name]
+    function, operands = name.function, [_operand(x, exports) for x in name.operands]
+    return lambda numbers, sizes: function(*[x(numbers, sizes) for x in operands])
 
 
-def reader(x: Tensor, number: int) -> Callable[[Sequence[Any]], Any]:
-    """What finds `x`, given a program's arguments. Its node's memory is the one at `number`."""
-    _, shape, strides, dtype, offset, writeable, _, scalar = x
-    if scalar:
-        return lambda arguments: arguments[number].reshape(())[()]
+def _operand(x: Any, exports: Exports) -> Callable[[Sequence[Any], Shape], Any]:
+    if type(x) is Number:
+        return scalar(x.name, exports)
+    if type(x) is Dim:
+        place = exports.add([x]).start
+        return lambda numbers, sizes: sizes[place]
+    return lambda numbers, sizes: x
+
+
+def readers(draft: Draft, exports: Exports) -> list[Reader]:
+    buffers, graph = draft.buffers, draft.graph
+    first = buffers.arity + len(buffers.numbers)
+    places = {node: number for number, node in enumerate(draft.lowered.results, first)}
+    inputs = {x.number: place for place, x in enumerate(graph.inputs) if x}
+
+    def reader(value: Any, x: Any) -> Reader:
+        if type(x) is Number:
+            kind, place = type(x.value), buffers.numbers[x.name, OBJECT].node.detail
+            return lambda arguments, sizes: kind(arguments[place][()])
+        if type(x) is not Tensor:
+            return _operand(x, exports)
+        if value.number in inputs:
+            return inputs[value.number]
+        if x.header:
+            return _packed_reader(x, places)
+        x = x if x.node.is_given else current(x)
+        number: int = x.node.detail if x.node.is_given else places[x.node]
+        if value.scalar:
+            return lambda arguments, sizes: arguments[number].reshape(())[()]
+        is_as_allocated = not x.node.is_given and x.is_whole and _is_dense(x.node) and x.writeable
+        return number if is_as_allocated else _view_reader(x, number, exports)
+
+    return list(map(reader, graph.outputs, draft.outputs))
+
+
+def _view_reader(x: Tensor, number: int, exports: Exports) -> Reader:
+    """Its node's memory is the argument at `number`."""
+    dtype, writeable = x.dtype, x.writeable
+    shape, strides, offset = map(exports.add, (x.shape, x.strides, [x.offset]))
     if x.node.is_given or not writeable:
-        return lambda arguments: strided(
-            arguments[number], shape, strides, dtype, offset, writeable
+        return lambda arguments, sizes: strided(
+            arguments[number], sizes[shape], sizes[strides], dtype, sizes[offset.start], writeable
         )
     if not x.size:
-        return lambda arguments: np.empty(shape, dtype)
-    steps = None if _is_dense(x) else strides
-    return lambda arguments: np.ndarray(shape, dtype, arguments[number], offset, steps)
+        return lambda arguments, sizes: np.empty(sizes[shape], dtype)
+    is_dense = _is_dense(x)
+    return lambda arguments, sizes: np.ndarray(
+        sizes[shape],
+        dtype,
+        arguments[number],
+        sizes[offset.start],
+        None if is_dense else sizes[strides],
+    )
 
 
-def packed_reader(x: Tensor, places: Mapping[Node, int]) -> Callable[[Sequence[Any]], Packed]:
-    """The same for a packed operand. `places` are those of the nodes that the program computes."""
+def _packed_reader(x: Tensor, places: Mapping[Node, int]) -> Reader:
+    """`places` are those of the nodes that the program computes."""
     (node, start, moves), (header, offset) = origin_of(x.node), part_of(x)
     is_given, indices = node.is_given, [(places[index], spacing) for index, spacing in moves]
     number = node.detail if is_given else places[node]
 
-    def read(arguments: Sequence[Any]) -> Packed:
+    def read(arguments: Sequence[Any], sizes: Shape) -> Packed:
         part = Part(header, start + offset)
         for place, spacing in indices:
             part = part.moved(spacing, int(arguments[place]))

@@ -9,7 +9,7 @@ from matmill.compiler.jobs.factors import packed_factor, plain_factor
 from matmill.cpu.gemm.problem import Factor, Surveyed
 from matmill.cpu.pack.encoder import encode_sweep
 from matmill.cpu.pack.plan import Sweep, Transfer
-from matmill.cpu.runtime.code import Program, Step
+from matmill.cpu.runtime.code import Step, assemble
 from matmill.cpu.runtime.memory import aligned_bytes, this_thread
 from matmill.cpu.runtime.pool import runner
 from matmill.cpu.runtime.records import FIRST_ARGUMENT
@@ -26,9 +26,9 @@ from matmill.targets import selection
 
 def run_sweep(sweep: Sweep, source: Array, destination: Array, scales: Array | None = None) -> None:
     bindings = [word for number in range(3) for word in (FIRST_ARGUMENT + number, 0)]
-    program = Program([Step(encode_sweep(sweep), bindings)])
+    code = assemble([Step(encode_sweep(sweep), bindings)])
     runner()(
-        program.code,
+        code.content,
         this_thread.scratch,
         source,
         destination,

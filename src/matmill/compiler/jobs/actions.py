@@ -1,9 +1,8 @@
 """What lowering yields: plans for one machine, and the memory on which each is to run."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from matmill.compiler.buffers import Node
 from matmill.compiler.memory import Buffer
@@ -24,6 +23,7 @@ from matmill.cpu.mirror.encoder import encode_mirroring
 from matmill.cpu.mirror.plan import Mirroring
 from matmill.cpu.pack.encoder import encode_sweep
 from matmill.cpu.report import AnyPlan
+from matmill.cpu.runtime.code import ErrorCallback
 from matmill.cpu.runtime.grid import EncodedJob
 from matmill.cpu.runtime.job import FIRST_SLOT
 from matmill.cpu.runtime.threads import get_num_threads
@@ -115,7 +115,7 @@ class Action(NamedTuple):
     stores_into: tuple[Node, ...] = ()
     #: Pairs of a node that it computes and one that it reads in step, whose memory could serve.
     donations: tuple[tuple[Node, Node], ...] = ()
-    complaint: Callable[[int], NoReturn] | None = None
+    on_error: ErrorCallback = ErrorCallback()
     #: Each moves one of the locations, by a stride for each unit of a checked index.
     moves: tuple[tuple[int, int, Node], ...] = ()
 

@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 
-from matmill.compiler.buffers import Tensor
 from matmill.compiler.fusion import Part
 from matmill.compiler.jobs.actions import MOST_PLANS, Action, Machine, Planned
 from matmill.compiler.jobs.factors import Spec
@@ -20,7 +19,7 @@ def lower_attention(part: Part, storage: Storage, machine: Machine) -> list[Acti
     if 0 in node.shape:
         return []
     stored = [store.inputs[0] for store in part.stores]
-    out = stored[0] if stored else Tensor(node, node.shape, node.strides, node.dtype)
+    out = stored[0] if stored else node.whole
     arrays = (out, *node.inputs)
     steps, parts_bytes = _plan(tuple(map(storage.spec, arrays)), node.detail, machine)
     locations = list(map(storage.location, arrays))

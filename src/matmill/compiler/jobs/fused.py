@@ -7,7 +7,7 @@ from matmill.compiler.buffers import Node, Tensor
 from matmill.compiler.fusion import Part, is_final
 from matmill.compiler.jobs.actions import MOST_PLANS, Action, Machine, Planned
 from matmill.compiler.jobs.factors import Spec, packed_factor
-from matmill.compiler.jobs.product import Argument, Lowering
+from matmill.compiler.jobs.product import Argument, ProblemBuilder
 from matmill.compiler.jobs.storage import Storage
 from matmill.compiler.memory import Buffer
 from matmill.compiler.ops.convolution import ConvolutionOptions
@@ -51,7 +51,7 @@ def lower_part(part: Part, stored: set[Node], storage: Storage, machine: Machine
         inputs = tuple([of_node[x.node] if x.node in of_node else of_array[x] for x in node.inputs])
         terms.append((node.operation, inputs, node.detail, node.dtype, node.working))
 
-    kept = [Tensor(x, x.shape, x.strides, x.dtype) for x in nodes if x in stored]
+    kept = [x.whole for x in nodes if x in stored]
     outputs = [(of_node[x.node], x) for x in kept]
     outputs += [(of_node[store.inputs[1].node], store.inputs[0]) for store in part.stores]
     recipe = Recipe(
@@ -109,14 +109,14 @@ def _donations(kept: list[Tensor], part: Part, storage: Storage) -> tuple[tuple[
 
 @lru_cache(MOST_PLANS)
 def plan_recipe(recipe: Recipe, machine: Machine) -> Planned:
-    lowering = Lowering(recipe.frame, machine.target)
+    parts = ProblemBuilder(recipe.frame, machine.target)
     arguments = [Argument(spec, slot) for slot, spec in enumerate(recipe.arrays, FIRST_SLOT)]
     positions: dict[int, int] = {}
-    builder, fold, convolved = lowering.expression, None, None
+    builder, fold, convolved = parts.expression, None, None
 
     def position(number: int) -> int:
         if number not in positions:
-            positions[number] = lowering.array(arguments[number])
+            positions[number] = parts.array(arguments[number])
         return positions[number]
 
     def rounded(number: int) -> int:
@@ -136,12 +136,12 @@ def plan_recipe(recipe: Recipe, machine: Machine) -> Planned:
         recipe.terms, len(arguments)
     ):
         if operation == "product":
-            positions[number] = lowering.matmul([arguments[i] for i in inputs], dtype, detail)
+            positions[number] = parts.matmul([arguments[i] for i in inputs], dtype, detail)
             continue
         assert working
         if operation == "convolution":
             convolved = [arguments[i] for i in inputs], detail
-            positions[number] = builder.cast(lowering.sums(detail.method.sums), working)
+            positions[number] = builder.cast(parts.sums(detail.method.sums), working)
             continue
         operands = list(map(rounded, inputs))
         if operation == BEST_VALUE:
@@ -153,8 +153,8 @@ def plan_recipe(recipe: Recipe, machine: Machine) -> Planned:
             positions[number] = builder.apply(operation, working, *operands, detail=detail)
 
     slots = enumerate(recipe.outputs, FIRST_SLOT + len(arguments))
-    views = [lowering.view(Argument(spec, slot)) for slot, (_, spec) in slots]
-    problem = lowering.problem([stored(*output) for output in recipe.outputs], views, fold)
+    views = [parts.view(Argument(spec, slot)) for slot, (_, spec) in slots]
+    problem = parts.problem([stored(*output) for output in recipe.outputs], views, fold)
     arrays = len(arguments) + len(views)
     if convolved:
         return Planned(_plan_convolution(*convolved, problem, machine), arrays)

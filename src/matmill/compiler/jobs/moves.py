@@ -13,6 +13,7 @@ from matmill.compiler.ops.indexing import Bounds
 from matmill.compiler.ops.products import Frame
 from matmill.cpu.gather.plan import plan_channels, plan_check, plan_pick
 from matmill.cpu.pack.plan import Transfer
+from matmill.cpu.runtime.code import ErrorCallback
 from matmill.cpu.transpose.plan import plan_tiling
 from matmill.formats.elements import DType, element_of, has_element, is_real
 from matmill.formats.header import Header
@@ -21,10 +22,11 @@ from matmill.jit.records import WORD
 from matmill.jit.types import i32
 from matmill.layout.axes import Axis
 from matmill.layout.permutation import plan_permutation
+from matmill.layout.sizes import typical
 
 
 def lower_move(node: Node, storage: Storage, machine: Machine) -> list[Action]:
-    own = Tensor(node, node.shape, node.strides, node.dtype)
+    own = node.whole
     spec, inputs = storage.spec, node.inputs
 
     def action(planned: Planned, *tensors: Tensor) -> Action:
@@ -40,12 +42,12 @@ def lower_move(node: Node, storage: Storage, machine: Machine) -> list[Action]:
             ]
         case "check", (indices,):
             check = action(_plan_check(indices.size, node.detail), indices, indices, own)
-            return [check._replace(complaint=partial(_complain, node.detail))]
+            length, *error = node.detail
+            return [check._replace(on_error=ErrorCallback(partial(_raise, *error), length))]
         case (("take" | "put"), (table, indices, *source)):
             picked = source[0] if source else own
             specs = spec(table), spec(indices), spec(picked)
-            axis, in_order = node.detail if source else (node.detail, False)
-            planned = _plan_pick(*specs, axis, bool(source), in_order, machine)
+            planned = _plan_pick(*specs, node.detail, bool(source), machine)
             return [action(planned, table, indices, picked)]
         case "channels", (packed, indices):
             planned = _plan_channels(packed.header, indices.size, node.shape[-1], machine)
@@ -72,7 +74,7 @@ def _plan_store(destination: Spec, source: Spec, machine: Machine) -> Planned:
     permutation = plan_permutation(source.shape, source.strides, destination.strides, sizes)
     is_fill = not any(source.strides)
     if has_element(read) and (
-        permutation.items <= FEW_ITEMS or is_fill or not moves_in_tiles(written, read)
+        typical(permutation.items) <= FEW_ITEMS or is_fill or not moves_in_tiles(written, read)
     ):
         return plan_recipe(
             Recipe(Frame.of(source.shape), (source,), (), ((0, destination),)), machine
@@ -95,7 +97,6 @@ def _plan_pick(
     picked: Spec,
     axis: int,
     into_table: bool,
-    in_order: bool,
     machine: Machine,
 ) -> Planned:
     before, after = table.strides[:axis], table.strides[axis + 1 :]
@@ -104,7 +105,7 @@ def _plan_pick(
     axes = list(map(Axis, picked.shape, zip(of_table, of_indices, picked.strides, strict=True)))
     indexed, size = (table.shape[axis], table.strides[axis]), table.dtype.itemsize
     plan = plan_pick(axes, indexed, size, into_table, machine.target, machine.threads)
-    return Planned(plan.in_order() if in_order else plan, 3)
+    return Planned(plan.in_order() if into_table else plan, 3)
 
 
 @lru_cache(MOST_PLANS)
@@ -134,5 +135,6 @@ def _plan_pack(
     return copies, [Planned(survey, 3)]
 
 
-def _complain(bounds: Bounds, index: int) -> NoReturn:
-    raise bounds.error(bounds.message.format(index))
+def _raise(message: str, error: type[Exception], failure: bytes) -> NoReturn:
+    index, length = memoryview(failure).cast("q")
+    raise error(message.format(index=index, length=length, last=length - 1))

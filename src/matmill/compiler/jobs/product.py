@@ -1,5 +1,6 @@
 """From operands to a `Problem`. Zero points and scales become steps of its expression."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from matmill.formats.header import lines_first
 from matmill.ir.product_types import are_bytes, are_integers, natural_dtype
 from matmill.jit.types import Type, bf16, f32, f64, i8, i32, i64
 from matmill.layout.axes import Gather, Strides, broadcast_strides, compact_strides
+from matmill.layout.sizes import largest, typical
 from matmill.targets.target import Target
 
 #: The longest sums that always fit int32: of bytes less zero points, and of quantized activations.
@@ -65,7 +67,7 @@ class _Side:
         return (*batch, strides[-1], 0) if self.side == "lhs" else (*batch, 0, strides[-1])
 
 
-class Lowering:
+class ProblemBuilder:
     """Builds one problem. Values are positions in `expression`."""
 
     def __init__(self, frame: Frame, target: Target) -> None:
@@ -125,7 +127,7 @@ class Lowering:
         value = self.sums(sums)
         if sums.is_integer:
             # Of two plain operands the larger is moved, since the other must then be summed.
-            is_taller = self.frame.full_shape[-2] >= self.frame.full_shape[-1]
+            is_taller = operator.ge(*map(typical, self.frame.full_shape[-2:]))
             movable = other if weights.packed else lhs if is_taller else rhs
             value = self._corrected(value, (lhs, rhs), movable, zero_points)
         self._products.append(Product(lhs.factor, rhs.factor, depth, sums, narrowed))
@@ -166,7 +168,7 @@ class Lowering:
 
         moved = sides.index(movable)
         other = sides[1 - moved]
-        if self._gains_by_flipping(movable, other, sums, sides[0].operand.shape[-1]):
+        if self._gains_by_flipping(movable, other, sums, largest(sides[0].operand.shape[-1])):
             shift = 128 if movable.factor.element == i8 else -128
             movable.factor = movable.factor._replace(flips=True)
             if points == [None, None] and not other.packed:  # The dot kernel can add this.

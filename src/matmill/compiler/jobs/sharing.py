@@ -6,12 +6,13 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from matmill.compiler.buffers import Graph, Node
+from matmill.compiler.buffers import BufferGraph, Node
 from matmill.compiler.jobs.actions import MOST_PLANS, Action, Location, Planned
 from matmill.compiler.memory import Buffer
 from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.gemm.shared import Shared, shared_factor
 from matmill.cpu.runtime.job import FIRST_SLOT
+from matmill.layout.sizes import typical
 
 #: Staged rows of up to this size stay in the L2 cache. Larger ones pay only if they have shrunk.
 SMALL_BYTES = 256 << 10
@@ -41,14 +42,14 @@ class _Reader(NamedTuple):
     insists: bool
 
 
-def share_inputs(graph: Graph, actions: list[Action], only_small: bool) -> list[Action]:
+def share_inputs(graph: BufferGraph, actions: list[Action], only_small: bool) -> list[Action]:
     versions: Counter[Node | None] = Counter()
     uses: list[list[tuple[_Reader, _Use]]] = []
     for action in actions:
         uses.append([])
         for reader in _readers(action.planned):
             node, _ = source = action.locations[reader.slot - FIRST_SLOT]
-            is_too_large = only_small and reader.staging.factor.nbytes > SMALL_BYTES
+            is_too_large = only_small and typical(reader.staging.factor.nbytes) > SMALL_BYTES
             if isinstance(node, Node) and (reader.insists or not is_too_large):
                 use = _Use(reader.staging, source, versions[graph.memory_of(node)])
                 uses[-1].append((reader, use))
@@ -89,8 +90,8 @@ def _readers(planned: Planned) -> list[_Reader]:
             view, layout = product.factors[side].view, product.factors[side].layout
             is_wanted = insists or not (side or layout)
             if is_wanted and (factor := shared_factor(plan, number, side)):
-                has_shrunk = factor.nbytes < math.prod(factor.transfer.shape) * view.element.size
-                if insists or factor.nbytes <= SMALL_BYTES or has_shrunk:
+                size, items = typical(factor.nbytes), typical(math.prod(factor.transfer.shape))
+                if insists or size <= SMALL_BYTES or size < items * view.element.size:
                     found.append(_Reader(number, side, view.slot, _staging(factor), insists))
     return found
 

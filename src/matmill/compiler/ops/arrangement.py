@@ -15,7 +15,8 @@ from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.report import AnyPlan
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
 from matmill.ir.subscripts import Equation, Labels
-from matmill.layout.axes import Axis, Gather, compact_strides, merge_axes
+from matmill.layout.axes import Axis, Gather, compact_strides, merge_axes, planned_stride
+from matmill.layout.sizes import is_symbolic, largest, smallest
 
 #: Shorter runs of k are not worth gathering.
 _SHORTEST_RUN = 16
@@ -138,7 +139,7 @@ class Arrangement:
         self, a: Labelled, b: Labelled, labels: tuple[Labels, ...], layouts: list[Labelled]
     ) -> tuple[Pairing, Labelled, Labelled, Labelled] | None:
         """If one is a tiny matrix that is applied in one pass, which no copy can improve on."""
-        _, *others, depth = (math.prod(map(self.lengths.__getitem__, x)) for x in labels)
+        _, *others, depth = (math.prod(largest(self.lengths[i]) for i in x) for x in labels)
         if max(min(others), depth) > LONGEST or max(others) * depth < FEWEST_ELEMENTS:
             return None
         for result in layouts:
@@ -200,7 +201,7 @@ class Arrangement:
 
     def _cycles(self, pairing: Pairing) -> float:
         plan = self._plan(pairing)
-        is_scattered = isinstance(plan, Plan) and plan.finish and plan.problem.matrices > 1
+        is_scattered = isinstance(plan, Plan) and plan.finish and largest(plan.problem.matrices) > 1
         return plan.cycles * (_SCATTERED if is_scattered else 1)
 
     def _plan(self, pairing: Pairing) -> AnyPlan:
@@ -222,8 +223,14 @@ class Arrangement:
         narrow = min(a.dtype.itemsize, b.dtype.itemsize) <= 2
         gathers = []
         for *outer, (run, _) in depths:
-            if outer and not in_any_runs and (run < _SHORTEST_RUN or (narrow and run % 8)):
+            if (
+                outer
+                and not in_any_runs
+                and (smallest(run) < _SHORTEST_RUN or (narrow and run % 8))
+            ):
                 return
+            if outer and not in_any_runs and is_symbolic([run, *(axis.length for axis in outer)]):
+                return  # A table of its runs would tie the program to one size.
             gathers.append(Gather(run, tuple((n, s) for n, (s,) in outer)) if outer else None)
         k = math.prod(axis.length for axis in depths[0])
         for row, column in itertools.product(_inner_choices(rows, 0), _inner_choices(columns, 1)):
@@ -248,7 +255,7 @@ class Arrangement:
         return result
 
     def _copy_cycles(self, term: Labelled) -> float:
-        size = self._items(term) * term.dtype.itemsize
+        size = largest(self._items(term)) * term.dtype.itemsize
         return _COPY_CYCLES[0] + size * (_COPY_CYCLES[1] + _NEW_PAGES * (size >= _ALWAYS_NEW))
 
     def _new(self, layout: Labelled) -> Labelled:
@@ -284,4 +291,5 @@ def _inner_choices(axes: list[Axis], operand: int) -> list[Axis]:
     if not axes:
         return [Axis(1, (0, 0, 0))]
     closest = min(axes, key=lambda axis: abs(axis.strides[operand]))
-    return list(dict.fromkeys((max(axes), closest, axes[-1])))
+    longest = max(axes, key=lambda axis: (largest(axis.length), *map(planned_stride, axis.strides)))
+    return list(dict.fromkeys((longest, closest, axes[-1])))

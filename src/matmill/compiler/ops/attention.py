@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported
-from matmill.compiler.operands import as_factor, as_tensor, common_float, kind_of, value_of
+from matmill.compiler.buffers import BufferGraph, Tensor, current
+from matmill.compiler.operands import as_factor, as_tensor
 from matmill.compiler.ops import elementwise, indexing, stores
-from matmill.compiler.ops.views import broadcast, check_plain
+from matmill.compiler.ops.views import broadcast, broadcasts, check_plain, indexed
 from matmill.formats.elements import DTYPES, arithmetic, element_of, is_real
 from matmill.ir.product_types import check_kind
-from matmill.layout.axes import Shape, broadcast_shapes
+from matmill.ir.promotion import common_float, kind_of, value_of
+from matmill.layout.axes import Shape, broadcast_shapes, dense_strides
+from matmill.layout.sizes import same, same_shapes
 
 #: A few rows of this length, and a panel of keys, fit into a thread's scratch.
 LONGEST_HEAD = 8192
@@ -24,25 +26,25 @@ class AttentionOptions(NamedTuple):
 
 
 def attention(
-    graph: Graph,
+    graph: BufferGraph,
     q: Any,
     k: Any,
     v: Any,
-    *,
-    mask: Any = None,
-    causal: Any = False,
-    scale: Any = None,
-    lengths: Any = None,
-    out: Any = None,
+    mask: Any,
+    scale: Any,
+    lengths: Any,
+    out: Any,
+    causal: bool,
 ) -> Tensor:
     """`matmill.attention`"""
-    if type(causal) is Tensor:
-        raise Unsupported
     batch = _checked_batch(check_plain(q), check_plain(k), check_plain(v))
     (heads, queries, depth), keys = q.shape[-3:], k.shape[-2]
+    k, v = _without_repeated_heads(graph, k, v)
     shape, dtype = (*batch, heads, queries, v.shape[-1]), common_float([q.dtype, k.dtype, v.dtype])
     working = DTYPES[arithmetic(element_of(dtype))]
-    scale = as_factor(graph, "scale", max(depth, 1) ** -0.5 if scale is None else scale, working)
+    scale = as_factor(
+        graph, "scale", max(int(depth), 1) ** -0.5 if scale is None else scale, working
+    )
     inputs = [broadcast(x, (*batch, *x.shape[-3:])) for x in (q, k, v)]
     inputs.append(scale if scale.dtype == working else elementwise.cast(graph, scale, working))
     if mask is not None:
@@ -51,19 +53,48 @@ def attention(
         inputs.append(_spread("mask", mask, (*batch, heads, queries, keys)))
     if out is not None:
         kind_of(check_plain(out))
-        if out.shape != shape:
+        if not same_shapes(out.shape, shape):
             raise ValueError(f"attention: out has shape {out.shape}, but the result {shape}")
         check_kind("attention", "the result", dtype, "out", out.dtype)
         stores.check_writeable(out)
     if lengths is not None:
         inputs.append(_spread("lengths", _checked_lengths(graph, lengths, keys), batch))
 
-    options = AttentionOptions(bool(causal), mask is not None, lengths is not None)
+    options = AttentionOptions(causal, mask is not None, lengths is not None)
     result = graph.add("attention", tuple(inputs), shape, dtype, detail=options)
     if out is None:
         return result
     stores.store(graph, out, result)
     return check_plain(out)
+
+
+def _without_repeated_heads(graph: BufferGraph, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Models copy each group of keys and values for each of its heads. The kernels need not."""
+    keys, values = (_before_repeating(graph, current(x)) for x in (k, v))
+    return (keys, values) if keys and values and keys.shape[-3] == values.shape[-3] else (k, v)
+
+
+def _before_repeating(graph: BufferGraph, x: Tensor) -> Tensor | None:
+    """If `x` is a copy of (..., groups, repeats, keys, d), or its first keys: that, unrepeated."""
+    copying = next(iter(graph.nodes[x.node.number + 1 : x.node.number + 2]), None)
+    if x.node.operation != "empty" or not copying or copying.operation != "store":
+        return None
+    copy, source = copying.inputs
+    if copy.node is not x.node or source.ndim != x.ndim + 1 or source.dtype != x.dtype:
+        return None
+    (*batch, groups, repeats, keys, depth), size = source.shape, x.dtype.itemsize
+    merged = (*batch, groups * repeats, keys, depth)
+    is_whole_copy = copy.strides == dense_strides(source.shape, size) and copy.offset == x.offset
+    is_merged = x.strides == dense_strides(merged, size) and x.shape == (
+        *merged[:-2],
+        x.shape[-2],
+        depth,
+    )
+    if not (is_whole_copy and is_merged and x.shape[-2] <= keys) or source.strides[-3]:
+        return None
+    if graph.is_written_after(copying, x.node, source.node):
+        return None
+    return indexed(source, (..., 0, slice(x.shape[-2]), slice(None)))
 
 
 def _checked_batch(q: Tensor, k: Tensor, v: Tensor) -> Shape:
@@ -78,34 +109,35 @@ def _checked_batch(q: Tensor, k: Tensor, v: Tensor) -> Shape:
             raise ValueError(
                 f"attention: {name} has a d of {x.shape[-1]}, but the most is {LONGEST_HEAD}"
             )
-    shapes = f"(shapes {q.shape}, {k.shape} and {v.shape})"
+
+    def mismatch(what: str) -> ValueError:
+        return ValueError(f"attention: {what} (shapes {q.shape}, {k.shape} and {v.shape})")
+
     (heads, _, depth), (groups, _, key_depth) = q.shape[-3:], k.shape[-3:]
-    if depth != key_depth:
-        raise ValueError(f"attention: q has a d of {depth} but k of {key_depth} {shapes}")
-    if k.shape[-3:-1] != v.shape[-3:-1]:
-        raise ValueError(f"attention: k and v differ in their groups or keys {shapes}")
+    if not same(depth, key_depth):
+        raise mismatch(f"q has a d of {depth} but k of {key_depth}")
+    if not same_shapes(k.shape[-3:-1], v.shape[-3:-1]):
+        raise mismatch("k and v differ in their groups or keys")
     if heads % groups if groups else heads:
-        raise ValueError(f"attention: {heads} heads cannot share {groups} groups evenly {shapes}")
+        raise mismatch(f"{heads} heads cannot share {groups} groups evenly")
     batch = broadcast_shapes(q.shape[:-3], k.shape[:-3])
     if batch is None or (batch := broadcast_shapes(batch, v.shape[:-3])) is None:
-        raise ValueError(f"attention: the batch axes do not broadcast {shapes}")
+        raise mismatch("the batch axes do not broadcast")
     return batch
 
 
-def _checked_lengths(graph: Graph, lengths: Any, keys: int) -> Tensor:
-    if type(lengths) is list:
-        lengths = indexing.as_indices(graph, lengths)
+def _checked_lengths(graph: BufferGraph, lengths: Any, keys: int) -> Tensor:
     kind = np.result_type(value_of(lengths)) if type(lengths) is not Tensor else lengths.dtype
     if kind.kind not in "iu":
         raise TypeError(f"attention: lengths is {kind}, but must be of an integer type")
-    message = f"attention: a length is {{}}, but must be from 0 to the {keys} keys"
+    message = "attention: a length is {index}, but must be from 0 to the {last} keys"
     given = as_tensor(graph, lengths, np.dtype(np.int64))
     kind_of(given)
     return indexing.checked(graph, given, indexing.Bounds(keys + 1, message, ValueError))
 
 
 def _spread(name: str, x: Tensor, shape: Shape) -> Tensor:
-    if broadcast_shapes(x.shape, shape) != shape:
+    if not broadcasts(x.shape, shape):
         raise ValueError(
             f"attention: {name} has shape {x.shape}, which does not broadcast to {shape}"
         )

@@ -6,17 +6,20 @@ from itertools import pairwise
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported, current
+from matmill.compiler.buffers import BufferGraph, Tensor, current
 from matmill.compiler.jobs.actions import MOST_PLANS, Machine, this_machine
 from matmill.compiler.jobs.factors import Spec
-from matmill.compiler.ops import elementwise, stores
+from matmill.compiler.ops import elementwise, indexing, stores
 from matmill.compiler.ops.arrangement import Arrangement, Pairing
 from matmill.compiler.ops.complex_numbers import unconjugated
 from matmill.compiler.ops.products import product
 from matmill.formats.elements import BFLOAT16, DType, has_element, is_factor
+from matmill.ir.graph import Unsupported
 from matmill.ir.product_types import check_kind
+from matmill.ir.promotion import typing
 from matmill.ir.subscripts import Equation, choose_path
 from matmill.layout.axes import Shape, Strides, dense_strides
+from matmill.layout.sizes import same_shapes
 
 
 def contraction_result(
@@ -33,14 +36,14 @@ def contraction_result(
     dtype = asked if asked is not None else natural if out is None else out.dtype
     check_kind(function, "the product", natural, "the result", dtype)
     if out is not None:
-        if out.shape != shape:
+        if not same_shapes(out.shape, shape):
             raise ValueError(f"{function}: out has shape {out.shape}, but the result {shape}")
         check_kind(function, "dtype", dtype, "out", out.dtype)
     return shape, dtype
 
 
 def contract(
-    graph: Graph,
+    graph: BufferGraph,
     function: str,
     equation: Equation,
     operands: Sequence[Tensor],
@@ -75,10 +78,9 @@ def contract(
             _emit(graph, step, memory)
         result = direct or memory[plan.result].view(shape, plan.strides)
     else:
-        result = graph.add("empty", (), shape, dtype)
-        stores.store(graph, result, stores.assigned(graph, 0, shape, dtype))
+        result = indexing.zeros(graph, shape, dtype)
     if out is None:
-        return result._replace(scalar=not shape)
+        return result
     if result is not out:
         stores.store(graph, out, elementwise.cast(graph, result, dtype))
     return out
@@ -99,7 +101,7 @@ def _arrange(
     return Arrangement(equation, lengths, operands, twins, path, dtype, out, machine)
 
 
-def _twins(graph: Graph, operands: Sequence[Tensor]) -> frozenset[tuple[int, int]]:
+def _twins(graph: BufferGraph, operands: Sequence[Tensor]) -> frozenset[tuple[int, int]]:
     """The neighbours that view the same elements, with or without conjugation, by their numbers."""
     plain = [unconjugated(graph, x, None) or current(x) for x in operands]
     return frozenset(
@@ -109,7 +111,7 @@ def _twins(graph: Graph, operands: Sequence[Tensor]) -> frozenset[tuple[int, int
     )
 
 
-def _emit(graph: Graph, step: Pairing, memory: dict[int, Tensor]) -> None:
+def _emit(graph: BufferGraph, step: Pairing, memory: dict[int, Tensor]) -> None:
     """`memory` has the arrays by their numbers. One that is written is there only as `out`."""
     *read, written = step.arrays
     *specs, (shape, strides, dtype, _) = step.specs
@@ -121,7 +123,7 @@ def _emit(graph: Graph, step: Pairing, memory: dict[int, Tensor]) -> None:
     if step.gathers:
         result = product(graph, inputs, dtype, step.options, own_strides)
     elif len(inputs) > 1:
-        working = elementwise.typing("multiply", dtype, dtype).working
+        working = typing("multiply", dtype, dtype).working
         result = graph.add("multiply", inputs, shape, dtype, own_strides, working=working)
     else:
         result = inputs[0] if out else stores.copy(graph, inputs[0], strides, dtype)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor
+from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.jobs.factors import Spec
 from matmill.compiler.jobs.product import sums_type
 from matmill.compiler.ops import elementwise, filters, indexing, stores
@@ -16,14 +16,8 @@ from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_n
 from matmill.ir.product_types import are_bytes, are_integers, result_dtype
 from matmill.layout.axes import Shape
 from matmill.layout.extent import Extent
+from matmill.layout.sizes import same, same_shapes
 from matmill.targets import selection
-
-
-class Packing(NamedTuple):
-    """What a `PackedConv` has besides its arrays."""
-
-    shape: Shape
-    algorithm: str
 
 
 class Weight(NamedTuple):
@@ -43,28 +37,29 @@ class ConvolutionOptions(NamedTuple):
 
 
 def convolve(
-    graph: Graph,
+    graph: BufferGraph,
     x: Tensor,
-    weight: Weight,
+    weights: tuple[Tensor, ...],
     bias: Tensor | None,
-    packing: Packing | None,
+    packing: tuple[Shape, str] | None,
     stride: Any,
     padding: Any,
     dilation: Any,
     groups: int,
     activation: str | None,
     channels_last: bool,
-    asked: DType | None = None,
+    dtype: DType | None,
 ) -> Tensor:
-    """`matmill.conv`"""
-    w = weight.values
+    """`matmill.conv`. Only the batch and the image may be symbolic."""
+    w = weights[0]._replace(shape=tuple(map(int, weights[0].shape)))
+    weight = Weight(w, *weights[1:])
     if packing is None:
         check_weight(w.shape, groups)
         if not is_number(w.dtype):
             raise TypeError(f"conv: w is of {w.dtype}, but must be of real numbers")
     elif groups not in (1, w.shape[0]):
         raise ValueError(f"conv: groups is {groups}, but w was packed with {w.shape[0]}")
-    shape, groups = (packing.shape, w.shape[0]) if packing else (w.shape, groups)
+    shape, groups = (packing[0], w.shape[0]) if packing else (w.shape, groups)
     outputs, channels, *kernel = shape
     if x.ndim - len(kernel) not in (1, 2):
         raise ValueError(f"conv: x has shape {x.shape}, which does not suit a w of {shape}")
@@ -72,18 +67,18 @@ def convolve(
         raise TypeError(f"conv: x is of {x.dtype}, but must be of real numbers")
     batch = x.shape[: x.ndim - len(kernel) - 1]
     axis = x.ndim - 1 if channels_last else len(batch)
-    if x.shape[axis] != channels * groups:
+    if not same(x.shape[axis], channels * groups):
         raise ValueError(f"conv: x has {x.shape[axis]} channels, but w is for {channels * groups}")
     lengths = (*x.shape[len(batch) : axis], *x.shape[axis + 1 :])
     sliding = (*map(Extent, batch), *extents(lengths, tuple(kernel), stride, padding, dilation))
-    if bias is not None and bias.shape != (outputs,):
+    if bias is not None and not same_shapes(bias.shape, (outputs,)):
         raise ValueError(f"conv: bias has shape {bias.shape}, but must have {(outputs,)}")
 
-    dtype = result_dtype(x, w, _wanted_dtype(x, w, asked), bias, activation, False)
+    dtype = result_dtype(x, w, _wanted_dtype(x, w, dtype), bias, activation, False)
     patch = Spec((math.prod(shape[1:]),), (), x.dtype)
     sums = sums_type(patch, w, dtype, False)
     plain = filters.plain_method(shape, groups, sums, selection.current())
-    insists = packing is not None and packing.algorithm == "winograd"
+    insists = packing is not None and packing[1] == "winograd"
     options = ConvolutionOptions(sliding, axis, plain._replace(insists=insists))
     call = _Call(graph, options, DTYPES[arithmetic(element_of(dtype))])
     result = call.sums(x, weight, shape)
@@ -102,7 +97,7 @@ def _wanted_dtype(x: Tensor, w: Tensor, asked: DType | None) -> DType | None:
 
 
 class _Call:
-    def __init__(self, graph: Graph, options: ConvolutionOptions, dtype: DType) -> None:
+    def __init__(self, graph: BufferGraph, options: ConvolutionOptions, dtype: DType) -> None:
         self.graph, self.options, self.dtype = graph, options, dtype
         method, axis = options.method, options.channel_axis
         pixels = [extent.outputs for extent in options.extents]
@@ -110,9 +105,7 @@ class _Call:
 
     def sums(self, x: Tensor, weight: Weight, shape: Shape) -> Tensor:
         if not x.size:
-            zeros = self.graph.add("empty", (), self.shape, self.dtype)
-            indexing.set_item(self.graph, zeros, ..., 0)
-            return zeros
+            return indexing.zeros(self.graph, self.shape, self.dtype)
         w, target, plain = weight.values, selection.current(), self.options.method
         method, is_short = None, math.prod(shape[1:]) <= LONGEST_PATCH
         for candidate in filter(None, (weight.values, weight.arranged)) if is_short else ():
@@ -130,8 +123,7 @@ class _Call:
         return sums if scales is None else self.apply("multiply", sums, self.per_channel(scales))
 
     def apply(self, operation: str, *operands: Tensor) -> Tensor:
-        types = elementwise.typing(operation, self.dtype, self.dtype)
-        return elementwise.apply(self.graph, operation, types, operands)
+        return elementwise.step(self.graph, operation, self.dtype, *operands)
 
     def per_channel(self, vector: Tensor) -> Tensor:
         after = len(self.shape) - 1 - self.options.channel_axis

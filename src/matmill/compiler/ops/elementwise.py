@@ -1,53 +1,28 @@
 """Element-wise nodes, with NumPy's rules for their types."""
 
-from collections.abc import Hashable, Sequence
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported, current
-from matmill.compiler.operands import (
-    as_tensor,
-    common_shape,
-    kind_of,
-    result_type,
-    sample,
-    value_of,
-)
+from matmill.compiler.buffers import BufferGraph, Tensor, current
+from matmill.compiler.operands import as_tensor, common_shape
+from matmill.compiler.ops.views import indexed
 from matmill.compiler.orders import Layout, following_strides, ufunc_result
-from matmill.expr.functions import FUNCTIONS, function_for
-from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, has_element
-from matmill.jit.types import Type
-from matmill.layout.axes import Shape, Strides, dense_strides
+from matmill.formats.elements import DType, element_of
+from matmill.ir.operators import Typing
+from matmill.ir.promotion import INDEX, cast_operator, kind_of, typing, ufunc_operator
+from matmill.layout.axes import Shape, Strides, ceil_div, dense_strides
+from matmill.layout.sizes import Dim, largest
 
 _MOST_REMEMBERED = 4096
-_BOOL = np.dtype(np.bool_)
-_OF_BOOLEANS: dict[np.ufunc, np.ufunc] = {np.add: np.logical_or, np.multiply: np.logical_and}
-
-
-class Typing(NamedTuple):
-    dtype: DType
-    working: Type
-    #: What a Python number among the operands becomes.
-    numbers: DType
-
-
-@cache
-def typing(operation: str, dtype: DType, common: DType) -> Typing:
-    """For an operation in the type `common` that gives `dtype`."""
-    if not (has_element(dtype) and has_element(common)):
-        raise Unsupported
-    working = arithmetic(element_of(common))
-    kind = DTYPES[working].kind.replace("u", "i")
-    if operation in FUNCTIONS and kind not in function_for(operation, working).kinds:
-        raise Unsupported
-    # A number that is compared with a half is rounded to one. NumPy rounds it for any ufunc.
-    return Typing(dtype, working, common if dtype != common else DTYPES[working])
+#: The items of an iota that a program holds in its own bytes, which each call may have to copy.
+_LONGEST_LITERAL = 1024
 
 
 def apply(
-    graph: Graph, operation: str, types: Typing, operands: Sequence[Any], detail: str = ""
+    graph: BufferGraph, operation: str, types: Typing, operands: Sequence[Any], detail: str = ""
 ) -> Tensor:
     inputs = tuple(
         [x if type(x) is Tensor else as_tensor(graph, x, types.numbers) for x in operands]
@@ -68,14 +43,14 @@ def _result_layout(
 
 
 def apply_before_view(
-    graph: Graph, operation: str, types: Typing, operands: Sequence[Any], detail: str = ""
+    graph: BufferGraph, operation: str, types: Typing, operands: Sequence[Any], detail: str = ""
 ) -> Tensor:
     """`apply`. If its one array only rearranges a node, it goes to that node, and so joins it."""
     arrays = [x for x in operands if type(x) is Tensor and x.shape]
     if not arrays or not _rearranges(x := arrays[0]) or arrays.count(x) < len(arrays):
         return apply(graph, operation, types, operands, detail)
     node = current(x).node
-    whole = Tensor(node, node.shape, node.strides, node.dtype)
+    whole = node.whole
     inputs = tuple(
         whole if type(y) is Tensor and y.shape else as_tensor(graph, y, types.numbers)
         for y in operands
@@ -91,66 +66,39 @@ def apply_before_view(
 
 def _rearranges(x: Tensor) -> bool:
     """A view that can be written repeats no element, so one of the full size has them all."""
-    if not x.node.working or x.is_whole or x.offset or not x.writeable:
+    if not x.node.working or x.is_whole or not x.writeable:
         return False
-    return x.size * x.dtype.itemsize == x.node.nbytes
+    return x.size * x.dtype.itemsize == x.node.nbytes and not x.offset
 
 
-def ufunc(graph: Graph, function: np.ufunc, *operands: Any, in_place: bool = False) -> Tensor:
-    kinds = tuple(map(kind_of, operands))
-    if function in _OF_BOOLEANS and result_type(function, *kinds) == _BOOL:
-        function = _OF_BOOLEANS[function]
-    types = _ufunc_typing(function, *kinds)
-    try:
-        return (apply if in_place else apply_before_view)(graph, function.__name__, types, operands)
-    except OverflowError:
-        if FUNCTIONS[function.__name__].tests:  # NumPy compares with integers of any size.
-            raise Unsupported from None
-        raise
+def ufunc(graph: BufferGraph, function: np.ufunc, *operands: Any) -> Tensor:
+    operation, types, *_ = ufunc_operator(function, *map(kind_of, operands))
+    return apply(graph, operation, types, operands)
 
 
-@lru_cache(_MOST_REMEMBERED, typed=True)
-def _ufunc_typing(function: np.ufunc, *kinds: Hashable) -> Typing:
-    common = dtype = result_type(function, *kinds)
-    if FUNCTIONS[function.__name__].tests:
-        common = result_type(np.maximum, kinds[0], kinds[-1])
-        if all(np.result_type(sample(kind)).kind in "iub" for kind in kinds):
-            if any(kind is int for kind in kinds):  # It may lie outside the array's range.
-                common = np.promote_types(common, np.int64)
-            if common.kind == "f":
-                raise Unsupported
-    elif function is np.absolute:  # That of a complex number is real.
-        common = result_type(np.maximum, kinds[0], kinds[0])
-    return typing(function.__name__, dtype, common)._replace(numbers=common)
+def step(graph: BufferGraph, operation: str, dtype: DType, *operands: Any) -> Tensor:
+    """Within a composite, which has settled on one type."""
+    return apply(graph, operation, typing(operation, dtype, dtype), operands)
 
 
-def where(graph: Graph, condition: Any, x: Any, y: Any, /) -> Tensor:
-    dtype = result_type(np.where, *map(kind_of, (condition, x, y)))
-    if type(condition) is Tensor and condition.dtype.kind == "c":
-        condition = cast(graph, condition, _BOOL)
-    operands = as_tensor(graph, condition, _BOOL), x, y
-    try:
-        return apply(graph, "where", typing("where", dtype, dtype), operands)
-    except OverflowError:  # Some releases of NumPy let the number wrap.
-        raise Unsupported from None
+def elementwise(
+    graph: BufferGraph, *operands: Any, function: str, types: Typing, detail: str, is_in_place: bool
+) -> Tensor:
+    return (apply if is_in_place else apply_before_view)(graph, function, types, operands, detail)
 
 
-def clip(graph: Graph, x: Any, low: Any, high: Any) -> Tensor:
-    """Either bound may be None."""
-    if low is None and high is None:
-        raise Unsupported
-    dtype = result_type(np.clip, *(None if y is None else kind_of(y) for y in (x, low, high)))
+def clip(graph: BufferGraph, x: Any, low: Any, high: Any, dtype: DType) -> Tensor:
     arrays = [y for y in (x, low, high) if type(y) is Tensor]
     for operation, bound in (("maximum", low), ("minimum", high)):
         if bound is None:
             continue
-        if dtype.kind in "iu" and type(bound) is int:  # One beyond the range leaves that side open.
+        if dtype.kind in "iu" and type(bound) in (
+            int,
+            Dim,
+        ):  # One beyond the range leaves that side open.
             least, most = element_of(dtype).bounds
             bound = max(bound, least) if operation == "maximum" else min(bound, most)
-        try:
-            x = apply_before_view(graph, operation, typing(operation, dtype, dtype), (x, bound))
-        except OverflowError:
-            raise Unsupported from None
+        x = apply_before_view(graph, operation, typing(operation, dtype, dtype), (x, bound))
     result: Tensor = x
     if len(arrays) < 3:
         return result
@@ -159,25 +107,19 @@ def clip(graph: Graph, x: Any, low: Any, high: Any) -> Tensor:
     return graph.add("cast", (result,), result.shape, dtype, strides, working=result.node.working)
 
 
-def cast(graph: Graph, x: Any, dtype: DType) -> Tensor:
+def cast(graph: BufferGraph, x: Tensor, dtype: DType) -> Tensor:
     """As `astype`."""
     kind_of(x)
-    if not has_element(dtype):
-        raise Unsupported
-    return apply_before_view(graph, "cast", Typing(dtype, element_of(dtype), dtype), [x])
+    return apply_before_view(graph, "cast", cast_operator(dtype).types, [x])
 
 
-def primitive_typing(operation: str, like: Any, kinds: Sequence[Hashable]) -> Typing:
-    """For one of our own functions, whose result has the type `like`, or that of that ufunc's."""
-    dtype = result_type(like, *kinds) if isinstance(like, np.ufunc) else like
-    return typing(operation, dtype, dtype)
-
-
-def primitive(
-    graph: Graph, operation: str, like: Any, x: Any, *others: Any, detail: str = ""
-) -> Tensor:
-    kind_of(x)
-    if type(x) is not Tensor:
-        x = as_tensor(graph, x, np.asarray(value_of(x)).dtype)
-    types = primitive_typing(operation, like, [kind_of(y) for y in (x, *others)])
-    return apply_before_view(graph, operation, types, (x, *others), detail)
+def iota(graph: BufferGraph, length: int) -> Tensor:
+    """A long one is the sums of two short ones, so that no program holds much memory."""
+    most = largest(length)
+    if most <= _LONGEST_LITERAL:
+        numbers = graph.literal(np.arange(most, dtype=INDEX))
+    else:
+        rows = iota(graph, ceil_div(length, _LONGEST_LITERAL))
+        starts = step(graph, "multiply", INDEX, indexed(rows, (..., None)), _LONGEST_LITERAL)
+        numbers = step(graph, "add", INDEX, starts, iota(graph, _LONGEST_LITERAL))
+    return numbers.view((length,), (INDEX.itemsize,))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor
+from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.ops import stores
 from matmill.compiler.ops.views import transposed
 from matmill.cpu.conv.problem import Method
@@ -56,7 +56,7 @@ def method_for_copy(x: Type, w: Type, plain: Method, target: Target) -> Method:
     return plain._replace(layout=Panels(dot.rhs, plain.layout.width, dot.depth), dot=dot)
 
 
-def taps_first(graph: Graph, w: Tensor, shape: Shape, sums: Type) -> Tensor:
+def taps_first(graph: BufferGraph, w: Tensor, shape: Shape, sums: Type) -> Tensor:
     """The weight as (out, *kernel, in / groups). If it has scales, these are its codes."""
     if not w.header:
         return transposed(w, (0, *range(2, w.ndim), 1))
@@ -67,7 +67,7 @@ def taps_first(graph: Graph, w: Tensor, shape: Shape, sums: Type) -> Tensor:
     return rows.view(lengths, compact_strides(lengths, sums.size))
 
 
-def in_panels(graph: Graph, w: Tensor, method: Method) -> Tensor:
+def in_panels(graph: BufferGraph, w: Tensor, method: Method) -> Tensor:
     """A copy of what `taps_first` gave, in the method's layout."""
     (element, width, step), (_, *kernel, channels) = method.layout, w.shape
     matrices, depth, lines = w.shape[0] // method.lines, math.prod(w.shape[1:]), method.lines

@@ -4,34 +4,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported, current
-from matmill.compiler.operands import kind_of
+from matmill.compiler.buffers import BufferGraph, Tensor, current
 from matmill.compiler.ops import elementwise
 from matmill.compiler.ops.packed_parts import line_numbers
 from matmill.compiler.ops.stores import assigned, check_writeable, copy, store
-from matmill.compiler.ops.views import broadcast, check_plain, has_ellipsis, indexed, transposed
+from matmill.compiler.ops.views import broadcast, indexed, transposed
 from matmill.compiler.orders import numpys_strides
 from matmill.formats.blocks import Blocks
 from matmill.formats.elements import DType, has_element
-from matmill.layout.axes import dense_strides, round_up
+from matmill.ir.graph import Unsupported
+from matmill.ir.promotion import INDEX, kind_of
+from matmill.layout.axes import Shape, dense_strides, round_up
+from matmill.layout.sizes import Dim, same
 
-_INDEX = np.dtype(np.int64)
 _FLOAT32 = np.dtype(np.float32)
 
 
 class Bounds(NamedTuple):
-    """Integers must be below `length`. The message has a field for one that is not."""
+    """Integers must be below `length`. The message's fields are `index`, `length` and `last`."""
 
     length: int
     message: str
     #: Only indices may be negative, and then count from the end.
     error: type[Exception] = IndexError
-
-
-class Putting(NamedTuple):
-    axis: int
-    #: Whether the later of two stores to one entry must win.
-    in_order: bool = True
 
 
 class _Index(NamedTuple):
@@ -44,35 +39,20 @@ class _Index(NamedTuple):
     original_axis: int
 
 
-def get_item(graph: Graph, x: Any, index: Any) -> Tensor:
-    entries = _entries(graph, index)
-    if type(x) is Tensor and x.scalar and all(each is None or each is ... for each in entries):
-        x = copy(graph, x._replace(scalar=False))  # A scalar has no views.
+def get_item(graph: BufferGraph, x: Tensor, entries: tuple[Any, ...]) -> Tensor:
     if _is_basic(entries):
-        result = indexed(check_plain(x), entries)
-        if result.shape or has_ellipsis(entries):
-            return result
-        kind_of(x)
-        result = copy(graph, result)
-    else:
-        result = take(graph, *_parse(check_plain(x), entries), as_indexing=True)
-    return result._replace(scalar=not result.shape and not has_ellipsis(entries))
+        return indexed(x, entries)
+    return _take(graph, *_parse(x, entries), as_indexing=True)
 
 
-def viewed_by(graph: Graph, x: Any, index: Any) -> Tensor | None:
-    """`x[index]`, if that is a view."""
-    entries = _entries(graph, index)
-    check_writeable(check_plain(x))
-    return indexed(x, entries) if _is_basic(entries) else None
-
-
-def set_item(graph: Graph, x: Any, index: Any, value: Any, in_order: bool = True) -> None:
-    entries = _entries(graph, index)
-    check_writeable(check_plain(x))
+def set_item(
+    graph: BufferGraph, x: Tensor, entries: tuple[Any, ...], value: Any, as_numpy: bool = False
+) -> None:
+    check_writeable(x)
     if _is_basic(entries):
         destination = indexed(x, entries)
-        if not destination.shape and type(value) is Tensor and value.shape:
-            raise Unsupported  # Releases of NumPy differ on it.
+        if as_numpy and type(value) is Tensor:
+            _check_order_is_moot(graph, current(destination), current(value))
         store(graph, destination, assigned(graph, value, destination.shape, x.dtype))
         return
     table, axis, indices, original_axis = _parse(x, entries)
@@ -85,11 +65,43 @@ def set_item(graph: Graph, x: Any, index: Any, value: Any, in_order: bool = True
     if graph.may_overlap(source, current(table)):
         source = copy(graph, source)
     safe = _checked_for(graph, indices, original_axis, table.shape[axis])
-    graph.add("put", (table, safe, source), (), x.dtype, detail=Putting(axis, in_order))
+    graph.add("put", (table, safe, source), (), x.dtype, detail=axis)
 
 
-def take(
-    graph: Graph,
+def _check_order_is_moot(graph: BufferGraph, written: Tensor, read: Tensor) -> None:
+    """We read a source first. Between vectors, NumPy may read what it has just written."""
+    if not written.shape and read.shape:
+        raise Unsupported  # Releases of NumPy differ on it.
+    if written.ndim != 1 or read.header or not read.shape:
+        return
+    (length,), (step,), other_step = written.shape, written.strides, read.strides[-1]
+    if length < 2 or same(step, other_step) or step * other_step <= 0:
+        return
+    if not graph.may_overlap(written, read):
+        return
+    if written.node is not read.node or written.dtype != read.dtype:
+        raise Unsupported
+    writing, reading = (
+        int(x.offset) + int(x.strides[-1]) * np.arange(int(length)) for x in (written, read)
+    )
+    _, writes, reads = np.intersect1d(writing, reading, return_indices=True)
+    goes_forwards = step > 0 and written.offset <= read.offset
+    if (writes < reads if goes_forwards else writes != reads).any():
+        raise Unsupported
+
+
+def zeros(graph: BufferGraph, shape: Shape, dtype: DType) -> Tensor:
+    result = graph.add("empty", (), shape, dtype)
+    set_item(graph, result, (), 0)
+    return result
+
+
+def take(graph: BufferGraph, table: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return _take(graph, table, axis, indices, axis)
+
+
+def _take(
+    graph: BufferGraph,
     table: Tensor,
     axis: int,
     indices: Tensor,
@@ -110,13 +122,13 @@ def _indexed(arrays: list[Any], axis: int) -> Any:
     return arrays[0][(*[slice(None)] * axis, arrays[1])]
 
 
-def channels(graph: Graph, packed: Tensor, indices: Any, dtype: DType) -> Tensor:
+def channels(graph: BufferGraph, packed: Tensor, indices: Tensor, dtype: DType) -> Tensor:
     """`Packed.channels`"""
-    header, indices = packed.header, as_signed_indices(graph, indices)
+    header, indices = packed.header, as_signed(graph, indices)
     if header is None or packed.ndim != 2 or not has_element(dtype):
         raise Unsupported
     (lines, depth), layout = header.stored_shape, header.layout
-    message = f"channels: index {{}} is out of range for {lines} channels"
+    message = "channels: index {index} is out of range for {length} channels"
     safe = checked(graph, indices, Bounds(lines, message))
     room = round_up(depth, layout.group_size) if isinstance(layout, Blocks) else depth
     rows = graph.add("channels", (packed, safe), (*indices.shape, room), packed.dtype)
@@ -130,63 +142,45 @@ def channels(graph: Graph, packed: Tensor, indices: Any, dtype: DType) -> Tensor
     return rows if room == depth else copy(graph, rows)
 
 
-def as_indices(graph: Graph, indices: Any) -> Tensor:
-    """A tensor of integers, or a list or an integer that is known now."""
-    if type(indices) is not Tensor:
-        items = indices if type(indices) is list else [indices]
-        if not items or not all(map(_is_integer, items)):
-            raise Unsupported
-        indices = graph.literal(np.asarray(indices))
-    if check_plain(indices).dtype.kind not in "iu":
-        raise Unsupported
-    result: Tensor = indices
-    return result
-
-
-def as_signed_indices(graph: Graph, indices: Any) -> Tensor:
+def as_signed(graph: BufferGraph, indices: Tensor) -> Tensor:
     """For a `Packed`. NumPy's own cast makes the largest uint64 count from the end."""
-    tensor = as_indices(graph, indices)
-    if tensor.dtype == np.uint64:
-        return elementwise.primitive(graph, "saturate", _INDEX, tensor)
-    return tensor
+    return (
+        elementwise.step(graph, "saturate", INDEX, indices)
+        if indices.dtype == np.uint64
+        else indices
+    )
 
 
-def _checked_for(graph: Graph, indices: Tensor, axis: int, length: int) -> Tensor:
-    message = f"index {{}} is out of bounds for axis {axis} with size {length}"
+def _checked_for(graph: BufferGraph, indices: Tensor, axis: int, length: int) -> Tensor:
+    message = f"index {{index}} is out of bounds for axis {axis} with size {{length}}"
     return checked(graph, indices, Bounds(length, message))
 
 
-def checked(graph: Graph, indices: Tensor, bounds: Bounds) -> Tensor:
+def check_indices(
+    graph: BufferGraph, indices: Tensor, length: int, message: str, error: type[Exception]
+) -> Tensor:
+    return checked(graph, indices, Bounds(length, message, error))
+
+
+def checked(graph: BufferGraph, indices: Tensor, bounds: Bounds) -> Tensor:
     """The same indices are checked once, until their memory is written."""
+    if (
+        indices.node.operation == "check"
+        and indices.is_whole
+        and indices.node.detail.length == bounds.length
+    ):
+        return indices
     known = graph.derived.setdefault(graph.memory_of(current(indices).node), {})
     if (key := (current(indices), bounds)) not in known:
         known[key] = _check(graph, indices, bounds)
     return known[key]
 
 
-def _check(graph: Graph, indices: Tensor, bounds: Bounds) -> Tensor:
+def _check(graph: BufferGraph, indices: Tensor, bounds: Bounds) -> Tensor:
     """A copy as int64. If one is out of bounds, the program stops there and raises."""
-    if indices.dtype != _INDEX or indices.strides != dense_strides(indices.shape, _INDEX.itemsize):
-        indices = copy(graph, indices, dtype=_INDEX)
-    return graph.add("check", (indices,), indices.shape, _INDEX, detail=bounds)
-
-
-def _is_integer(entry: Any) -> bool:
-    return type(entry) is int or isinstance(entry, np.integer)
-
-
-def _entries(graph: Graph, index: Any) -> tuple[Any, ...]:
-    entries = []
-    for entry in index if type(index) is tuple else (index,):
-        if type(entry) is slice:
-            if Tensor in (type(entry.start), type(entry.stop), type(entry.step)):
-                raise Unsupported
-        elif _is_integer(entry):
-            entry = int(entry)
-        elif entry is not None and entry is not ...:
-            entry = as_indices(graph, entry)
-        entries.append(entry)
-    return tuple(entries)
+    if indices.dtype != INDEX or indices.strides != dense_strides(indices.shape, INDEX.itemsize):
+        indices = copy(graph, indices, dtype=INDEX)
+    return graph.add("check", (indices,), indices.shape, INDEX, detail=bounds)
 
 
 def _is_basic(entries: tuple[Any, ...]) -> bool:
@@ -206,9 +200,9 @@ def _parse(x: Tensor, entries: tuple[Any, ...]) -> _Index:
 
     named = sum(entry is not None and entry is not ... for entry in entries)
     kept = count(slice) + count(type(...)) * (x.ndim - named)
-    axis, original_axis = kept + count(type(None)), kept + count(int)
+    axis, original_axis = kept + count(type(None)), kept + count(int) + count(Dim)
     # To NumPy, integers are then index arrays too. If those are not neighbours, they come first.
-    advanced = [i for i, entry in enumerate(entries) if type(entry) in (int, Tensor)]
+    advanced = [i for i, entry in enumerate(entries) if type(entry) in (int, Dim, Tensor)]
     if advanced[-1] - advanced[0] >= len(advanced):
         table = transposed(table, (axis, *range(axis), *range(axis + 1, table.ndim)))
         axis = 0

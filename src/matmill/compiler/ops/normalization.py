@@ -1,44 +1,33 @@
-"""softmax, the norms and top-k, made of folds and element-wise nodes."""
+"""softmax and the norms, made of reductions and element-wise nodes."""
 
-import operator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported
-from matmill.compiler.operands import as_factor, common_float, kind_of, refuse_complex, result_type
+from matmill.compiler.buffers import BufferGraph, Tensor
+from matmill.compiler.operands import as_factor
 from matmill.compiler.ops import elementwise, reductions, stores
+from matmill.compiler.ops.views import broadcasts, check_plain
 from matmill.compiler.orders import innermost, strides_like
-from matmill.expr.folds import Ranking
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
-from matmill.layout.axes import broadcast_shapes
-
-#: Each thread keeps a tree of so many, and a tree that leaves the caches is slower than a sort.
-MOST_SELECTED = 1 << 24
+from matmill.ir.promotion import cast_operator, common_float, kind_of, refuse_complex, result_type
 
 
-def softmax(graph: Graph, x: Any, axis: Any = -1) -> Tensor:
+def softmax(graph: BufferGraph, x: Tensor, axis: int, is_log: bool) -> Tensor:
+    """The largest value goes first. Added to the logarithm, it would swallow that."""
     rows = _Rows(graph, "softmax", x, axis)
     if not x.size:
         return rows.result(rows.x)
-    powers = rows.step(np.exp, rows.step(np.subtract, rows.x, rows.total("max", rows.x)))
-    return rows.result(rows.step(np.divide, powers, rows.total("sum", powers)))
-
-
-def log_softmax(graph: Graph, x: Tensor, axis: int) -> Tensor:
-    """The largest value goes first. Added to the logarithm, it would swallow that."""
-    rows = _Rows(graph, "log_softmax", x, axis)
-    if not x.size:
-        return rows.result(rows.x)
     shifted = rows.step(np.subtract, rows.x, rows.total("max", rows.x))
-    total = rows.total("sum", rows.step(np.exp, shifted))
-    return rows.result(rows.step(np.subtract, shifted, rows.step(np.log, total)))
+    powers = rows.step(np.exp, shifted)
+    total = rows.total("sum", powers)
+    if is_log:
+        return rows.result(rows.step(np.subtract, shifted, rows.step(np.log, total)))
+    return rows.result(rows.step(np.divide, powers, total))
 
 
-def layer_norm(
-    graph: Graph, x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
-) -> Tensor:
+def layer_norm(graph: BufferGraph, x: Any, weight: Any, bias: Any, eps: Any) -> Tensor:
     rows = _Rows(graph, "layer_norm", x, -1, weight=weight, bias=bias)
     centred = rows.step(np.subtract, rows.x, rows.mean(rows.x))
     # What rounding left of the mean. Without it, a constant row would not give zeros.
@@ -50,36 +39,22 @@ def layer_norm(
     return rows.normalized(rows.step(np.subtract, centred, drift), variance, eps, weight, bias)
 
 
-def rms_norm(graph: Graph, x: Any, weight: Any = None, eps: Any = 1e-6) -> Tensor:
+def rms_norm(graph: BufferGraph, x: Any, weight: Any, eps: Any) -> Tensor:
     rows = _Rows(graph, "rms_norm", x, -1, weight=weight)
     return rows.normalized(rows.x, rows.mean(rows.step(np.square, rows.x)), eps, weight, None)
-
-
-def topk(graph: Graph, x: Any, k: Any, *, largest: Any = True) -> tuple[Tensor, Tensor]:
-    _check_rows("topk", x)
-    if Tensor in (type(k), type(largest)):
-        raise Unsupported
-    count, length = operator.index(k), x.shape[-1]
-    if not 0 <= count <= length:
-        raise ValueError(f"topk: k is {count}, but the last axis has {length} values")
-    if count > MOST_SELECTED:
-        raise ValueError(f"topk: k is {count}, but must be at most {MOST_SELECTED}. Sort instead")
-    return reductions.best(
-        graph, x, x.ndim - 1, count, Ranking(bool(largest), nan_wins=bool(largest))
-    )
 
 
 class _Rows:
     """`x` in the type to compute in, and with its rows innermost, so that their bits never vary."""
 
-    def __init__(self, graph: Graph, function: str, x: Any, axis: Any, **others: Any) -> None:
-        _check_rows(function, x)
-        if type(axis) is Tensor:
-            raise Unsupported
+    def __init__(self, graph: BufferGraph, function: str, x: Any, axis: Any, **others: Any) -> None:
+        refuse_complex(check_plain(x))
+        if not x.shape:
+            raise ValueError(f"{function}: x is a scalar, but must have at least one axis")
         given = {name: other for name, other in others.items() if other is not None}
         for name, other in given.items():
             refuse_complex(other)
-            if type(other) is Tensor and broadcast_shapes(other.shape, x.shape) != x.shape:
+            if type(other) is Tensor and not broadcasts(other.shape, x.shape):
                 raise ValueError(
                     f"{function}: {name} has shape {other.shape}, which does not broadcast to "
                     f"{x.shape}"
@@ -94,8 +69,7 @@ class _Rows:
         self.x = self._as(x, DTYPES[self.working])
 
     def step(self, ufunc: np.ufunc, *operands: Any) -> Tensor:
-        types = elementwise.typing(ufunc.__name__, DTYPES[self.working], DTYPES[self.working])
-        return elementwise.apply(self.graph, ufunc.__name__, types, operands)
+        return elementwise.step(self.graph, ufunc.__name__, DTYPES[self.working], *operands)
 
     def total(self, name: str, x: Tensor) -> Tensor:
         return reductions.total(self.graph, name, x, [self.axis], self.working)
@@ -122,13 +96,5 @@ class _Rows:
         )
 
     def _as(self, x: Tensor, dtype: DType) -> Tensor:
-        types = elementwise.Typing(dtype, element_of(dtype), dtype)
+        types = cast_operator(dtype).types
         return x if x.dtype == dtype else elementwise.apply(self.graph, "cast", types, [x])
-
-
-def _check_rows(function: str, x: Any) -> None:
-    if type(x) is not Tensor:
-        raise Unsupported
-    refuse_complex(x)
-    if not x.shape:
-        raise ValueError(f"{function}: x is a scalar, but must have at least one axis")

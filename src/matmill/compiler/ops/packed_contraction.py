@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor
+from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.ops import products, stores
 from matmill.compiler.ops.contraction import contract
 from matmill.compiler.ops.views import broadcast, transposed, transposed_packed
+from matmill.compiler.orders import numpys_strides
 from matmill.formats.elements import DType
 from matmill.ir.subscripts import Equation, Labels
+from matmill.layout.axes import Shape, Strides
 
 
 class _Term(NamedTuple):
@@ -19,18 +21,27 @@ class _Term(NamedTuple):
     tensor: Tensor
 
 
-def contract_any(
-    graph: Graph,
+def einsum(
+    graph: BufferGraph,
+    operands: Sequence[Tensor],
+    out: Tensor | None,
     function: str,
     equation: Equation,
-    operands: Sequence[Tensor],
-    asked: DType | None,
+    dtype: DType | None,
     optimize: Hashable,
-    out: Tensor | None,
+    order: Any,
 ) -> Tensor:
     """`contract`, after the products with packed operands, which follow no given path."""
+
+    def layout(shape: Shape, itemsize: int) -> Strides | None:
+        return (
+            None if order == "C" else numpys_strides(shape, itemsize, operands, _einsum_of, *order)
+        )
+
+    asked = dtype
     if not any(x.header for x in operands):
-        return contract(graph, function, equation, operands, asked, optimize, out)
+        arguments = equation, operands, asked, optimize, out
+        return contract(graph, function, *arguments, None if order == "any" else layout)
     equation.lengths([x.shape for x in operands])
     dtype = asked if asked is not None else None if out is None else out.dtype
     terms = [_on_the_right(*pair) for pair in zip(equation.inputs, operands, strict=True)]
@@ -47,9 +58,12 @@ def contract_any(
 
     labels, tensors = zip(*terms, strict=True)
     if out is None and len(terms) == 1 and sorted(labels[0]) == sorted(equation.output):
-        result = transposed(tensors[0], tuple(map(labels[0].index, equation.output)))
-        return result._replace(scalar=not result.shape)
+        return transposed(tensors[0], tuple(map(labels[0].index, equation.output)))
     return contract(graph, function, Equation(labels, equation.output), tensors, asked, True, out)
+
+
+def _einsum_of(arrays: list[Any], subscripts: str, optimize: bool) -> Any:
+    return np.einsum(subscripts, *arrays, optimize=optimize)
 
 
 def _on_the_right(labels: Labels, x: Tensor) -> _Term:
@@ -82,7 +96,9 @@ def _is_ready(w: _Term, terms: Sequence[_Term], output: Labels) -> bool:
     )
 
 
-def _as_one(graph: Graph, function: str, terms: Sequence[_Term], dtype: DType | None) -> _Term:
+def _as_one(
+    graph: BufferGraph, function: str, terms: Sequence[_Term], dtype: DType | None
+) -> _Term:
     """Their product, element by element, with each label once."""
     inputs, tensors = zip(*terms, strict=True)
     labels = tuple(dict.fromkeys(label for each in inputs for label in each))
@@ -94,7 +110,7 @@ def _as_one(graph: Graph, function: str, terms: Sequence[_Term], dtype: DType | 
     return _Term(labels, contract(graph, function, equation, tensors, dtype, True, None))
 
 
-def _multiplied(graph: Graph, x: _Term, w: _Term, dtype: DType | None) -> _Term:
+def _multiplied(graph: BufferGraph, x: _Term, w: _Term, dtype: DType | None) -> _Term:
     """The axes of `x` that `w` lacks are the rows."""
     batch, k = w.labels[:-2], _k_of(w)
     lengths = dict(zip(x.labels, x.tensor.shape, strict=True))

@@ -3,25 +3,51 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor
-from matmill.compiler.ops import stores
-from matmill.compiler.ops.packed_parts import as_tensor, line_numbers, part_of
+from matmill.compiler import operands
+from matmill.compiler.buffers import BufferGraph, Tensor
+from matmill.compiler.ops import indexing, stores
+from matmill.compiler.ops.packed_parts import as_tensor, line_numbers, part_of, pick
 from matmill.cpu.pack.plan import choose_panels
 from matmill.formats.blocks import Blocks
 from matmill.formats.header import Header, Layout
 from matmill.formats.panels import Panels
-from matmill.formats.parts import Part
+from matmill.formats.parts import OUT_OF_RANGE, Part, matrix_number, parse_index
+from matmill.ir.graph import Number, Unsupported
+from matmill.ir.promotion import INDEX, value_of
 from matmill.layout.axes import round_up
+from matmill.layout.sizes import Dim
 from matmill.targets import selection
 
 _BYTE = np.dtype(np.uint8)
 
 
-def channels_of(graph: Graph, x: Tensor, wanted: range) -> Tensor:
+def get_item(graph: BufferGraph, x: Tensor, entries: tuple[Any, ...]) -> Tensor:
+    picks, stack, channels = parse_index(part_of(x).header, entries)
+    for entry in picks:
+        x = _entry(graph, x, entry)
+    return channels_of(graph, as_tensor(x.node, part_of(x).entries(stack)), channels)
+
+
+def _entry(graph: BufferGraph, stack: Tensor, entry: Any) -> Tensor:
+    length = stack.shape[0]
+    if type(entry) is not Tensor:
+        number = matrix_number(value_of(entry), length)
+        if type(entry) not in (Number, Dim):
+            return as_tensor(stack.node, part_of(stack).entry(number))
+        entry = operands.as_tensor(graph, entry, INDEX)
+    if entry.shape:
+        raise IndexError("a matrix of a packed stack is picked by one integer, not by ndarray")
+    if entry.dtype.kind not in "iu":
+        raise Unsupported
+    index = indexing.as_signed(graph, entry)
+    return pick(graph, stack, indexing.checked(graph, index, indexing.Bounds(length, OUT_OF_RANGE)))
+
+
+def channels_of(graph: BufferGraph, x: Tensor, wanted: range) -> Tensor:
     part = part_of(x)
     if view := part.channels(wanted):
         return as_tensor(x.node, view)
@@ -30,8 +56,8 @@ def channels_of(graph: Graph, x: Tensor, wanted: range) -> Tensor:
     return result
 
 
-def concatenate(graph: Graph, operands: Sequence[Tensor]) -> Tensor:
-    headers = [part_of(x).header for x in operands]
+def concatenate(graph: BufferGraph, *packed: Tensor) -> Tensor:
+    headers = [part_of(x).header for x in packed]
     _check_alike(headers)
     counts = [header.stored_shape[-2] for header in headers]
     header = headers[0].with_lines(sum(counts))
@@ -40,13 +66,13 @@ def concatenate(graph: Graph, operands: Sequence[Tensor]) -> Tensor:
         panels = choose_panels(element, lines, depth, selection.current(), header.format)
         header = header._replace(layout=panels)
     result, first = _new(graph, header), 0
-    for x, count in zip(operands, counts, strict=True):
+    for x, count in zip(packed, counts, strict=True):
         _copy(graph, x, range(count), result, first)
         first += count
     return result
 
 
-def reordered(graph: Graph, x: Tensor, order: Sequence[int]) -> Tensor:
+def reordered(graph: BufferGraph, x: Tensor, order: Sequence[int]) -> Tensor:
     """With each `len(order)` neighbouring channels in that order. They must come out even."""
     header = part_of(x).header
     (lines, _), width = header.stored_shape[-2:], header.layout.width
@@ -98,7 +124,7 @@ def _traits(header: Header) -> dict[str, object]:
     }
 
 
-def _new(graph: Graph, header: Header) -> Tensor:
+def _new(graph: BufferGraph, header: Header) -> Tensor:
     """With zeros in the lines that fill its last panel."""
     memory = graph.add("empty", (), (header.nbytes,), _BYTE, detail=header)
     result, lines = as_tensor(memory.node, Part(header)), header.stored_shape[-2]
@@ -108,7 +134,7 @@ def _new(graph: Graph, header: Header) -> Tensor:
     return result
 
 
-def _copy(graph: Graph, source: Tensor, wanted: range, result: Tensor, first: int) -> None:
+def _copy(graph: BufferGraph, source: Tensor, wanted: range, result: Tensor, first: int) -> None:
     """The `wanted` lines of `source` into those of `result` from the `first` on."""
     numbers = zip(*(line_numbers(graph, x).values() for x in (source, result)), strict=True)
     for old, new in numbers:
@@ -123,7 +149,7 @@ def _copy(graph: Graph, source: Tensor, wanted: range, result: Tensor, first: in
             stores.store(graph, *pair)
 
 
-def _in_layout(graph: Graph, x: Tensor, layout: Layout) -> Tensor:
+def _in_layout(graph: BufferGraph, x: Tensor, layout: Layout) -> Tensor:
     """Only its panels count."""
     header = part_of(x).header
     if header.layout == layout:

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Node, Tensor
+from matmill.compiler.buffers import BufferGraph, Node, Tensor
 from matmill.formats.elements import DTYPES
 from matmill.formats.header import PER_LINE
 from matmill.formats.parts import Part, Spacing
+from matmill.ir.graph import Unsupported
 from matmill.jit.types import f32, i32
 from matmill.layout.axes import dense_strides
 
@@ -40,14 +41,14 @@ def as_tensor(node: Node, part: Part) -> Tensor:
     return Tensor(node, header.shape, (), header.dtype, part.offset, False, header)
 
 
-def pick(graph: Graph, stack: Tensor, checked: Tensor) -> Tensor:
+def pick(graph: BufferGraph, stack: Tensor, checked: Tensor) -> Tensor:
     """`stack[checked]`. Nothing is copied: the steps that read it find it when they start."""
     header = part_of(stack).header
     memory = graph.add("pick", (stack, checked), (), _BYTE, detail=Spacing.of(header))
     return as_tensor(memory.node, Part(header).entry(0))
 
 
-def line_numbers(graph: Graph, x: Tensor) -> dict[str, Tensor]:
+def line_numbers(graph: BufferGraph, x: Tensor) -> dict[str, Tensor]:
     """The "sums" and "scales" that a packed operand keeps for its lines, as (*batch, lines)."""
     header = part_of(x).header
     if not header.has_sums:
@@ -63,10 +64,15 @@ def line_numbers(graph: Graph, x: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _following_lines(graph: Graph, node: Node) -> Node:
+def _following_lines(graph: BufferGraph, node: Node) -> Node:
     """The same picks, for memory that moves as the lines' numbers do."""
     if node.operation != "pick":
         return node
     (stack, checked), stride = node.inputs, node.detail.per_line
     stack = stack._replace(node=_following_lines(graph, stack.node))
     return graph.add("pick", (stack, checked), (), _BYTE, detail=Spacing(stride, stride)).node
+
+
+def require_trait(graph: BufferGraph, x: Tensor, name: str, value: Any) -> None:
+    if getattr(x.header, name) != value:
+        raise Unsupported

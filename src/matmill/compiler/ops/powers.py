@@ -1,53 +1,48 @@
 """`x ** y`"""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported
-from matmill.compiler.operands import kind_of, result_type, sample
+from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.ops import elementwise, indexing, reductions
-from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, has_element
+from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
+from matmill.ir.graph import Number
+from matmill.ir.promotion import typing
 from matmill.jit.types import i32
+from matmill.layout.sizes import Dim
 
 #: Whole powers up to this are products. Each product adds to the error.
 _LARGEST_BY_SQUARING = 8
 _NEGATIVE = "Integers to negative integer powers are not allowed."
 
 
-def power(graph: Graph, like: Callable[..., Any], x: Any, exponent: Any) -> Tensor:
-    """`like` is the operator or the ufunc, whose types may differ."""
+def power(graph: BufferGraph, x: Any, exponent: Any, dtype: DType) -> Tensor:
     if type(exponent) is Tensor:
-        dtype = result_type(like, kind_of(x), kind_of(exponent))
         if dtype.kind == "i" and exponent.dtype.kind == "i" and (type(x) is not Tensor or x.size):
             _refuse_negative(graph, exponent)
-    else:
-        kind_of(exponent)
-        with np.errstate(all="ignore"):
-            dtype = like(sample(kind_of(x)), exponent).dtype
-        if not has_element(dtype):
-            raise Unsupported
-        size = 0 if np.iscomplexobj(exponent) else abs(exponent)
-        if size == 0.5 or size in range(1, _LARGEST_BY_SQUARING + 1):
-            return _by_steps(graph, x, exponent, dtype)
-    types = elementwise.typing("power", dtype, dtype)._replace(numbers=dtype)
+    elif type(x) is Tensor and type(exponent) not in (Dim, Number) and is_by_steps(exponent):
+        return _by_steps(graph, x, exponent, dtype)
+    types = typing("power", dtype, dtype)._replace(numbers=dtype)
     return elementwise.apply(graph, "power", types, (x, exponent))
 
 
-def _by_steps(graph: Graph, x: Tensor, exponent: Any, dtype: DType) -> Tensor:
+def is_by_steps(exponent: Any) -> bool:
+    size = 0 if np.iscomplexobj(exponent) else abs(exponent)
+    return bool(size == 0.5 or size in range(1, _LARGEST_BY_SQUARING + 1))
+
+
+def _by_steps(graph: BufferGraph, x: Tensor, exponent: Any, dtype: DType) -> Tensor:
     """A half is rounded once, at the end."""
     wide = DTYPES[arithmetic(element_of(dtype))]
 
     def step(operation: str, *operands: Any) -> Tensor:
-        return elementwise.apply(
-            graph, operation, elementwise.typing(operation, wide, wide), operands
-        )
+        return elementwise.step(graph, operation, wide, *operands)
 
     if abs(exponent) == 0.5:
         base = x
         if exponent < 0:  # Unlike a root, this power takes -0 for 0 and -inf for inf.
-            is_lowest = elementwise.ufunc(graph, np.equal, x, -np.inf, in_place=True)
+            is_lowest = elementwise.ufunc(graph, np.equal, x, -np.inf)
             base = step("where", is_lowest, np.inf, step("add", x, 0))
         result = step("sqrt", base)
     else:
@@ -59,7 +54,7 @@ def _by_steps(graph: Graph, x: Tensor, exponent: Any, dtype: DType) -> Tensor:
     return result if wide == dtype else elementwise.cast(graph, result, dtype)
 
 
-def _refuse_negative(graph: Graph, exponents: Tensor) -> None:
+def _refuse_negative(graph: BufferGraph, exponents: Tensor) -> None:
     is_negative = elementwise.ufunc(graph, np.less, exponents, 0)
     found = reductions.total(graph, "max", is_negative, range(exponents.ndim), i32)
     indexing.checked(graph, found, indexing.Bounds(1, _NEGATIVE, ValueError))

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Number, Tensor, Unsupported, current
-from matmill.compiler.operands import as_tensor, kind_of, result_type, value_of
+from matmill.compiler.buffers import BufferGraph, Tensor, current
+from matmill.compiler.operands import as_tensor
 from matmill.compiler.ops.complex_numbers import part, part_dtype, unconjugated
 from matmill.compiler.ops.elementwise import cast
 from matmill.compiler.ops.packed_parts import line_numbers
 from matmill.compiler.ops.stores import check_writeable, store
-from matmill.compiler.ops.views import check_plain
+from matmill.compiler.ops.views import broadcasts, check_plain
 from matmill.compiler.orders import following_strides
 from matmill.formats.catalog import has_scales
 from matmill.formats.elements import (
@@ -21,8 +21,11 @@ from matmill.formats.elements import (
     has_element,
 )
 from matmill.formats.header import Header, lines_first
+from matmill.ir.graph import Number, Unsupported
 from matmill.ir.product_types import as_zero_point, check_kind, has_kernels, result_dtype
+from matmill.ir.promotion import kind_of, result_type, value_of
 from matmill.layout.axes import Gather, Shape, Strides, broadcast_shapes
+from matmill.layout.sizes import Dim, same, same_shapes, typical
 
 _MOST_REMEMBERED = 1024
 #: In shorter rows, starting each one costs more than a tile's scattered stores.
@@ -75,13 +78,15 @@ class ProductOptions(NamedTuple):
 
 
 def product(
-    graph: Graph,
+    graph: BufferGraph,
     inputs: tuple[Tensor, ...],
     dtype: DType,
     options: ProductOptions,
     strides: Strides | None = None,
 ) -> Tensor:
     """A checked product."""
+    if (depth := inputs[1].shape[-min(inputs[1].ndim, 2)]) != inputs[0].shape[-1]:
+        inputs = _with_one_depth(inputs, depth)
     shape, working = options.frame.shape, arithmetic(element_of(dtype))
     if _is_wide_outer(inputs, dtype, options):
         terms = graph.add("multiply", inputs, shape, dtype, strides, "", working)
@@ -105,8 +110,18 @@ def product(
     return graph.add("product", inputs, shape, dtype, strides, options, working)
 
 
+def _with_one_depth(inputs: tuple[Tensor, ...], depth: int) -> tuple[Tensor, ...]:
+    """Two formulas are equal by a guard. Plans go by that of `a`, so it gets a constant one."""
+    a, *others = inputs
+    return (
+        (a._replace(shape=(*a.shape[:-1], depth)), *others)
+        if type(depth) is int and not a.header
+        else inputs
+    )
+
+
 def _part_by_part(
-    graph: Graph,
+    graph: BufferGraph,
     inputs: tuple[Tensor, ...],
     dtype: DType,
     options: ProductOptions,
@@ -120,7 +135,7 @@ def _part_by_part(
     bias = inputs[2:]
     shape, real, bare = options.frame.shape, part_dtype(dtype), options._replace(extras=())
     pairs = [
-        (part(graph, name, a), b) if a.dtype.kind == "c" else (a, part(graph, name, b))
+        (part(graph, a, name), b) if a.dtype.kind == "c" else (a, part(graph, b, name))
         for name in ("real", "imag")
     ]
     parts = tuple(product(graph, pair, real, bare) for pair in pairs)
@@ -130,7 +145,7 @@ def _part_by_part(
     return graph.add("add", (result, *bias), shape, dtype, strides, "", element_of(dtype))
 
 
-def _is_symmetric(graph: Graph, inputs: tuple[Tensor, ...], options: ProductOptions) -> bool:
+def _is_symmetric(graph: BufferGraph, inputs: tuple[Tensor, ...], options: ProductOptions) -> bool:
     """Whether it is a large matrix times its own transpose, with or without conjugation."""
     a, b, *extras = inputs
     if extras or a.header or b.header or a.dtype != b.dtype:
@@ -143,7 +158,7 @@ def are_mirrored(
     a: tuple[Shape, Strides], b: tuple[Shape, Strides], options: ProductOptions
 ) -> bool:
     """Whether factors that lie so would make a large symmetric product, if they began together."""
-    is_large = len(a[0]) >= 2 and min(a[0][-2:]) >= _WORTH_MIRRORING
+    is_large = len(a[0]) >= 2 and min(map(typical, a[0][-2:])) >= _WORTH_MIRRORING
     turned = tuple((*x[:-2], *reversed(x[-2:])) for x in b)
     return is_large and a == turned and options.gathers[0] == options.gathers[1]
 
@@ -155,21 +170,19 @@ def _is_wide_outer(inputs: tuple[Tensor, ...], dtype: DType, options: ProductOpt
     if a.shape[-1] != 1 or options != ProductOptions(Frame(shape)) or a.header or b.header:
         return False
     is_plain = a.dtype == b.dtype == dtype and dtype in (np.float32, np.float64)
-    return is_plain and shape[-1] >= _WIDE and b.strides[-1] == dtype.itemsize
+    return is_plain and typical(shape[-1]) >= _WIDE and b.strides[-1] == dtype.itemsize
 
 
 def matmul(
-    graph: Graph,
+    graph: BufferGraph,
     a: Any,
     b: Any,
-    /,
     out: Any = None,
-    *,
-    dtype: Any = None,
     bias: Any = None,
-    activation: str | None = None,
     a_zero_point: Any = None,
     b_zero_point: Any = None,
+    dtype: DType | None = None,
+    activation: str | None = None,
 ) -> Tensor:
     """`matmill.matmul`"""
     if type(a) is not Tensor or type(b) is not Tensor or must_unpack_one(a.header, b.header):
@@ -191,22 +204,21 @@ def matmul(
     options = ProductOptions(frame, activation, tuple(extras))
     result = product(graph, (a, b, *extras.values()), stored_type, options)
     if out is None:
-        return result._replace(scalar=not result.shape)
+        return result
     check_writeable(out)
     store(graph, out, result if stored_type == out.dtype else cast(graph, result, stored_type))
     stored: Tensor = out
     return stored
 
 
-def operator_product(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+def operator_product(graph: BufferGraph, a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`: matmill's if one is packed, and otherwise with NumPy's type and layout."""
     dtype, options, strides = _operator_result(_without_memory(a), _without_memory(b))
-    result = product(graph, (a, b), dtype, options, strides)
-    return result if result.shape else result._replace(scalar=True)
+    return product(graph, (a, b), dtype, options, strides)
 
 
 def _without_memory(x: Tensor) -> tuple[Any, ...]:
-    return None, x.shape, x.strides, x.dtype, 0, False, x.header, False
+    return None, x.shape, x.strides, x.dtype, 0, False, x.header
 
 
 @lru_cache(_MOST_REMEMBERED)
@@ -245,26 +257,28 @@ def checked_product(
 def _broadcast_to(frame: Frame, out: Shape) -> Frame:
     """As in NumPy, the batch may broadcast to fit `out`."""
     core = len(frame.shape) - len(frame.full_shape[:-2])
-    fits = out[len(out) - core :] == frame.shape[len(frame.shape) - core :]
-    if not fits or broadcast_shapes(frame.shape, out) != out:
+    fits = same_shapes(out[len(out) - core :], frame.shape[len(frame.shape) - core :])
+    if not (fits and broadcasts(frame.shape, out)):
         raise ValueError(f"matmul: out has shape {out}, but the result has shape {frame.shape}")
     return frame._replace(shape=out)
 
 
-def _as_bias(graph: Graph, bias: Any) -> Tensor:
+def _as_bias(graph: BufferGraph, bias: Any) -> Tensor:
     if type(bias) is Tensor and not bias.header:
         return bias
     kind_of(bias)
     return as_tensor(graph, bias, np.asarray(value_of(bias)).dtype)
 
 
-def _zero_points(graph: Graph, name: str, points: Any, dtype: DType) -> Tensor:
+def _zero_points(graph: BufferGraph, name: str, points: Any, dtype: DType) -> Tensor:
     """Shaped to broadcast against (..., m, n)."""
     if type(points) is not Tensor:
         kind_of(points)
         checked = as_zero_point(name, value_of(points), dtype)
         if type(points) is Number and type(points.value) is not int and points.value.dtype != dtype:
             raise Unsupported
+        if type(points) is Dim:
+            return as_tensor(graph, points, dtype)
         return (
             graph.number(points.name, dtype) if type(points) is Number else graph.literal(checked)
         )
@@ -301,7 +315,7 @@ def product_frame(function: str, a: Tensor, b: Tensor) -> Frame:
             )
     *a_batch, m, a_depth = lines_first(a.shape, "lhs")
     *b_batch, n, b_depth = lines_first(b.shape, "rhs")
-    if a_depth != b_depth:
+    if not same(a_depth, b_depth):
         raise ValueError(
             f"{function}: a has {a_depth} columns but b has {b_depth} rows "
             f"(shapes {a.shape} and {b.shape})"
@@ -318,7 +332,7 @@ def check_extras(frame: Frame, shapes: dict[str, Shape]) -> None:
     *batch, m, n = frame.full_shape
     for name, shape in shapes.items():
         wanted = {"a_": (*batch, m, 1), "b_": (*batch, 1, n)}.get(name[:2], frame.shape)
-        if broadcast_shapes(shape, wanted) != wanted:
+        if not broadcasts(shape, wanted):
             raise ValueError(
                 f"matmul: {name} has shape {shape}, which does not broadcast to {wanted}"
             )

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor, current
-from matmill.compiler.operands import refuse_complex
+from matmill.compiler.buffers import BufferGraph, Tensor, current
 from matmill.compiler.ops import elementwise, indexing, stores
 from matmill.compiler.orders import following_strides, innermost
 from matmill.expr.folds import BEST_INDEX, BEST_VALUE, Fold, Ranking
 from matmill.formats.elements import DTYPES, arithmetic, element_of
+from matmill.ir.promotion import INDEX, refuse_complex
 from matmill.jit.types import Type, boolean, i32
 from matmill.layout.axes import Shape, ceil_div
 
@@ -21,16 +21,15 @@ _LONGEST_ROW = 1 << 15
 _ROW_SEGMENT, _COLUMN_SEGMENT = 1 << 13, 1 << 8
 #: An innermost axis that is shorter than this is not the first to be folded.
 _SHORT = 32
-_INDEX = np.dtype(np.int64)
+#: Each thread keeps a tree of so many, and a tree that leaves the caches is slower than a sort.
+_MOST_SELECTED = 1 << 24
 
 
-def total(graph: Graph, name: str, x: Tensor, axes: Sequence[int], working: Type) -> Tensor:
+def total(graph: BufferGraph, name: str, x: Tensor, axes: Sequence[int], working: Type) -> Tensor:
     """One of `TOTALS`, of the type `working`. Where there are no values it is zero."""
     dtype, shape = DTYPES[working], folded_shape(x.shape, axes)
     if not x.size:
-        result = graph.add("empty", (), shape, dtype)
-        indexing.set_item(graph, result, ..., 0)
-        return result
+        return indexing.zeros(graph, shape, dtype)
     if not _is_computed(x):
         x = _with_merged_axes(x, axes)
     left = [axis for axis in axes if x.shape[axis] > 1]
@@ -38,39 +37,67 @@ def total(graph: Graph, name: str, x: Tensor, axes: Sequence[int], working: Type
         return elementwise.cast(graph, x, dtype)
     while left:
         inner = innermost(x)
-        is_first = inner in left and x.shape[inner] >= _SHORT
+        is_first = inner in left and (len(left) == 1 or x.shape[inner] >= _SHORT)
         axis = inner if is_first else max(left, key=x.shape.__getitem__)
         x = _fold_once(graph, name, x, axis, working)
         left = [axis for axis in left if x.shape[axis] > 1]
     return x
 
 
-def best(graph: Graph, x: Tensor, axis: int, count: int, ranking: Ranking) -> tuple[Tensor, Tensor]:
+def best(
+    graph: BufferGraph, x: Tensor, axis: int, count: int, ranking: Ranking
+) -> tuple[Tensor, Tensor]:
     """The `count` best values along an axis that has so many, and their indices."""
     refuse_complex(x)
     shape, dtype = _with_length(x.shape, axis, count), x.dtype.newbyteorder("=")
     if 0 in shape:
-        return graph.add("empty", (), shape, dtype), graph.add("empty", (), shape, _INDEX)
+        return graph.add("empty", (), shape, dtype), graph.add("empty", (), shape, INDEX)
     element = element_of(dtype)
     working = i32 if element == boolean or i32.holds(element) else arithmetic(element)
     fold = Fold("best", axis, count, ranking)
-    indices = graph.add(BEST_INDEX, (x,), shape, _INDEX, None, fold, working)
+    indices = graph.add(BEST_INDEX, (x,), shape, INDEX, None, fold, working)
     return graph.add(BEST_VALUE, (indices,), shape, dtype, None, fold, working), indices
 
 
-def flat_best_index(graph: Graph, x: Tensor, ranking: Ranking) -> Tensor:
+def flat_best_index(graph: BufferGraph, x: Tensor, ranking: Ranking) -> Tensor:
     """The index of the best value in `x.ravel()`, with the shape (1,)."""
     long = [axis for axis, length in enumerate(x.shape) if length > 1]
+    if not x.size:
+        raise ValueError("attempt to get the best index of an empty sequence")
     if len(long) > 1 and _is_computed(x):  # Row by row, so that x need not be stored.
         values, columns = (
             stores.reshape(graph, each, [-1]) for each in best(graph, x, long[-1], 1, ranking)
         )
         _, row = best(graph, values, 0, 1, ranking)
         start = elementwise.ufunc(graph, np.multiply, row, x.shape[long[-1]])
-        return elementwise.ufunc(graph, np.add, start, indexing.take(graph, columns, 0, row, 0))
+        return elementwise.ufunc(graph, np.add, start, indexing.take(graph, columns, row, 0))
     if len(long) != 1:
-        x, long = stores.reshape(graph, x._replace(scalar=False), [-1]), [0]
+        x, long = stores.reshape(graph, x, [-1]), [0]
     return stores.reshape(graph, best(graph, x, long[0], 1, ranking)[1], [1])
+
+
+def top_k(
+    graph: BufferGraph, x: Tensor, axis: int, k: int, ranking: Ranking
+) -> tuple[Tensor, Tensor]:
+    if not 0 <= k <= x.shape[axis]:
+        name = "the last axis" if axis == x.ndim - 1 else f"axis {axis}"
+        raise ValueError(f"topk: k is {k}, but {name} has {x.shape[axis]} values")
+    if k > _MOST_SELECTED:
+        raise ValueError(f"topk: k is {k}, but must be at most {_MOST_SELECTED}. Sort instead")
+    return best(graph, x, axis, k, ranking)
+
+
+def cumsum(graph: BufferGraph, x: Tensor, axis: int) -> Tensor:
+    """Each round adds the sums from twice as far back."""
+    dtype, reach = x.dtype, 1
+    working = DTYPES[arithmetic(element_of(dtype))]
+    x = x if dtype == working else elementwise.cast(graph, x, working)
+    while reach < x.shape[axis]:
+        widths = [(reach * (i == axis), 0) for i in range(x.ndim)]
+        earlier = stores.narrowed(x, axis, 0, x.shape[axis] - reach)
+        x = elementwise.step(graph, "add", working, x, stores.pad(graph, earlier, widths, 0))
+        reach *= 2
+    return x if dtype == working else elementwise.cast(graph, x, dtype)
 
 
 def folded_shape(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -81,7 +108,7 @@ def count_along(shape: Shape, axes: Sequence[int]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-def _fold_once(graph: Graph, name: str, x: Tensor, axis: int, working: Type) -> Tensor:
+def _fold_once(graph: BufferGraph, name: str, x: Tensor, axis: int, working: Type) -> Tensor:
     length, dtype = x.shape[axis], DTYPES[working]
     if innermost(x) != axis:
         fold = Fold("columns", axis, _COLUMN_SEGMENT)

@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported, current
-from matmill.compiler.operands import as_tensor, kind_of, result_type
-from matmill.compiler.ops.views import broadcast, check_plain, reshaping
+from matmill.compiler.buffers import BufferGraph, Tensor, current, squeezed
+from matmill.compiler.operands import as_tensor
+from matmill.compiler.ops import elementwise
+from matmill.compiler.ops.views import broadcast, broadcasts, check_plain, reshaping
 from matmill.compiler.orders import following_strides, strides_in_order_a, strides_like
 from matmill.formats.elements import DType, element_of, has_element
-from matmill.layout.axes import Shape, Strides, broadcast_shapes, dense_strides
+from matmill.ir.graph import Unsupported
+from matmill.ir.promotion import kind_of, result_type
+from matmill.layout.axes import Shape, Strides, dense_strides
 from matmill.layout.overlap import strides_overlap
+from matmill.layout.sizes import same_shapes
 
 
 def check_writeable(destination: Tensor) -> None:
@@ -24,7 +28,7 @@ def check_writeable(destination: Tensor) -> None:
         raise Unsupported
 
 
-def assigned(graph: Graph, value: Any, shape: Shape, dtype: DType) -> Tensor:
+def assigned(graph: BufferGraph, value: Any, shape: Shape, dtype: DType) -> Tensor:
     """What `array[...] = value` reads, for an array of this shape and type."""
     kind = kind_of(value)
     if not has_element(dtype):
@@ -36,17 +40,14 @@ def assigned(graph: Graph, value: Any, shape: Shape, dtype: DType) -> Tensor:
         value = as_tensor(graph, value, dtype)
     source: Tensor = value
     extra = max(source.ndim - len(shape), 0)
-    if (
-        math.prod(source.shape[:extra]) != 1
-        or broadcast_shapes(source.shape[extra:], shape) != shape
-    ):
+    if math.prod(source.shape[:extra]) != 1 or not broadcasts(source.shape[extra:], shape):
         raise ValueError(
             f"could not broadcast input array from shape {source.shape} into shape {shape}"
         )
     return broadcast(source.view(source.shape[extra:], source.strides[extra:]), shape)
 
 
-def store(graph: Graph, destination: Tensor, source: Tensor) -> None:
+def store(graph: BufferGraph, destination: Tensor, source: Tensor) -> None:
     """Between tensors of one shape, converting as `astype` does, as if all were read first."""
     original, destination, source = destination.node, current(destination), current(source)
     if not destination.size or source[:5] == destination[:5]:
@@ -81,15 +82,15 @@ def axes_of_node(x: Tensor) -> list[int | None] | None:
     """If `x` is its node transposed, give or take axes of length 1: which of its axes each is."""
     own = {axis: number for number, axis in enumerate(zip(x.shape, x.strides, strict=True))}
     axes = list(zip(x.node.shape, x.node.strides, strict=True))
-    if x.offset or sorted(a for a in axes if a[0] != 1) != sorted(a for a in own if a[0] != 1):
+    if {a for a in axes if a[0] != 1} != {a for a in own if a[0] != 1}:
         return None
-    if x.size != math.prod(x.node.shape):
+    if x.size != math.prod(x.node.shape) or x.offset:
         return None
     return [None if axis[0] == 1 else own[axis] for axis in axes]
 
 
 def copy(
-    graph: Graph, x: Tensor, strides: Strides | None = None, dtype: DType | None = None
+    graph: BufferGraph, x: Tensor, strides: Strides | None = None, dtype: DType | None = None
 ) -> Tensor:
     """A new array, in C order unless `strides` say otherwise."""
     dtype = x.dtype if dtype is None else dtype
@@ -101,19 +102,23 @@ def copy(
     return result
 
 
-def ordered_copy(graph: Graph, x: Tensor, order: Any, dtype: DType | None = None) -> Tensor:
+def ordered_copy(graph: BufferGraph, x: Tensor, dtype: DType, order: str) -> Tensor:
     """In one of NumPy's orders "C", "F" and "K"."""
-    dtype = x.dtype if dtype is None else dtype
-    kind_of(x)
-    if not has_element(dtype) or order not in ("C", "F", "K"):
-        raise Unsupported
     if order == "C":
         return copy(graph, x, None, dtype)
     model = x.strides if order == "K" else tuple(range(x.ndim))
     return copy(graph, x, strides_like(x.shape, model, dtype.itemsize), dtype)
 
 
-def reshape(graph: Graph, x: Tensor, lengths: Sequence[int]) -> Tensor:
+def astype(graph: BufferGraph, x: Tensor, dtype: DType) -> Tensor:
+    """It lays out a broadcast array otherwise than a ufunc would."""
+    result = elementwise.cast(graph, x, dtype)
+    if any(n > 1 and not stride for n, stride in zip(x.shape, x.strides, strict=True)):
+        return copy(graph, result, strides_like(x.shape, x.strides, dtype.itemsize))
+    return result
+
+
+def reshape(graph: BufferGraph, x: Tensor, lengths: Sequence[int]) -> Tensor:
     shape, strides = reshaping(check_plain(x).shape, x.strides, *lengths)
     if strides is not None:
         result = x.view(shape, strides)
@@ -124,16 +129,36 @@ def reshape(graph: Graph, x: Tensor, lengths: Sequence[int]) -> Tensor:
     return result
 
 
-def ravel(graph: Graph, x: Tensor) -> Tensor:
+def ravel(graph: BufferGraph, x: Tensor) -> Tensor:
     """Unlike `reshape`, it copies whatever has gaps."""
-    if check_plain(x).strides == dense_strides(x.shape, x.dtype.itemsize) or not x.size:
-        return reshape(graph, x, [x.size])
-    return reshape(graph, ordered_copy(graph, x, "C"), [x.size])
+    is_dense = not x.size or same_shapes(x.strides, dense_strides(x.shape, x.dtype.itemsize))
+    return reshape(graph, x if is_dense else copy(graph, x), [x.size])
 
 
-def concatenate(graph: Graph, arrays: Sequence[Any], axis: int) -> Tensor:
-    if not arrays:
-        raise Unsupported
+def empty_like(graph: BufferGraph, x: Tensor, dtype: DType, order: str) -> Tensor:
+    like = strides_like(x.shape, x.strides, dtype.itemsize)
+    strides = strides_in_order_a(x, x.shape) if order == "A" else like
+    return graph.add("empty", (), x.shape, dtype, strides)
+
+
+def materialize(
+    graph: BufferGraph, x: Tensor, strides: Strides | None, others: Sequence[Tensor]
+) -> Tensor:
+    memory = graph.memory_of(x.node)
+    is_shared = memory is None or any(graph.memory_of(y.node) is memory for y in others)
+    if strides is None or not x.size:
+        return copy(graph, x) if is_shared or strides is not None else x
+    wanted = squeezed(x.shape, tuple(stride * x.dtype.itemsize for stride in strides))
+    own = strides_like(x.shape, wanted, x.dtype.itemsize)
+    if not same_shapes(wanted, own):
+        raise Unsupported  # A node's memory has no gaps.
+    is_ready = (
+        not (is_shared or x.node.is_given) and x.is_whole and x.writeable and x.strides == own
+    )
+    return x if is_ready else copy(graph, x, own)
+
+
+def concatenate(graph: BufferGraph, *arrays: Tensor, axis: int) -> Tensor:
     dtype = result_type(_joined, *dict.fromkeys(kind_of(check_plain(x)) for x in arrays))
     first = arrays[0].shape
     if not first:
@@ -141,7 +166,9 @@ def concatenate(graph: Graph, arrays: Sequence[Any], axis: int) -> Tensor:
     axis = normalize_axis_index(axis, len(first))
     before, after = first[:axis], first[axis + 1 :]
     for x in arrays:
-        if x.ndim != len(first) or (x.shape[:axis], x.shape[axis + 1 :]) != (before, after):
+        if x.ndim != len(first) or not same_shapes(
+            x.shape[:axis] + x.shape[axis + 1 :], before + after
+        ):
             raise ValueError(f"concatenate: shapes {first} and {x.shape} differ off axis {axis}")
     shape = (*before, sum(x.shape[axis] for x in arrays), *after)
     strides = following_strides(shape, dtype.itemsize, arrays, np.concatenate, axis)
@@ -157,18 +184,7 @@ def _joined(*arrays: Any) -> Any:
     return np.concatenate(arrays)
 
 
-def stack(graph: Graph, arrays: Sequence[Any], axis: int) -> Tensor:
-    if len({check_plain(x).shape for x in arrays}) > 1:
-        raise ValueError("all input arrays must have the same shape")
-    axis = normalize_axis_index(axis, arrays[0].ndim + 1) if arrays else axis
-    layers = [
-        x.view((*x.shape[:axis], 1, *x.shape[axis:]), (*x.strides[:axis], 0, *x.strides[axis:]))
-        for x in arrays
-    ]
-    return concatenate(graph, layers, axis)
-
-
-def pad(graph: Graph, x: Tensor, widths: Sequence[Sequence[int]], value: Any) -> Tensor:
+def pad(graph: BufferGraph, x: Tensor, widths: Sequence[Sequence[int]], value: Any) -> Tensor:
     """With (before, after) for each axis."""
     kind_of(check_plain(x))
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, widths, strict=True))

@@ -1,67 +1,89 @@
-"""Views, which are only other strides. Where it can, NumPy itself works them out."""
+"""Views, which are only other strides."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from matmill.compiler.buffers import Tensor, Unsupported, squeezed
-from matmill.layout.axes import Shape, Strides, broadcast_strides, reshaped_strides
-from matmill.layout.overlap import phantom, phantom_offset
+from matmill.compiler.buffers import BufferGraph, Tensor
+from matmill.ir.graph import Unsupported
+from matmill.ir.subscripts import Equation
+from matmill.layout.axes import (
+    Shape,
+    Strides,
+    broadcast_shapes,
+    broadcast_strides,
+    ceil_div,
+    reshaped_strides,
+)
+from matmill.layout.sizes import same, same_shapes
 
 _MOST_REMEMBERED = 1024
+#: As in NumPy.
+_MOST_AXES = 64
 
 
 def check_plain(x: Any) -> Tensor:
     """`x`, if it stands for an ndarray."""
-    if type(x) is not Tensor or x.header or x.scalar:
+    if type(x) is not Tensor or x.header:
         raise Unsupported
     return x
 
 
-def viewed(function: Callable[..., Any], x: Any, /, *arguments: Any, **options: Any) -> Any:
-    """A NumPy function that gives a view of `x`, or a list of them, and reads no element."""
-    shape, strides = check_plain(x)[1:3]
-    if options or not set(map(type, arguments)) <= {int}:
-        return _as_tensors(x, _layouts(function(phantom(shape, strides), *arguments, **options)))
-    return _as_tensors(x, _remembered_layouts(function, shape, strides, *arguments))
-
-
-class _Layout(NamedTuple):
-    shape: Shape
-    strides: Strides
-    offset: int
-    writeable: bool
-
-
-def _layouts(view: Any) -> Any:
-    if type(view) is not np.ndarray:
-        return type(view)(map(_layouts, view))
-    return _Layout(
-        view.shape, squeezed(view.shape, view.strides), phantom_offset(view), view.flags.writeable
-    )
-
-
-@lru_cache(_MOST_REMEMBERED)
-def _remembered_layouts(
-    function: Callable[..., Any], shape: Shape, strides: Strides, *numbers: int
-) -> Any:
-    return _layouts(function(phantom(shape, strides), *numbers))
-
-
-def _as_tensors(x: Tensor, layouts: Any) -> Any:
-    if type(layouts) is not _Layout:
-        return type(layouts)([_as_tensors(x, item) for item in layouts])
-    shape, strides, offset, writeable = layouts
-    return Tensor(x.node, shape, strides, x.dtype, x.offset + offset, x.writeable and writeable)
-
-
 def indexed(x: Tensor, index: tuple[Any, ...]) -> Tensor:
     """`x[index]` for integers, slices, None and an ellipsis, as an array even if it has no axes."""
-    view = phantom(x.shape, x.strides)[index if has_ellipsis(index) else (*index, ...)]
-    result: Tensor = _as_tensors(x, _layouts(view))
-    return result
+    named = sum(entry is not None and entry is not ... for entry in index)
+    if named > x.ndim:
+        raise IndexError(
+            f"too many indices for array: array is {x.ndim}-dimensional, but {named} were indexed"
+        )
+    if sum(entry is ... for entry in index) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    axes: list[tuple[int, int]] = []
+    axis = offset = 0
+    for entry in index if has_ellipsis(index) else (*index, ...):
+        if entry is None:
+            axes.append((1, 0))
+        elif entry is ...:
+            end = axis + x.ndim - named
+            axes += zip(x.shape[axis:end], x.strides[axis:end], strict=True)
+            axis = end
+        else:
+            length, stride = x.shape[axis], x.strides[axis]
+            if type(entry) is slice:
+                first, count, step = _sliced(entry, length)
+                axes.append((count, stride * step))
+            else:
+                first = _counted_from_start(entry, axis, length)
+            axis, offset = axis + 1, offset + first * stride
+    if len(axes) > _MOST_AXES:
+        raise IndexError(f"number of dimensions must be within [0, {_MOST_AXES}]")
+    shape, strides = zip(*axes, strict=True) if axes else ((), ())
+    return x.view(shape, strides, 0 if 0 in shape else offset)
+
+
+def _sliced(entry: slice, length: int) -> tuple[int, int, int]:
+    """The first index, how many there are, and the step. `slice.indices` takes no `Dim`."""
+    step = 1 if entry.step is None else int(entry.step)
+    if not step:
+        raise ValueError("slice step cannot be zero")
+    lowest, highest = (0, length) if step > 0 else (-1, length - 1)
+
+    def bound(given: int | None, default: int) -> int:
+        if given is None:
+            return default
+        return max(given + length, lowest) if given < 0 else min(given, highest)
+
+    start, stop = (lowest, highest) if step > 0 else (highest, lowest)
+    start, stop = bound(entry.start, start), bound(entry.stop, stop)
+    count = max(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
+    return start, count, step if count > 1 else 1
+
+
+def _counted_from_start(index: int, axis: int, length: int) -> int:
+    if not -length <= index < length:
+        raise IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")
+    return index + length if index < 0 else index
 
 
 def has_ellipsis(index: tuple[Any, ...]) -> bool:
@@ -74,22 +96,67 @@ def transposed(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return Tensor(x.node, shape, strides, x.dtype, x.offset, x.writeable)
 
 
-def broadcast(x: Tensor, shape: Shape) -> Tensor:
-    """To a checked shape."""
-    if x.shape == shape:
-        return x
-    strides = broadcast_strides(x.shape, x.strides, len(shape))
-    return Tensor(x.node, shape, strides, x.dtype, x.offset, False)
-
-
-@lru_cache(_MOST_REMEMBERED, typed=True)
-def reshaping(shape: Shape, strides: Strides, *lengths: int) -> tuple[Shape, Strides | None]:
-    """The shape that `lengths` ask for, and its strides if it can be a view."""
-    new = phantom(shape, (0,) * len(shape)).reshape(lengths).shape
-    return new, reshaped_strides(shape, strides, new)
-
-
 def transposed_packed(x: Tensor) -> Tensor:
     assert x.header
     header = x.header.transposed()
     return x._replace(shape=header.shape, header=header)
+
+
+def transpose(graph: BufferGraph, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return transposed_packed(x) if x.header else transposed(x, axes)
+
+
+def broadcast(x: Tensor, shape: Shape) -> Tensor:
+    """To a checked shape."""
+    if same_shapes(x.shape, shape):
+        return x if x.shape == shape else x._replace(shape=shape)
+    strides = broadcast_strides(x.shape, x.strides, len(shape))
+    return Tensor(x.node, shape, strides, x.dtype, x.offset, False)
+
+
+def broadcasts(shape: Shape, to: Shape) -> bool:
+    both = broadcast_shapes(to, shape)
+    return both is not None and same_shapes(both, to)
+
+
+def broadcast_to(graph: BufferGraph, x: Tensor, shape: Shape) -> Tensor:
+    if any(length < 0 for length in shape) or not broadcasts(x.shape, shape):
+        raise ValueError(f"an array of shape {x.shape} cannot be broadcast to {shape}")
+    return broadcast(x, shape)._replace(writeable=False)
+
+
+def windows(graph: BufferGraph, x: Tensor, size: int, axis: int, step: int) -> Tensor:
+    if not 0 <= size <= x.shape[axis]:
+        raise ValueError(f"a window of {size} does not fit an axis of {x.shape[axis]}")
+    shape, strides = list(x.shape), list(x.strides)
+    shape[axis], strides[axis] = (shape[axis] - size) // step + 1, strides[axis] * step
+    return x.view((*shape, size), (*strides, x.strides[axis]))._replace(writeable=size <= step)
+
+
+def diagonal(graph: BufferGraph, x: Tensor, equation: Equation) -> Tensor:
+    (labels,), lengths = equation.inputs, equation.lengths([x.shape])
+    strides = [
+        sum(stride for own, stride in zip(labels, x.strides, strict=True) if own == label)
+        for label in equation.output
+    ]
+    return x.view(tuple(lengths[label] for label in equation.output), tuple(strides))
+
+
+@lru_cache(_MOST_REMEMBERED)
+def reshaping(shape: Shape, strides: Strides, *lengths: int) -> tuple[Shape, Strides | None]:
+    """The shape that `lengths` ask for, and its strides if it can be a view."""
+    new = _with_unknown_filled(lengths, math.prod(shape))
+    return new, reshaped_strides(shape, strides, new)
+
+
+def _with_unknown_filled(lengths: Sequence[int], size: int) -> Shape:
+    known = [length for length in lengths if length >= 0]
+    if len(lengths) - len(known) > 1:
+        raise ValueError("can only specify one unknown dimension")
+    if len(lengths) > _MOST_AXES:
+        raise ValueError(f"maximum supported dimension for an ndarray is currently {_MOST_AXES}")
+    rest = math.prod(known)
+    fits = same(rest, size) if len(known) == len(lengths) else rest and not size % rest
+    if not fits:
+        raise ValueError(f"cannot reshape array of size {size} into shape {tuple(lengths)}")
+    return tuple([length if length >= 0 else size // rest for length in lengths])

@@ -13,6 +13,7 @@ from matmill.cpu.runtime.grid import EncodedJob, Grid, address_or_null
 from matmill.cpu.runtime.job import JOB_SLOT, Address, Integer
 from matmill.jit.compiler import Kernel, address_of
 from matmill.layout.axes import CACHE_LINE, Strides, ceil_div, compact_strides, padded_pitch
+from matmill.layout.sizes import largest
 
 #: For each area of scratch, how many rows or panels it has, and their pitch.
 _Sizes = dict[str, tuple[int, int]]
@@ -71,11 +72,12 @@ def _for_tiles(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:
     sizes = {
         "scaled_q": (plan.block_rows, padded_pitch(problem.depth * size)),
         "panel": (max(problem.depth, KEY_BLOCK), width * size),
-        "scores": (plan.block_rows, padded_pitch(min(problem.keys, KEY_BLOCK) * size)),
+        "scores": (plan.block_rows, padded_pitch(min(largest(problem.keys), KEY_BLOCK) * size)),
         "parts": (2 * plan.block_rows, plan.part_bytes),
     }
     k, v, step = problem.k.strides[-2:], problem.v.strides[-2:], width * size
-    of_v, of_k = width * v[0] // max(problem.depth, 1), width * k[0] // problem.value_depth
+    of_v = width * largest(v[0]) // max(problem.depth, 1)
+    of_k = width * largest(k[0]) // problem.value_depth
     scoring = _product(plan.stage_k, k, plan.score_dots, of_v, step_stride=step)
     return sizes, scoring, _product(plan.stage_v, v[::-1], plan.value_dots, of_k, step_stride=step)
 
@@ -83,7 +85,7 @@ def _for_tiles(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:
 def _read_in_order(plan: AttentionPlan) -> int:
     depth, v, widest = plan.problem.value_depth, plan.problem.v, plan.value_dots[-1]
     is_cut_up = depth > 2 * widest.vectors * widest.lanes and v.strides[-1] == v.element.size
-    return depth * v.element.size if is_cut_up and plan.problem.keys > KEY_BLOCK else 0
+    return depth * v.element.size if is_cut_up and largest(plan.problem.keys) > KEY_BLOCK else 0
 
 
 def _for_panels(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:

@@ -1,7 +1,7 @@
 """The plan for attention: its tiles, its blocks of rows, and whether threads share the keys."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matmill.cpu.attention.panel_driver import PanelAttender
 from matmill.cpu.attention.records import KEY_BLOCK, MOST_ROWS, PART_VALUES, WIDTHS
@@ -16,6 +16,7 @@ from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.types import f32
 from matmill.layout.axes import CACHE_LINE, Shape, ceil_div, even_share, padded_pitch, round_up
+from matmill.layout.sizes import largest
 from matmill.targets.target import MULTIPLY_ADD, Target
 
 #: Up to so many rows, threads may share the keys instead.
@@ -55,6 +56,15 @@ class AttentionProblem(NamedTuple):
     def rows(self) -> int:
         return self.heads * self.queries
 
+    def at_largest(self) -> "AttentionProblem":
+        """A plan for these sizes serves any smaller ones. The kernels are for one d."""
+        heads, queries, keys = map(largest, (self.heads, self.queries, self.keys))
+        lengths = tuple(map(largest, self.outer)), heads, queries, keys
+        views: list[Any] = [view and view.at_largest() for view in self[7:]]
+        return AttentionProblem(
+            *lengths, int(self.depth), int(self.value_depth), self.causal, *views
+        )
+
 
 class AttentionPlan(NamedTuple):
     problem: AttentionProblem
@@ -92,6 +102,12 @@ class AttentionPlan(NamedTuple):
 
 def plan_attention(problem: AttentionProblem, target: Target, limit: int) -> list[AttentionPlan]:
     """One job, or else the shares and then their join."""
+    planned = problem.at_largest()
+    real = problem._replace(depth=planned.depth, value_depth=planned.value_depth)
+    return [plan._replace(problem=real) for plan in _plans(planned, target, limit)]
+
+
+def _plans(problem: AttentionProblem, target: Target, limit: int) -> list[AttentionPlan]:
     working, rows, groups = problem.scale.element, problem.rows, math.prod(problem.outer)
     lanes, both_depths = target.lanes(working), problem.depth + problem.value_depth
     seen = problem.keys - problem.causal * min(problem.queries, problem.keys) / 2

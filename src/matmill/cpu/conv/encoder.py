@@ -29,6 +29,7 @@ from matmill.cpu.runtime.job import JOB_SLOT, SCRATCH_BYTES, Job
 from matmill.formats.elements import Array
 from matmill.formats.winograd import POINTS, points_for
 from matmill.jit.compiler import address_of
+from matmill.jit.records import pack_words
 from matmill.layout.axes import CACHE_LINE, compact_strides, round_up
 
 #: In bytes along a long row. Several channels are read side by side, so a few lines are enough.
@@ -155,8 +156,10 @@ class _Encoder:
             offsets = np.sum([axis.offsets(extent, own) for axis, extent, own in axes], axis=0)
         if isinstance(self.plan, Planes):
             plane = window.nbytes if window else self.problem.x.strides[-1]
-            return np.add.outer(offsets, np.arange(self.method.channels) * plane).tobytes()
-        return np.column_stack([offsets, *distances[1:]]).tobytes()
+            table = np.add.outer(offsets, np.arange(self.method.channels) * plane)
+        else:
+            table = np.column_stack([offsets, *distances[1:]])
+        return pack_words(table.ravel().tolist())
 
     def _finishing(self) -> bytes:
         plan, arrays, pitch = self.plan, self.problem.arrays, self.pitches["sums"]
@@ -218,4 +221,4 @@ class _Encoder:
 
 
 def _words(*numbers: int) -> bytes:
-    return np.array(numbers, np.int64).tobytes()
+    return pack_words(numbers)

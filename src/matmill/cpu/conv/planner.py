@@ -16,6 +16,7 @@ from matmill.cpu.conv.records import AXES
 from matmill.cpu.runtime.job import SCRATCH_BYTES
 from matmill.cpu.runtime.tasks import threads_for
 from matmill.layout.axes import Shape, ceil_div, even_share, round_up
+from matmill.layout.sizes import Dim
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
@@ -33,7 +34,8 @@ def plan_convolution(
     problem: Convolution, target: Target, caches: Caches, thread_limit: int
 ) -> ConvolutionPlan:
     """The form and its tile are the best for one thread, so that the threads change no bit."""
-    problem = problem.simplified()
+    real = problem.simplified()
+    problem = real.at_largest()
     ways = [
         _Way(form, tile, problem, target, caches)
         for form in FORMS
@@ -45,7 +47,19 @@ def plan_convolution(
     cycles = min(map(_alone, plans))
     threads = threads_for(cycles, thread_limit)
     plan = min(plans, key=lambda plan: plan.duration(threads))
-    return replace(plan, cycles=cycles, threads=threads)
+    plan = replace(plan, cycles=cycles, threads=threads)
+    return plan if problem == real else _fitted(plan, real)
+
+
+def _fitted(plan: ConvolutionPlan, problem: Convolution) -> ConvolutionPlan:
+    """With as many boxes as at the largest sizes, and as even."""
+    units = (*[1] * (AXES - 2), *plan.tile)
+    axes = zip(problem.finish.shape, plan.blocks, plan.grid, units, strict=False)
+    blocks = tuple(
+        round_up(ceil_div(length, boxes), unit) if type(length) is Dim else block
+        for length, block, boxes, unit in axes
+    )
+    return replace(plan, problem=problem, blocks=blocks)
 
 
 class _Way:

@@ -10,6 +10,7 @@ from matmill.formats.panels import Panels
 from matmill.jit.types import Type, f32
 from matmill.layout.axes import Axis, ceil_div, even_share
 from matmill.layout.extent import Extent
+from matmill.layout.sizes import largest
 from matmill.lazy import lazy
 from matmill.targets.target import Dot
 
@@ -132,6 +133,12 @@ class Convolution:
         """Those at whose end every array of the finish goes on as the axis before steps."""
         shape, strides = self.finish.shape, [view.strides for view in self.arrays]
         return {i for i in range(1, AXES) if all(x[i - 1] == shape[i] * x[i] for x in strides)}
+
+    def at_largest(self) -> "Convolution":
+        extents = tuple(x._replace(length=largest(x.length)) for x in self.extents)
+        return replace(
+            self, extents=extents, x=self.x.at_largest(), finish=self.finish.at_largest()
+        )
 
     def simplified(self) -> "Convolution":
         """With `AXES` extents, of which those that do not slide are merged where they can be."""

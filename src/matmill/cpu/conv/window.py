@@ -13,6 +13,7 @@ from matmill.cpu.conv.problem import Convolution
 from matmill.formats.elements import Array
 from matmill.layout.axes import CACHE_LINE, Shape, padded_pitch
 from matmill.layout.extent import Extent
+from matmill.layout.sizes import largest
 
 #: Only every pixel or every second is read in vectors. To gather others costs more than too many.
 _WORTH_READING = {3: 1, 4: 2, 6: 2}
@@ -56,7 +57,9 @@ def window_of_pixels(problem: Convolution, blocks: Shape, pitch: int) -> Window:
         ways = [(1, common), (extent.taps, extent.stride)]
         if is_transposed and len(axes) == len(blocks) - 1:
             ways = [(n, _WORTH_READING.get(spacing, spacing)) for n, spacing in ways]
-        axes.append(min((_axis(extent, block, *way) for way in ways), key=lambda x: x.size))
+        axes.append(
+            min((_axis(extent, block, *way) for way in ways), key=lambda x: largest(x.size))
+        )
 
     (*_, rows, columns), width = axes, problem.extents[-1]
     is_whole = blocks[-1] >= width.outputs and 0 <= width.before <= width.length <= 2 * columns.size
@@ -75,8 +78,8 @@ def window_of_a_plane(problem: Convolution, blocks: Shape) -> Window:
         period = min(extent.stride // math.gcd(extent.stride, extent.dilation), extent.taps)
         shared, apart = (_axis(extent, block, n, extent.stride) for n in (period, extent.taps))
         # Between two rows, the positions that no output has are multiplied too.
-        waste = extent.taps * problem.method.outputs * (math.prod(blocks[:number]) > 1)
-        costs = [x.size * _STAGING + x.positions * waste for x in (shared, apart)]
+        waste = extent.taps * problem.method.outputs * (largest(math.prod(blocks[:number])) > 1)
+        costs = [largest(x.size * _STAGING + x.positions * waste) for x in (shared, apart)]
         axes.append(shared if costs[0] <= costs[1] else apart)
     return _laid_out(axes, problem.method.sums.size, [axis.positions for axis in axes], 0)
 

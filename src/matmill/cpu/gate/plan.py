@@ -12,6 +12,7 @@ from matmill.cpu.gemm.problem import Factor, Problem, View
 from matmill.cpu.runtime.tasks import threads_for
 from matmill.formats.strided import Strided
 from matmill.layout.axes import Axis, ceil_div, merge_axes
+from matmill.layout.sizes import Dim, largest, smallest
 from matmill.targets.complex_dots import complex_dot
 from matmill.targets.host import Caches
 from matmill.targets.target import MULTIPLY_ADD, Target
@@ -47,7 +48,8 @@ class Mixing(NamedTuple):
 def is_better(mixing: Mixing, plan: Plan) -> bool:
     """Than an ordinary plan, whose estimate is too low for tiny products and narrow rows."""
     elements = len(mixing.driver.gathers) * len(mixing.driver.scatters)
-    problem, (out,) = plan.problem, plan.problem.outputs
+    problem = plan.at_largest.problem
+    (out,) = problem.outputs
     run = problem.rows if abs(out.strides[-2]) < abs(out.strides[-1]) else problem.columns
     is_narrow = 1 < run < plan.target.lanes(out.element)
     if elements <= _TINY and (problem.matrices > 1 or is_narrow):
@@ -62,7 +64,13 @@ def plan_mixing(
     ((lhs, rhs, depth, sums, _),), (out, *other_outputs) = problem.products, problem.outputs
     if other_outputs or len(problem.expression.terms) > 1:
         return None
-    if not 2 <= depth <= LONGEST or lhs.layout or rhs.layout or not sums.part.is_float:
+    if (
+        type(depth) is Dim
+        or not 2 <= depth <= LONGEST
+        or lhs.layout
+        or rhs.layout
+        or not sums.part.is_float
+    ):
         return None
     for large, matrix in ((rhs, lhs), (lhs, rhs)):
         if all(view.element == sums and not view.swapped for view in (large.view, out)):
@@ -86,7 +94,9 @@ def _plan(
     made = [axis for axis in axes if not axis.strides[SOURCE]]
     stacked = [axis for axis in axes if axis.strides[SOURCE] and axis.strides[MATRIX]]
     others = [axis for axis in axes if axis.strides[SOURCE] and not axis.strides[MATRIX]]
-    if not 2 <= _items(made) <= LONGEST or _items(others) * depth < FEWEST_ELEMENTS:
+    if type(_items(made)) is Dim or not 2 <= _items(made) <= LONGEST:
+        return None
+    if largest(_items(others)) * depth < FEWEST_ELEMENTS:
         return None
     free = merge_axes(sorted(others, key=lambda axis: -abs(axis.strides[SOURCE])))
     sums, lanes = out.element, target.lanes(out.element)
@@ -116,7 +126,7 @@ def _plan(
     elements = _sums(_offsets(made, MATRIX), _along_k(matrix, depth))
 
     tiles, cut, block = _item(free, step, _ITEM // max(depth, _items(made)))
-    cycles = _cycles(driver, _items(others) * _items(stacked) / lanes, caches)
+    cycles = _cycles(driver, largest(_items(others) * _items(stacked)) / lanes, caches)
     views, offsets = (large.view, out, matrix.view), (read[0], written[0], elements)
     outer, threads = [*stacked, *free[:cut]], threads_for(cycles, thread_limit)
     return Mixing(driver, views, offsets, tiles, outer, free[cut], block, cycles, threads)
@@ -127,13 +137,13 @@ def _item(free: list[Axis], step: int, wanted: int) -> tuple[list[tuple[int, int
     tiles, cut = [(0, 0)], len(free)
     while True:
         cut -= 1
-        length, (source, destination, _) = free[cut]
+        length, (source, destination, _) = smallest(free[cut].length), free[cut].strides
         parts = ceil_div(length, step * ceil_div(wanted, len(tiles)))
         block = min(step * ceil_div(length, step * parts), length)
         # The last tile overlaps the one before it.
         starts = [min(first, block - step) for first in range(0, block, step)]
         tiles = [(i * source + x, i * destination + y) for i in starts for x, y in tiles]
-        if block < length or cut == 0 or 2 * len(tiles) > wanted:
+        if block < largest(free[cut].length) or cut == 0 or 2 * len(tiles) > wanted:
             return tiles, cut, block
         step = 1
 

@@ -13,7 +13,8 @@ from matmill.formats.panels import Panels
 from matmill.jit.compiler import BASELINE
 from matmill.jit.records import WORD
 from matmill.jit.types import Type
-from matmill.layout.axes import Axis, ceil_div, merge_axes
+from matmill.layout.axes import Axis, merge_axes
+from matmill.layout.sizes import largest
 from matmill.targets.target import Target
 
 #: The places of the three arrays in an axis's strides.
@@ -50,7 +51,10 @@ class Lookup(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        return math.prod(x.length for x in (*self.outer, self.indices)) * self.cycles_per_index
+        return (
+            math.prod(largest(x.length) for x in (*self.outer, self.indices))
+            * self.cycles_per_index
+        )
 
     @property
     def threads(self) -> int:
@@ -59,7 +63,7 @@ class Lookup(NamedTuple):
     def in_order(self) -> "Lookup":
         """So that the later of two stores to one entry wins. Threads may share only other axes."""
         is_spread = any(axis.strides[INDICES] for axis in self.outer)
-        items_share_entries = is_spread or ceil_div(self.indices.length, self.block) > 1
+        items_share_entries = is_spread or largest(self.indices.length) > self.block
         return self._replace(thread_limit=1) if items_share_entries else self
 
 
@@ -84,7 +88,7 @@ def plan_pick(
     indices = outer.pop(along[-1]) if along else _STILL
     dense = run.strides[TABLE] == run.strides[PICKED] == size
     # A table that is large enough for threads to matter, as a key-value cache is, is seldom in L2.
-    cycles = _CYCLES_PER_INDEX + run.length * (size / COLD_BYTES_PER_CYCLE if dense else 1)
+    cycles = _CYCLES_PER_INDEX + largest(run.length) * (size / COLD_BYTES_PER_CYCLE if dense else 1)
     driver = Picker(target, size, dense, into_table)
     return Lookup(driver, *indexed, tuple(outer), indices, run, cycles, thread_limit)
 

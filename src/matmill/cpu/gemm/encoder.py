@@ -9,7 +9,13 @@ from matmill.cpu.gemm.driver import Multiplier
 from matmill.cpu.gemm.kernels.block import BlockStrides
 from matmill.cpu.gemm.kernels.epilogue import Finish
 from matmill.cpu.gemm.method import Method
-from matmill.cpu.gemm.microkernels import dot_kernels, lookahead, looks_below, outlier_kernel, warms
+from matmill.cpu.gemm.microkernels import (
+    dot_table,
+    lookahead,
+    looks_below,
+    outlier_kernel,
+    warms,
+)
 from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.gemm.problem import DEPTH_SLOT, Factor, Product, Surveyed, View
 from matmill.cpu.gemm.records import (
@@ -31,12 +37,12 @@ from matmill.cpu.reduce.rows import RowTotals, kept_bytes
 from matmill.cpu.reduce.topk import ABREAST, Selecting, Selector
 from matmill.cpu.reduce.tournament import NODE_BYTES
 from matmill.cpu.runtime.grid import EncodedJob, Grid, address_or_null
-from matmill.cpu.runtime.job import JOB_SLOT, SCRATCH_BYTES, SCRATCH_SLOT, Address, Job
+from matmill.cpu.runtime.job import JOB_SLOT, SCRATCH_BYTES, SCRATCH_SLOT, Job
 from matmill.expr.expression import ExpressionBuilder
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.jit.compiler import BASELINE, Kernel
-from matmill.jit.records import WORD
+from matmill.jit.compiler import BASELINE, Kernel, address_of
+from matmill.jit.records import WORD, pack_words
 from matmill.jit.types import Type
 from matmill.layout.axes import (
     CACHE_LINE,
@@ -48,6 +54,7 @@ from matmill.layout.axes import (
     padded_pitch,
     round_up,
 )
+from matmill.layout.sizes import largest, maximum
 from matmill.targets.target import Target
 
 #: Tournaments up to this size lie in scratch, within the room that blocks leave.
@@ -156,7 +163,7 @@ class _Encoder:
         lines, block = blocks[:2][across], blocks[:2][fold.axis]
         padding = 2 * ABREAST * self.plan.target.vector_bytes
         self.grid.operand(SCRATCH_SLOT, self._allocate(block * WORD + padding))
-        if lines * kept <= _SMALL_TOURNAMENTS:
+        if largest(lines * kept) <= _SMALL_TOURNAMENTS:
             self.grid.operand(SCRATCH_SLOT, self._allocate(lines * kept))
         else:
             tasks = (*self.batch, ceil_div(self.problem.shape[across], lines), self.plan.strips)
@@ -186,7 +193,7 @@ class _Encoder:
                 addend = self._in_place(problem.operands[0], method)
             elif problem.surveys:
                 addend = self._survey_in_place(method)
-        if sums.final_offset != sums.offset:
+        if plan.turned and not method.inner:
             turn = Stage(
                 plan.target, Strided(product.accumulator), False, Panels(product.accumulator, 1)
             )
@@ -198,9 +205,7 @@ class _Encoder:
             step_depth=method.rhs.step_depth,
             tile_rows=method.tile_rows,
             panel_width=method.tile_columns,
-            dots=b"".join(
-                Address.pack(value=address_or_null(k)) for k in dot_kernels(plan, number)
-            ),
+            dots=pack_words(dot_table(plan, number, address_of)),
             span=method.span,
             lhs_side=lhs_side,
             rhs_side=rhs_side,
@@ -215,9 +220,9 @@ class _Encoder:
             ),
             out=out,
             addend=addend,
-            lookahead=lookahead(plan, number),
-            looks_below=looks_below(plan, number),
-            warms=warms(plan, number),
+            lookahead=lookahead(plan.at_largest, number),
+            looks_below=looks_below(plan.at_largest, number),
+            warms=warms(plan.at_largest, number),
             next_block=next_block,
             segment_stride=sums.segment_stride,
             segments=segments,
@@ -261,10 +266,11 @@ class _Encoder:
             stride, step, length = size, down, down * columns
         else:
             stride, step, length = across, size, across * rows
-        if not self.plan.finish and product.depth <= method.chunk:
+        depth = largest(product.depth)
+        if not self.plan.finish and depth <= method.chunk:
             length = 0
         turns = self.plan.turned and not method.inner
-        size = length * (2 if method.chunk < method.segment < product.depth else 1)
+        size = length * (2 if method.chunk < method.segment < depth else 1)
         offset = self._allocate(size + (down * columns if turns else 0))
         final = (offset + size * turns, down if self.plan.turned else across)
         return _Sums(offset, stride, step, size - length, *final)
@@ -312,7 +318,9 @@ class _Encoder:
         )
 
     def _rhs(self, number: int, product: Product, method: Method) -> tuple[bytes, bytes, int]:
-        moves_on = not self.blocks.downwards and self.columns > self.blocks.columns
+        moves_on = not self.blocks.downwards and largest(self.columns) > largest(
+            self.blocks.columns
+        )
         if shared := self.shared.get((number, 1)):
             next_block = self.blocks.columns * shared[0].pitch * moves_on
             return _NO_SIDE, 2 * self._shared(*shared, 1, method), next_block
@@ -352,7 +360,7 @@ class _Encoder:
 
     def _staged(self, size: int, held: bool, product: Product, method: Method) -> tuple[int, int]:
         """Room for chunks of `size` bytes: its operand, and the stride from chunk to chunk."""
-        chunks = ceil_div(max(product.depth, 1), method.chunk) if held else 1
+        chunks = ceil_div(maximum(product.depth, 1), method.chunk) if held else 1
         return self.grid.operand(SCRATCH_SLOT, self._allocate(size * chunks)), size if held else 0
 
     def _side(
@@ -399,7 +407,7 @@ class _Encoder:
 
     def _gather(self, gather: Gather) -> dict[str, int]:
         runs = self.tables_offset + len(self.tables)
-        self.tables += offset_table(gather.outer)
+        self.tables += pack_words(offset_table(gather.outer))
         return {"run": gather.run, "runs": runs}
 
     def _in_place(self, view: View, method: Method, segment: int = 0) -> bytes:

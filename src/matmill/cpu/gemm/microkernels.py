@@ -1,6 +1,7 @@
 """Which dot kernels a plan needs, and how they prefetch."""
 
 import math
+from collections.abc import Callable
 
 from matmill.cpu.gemm.kernels import matrix_unit
 from matmill.cpu.gemm.kernels.block_dot import BlockDot
@@ -14,6 +15,7 @@ from matmill.formats.blocks import Blocks
 from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
 from matmill.layout.axes import CACHE_LINE, ceil_div
+from matmill.layout.sizes import Dim, bounds_of, largest, tabulated
 
 # Less rhs than this is in the L2 cache already.
 WORTH_PREFETCHING = 256 << 10
@@ -26,17 +28,47 @@ _ONE_STREAM_AHEAD = 8192
 _SHORTEST_VECTOR = 16
 
 
-def dot_kernels(plan: Plan, number: int) -> list[Kernel | None]:
-    """The driver's table of dot kernels, with None for those that are not needed."""
+def dot_kernels(plan: Plan, number: int) -> list[Kernel]:
+    """All that one of its products may need."""
+    found: list[Kernel] = []
+
+    def collect(kernel: Kernel) -> int:
+        found.append(kernel)
+        return len(found)
+
+    dot_table(plan, number, collect)
+    return found
+
+
+def dot_table(plan: Plan, number: int, address_of: Callable[[Kernel], int]) -> list[int]:
+    """The driver's table, with zero for kernels that are not needed.
+
+    Where a tile's shape is symbolic, so is its entry, and each possible shape gets a kernel.
+    """
     if plan.phase == "total":
         return []
     method, m, n = plan.methods[number], plan.problem.rows, plan.problem.columns
+    lanes, width = plan.target.lanes(method.dot.accumulator), method.tile_columns
+
+    def entry(rows: int, columns: int) -> int:
+        # A masked last vector serves any number of its lanes. Lanes along k cannot be masked so.
+        is_masked = type(columns) is Dim and not method.inner
+        unit, most = lanes if is_masked else 1, bounds_of(columns)[1]
+
+        def address(height: int, units: int) -> int:
+            shape = height, min(units * unit, most)
+            return (
+                address_of(_kernel(plan.at_largest, number, *shape, is_masked)) if all(shape) else 0
+            )
+
+        return tabulated(address, rows, ceil_div(columns, unit))
+
     heights = (method.tile_rows, m % method.tile_rows)
-    widths = (method.tile_columns if n >= method.tile_columns else 0, n % method.tile_columns)
+    widths = (width if largest(n) >= width else 0, n % width)
     shapes = [(rows, columns) for rows in heights for columns in widths]
-    wide = method.span * method.tile_columns
-    shapes.append((m, wide if plan.blocks.sideways and method.span > 1 and n >= wide else 0))
-    return [_kernel(plan, number, *shape) if all(shape) else None for shape in shapes]
+    if plan.blocks.sideways and method.span > 1 and largest(n) >= method.span * width:
+        shapes.append((m, method.span * width))
+    return [entry(*shape) for shape in shapes]
 
 
 def lookahead(plan: Plan, number: int) -> int:
@@ -79,7 +111,7 @@ def warms(plan: Plan, number: int) -> bool:
     return is_wide and is_far
 
 
-def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
+def _kernel(plan: Plan, number: int, rows: int, columns: int, is_masked: bool) -> Kernel:
     product, method = plan.problem.products[number], plan.methods[number]
     lhs = method.dot.lhs if method.stage_lhs else product.lhs.view.element
     if method.inner:
@@ -88,16 +120,14 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
         return InnerDot(plan.target, method.dot, lhs, method.rhs.element, rows, columns, *flips)
 
     lanes = plan.target.lanes(product.accumulator)
-    vectors = ceil_div(columns, lanes)
+    vectors, is_whole = ceil_div(columns, lanes), columns % lanes == 0 and not is_masked
     if isinstance(method.rhs, Blocks):
         level = _level_for_blocks(plan, number, method.rhs, columns)
-        whole = columns % lanes == 0
-        return BlockDot(plan.target, method.dot, method.rhs, rows, vectors, whole, level)
+        return BlockDot(plan.target, method.dot, method.rhs, rows, vectors, is_whole, level)
 
     if method.on_matrix_unit:
         lines = ceil_div(matrix_unit.HEIGHT, _passes(plan, number)) * _prefetches(plan, number)
-        whole = columns % lanes == 0
-        return matrix_unit.MatrixDot(plan.target, method.dot, rows, vectors, whole, lines)
+        return matrix_unit.MatrixDot(plan.target, method.dot, rows, vectors, is_whole, lines)
 
     plain = not (method.stage_rhs or product.rhs.layout)
     halvings = _halvings(method, lanes, columns)
@@ -108,7 +138,7 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int) -> Kernel:
         method.rhs._replace(width=0),  # Kernels take the stride at run time.
         rows,
         vectors,
-        edge="whole" if columns % lanes == 0 else "cut" if plain else "padded",
+        edge="whole" if columns % lanes == 0 and not is_masked else "cut" if plain else "padded",
         dense_lhs=bool(method.stage_lhs) or product.lhs.depth_stride == lhs.size,
         panels=ceil_div(columns, method.tile_columns),
         adjacent_rows=not method.stage_lhs and product.lhs.view.strides[-2] == lhs.size,

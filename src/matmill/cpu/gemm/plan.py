@@ -1,6 +1,6 @@
 """The plan for a whole problem: its orientation, methods, blocks and finish."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from matmill.cpu.gemm.blocking import Blocking
@@ -12,6 +12,8 @@ from matmill.cpu.reduce.rows import RowTotals
 from matmill.cpu.reduce.topk import Selector
 from matmill.formats.strided import Strided
 from matmill.layout.axes import ceil_div
+from matmill.layout.sizes import largest
+from matmill.lazy import lazy
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
@@ -42,6 +44,16 @@ class Plan:
     phase: Literal["whole", "segments", "total"] = "whole"
     #: The slot of the sums that those two exchange.
     segments_slot: int = 0
+
+    @lazy
+    def at_largest(self) -> "Plan":
+        """For the choices that only speed depends on."""
+        if not self.problem.is_symbolic:
+            return self
+        methods = tuple(x._replace(tile_rows=largest(x.tile_rows)) for x in self.methods)
+        rows, columns = map(largest, self.blocks[:2])
+        blocks = self.blocks._replace(rows=rows, columns=columns)
+        return replace(self, problem=self.problem.at_largest(), methods=methods, blocks=blocks)
 
     @property
     def strips(self) -> int:

@@ -12,6 +12,7 @@ from matmill.cpu.gemm.blocking import (
     elementwise_blocks,
 )
 from matmill.cpu.gemm.cost import Model
+from matmill.cpu.gemm.fitting import fitted
 from matmill.cpu.gemm.instructions import least_work, tiles_share
 from matmill.cpu.gemm.method import Method, methods_for
 from matmill.cpu.gemm.plan import Plan, finish_for
@@ -21,10 +22,14 @@ from matmill.cpu.reduce.plan import fold_blocks, selection_cycles
 from matmill.cpu.runtime.tasks import COLD_BYTES_PER_CYCLE, TASKS_PER_THREAD, threads_for
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32
+from matmill.layout.axes import round_up
+from matmill.layout.sizes import Dim
 from matmill.lazy import lazy
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
+#: Whether so few rows are one tile or two decides their plan, so a range of them has only two.
+_FEW_ROWS = 8
 _BYTES_PER_CYCLE = 16
 _CYCLES_PER_MATRIX = 40
 #: In cycles: an item of many tiny matrices.
@@ -47,8 +52,24 @@ def plan_product(
     The methods are those that are best on one thread, so that no bit depends on the threads.
     If the packed operands are cold, waiting for them is work too, which threads can share.
     """
-    if not problem.products:
-        return _elementwise(problem.simplified(), target, caches, thread_limit)
+    if problem.products:
+        plan, simplified = _search(problem, target, caches, thread_limit, is_cold)
+    else:
+        simplified = problem.simplified()
+        plan = _elementwise(simplified.at_largest(), target, caches, thread_limit)
+    if result := fitted(plan, simplified):
+        return result
+    # This is rare, so such sizes get a program of their own.
+    shape = tuple(map(int, problem.shape))
+    products = tuple(product._replace(depth=int(product.depth)) for product in problem.products)
+    exact = problem._replace(shape=shape, products=products)
+    return plan_product(exact, target, caches, thread_limit, is_cold)
+
+
+def _search(
+    problem: Problem, target: Target, caches: Caches, thread_limit: int, is_cold: bool
+) -> tuple[Plan, Problem]:
+    """The plan for the largest sizes, and the problem as that plan has turned and simplified it."""
     best, least = None, math.inf
     for candidate in sorted(candidates(problem, target, caches), key=lambda x: x.floor):
         if candidate.floor * (1 + _WORTH_A_LOOK) + _WORTH_CYCLES > least:
@@ -58,12 +79,12 @@ def plan_product(
     assert best
     base = best.alone[1]
     if is_cold:
-        least = max(least, _packed_bytes(problem) / COLD_BYTES_PER_CYCLE)
+        least = max(least, _packed_bytes(best.problem) / COLD_BYTES_PER_CYCLE)
     threads = threads_for(least, thread_limit)
     blocks, *others = choices = best.blockings(base, least, threads)
     if others:
         blocks = min(choices, key=lambda x: best.cost(x, threads))
-    return best.plan(blocks, least, thread_limit)
+    return best.plan(blocks, least, thread_limit), best.real
 
 
 def _packed_bytes(problem: Problem) -> int:
@@ -81,20 +102,28 @@ def candidates(problem: Problem, target: Target, caches: Caches) -> Iterator["Ca
     else:
         orientations = [False] if problem.fold and problem.fold.kind == "rows" else [False, True]
     for transposed in orientations:
-        turned = (problem.transposed() if transposed else problem).simplified()
+        real = (problem.transposed() if transposed else problem).simplified()
+        if type(real.rows) is Dim and real.rows.hint <= _FEW_ROWS:
+            even = round_up(real.rows.hint, 2)
+            real.rows.narrow(even - 1, even)
+        turned = real.at_largest()
         m, n = turned.rows, turned.columns
         choices = [methods_for(product, m, n, target, caches) for product in turned.products]
         # Products of one job have the same shape, and mostly the same candidates.
         for number in range(max(map(len, choices))):
             methods = tuple(x[min(number, len(x) - 1)] for x in choices)
-            yield Candidate(turned, transposed, methods, target, caches)
+            yield Candidate(real, turned, transposed, methods, target, caches)
 
 
 class Candidate:
-    """An orientation and a method for each product. Its blocks are still open."""
+    """An orientation and a method for each product. Its blocks are still open.
+
+    It plans `problem`, which is the `real` one at its largest sizes.
+    """
 
     def __init__(
         self,
+        real: Problem,
         problem: Problem,
         transposed: bool,
         methods: tuple[Method, ...],
@@ -102,7 +131,7 @@ class Candidate:
         caches: Caches,
     ) -> None:
         self.problem, self.transposed, self.methods = problem, transposed, methods
-        self.target, self.caches = target, caches
+        self.real, self.target, self.caches = real, target, caches
         m, n = problem.rows, problem.columns
         self.direct = len(methods) == 1 and _stores_directly(problem, methods[0])
         *_, row_stride, column_stride = map(abs, problem.outputs[0].strides)

@@ -1,7 +1,7 @@
 """What is to be computed, in terms of strides, with nothing yet decided."""
 
 import math
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from matmill.cpu.gemm.kernels.outliers import planes_for
@@ -10,7 +10,8 @@ from matmill.expr.folds import Fold
 from matmill.formats.elements import flipped
 from matmill.formats.header import Layout
 from matmill.jit.types import Type, i8
-from matmill.layout.axes import Axis, Gather, Shape, Strides, merge_axes
+from matmill.layout.axes import Axis, Gather, Shape, Strides, merge_axes, planned_stride
+from matmill.layout.sizes import Dim, is_symbolic, largest
 
 #: Element-wise work on rows that are so short goes down the columns, whose vectors are full.
 _SHORT_ROW = 4
@@ -26,6 +27,11 @@ class View(NamedTuple):
     offset: int = 0
     #: Whether each pair of columns is in reverse order. Its strides are as if they were not.
     crossed: bool = False
+
+    def at_largest(self) -> "View":
+        if not is_symbolic(self.strides):
+            return self
+        return self._replace(strides=tuple(map(planned_stride, self.strides)))
 
 
 #: A view with this slot is the length of the sum of the product whose number is its offset.
@@ -63,6 +69,11 @@ class Factor(NamedTuple):
     #: Whether its conjugate is meant.
     conjugated: bool = False
 
+    def at_largest(self) -> "Factor":
+        gather = self.gather and Gather(int(self.gather.run), self.gather.outer)
+        along_k = planned_stride(self.depth_stride)
+        return self._replace(view=self.view.at_largest(), depth_stride=along_k, gather=gather)
+
     @property
     def in_panels(self) -> bool:
         """Whether strides alone do not describe it."""
@@ -97,6 +108,12 @@ class Product(NamedTuple):
     def factors(self) -> tuple[Factor, Factor]:
         """A *side* is an index into this."""
         return self.lhs, self.rhs
+
+    def at_largest(self) -> "Product":
+        """A symbolic depth of narrow elements is odd, so that no plan counts on whole pairs."""
+        is_odd = type(self.depth) is Dim and self.lhs.view.element.size < self.accumulator.size
+        depth = largest(self.depth) | is_odd
+        return Product(self.lhs.at_largest(), self.rhs.at_largest(), depth, *self[3:])
 
 
 class Problem(NamedTuple):
@@ -137,6 +154,25 @@ class Problem(NamedTuple):
         sides += [(p.rhs.surveyed, False) for p in self.products]
         return sorted(((s, rows) for s, rows in sides if s), key=lambda pair: pair[0].number)
 
+    @property
+    def is_symbolic(self) -> bool:
+        factors = [factor for product in self.products for factor in product.factors]
+        views = *self.operands, *self.outputs, *(factor.view for factor in factors)
+        along_k = [x.depth_stride for x in factors] + [x.depth for x in self.products]
+        return is_symbolic(chain(self.shape, along_k, *(view.strides for view in views)))
+
+    def at_largest(self) -> "Problem":
+        """What the planner sees. A plan for it must be `fitted` to the real sizes."""
+        if not self.is_symbolic:
+            return self
+        return self._replace(
+            shape=tuple(map(largest, self.shape)),
+            products=tuple(product.at_largest() for product in self.products),
+            operands=tuple(view.at_largest() for view in self.operands),
+            outputs=tuple(view.at_largest() for view in self.outputs),
+            fold=self.fold and self.fold._replace(size=largest(self.fold.size)),
+        )
+
     def transposed(self) -> "Problem":
         """The same values, as (b.T @ a.T).T."""
         axes = self._axes()
@@ -169,7 +205,8 @@ class Problem(NamedTuple):
         folded = [axes.pop(fold.axis)] if fold else []
         axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1])))
         axes = [still] * (2 - len(axes) - len(folded)) + axes
-        if not fold and axes[-1].length <= _SHORT_ROW and axes[-2].length > 4 * axes[-1].length:
+        rows, columns = (largest(axis.length) for axis in (axes + folded)[-2:])
+        if not fold and columns <= _SHORT_ROW and rows > 4 * columns:
             return self._in_pairs(axes) or self._over([*axes[:-2], axes[-1], axes[-2]])
         if fold and fold.kind == "columns":
             return self._over([*axes[:-1], *folded, axes[-1]])._replace(fold=fold._replace(axis=-2))

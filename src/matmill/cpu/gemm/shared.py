@@ -12,6 +12,7 @@ from matmill.formats.blocks import Blocks
 from matmill.formats.panels import Panels
 from matmill.jit.types import Type
 from matmill.layout.axes import CACHE_LINE, compact_strides, padded_pitch, round_up
+from matmill.layout.sizes import largest
 
 #: Lines of one item, at least: the side of the largest square that a stage kernel transposes.
 _BLOCK_LINES = 16
@@ -92,7 +93,8 @@ class Shared(NamedTuple):
         step = layout.step_stride(layout.width) if isinstance(layout, Panels) else 0
         along = self.depth, self.bytes_along(self.depth)
         to = Destination(0, self.lines * pitch, pitch, *along, self.width * pitch, step)
-        cycles = staging_cycles(self.stage, lines, depth) + lines * pitch / 4
+        cycles = staging_cycles(self.stage, largest(lines), largest(depth))
+        cycles += largest(lines * pitch) / 4
         staging = self.transfer.sweep(self.stage, to, cycles, 0, lines)
         if surveyed:
             return [self.transfer.survey(surveyed.result, self.survey_offset, self.plane), staging]

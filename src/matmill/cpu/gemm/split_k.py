@@ -9,6 +9,7 @@ from matmill.cpu.gemm.prices import SLOW_L3
 from matmill.cpu.gemm.problem import View
 from matmill.cpu.runtime.tasks import threads_for
 from matmill.layout.axes import CACHE_LINE, ceil_div, compact_strides, round_up
+from matmill.layout.sizes import largest
 
 
 class Segments(NamedTuple):
@@ -27,7 +28,11 @@ def segments_of(plan: Plan) -> Segments:
     *batch, m, n = plan.problem.shape
     size, by_columns = product.accumulator.size, plan.turned and method.inner
     lines, length = (n, m) if by_columns else (m, n)
-    pitch = length * size if length * size < CACHE_LINE else round_up(length * size, CACHE_LINE)
+    pitch = (
+        length * size
+        if largest(length) * size < CACHE_LINE
+        else round_up(length * size, CACHE_LINE)
+    )
     matrix = round_up(lines * pitch, CACHE_LINE)
     within = (size, pitch) if by_columns else (pitch, size)
     view = View(
@@ -40,12 +45,12 @@ def in_two_phases(plan: Plan, slot: int) -> tuple[Plan, Plan, int]:
     """Both take one more array, in `slot`, whose size in bytes comes last."""
     plan = replace(plan, segments_slot=slot)
     _, stride, number = segments_of(plan)
-    cycles = stride * number * SLOW_L3.far_staged  # They are in other cores' caches.
+    cycles = largest(stride * number) * SLOW_L3.far_staged  # They are in other cores' caches.
     threads = threads_for(cycles, plan.thread_limit)
-    cutter = Cutter(plan.problem, plan.methods)
-    rows, columns = plan.blocks[:2]
-    others = plan.problem.matrices * ceil_div(plan.problem.columns, columns)
-    thinner = ceil_div(plan.problem.rows, ceil_div(threads, others))
+    problem, (rows, columns) = plan.at_largest.problem, plan.at_largest.blocks[:2]
+    cutter = Cutter(problem, plan.at_largest.methods)
+    others = problem.matrices * ceil_div(problem.columns, columns)
+    thinner = ceil_div(problem.rows, ceil_div(threads, others))
     blocks = Blocking(min(rows, round_up(thinner, cutter.row_unit)), columns)
     total = replace(plan, phase="total", blocks=blocks, threads=threads, cycles=cycles)
     return replace(plan, phase="segments", finish=None), total, stride * number

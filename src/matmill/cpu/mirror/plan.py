@@ -10,6 +10,7 @@ from matmill.cpu.runtime.job import FIRST_SLOT
 from matmill.cpu.runtime.tasks import COLD_BYTES_PER_CYCLE, threads_for
 from matmill.formats.strided import Strided
 from matmill.layout.axes import Shape, ceil_div, round_up
+from matmill.layout.sizes import largest
 
 #: A block's rows are a page long, for the hardware's prefetcher, unless threads need more blocks.
 _BLOCK_BYTES = 4096
@@ -34,9 +35,9 @@ def plan_mirrorings(plan: Plan) -> list[Mirroring]:
         access = Strided.of(view.element, column if by_rows else row, view.swapped)
         conjugates = view.element.is_complex and lhs.conjugated != rhs.conjugated
         driver = Mirror(plan.target, access, by_rows, conjugates)
-        cycles = math.prod(shape) * size / 2 / COLD_BYTES_PER_CYCLE
+        cycles = largest(math.prod(shape)) * size / 2 / COLD_BYTES_PER_CYCLE
         threads = threads_for(cycles, plan.thread_limit)
-        share = ceil_div(shape[-1], 2 * threads - 1)
+        share = ceil_div(largest(shape[-1]), 2 * threads - 1)
         block = min(_BLOCK_BYTES // size, round_up(share, driver.side))
         own = view._replace(slot=FIRST_SLOT)
         plans.append(Mirroring(driver, shape, own, block, cycles, threads))

@@ -14,8 +14,8 @@ from matmill.layout.axes import ceil_div, compact_strides
 def encode_sweep(sweep: Sweep) -> EncodedJob:
     source, to, block = sweep.transfer.source, sweep.destination, sweep.transfer.block_lines
     *batch, lines, depth = sweep.transfer.shape
-    view, still, first = source.view, (0,) * len(batch), sweep.lines.start
-    grid = Grid((*batch, ceil_div(len(sweep.lines), block), ceil_div(depth, to.depth)))
+    view, still, first = source.view, (0,) * len(batch), sweep.first
+    grid = Grid((*batch, ceil_div(sweep.end - first, block), ceil_div(depth, to.depth)))
     grid.counter((*still, block, 0), start=first)
     grid.counter((*still, 0, to.depth))
     grid.operand(SOURCE_SLOT, view.offset, (*view.strides[:-1], 0, 0))
@@ -36,7 +36,7 @@ def encode_sweep(sweep: Sweep) -> EncodedJob:
     )
     details = Packing.pack(
         staging=staging,
-        end=sweep.lines.stop,
+        end=sweep.end,
         block_lines=block,
         block_depth=to.depth,
         scaled=isinstance(sweep.kernel, Stage | Tame) and source.quantizes,

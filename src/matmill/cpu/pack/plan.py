@@ -20,6 +20,7 @@ from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
 from matmill.jit.types import Type, bf16, f32, i32, i64
 from matmill.layout.axes import Shape, round_up
+from matmill.layout.sizes import largest
 from matmill.targets.target import Target
 
 SOURCE_SLOT, DESTINATION_SLOT, SCALES_SLOT = range(FIRST_SLOT, FIRST_SLOT + 3)
@@ -80,7 +81,7 @@ class Transfer(NamedTuple):
                 step = panels.step_stride(width)
                 along = _BLOCK_DEPTH // panels.step_depth * step
                 strides = (lines * line, line, _BLOCK_DEPTH, along, panels.width * line, step)
-                cycles = 2 * staging_cycles(stage, end - first, depth)
+                cycles = 2 * staging_cycles(stage, largest(end - first), largest(depth))
                 destination = Destination(offset, *strides)
                 sweeps.append(
                     self.sweep(stage._replace(exact=True), destination, cycles, first, end)
@@ -91,7 +92,7 @@ class Transfer(NamedTuple):
         *_, lines, depth = self.shape
         survey = plan_survey(self.source, self.source.view.strides[-1], result, self.target)
         destination = Destination(offset, lines * result.size, result.size, depth, 0, plane)
-        return self.sweep(survey, destination, lines * depth / 4, 0, lines)
+        return self.sweep(survey, destination, largest(lines * depth) / 4, 0, lines)
 
     def imported(self, kind: Interchange, offset: int) -> "Sweep":
         """Into blocks. Here the shape's depth counts blocks."""
@@ -115,9 +116,9 @@ class Transfer(NamedTuple):
         self, kernel: Kernel, to: Destination, cycles: float, first: int, end: int
     ) -> "Sweep":
         """`cycles` is for one matrix, and `first` and `end` are lines."""
-        cycles *= math.prod(self.shape[:-2])
+        cycles *= largest(math.prod(self.shape[:-2]))
         threads = threads_for(cycles, self.thread_limit)
-        return Sweep(self, kernel, to, range(first, end), cycles, threads)
+        return Sweep(self, kernel, to, first, end, cycles, threads)
 
 
 class Sweep(NamedTuple):
@@ -126,6 +127,7 @@ class Sweep(NamedTuple):
     transfer: Transfer
     kernel: Kernel
     destination: Destination
-    lines: range
+    first: int
+    end: int
     cycles: float
     threads: int

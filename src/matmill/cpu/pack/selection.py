@@ -12,7 +12,7 @@ from matmill.formats.blocks import Blocks
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.types import Type
-from matmill.layout.axes import ceil_div, round_up
+from matmill.layout.axes import ceil_div, planned_stride, round_up
 from matmill.targets.target import Target
 
 Stager: TypeAlias = Stage | Decode | Expand | QuantizeGroups | Tame
@@ -30,7 +30,7 @@ def plan_stage(
     stage = Stage(
         target, source, along_depth, destination, quantizes=factor.quantizes, flips=factor.flips
     )
-    lines, rest = divmod(factor.depth_stride, factor.view.element.size)
+    lines, rest = divmod(planned_stride(factor.depth_stride), factor.view.element.size)
     is_gapless = (
         line_stride == factor.view.element.size and isinstance(source, Strided) and not rest
     )

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
-import numpy as np
-
 from matmill.cpu.runtime.grid import EncodedJob
+from matmill.cpu.runtime.objects import Objects
 from matmill.cpu.runtime.records import Binding, Move, ProgramHead, StepRecord
-from matmill.jit.records import pack_words
+from matmill.jit.records import WORD, pack_words
 
 #: In cycles. Letting go of the GIL and taking it again costs about a fiftieth of this.
 _WORTH_THE_GIL = 12_000
@@ -17,55 +16,65 @@ LITERALS_OFFSET = ProgramHead.size
 _NO_ARENA = -1
 
 
+class ErrorCallback(NamedTuple):
+    """For a job that checks indices: as in a `StepRecord`."""
+
+    function: Callable[[bytes], NoReturn] | None = None
+    limit: int = 0
+
+
 class Step(NamedTuple):
     job: EncodedJob
     #: For each of the job's slots, an argument's number and then an offset into it.
     bindings: Sequence[int]
-    complaint: Callable[[int], NoReturn] | None = None
+    on_error: ErrorCallback = ErrorCallback()
     #: The words of each `Move`.
     moves: Sequence[tuple[int, int, int, int]] = ()
 
 
-class Program:
-    """`code` points to the jobs and complaints of `steps`, so it runs only while this is alive."""
+class Code(NamedTuple):
+    content: bytes
+    #: The jobs and callbacks to which it points. It runs only while they are alive.
+    held: tuple[object, ...]
+    #: The words that point to its own copies of symbolic jobs, and count from its start.
+    relative: list[int]
 
-    __slots__ = ("arena", "code", "literals", "steps")
+    @property
+    def nbytes(self) -> int:
+        return sum(len(x) for x in (self.content, *self.held) if type(x) is bytes)
 
-    def __init__(
-        self, steps: Sequence[Step], literals: bytes = b"", arena: int = _NO_ARENA
-    ) -> None:
-        self.steps, self.literals, self.arena = steps, literals, arena
-        first_step = LITERALS_OFFSET + len(literals)
-        offset = first_step + len(steps) * StepRecord.size
-        records: list[bytes] = []
-        words: list[int] = []
-        cycles, threads = 0, 1
-        for job, bindings, complaint, moves in steps:
-            count = len(bindings) // 2
-            records.append(
-                StepRecord.pack(
-                    job=job.address,
-                    first_binding=offset,
-                    bindings=count,
-                    moves=len(moves),
-                    complaint=id(complaint),
-                )
-            )
-            words += bindings
-            for move in moves:
-                words += move
-            offset += count * Binding.size + len(moves) * Move.size
-            cycles, threads = cycles + job.cycles + _CYCLES_PER_STEP, max(threads, job.threads)
-        head = ProgramHead.pack(
-            first_step=first_step,
-            steps=len(steps),
-            threads=threads,
-            releases_gil=cycles > _WORTH_THE_GIL or threads > 1,
-            arena=arena,
-        )
-        parts = [head, literals, *records, pack_words(words)]
-        self.code = np.frombuffer(b"".join(parts), np.uint8)
 
-    def part(self, start: int, stop: int) -> "Program":
-        """Some of the steps, for the same arguments."""
-        return Program(self.steps[start:stop], self.literals, self.arena)
+def assemble(steps: Sequence[Step], data: bytes = b"", arena: int = _NO_ARENA) -> Code:
+    """`data` goes to `LITERALS_OFFSET`."""
+    first_step = LITERALS_OFFSET + len(data)
+    end = first_step + len(steps) * StepRecord.size
+    own_jobs: dict[bytes, int] = {}
+    for job, *_ in steps:
+        if job.is_symbolic and job.code not in own_jobs:
+            own_jobs[job.code], end = end, end + len(job.code)
+    records: list[int] = []
+    words: list[int] = []
+    relative, held, contents = [], list[object](), Objects().contents
+    for job, bindings, on_error, moves in steps:
+        if job.is_symbolic:
+            relative.append(first_step // WORD + len(records))
+        address = own_jobs[job.code] if job.is_symbolic else id(job.code) + contents
+        count = len(bindings) // 2
+        # The fields of a `StepRecord`. Packing each by name would take twice as long.
+        records += address, end, count, len(moves), id(on_error.function), on_error.limit
+        words += bindings
+        for move in moves:
+            words += move
+        end += count * Binding.size + len(moves) * Move.size
+        held += on_error.function, None if job.is_symbolic else job.code
+    threads = max((step.job.threads for step in steps), default=1)
+    cycles = sum(step.job.cycles + _CYCLES_PER_STEP for step in steps)
+    head = ProgramHead.pack(
+        first_step=first_step,
+        steps=len(steps),
+        threads=threads,
+        releases_gil=cycles > _WORTH_THE_GIL or threads > 1,
+        arena=arena,
+    )
+    content = b"".join([head, data, pack_words(records), *own_jobs, pack_words(words)])
+    return Code(content, tuple({id(x): x for x in held}.values()), relative)

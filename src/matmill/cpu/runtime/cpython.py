@@ -16,6 +16,7 @@ FASTCALL = Signature((pointer, pointer, i64), pointer)
 #: Those of most of CPython's functions that generated code calls.
 TAKES_POINTER = Signature((pointer,))
 GIVES_POINTER = Signature((), pointer)
+NEW_BYTES = Signature((pointer, i64), pointer)
 CALL_ONE = Signature((pointer, pointer), pointer)
 
 

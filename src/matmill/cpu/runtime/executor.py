@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from matmill.cpu.runtime.blas import Blas
-from matmill.cpu.runtime.cpython import CALL_ONE, FASTCALL, GIVES_POINTER, TAKES_POINTER
+from matmill.cpu.runtime.cpython import CALL_ONE, FASTCALL, GIVES_POINTER, NEW_BYTES, TAKES_POINTER
 from matmill.cpu.runtime.job import (
     BETWEEN_SIGNALS,
     FIRST_SLOT,
@@ -28,7 +28,7 @@ from matmill.cpu.runtime.team import SPINS, Participant, Team, count_of, hand_do
 from matmill.jit.atomics import Atomic, float_mode, pause
 from matmill.jit.function import Function, Signature, Variable
 from matmill.jit.isa import Isa
-from matmill.jit.records import Field, Nested, Record
+from matmill.jit.records import WORD, Field, Nested, Record
 from matmill.jit.types import boolean, i32, i64, pointer
 from matmill.jit.values import Value
 from matmill.layout.axes import CACHE_LINE
@@ -49,7 +49,7 @@ class Pool(Record):
     ndarray = Field(pointer)
     Py_IncRef = Field(pointer)
     Py_DecRef = Field(pointer)
-    PyLong_FromLongLong = Field(pointer)
+    PyBytes_FromStringAndSize = Field(pointer)
     PyObject_CallOneArg = Field(pointer)
     PyErr_CheckSignals = Field(pointer)
     PyEval_SaveThread = Field(pointer)
@@ -112,7 +112,7 @@ class _Run:
     def __init__(self, fn: Function, objects: Objects) -> None:
         self.fn, self.objects, self.arguments = fn, objects, Address(fn.arguments[1])
         self.pool = Pool(objects.array(fn.arguments[0]).data)
-        self.program = ProgramHead(objects.array(self.arguments[PROGRAM_ARGUMENT].value).data)
+        self.program = ProgramHead(self.arguments[PROGRAM_ARGUMENT].value + objects.contents)
         self.scratch = objects.array(self.arguments[SCRATCH_ARGUMENT].value).data
         #: Whether a Python exception is set.
         self.raised = fn.variable(fn.constant(boolean, 0))
@@ -157,7 +157,7 @@ class _Run:
         with fn.when(program.releases_gil != 0):
             fn.call(pool.PyEval_RestoreThread, TAKES_POINTER, self.thread_state.value)
         with fn.when((own.failed != 0) & ~self.raised.value):
-            self._complain(steps[number.value - 1], own.culprit)
+            self._raise(steps[number.value - 1], own.culprit)
 
     def _bind(self, step: StepRecord, invocation: Invocation) -> None:
         bindings = Binding(self.program.address + step.first_binding)
@@ -171,8 +171,10 @@ class _Run:
             invocation.arrays[move.binding + FIRST_SLOT].value += distance
 
     def _find(self, binding: Binding) -> Value:
-        argument = self.arguments[binding.argument].value
-        start = self.objects.memory(argument, self.pool.ndarray).data
+        is_own = binding.argument == PROGRAM_ARGUMENT
+        argument = self.arguments[is_own.select(SCRATCH_ARGUMENT, binding.argument)].value
+        data = self.objects.memory(argument, self.pool.ndarray).data
+        start = is_own.select(self.program.address, data)
         is_arena = binding.argument == self.program.arena
         skipped = is_arena.select(-start.as_integer() & CACHE_LINE - 1, 0)
         return start + (skipped + binding.offset)
@@ -294,12 +296,13 @@ class _Run:
         self.since_signals.value += cycles
         return due
 
-    def _complain(self, step: StepRecord, culprit: Value) -> None:
-        fn, pool = self.fn, self.pool
-        index = fn.call(pool.PyLong_FromLongLong, Signature((i64,), pointer), culprit)
-        with fn.when(index != 0):
-            fn.call(pool.PyObject_CallOneArg, CALL_ONE, step.complaint, index)
-        self._check(index)
+    def _raise(self, step: StepRecord, culprit: Value) -> None:
+        fn, pool, numbers = self.fn, self.pool, Integer(self.fn.stack(2 * WORD))
+        numbers[0].value, numbers[1].value = culprit, step.limit
+        failure = fn.call(pool.PyBytes_FromStringAndSize, NEW_BYTES, numbers.address, 2 * WORD)
+        with fn.when(failure != 0):
+            fn.call(pool.PyObject_CallOneArg, CALL_ONE, step.on_error, failure)
+        self._check(failure)
         self.raised.value = fn.constant(boolean, 1)
 
     def _check(self, reference: Value) -> None:

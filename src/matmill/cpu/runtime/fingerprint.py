@@ -5,26 +5,27 @@ and a model has hundreds. This reads NumPy's structures.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.cpu.runtime.cpython import FASTCALL, builtin, function_address
+from matmill.cpu.runtime.cpython import FASTCALL, NEW_BYTES, builtin, function_address
 from matmill.cpu.runtime.job import Address, Integer
 from matmill.cpu.runtime.objects import Objects, Wrapper
-from matmill.jit.compiler import BASELINE, Kernel
+from matmill.jit.compiler import Kernel
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
 from matmill.jit.records import WORD, Field, Record
-from matmill.jit.types import i64, pointer
+from matmill.jit.types import boolean, i64, pointer
 from matmill.jit.values import Operand, Value
 
 _WRITEABLE = 0x400
 #: Marks an array that starts where the argument before it does, as `x.T` and `x` do.
-_TWIN = 0x800
+TWIN = 0x800
 #: Goes before a wrapper's key. Neither an address nor an array's first word equals it.
 _WRAPPED = -1
+#: How many words an array has before its lengths and strides, and how many a wrapper has.
+ARRAY_WORDS, WRAPPER_WORDS = 3, 2
 
 
 class Needs(Record):
@@ -35,8 +36,7 @@ class Needs(Record):
     PyBytes_FromStringAndSize = Field(pointer)
 
     def new_bytes(self, fn: Function, contents: Operand, size: Value) -> Value:
-        signature = Signature((pointer, i64), pointer)
-        return fn.call(self.PyBytes_FromStringAndSize, signature, contents, size)
+        return fn.call(self.PyBytes_FromStringAndSize, NEW_BYTES, contents, size)
 
 
 class Fingerprint(NamedTuple):
@@ -49,6 +49,8 @@ class Fingerprint(NamedTuple):
 
     target: Isa
     objects: Objects
+    #: Whether it leaves out the strides, and tells only the range of each length.
+    by_range: bool = False
 
     @property
     def signature(self) -> Signature:
@@ -80,13 +82,17 @@ class Fingerprint(NamedTuple):
             last_start.value = 0
             with fn.when(kind == needs.ndarray):
                 array = objects.array(value)
-                last_start.value, twin = array.data, (array.data == before).select(_TWIN, 0)
+                last_start.value, twin = array.data, (array.data == before).select(TWIN, 0)
                 emit((array.rank | array.flags & _WRITEABLE).cast(i64) | twin)
                 emit(objects.dtype(array).identity)
                 emit(objects.dtype(array).itemsize)
                 with fn.loop(array.rank.cast(i64)) as axis:
-                    emit(Integer(array.shape)[axis].value)
-                    emit(Integer(array.strides)[axis].value)
+                    length = Integer(array.shape)[axis].value
+                    if self.by_range:
+                        emit(fn.intrinsic("ctlz.i64", i64, length - 1, fn.constant(boolean, 0)))
+                    else:
+                        emit(length)
+                        emit(Integer(array.strides)[axis].value)
             with fn.when(kind == needs.wrapper):
                 emit(_WRAPPED)
                 emit(objects.wrapper(value).key.as_integer())
@@ -94,11 +100,10 @@ class Fingerprint(NamedTuple):
                 emit(value.as_integer())
 
 
-@cache
-def describer(kind: Callable[[Isa, Objects], Kernel], wrapper: type[Wrapper]) -> Callable[..., Any]:
-    """The builtin of `Fingerprint` or of `Overlaps`."""
+def describer(kernel: Kernel, wrapper: type[Wrapper]) -> Callable[..., Any]:
+    """The builtin of a `Fingerprint` or of `Overlaps`."""
     new_bytes = function_address("PyBytes_FromStringAndSize")
     needs = Needs.pack(
         ndarray=id(np.ndarray), wrapper=id(wrapper), PyBytes_FromStringAndSize=new_bytes
     )
-    return builtin(kind.__name__.lower(), kind(BASELINE, Objects()), np.frombuffer(needs, "u1"))
+    return builtin(type(kernel).__name__.lower(), kernel, np.frombuffer(needs, "u1"))

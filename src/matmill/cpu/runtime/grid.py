@@ -4,22 +4,21 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from matmill.cpu.runtime.job import BETWEEN_SIGNALS, JOB_SLOT, MAX_OPERANDS, Job
 from matmill.cpu.runtime.tasks import TASKS_PER_THREAD
-from matmill.formats.elements import Array
 from matmill.jit.compiler import Kernel, address_of
-from matmill.jit.records import pack_words
+from matmill.jit.records import pack_words, placeholders_in
 from matmill.layout.axes import Strides, ceil_div
+from matmill.layout.sizes import largest, maximum, minimum
 
 #: In cycles. Claiming a task takes about a fiftieth of this.
 _SHORTEST_TASK = 4_000
 
 
 class EncodedJob(NamedTuple):
-    memory: Array
-    address: int
+    #: If it has placeholders, a program needs its own copy. Any other is shared.
+    code: bytes
+    is_symbolic: bool
     #: On one core, for all its tasks.
     cycles: int
     threads: int
@@ -57,29 +56,29 @@ class Grid:
     def job(
         self, driver: Kernel, details: bytes, cycles: float, threads: int, together: int = 1
     ) -> EncodedJob:
-        """The job that runs `driver` on every item, in about `cycles` all told.
+        """The job that runs `driver` on every item, in about `cycles` at the largest sizes.
 
         A task has a multiple of `together` items.
         """
         assert len(self._operands) <= MAX_OPERANDS
-        items = math.prod(self._lengths)
-        per_item = max(cycles, 1) / max(items, 1)
+        items, most_items = math.prod(self._lengths), math.prod(map(largest, self._lengths))
+        per_item = max(cycles, 1) / max(most_items, 1)
         longest = min(cycles / (TASKS_PER_THREAD * threads), BETWEEN_SIGNALS / 8)
-        items_per_task = max(1, int(max(longest, _SHORTEST_TASK) / per_item), items >> 30)
-        items_per_task = max(together, items_per_task - items_per_task % together)
-        tasks = ceil_div(items, items_per_task)
-        threads = max(1, min(threads, tasks))
-        task_cycles = int(min(cycles / max(tasks, 1), BETWEEN_SIGNALS + 1))
+        items_per_task = max(1, int(max(longest, _SHORTEST_TASK) / per_item), most_items >> 30)
+        items_per_task = max(1, items_per_task // largest(together)) * together
+        most_tasks = max(ceil_div(most_items, largest(items_per_task)), 1)
+        tasks, threads = ceil_div(items, items_per_task), min(threads, most_tasks)
+        task_cycles = int(min(cycles / most_tasks, BETWEEN_SIGNALS + 1))
 
         words = [word for operand in self._operands for word in operand[:2]]
         origins_size = 8 * len(words)
-        axes = [axis for axis, length in enumerate(self._lengths) if length > 1]
+        axes = [axis for axis, length in enumerate(self._lengths) if largest(length) > 1]
         for axis in reversed(axes):
             words += [self._lengths[axis], *[operand.strides[axis] for operand in self._operands]]
         header = Job.pack(
             work=address_of(driver),
             tasks=tasks,
-            threads=threads,
+            threads=minimum(threads, maximum(tasks, 1)),
             task_cycles=task_cycles,
             items=items,
             items_per_task=items_per_task,
@@ -89,5 +88,5 @@ class Grid:
             origins=Job.size + len(details),
             axes=Job.size + len(details) + origins_size,
         )
-        memory = np.frombuffer(header + details + pack_words(words), np.uint8)
-        return EncodedJob(memory, memory.ctypes.data, int(cycles), threads)
+        code = header + details + pack_words(words)
+        return EncodedJob(code, bool(placeholders_in(code)), int(cycles), threads)

@@ -23,8 +23,8 @@ from matmill.cpu.runtime.memory import aligned_bytes, immortal, new_scratch
 from matmill.cpu.runtime.objects import Objects
 from matmill.cpu.runtime.records import ProgramHead
 from matmill.cpu.runtime.team import MAX_THREADS, Guest, Seat, Team, Worker
-from matmill.formats.elements import Array
 from matmill.jit.compiler import BASELINE, address_of
+from matmill.jit.records import WORD
 
 #: The last to be set is the one by which the executor knows that all are.
 _OPENMP = ("omp_get_max_threads", "GOMP_parallel_end", "GOMP_parallel_start")
@@ -66,9 +66,9 @@ class _Workers:
         )
         self._write(0, pool)
 
-    def hire(self, program: Array) -> None:
+    def hire(self, program: bytes) -> None:
         """Start the workers that `program` wants, or as many as the system allows."""
-        wanted = int(program[ProgramHead.offset_of("threads") :][:8].view(np.int64)[0])
+        wanted = memoryview(program).cast("q")[ProgramHead.offset_of("threads") // WORD]
         serve = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(address_of(Worker(BASELINE)))
         team = self.memory.ctypes.data + Pool.offset_of("team")
         with self._hiring:

@@ -11,7 +11,7 @@ PROGRAM_ARGUMENT, SCRATCH_ARGUMENT, FIRST_ARGUMENT = 0, 1, 2
 
 
 class ProgramHead(Record):
-    """The program's literal numbers follow it."""
+    """The program's literal numbers follow it, and then the sizes that it reads or exports."""
 
     #: The offset of the first `StepRecord`, and how many there are.
     first_step = Field()
@@ -30,8 +30,9 @@ class StepRecord(Record):
     bindings = Field()
     #: How many `Move`s follow those.
     moves = Field()
-    #: A Python function that raises, given the index at which the job has failed.
-    complaint = Field(pointer)
+    #: A Python function that raises, given the bad index and this limit as the bytes of two words.
+    on_error = Field(pointer)
+    limit = Field()
 
 
 class Binding(Record):

@@ -7,6 +7,7 @@ from matmill.cpu.transpose.plan import LARGEST_ITEM, LONGEST_SIDE, Tiling
 from matmill.jit.records import WORD
 from matmill.layout.axes import padded_pitch, round_up
 from matmill.layout.permutation import DESTINATION, SOURCE
+from matmill.layout.sizes import largest
 
 
 def encode_tiling(tiling: Tiling) -> EncodedJob:
@@ -15,7 +16,7 @@ def encode_tiling(tiling: Tiling) -> EncodedJob:
     rows, columns = tiling.rows, tiling.columns
     others = [axis for axis in permutation.axes if axis not in (*rows.axes, *columns.axes)]
     # Neighbouring tiles share cache lines and pages, on either side.
-    others.sort(key=lambda axis: min(map(abs, axis.strides)), reverse=True)
+    others.sort(key=lambda axis: min(largest(abs(x)) for x in axis.strides), reverse=True)
     steps = (rows.blocks, columns.blocks)
     grid, still = Grid([axis.length for axis in (*others, *steps)]), (0,) * len(others)
     grid.counter((*still, rows.tile, 0))
@@ -30,7 +31,9 @@ def encode_tiling(tiling: Tiling) -> EncodedJob:
     if mover.joins_rows:
         pitch = columns.tile * mover.size
     start = Move.size + LONGEST_SIDE * WORD
-    following = next((a.strides for a in reversed((*others, *steps)) if a.length > 1), (0, 0))
+    following = next(
+        (a.strides for a in reversed((*others, *steps)) if largest(a.length) > 1), (0, 0)
+    )
     move = Move.pack(
         rows=rows.length,
         columns=columns.length,

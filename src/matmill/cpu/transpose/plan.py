@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from matmill.cpu.runtime.tasks import threads_for
 from matmill.cpu.transpose.kernel import Fill, Mover
+from matmill.jit.records import pack_words
 from matmill.jit.types import Type
-from matmill.layout.axes import CACHE_LINE, Axis, ceil_div, offset_table, round_up
+from matmill.layout.axes import CACHE_LINE, Axis, ceil_div, offset_table, planned_stride, round_up
 from matmill.layout.permutation import DESTINATION, SOURCE, Permutation
+from matmill.layout.sizes import Dim, largest, smallest
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
@@ -68,20 +68,26 @@ class Span(NamedTuple):
         """About `wanted` items from the first of `axes`, and a multiple of `unit` if it is cut."""
         inner = 1
         for number, axis in enumerate(axes, start=1):
-            if inner * axis.length >= wanted or number == len(axes):
-                parts = ceil_div(axis.length, ceil_div(wanted, inner))
-                block = round_up(ceil_div(axis.length, parts), ceil_div(unit, inner))
-                return cls(tuple(axes[:number]), min(block, axis.length))
+            length = largest(axis.length)  # Tables cannot step over a symbolic length.
+            if inner * length >= wanted or number == len(axes) or type(axis.length) is Dim:
+                parts = ceil_div(length, ceil_div(wanted, inner))
+                block = round_up(ceil_div(length, parts), ceil_div(unit, inner))
+                return cls(tuple(axes[:number]), min(block, length))
             inner *= axis.length
         return cls()
 
     @property
     def length(self) -> int:
-        return _items(self.axes)
+        return math.prod(axis.length for axis in self.axes)
 
     @property
     def tile(self) -> int:
         return _items(self.axes[:-1]) * self.block
+
+    @property
+    def surely(self) -> int:
+        """The items that the first tile has at any size."""
+        return min(self.tile, smallest(self.length))
 
     @property
     def blocks(self) -> Axis:
@@ -92,9 +98,9 @@ class Span(NamedTuple):
     def offsets(self, array: int) -> bytes:
         """Of each item, after a margin with those that come before the tile."""
         axes = (self.axes[-1]._replace(length=self.block), *reversed(self.axes[:-1]))
-        own = np.frombuffer(offset_table((n, strides[array]) for n, strides in axes), np.int64)
-        before = np.resize(own[::-1], LONGEST_SIDE)[::-1] - self.blocks.strides[array]
-        return before.tobytes() + own.tobytes()
+        own = offset_table((n, strides[array]) for n, strides in axes)
+        back = -self.blocks.strides[array]
+        return pack_words([own[i % len(own)] + back for i in range(-LONGEST_SIDE, 0)] + own)
 
 
 @dataclass(frozen=True)
@@ -114,17 +120,17 @@ def plan_tiling(
     caches: Caches,
     thread_limit: int,
 ) -> Tiling:
-    moved = permutation.items * sum(permutation.sizes)
+    moved = largest(permutation.items) * sum(permutation.sizes)
     manner = _manner(permutation, moved, caches)
     length, strides = permutation.axes[-1]
-    is_short = length * strides[0] <= manner.largest_item
+    is_short = type(length) is int and length * largest(strides[0]) <= manner.largest_item
     if strides == permutation.sizes and is_short and not conversion:
         permutation = permutation.widened(length)
     size, written = permutation.sizes
     fill, side, rows, columns = _choose(permutation, target, manner.runs)
     if manner.streams and caches.is_l3_quick and fill == "transposed":
         run = columns.length * written
-        if run <= _TOO_SHORT_TO_STREAM and rows.axes[0].strides[DESTINATION] != run:
+        if largest(run) <= _TOO_SHORT_TO_STREAM and rows.axes[0].strides[DESTINATION] != run:
             manner = _IN_QUICK_L3
             fill, side, rows, columns = _choose(permutation, target, manner.runs)
     dense = permutation.axes[-1].strides[DESTINATION] == written
@@ -136,11 +142,11 @@ def plan_tiling(
         mover = mover._replace(joins_rows=fills_lines and _are_joined(rows, columns.tile * written))
         if size in (1, 2) and side * size >= _PIECE:
             # Pieces are cheapest in scratch, where no two rows compete for the cache.
-            tall = not straight and rows.tile * size >= target.vector_bytes
-            longest = (rows if tall else columns).tile * size
+            tall = not straight and rows.surely * size >= target.vector_bytes
+            longest = (rows if tall else columns).surely * size
             width = min(target.vector_bytes, 1 << longest.bit_length() - 1)
             mover = mover._replace(side=_PIECE // size, squares=width // _PIECE, tall=tall)
-    cycles = moved / _BYTES_PER_CYCLE + (permutation.items if fill == "gathered" else 0)
+    cycles = moved / _BYTES_PER_CYCLE + (largest(permutation.items) if fill == "gathered" else 0)
     return Tiling(permutation, mover, rows, columns, cycles, threads_for(cycles, thread_limit))
 
 
@@ -157,7 +163,11 @@ def _manner(permutation: Permutation, moved: int, caches: Caches) -> _Manner:
     if not caches.is_l3_quick:
         return _IN_SLOW_L3
     across = permutation.across
-    return _CROWDED if across and across.strides[DESTINATION] % _CROWDING == 0 else _IN_QUICK_L3
+    return (
+        _CROWDED
+        if across and planned_stride(across.strides[DESTINATION]) % _CROWDING == 0
+        else _IN_QUICK_L3
+    )
 
 
 def _choose(
@@ -167,7 +177,7 @@ def _choose(
     size, inward = permutation.sizes[SOURCE], permutation.axes[::-1]
     in_tile = ceil_div(_TILE_BYTES, size)
     inner, across = inward[0], permutation.across
-    if inner.strides == permutation.sizes and (len(inward) == 1 or inner.length >= 16):
+    if inner.strides == permutation.sizes and (len(inward) == 1 or largest(inner.length) >= 16):
         columns = Span.of([inner], 4 * in_tile, CACHE_LINE)
         return "direct", 1, Span.of(inward[1:], min(in_tile // columns.tile + 1, 256)), columns
 
@@ -200,7 +210,7 @@ def _choose(
             )
 
     # Rows are the axes along which the source moves least, so that its lines are used whole.
-    rest = sorted(inward, key=lambda axis: abs(axis.strides[SOURCE]))
+    rest = sorted(inward, key=lambda axis: largest(abs(axis.strides[SOURCE])))
     columns = Span.of(written, 1024 if rest[0] is inner else 128, 16)
     rest = [axis for axis in rest if axis not in columns.axes]
     return "gathered", 1, Span.of(rest, min(in_tile // columns.tile + 1, 256)), columns
@@ -210,7 +220,7 @@ def _run(axes: Sequence[Axis], first: Axis, array: int) -> list[Axis]:
     """`first`, and the axes that continue it without a gap in one of the arrays."""
     run, by_stride = [first], {axis.strides[array]: axis for axis in axes}
     while following := by_stride.get(run[-1].length * run[-1].strides[array]):
-        if following in run:
+        if following in run or type(run[-1].length) is Dim:
             break
         run.append(following)
     return run
@@ -234,4 +244,4 @@ def _share(read: list[Axis], written: list[Axis], wanted: list[int]) -> tuple[li
 
 
 def _items(axes: Sequence[Axis]) -> int:
-    return math.prod(axis.length for axis in axes)
+    return math.prod(smallest(axis.length) for axis in axes)

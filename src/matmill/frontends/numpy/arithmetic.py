@@ -1,68 +1,104 @@
-"""Rules for element-wise work."""
+"""Lowerings of element-wise functions."""
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, Literal
 
 import numpy as np
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported
-from matmill.compiler.operands import kind_of, result_type
-from matmill.compiler.ops import complex_numbers, elementwise, powers, stores
-from matmill.compiler.ops.views import broadcast, check_plain
-from matmill.compiler.orders import strides_in_order_a, strides_like
+from matmill.api.activations import add_function
+from matmill.compiler.builder import Builder
+from matmill.compiler.ops.powers import is_by_steps
+from matmill.compiler.ops.views import broadcasts
+from matmill.expr.functions import FUNCTIONS
 from matmill.expr.rounding import ROUNDINGS
-from matmill.formats.elements import DType, element_of, has_element
-from matmill.layout.axes import broadcast_shapes
+from matmill.formats.elements import DType, has_element
+from matmill.frontends.numpy.operands import array, check_some_array, target, unless_it_overflows
+from matmill.ir import operators as op
+from matmill.ir.graph import Unsupported, Value
+from matmill.ir.promotion import (
+    BOOL,
+    kind_of,
+    result_type,
+    sample,
+    typing,
+    ufunc_operator,
+    value_of,
+)
+from matmill.layout.sizes import hint
 
 _INT32 = np.dtype(np.int32)
 
 
-def as_returned(result: Tensor) -> Tensor:
-    """NumPy gives a scalar where a result has no axes."""
-    return result if result.shape else result._replace(scalar=True)
-
-
-def delivered(graph: Graph, result: Tensor, out: Any) -> Tensor:
+def delivered(ir: Builder, result: Value, out: Any) -> Value:
     """What a ufunc does with its result."""
     if out is None:
-        return as_returned(result)
-    target = _target(out, result.dtype)
-    if not target.writeable:
-        raise ValueError("output array is read-only")
-    stores.check_writeable(target)
-    if broadcast_shapes(result.shape, target.shape) != target.shape:
+        return result.as_returned()
+    destination = _target(out, result.dtype)
+    if not broadcasts(*(tuple(map(hint, x.shape)) for x in (result, destination))):
         raise ValueError(
-            f"non-broadcastable output operand with shape {target.shape} doesn't match the "
+            f"non-broadcastable output operand with shape {destination.shape} doesn't match the "
             f"broadcast shape {result.shape}"
         )
-    stores.store(graph, target, broadcast(result, target.shape))
-    return target
+    ir.assign(destination, result)
+    return destination
 
 
-def ufunc(function: np.ufunc, graph: Graph, /, *operands: Any, out: Any = None) -> Tensor:
-    _check_some_tensor(*operands)
+def ufunc(function: np.ufunc, ir: Builder, /, *operands: Any, out: Any = None) -> Value:
+    check_some_array(*operands)
+    operator = ufunc_operator(function, *map(kind_of, operands))
     if out is not None:  # NumPy minds the type before the shapes.
-        _target(out, result_type(function, *map(kind_of, operands)))
-    return delivered(
-        graph, elementwise.ufunc(graph, function, *operands, in_place=out is not None), out
-    )
+        _target(out, operator.types.dtype)
+        operator = operator._replace(is_in_place=True)
+    # NumPy compares with integers of any size.
+    with unless_it_overflows() if FUNCTIONS[operator.function].tests else nullcontext():
+        result = ir.add(operator, *operands)
+    return delivered(ir, result, out)
 
 
 def power(
-    like: Callable[..., Any], graph: Graph, x: Any, exponent: Any, /, out: Any = None
-) -> Tensor:
-    _check_some_tensor(x, exponent)
-    if out is not None and type(exponent) is Tensor:  # NumPy minds the type before the shapes.
-        _target(out, result_type(like, kind_of(x), kind_of(exponent)))
-    return delivered(graph, powers.power(graph, like, x, exponent), out)
+    like: Callable[..., Any], ir: Builder, x: Any, exponent: Any, /, out: Any = None
+) -> Value:
+    """`like` is the operator or the ufunc, whose types may differ."""
+    check_some_array(x, exponent)
+    kinds = kind_of(x), kind_of(exponent)
+    if type(exponent) is Value:
+        dtype = result_type(like, *kinds)
+        if out is not None:  # NumPy minds the type before the shapes.
+            _target(out, dtype)
+    else:
+        with np.errstate(all="ignore"):
+            dtype = like(sample(kinds[0]), value_of(exponent)).dtype
+    if not has_element(dtype):
+        raise Unsupported
+    return delivered(ir, ir.add(op.Power(dtype), x, exponent), out)
 
 
-def in_place(rule: Callable[..., Tensor], graph: Graph, x: Any, other: Any, /) -> Tensor:
-    return rule(graph, x, other, out=x)
+def is_general_exponent(exponent: Any) -> bool:
+    """Whether neither NumPy's type nor our steps depend on just which it is."""
+    if isinstance(exponent, float | np.floating):
+        return not is_by_steps(exponent) and bool(exponent)
+    return (
+        isinstance(exponent, int | np.integer) and bool(exponent > 0) and not is_by_steps(exponent)
+    )
+
+
+def in_place(lowering: Callable[..., Value], ir: Builder, x: Any, other: Any, /) -> Value:
+    return lowering(ir, x, other, out=x)
+
+
+def where(ir: Builder, condition: Any, x: Any, y: Any, /) -> Value:
+    dtype = result_type(np.where, *map(kind_of, (condition, x, y)))
+    if type(condition) is not Value:
+        condition = ir.add(op.FromNumber(BOOL), condition)
+    if condition.dtype.kind == "c":
+        condition = ir.cast(condition, BOOL)
+    with unless_it_overflows():  # Some releases of NumPy let the number wrap.
+        return ir.add(op.Elementwise("where", typing("where", dtype, dtype)), condition, x, y)
 
 
 def clip(
-    graph: Graph,
+    ir: Builder,
     a: Any,
     a_min: Any = None,
     a_max: Any = None,
@@ -70,84 +106,63 @@ def clip(
     *,
     min: Any = None,
     max: Any = None,
-) -> Tensor:
+) -> Value:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    _check_some_tensor(a)
-    return delivered(graph, elementwise.clip(graph, a, low, high), out)
-
-
-def astype(graph: Graph, x: Any, /, dtype: Any, *, copy: Any = True) -> Tensor:
-    array, dtype = check_plain(x), np.dtype(dtype)
-    if type(copy) is not bool:
+    check_some_array(a)
+    if low is None and high is None:
         raise Unsupported
-    if not copy and dtype == array.dtype:
-        return array
-    is_broadcast = any(
-        n > 1 and not stride for n, stride in zip(array.shape, array.strides, strict=True)
-    )
-    result = elementwise.cast(graph, array, dtype)
-    return (
-        stores.copy(graph, result, strides_like(array.shape, array.strides, dtype.itemsize))
-        if is_broadcast
-        else result
-    )
+    dtype = result_type(np.clip, *(None if x is None else kind_of(x) for x in (a, low, high)))
+    with unless_it_overflows():
+        result = ir.add(op.Clip(dtype), a, low, high)
+    return delivered(ir, result, out)
 
 
-def part(name: str, graph: Graph, x: Any, /) -> Tensor:
-    """`name` is "real" or "imag"."""
-    _check_some_tensor(x)
+def astype(ir: Builder, x: Any, /, dtype: Any, *, copy: Any = True) -> Value:
+    x, dtype = array(x), np.dtype(dtype)
+    if type(copy) is not bool or not has_element(dtype):
+        raise Unsupported
+    return x if dtype == x.dtype and not copy else ir.add(op.AsType(dtype), x)
+
+
+def part(name: Literal["real", "imag"], ir: Builder, x: Any, /) -> Value:
+    check_some_array(x)
     if x.dtype.kind == "c" and not x.header:
-        return complex_numbers.part(graph, name, x)
-    array = check_plain(x)
+        result = ir.add(op.ComplexPart(name), x)
+        return ir.cast(result, result.dtype).as_returned() if x.scalar else result
     if name == "real":
-        return array
-    shape, dtype = array.shape, array.dtype
-    zeros, strides = stores.assigned(graph, 0, shape, dtype), strides_in_order_a(array, shape)
-    result = graph.add("cast", (zeros,), shape, dtype, strides, working=element_of(dtype))
-    return result._replace(writeable=False)
+        return array(x)
+    zeros = ir.add(op.EmptyLike(array(x).dtype, "A"), x)
+    ir.assign(zeros, 0)
+    return ir.add(op.Broadcast(), zeros, zeros.shape)
 
 
-def conjugate(graph: Graph, x: Any, /) -> Tensor:
+def conjugate(ir: Builder, x: Any, /) -> Value:
     """The method, which gives a real array itself."""
-    _check_some_tensor(x)
-    return ufunc(np.conjugate, graph, x) if x.dtype.kind == "c" else check_plain(x)
+    check_some_array(x)
+    return ufunc(np.conjugate, ir, x) if x.dtype.kind == "c" else array(x)
 
 
-def round(graph: Graph, a: Any, decimals: Any = 0) -> Tensor:
-    if type(decimals) is not int or decimals or check_plain(a).dtype.kind != "f":
+def round(ir: Builder, a: Any, decimals: Any = 0) -> Value:
+    if type(decimals) is not int or decimals or array(a).dtype.kind != "f":
         raise Unsupported
-    return ufunc(np.rint, graph, a)
+    return ufunc(np.rint, ir, a)
 
 
-def primitive(
-    graph: Graph, operation: str, like: Any, x: Any, *others: Any, detail: str = ""
-) -> Tensor:
-    return as_returned(elementwise.primitive(graph, operation, like, x, *others, detail=detail))
-
-
-def rescale(graph: Graph, x: Any, multiplier: Any, shift: Any, rounding: Any = "even") -> Tensor:
+def rescale(ir: Builder, x: Any, multiplier: Any, shift: Any, rounding: Any = "even") -> Value:
     """Factors of a wider type would need their values checked."""
-    if rounding not in ROUNDINGS or check_plain(x).dtype.kind not in "iu":
+    if rounding not in ROUNDINGS or array(x).dtype.kind not in "iu":
         raise Unsupported
-    for factor in (multiplier, shift):
-        if kind_of(factor) is not int and (
-            kind_of(factor) is bool or result_type(np.add, _INT32, kind_of(factor)) != _INT32
-        ):
+    for kind in map(kind_of, (multiplier, shift)):
+        if kind is not int and (kind is bool or result_type(np.add, _INT32, kind) != _INT32):
             raise Unsupported
-    try:
-        return primitive(graph, "rescale", _INT32, x, multiplier, shift, detail=rounding)
-    except OverflowError:
-        raise Unsupported from None
+    with unless_it_overflows():
+        return add_function(ir, "rescale", _INT32, x, multiplier, shift, detail=rounding)
 
 
-def _target(out: Any, dtype: DType) -> Tensor:
-    target = check_plain(out[0] if type(out) is tuple else out)
-    if not has_element(target.dtype) or not np.can_cast(dtype, target.dtype, "same_kind"):
+def _target(out: Any, dtype: DType) -> Value:
+    destination = target(out)
+    if not (destination and has_element(destination.dtype)):
         raise Unsupported
-    return target
-
-
-def _check_some_tensor(*operands: Any) -> None:
-    """Work on scalars alone is Python's."""
-    if Tensor not in map(type, operands):
+    if not np.can_cast(dtype, destination.dtype, "same_kind"):
         raise Unsupported
+    return destination

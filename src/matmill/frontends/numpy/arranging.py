@@ -1,225 +1,265 @@
-"""Rules for views, copies, joins and look-ups."""
+"""Lowerings of views, copies, joins and indexing."""
 
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported, current
-from matmill.compiler.operands import kind_of, result_type
-from matmill.compiler.ops import indexing, stores, views
-from matmill.compiler.ops.views import check_plain
-from matmill.compiler.orders import strides_like
+from matmill.compiler.builder import Builder
 from matmill.formats.elements import has_element
-from matmill.frontends.numpy.arithmetic import as_returned
-from matmill.frontends.numpy.trees import leaves
+from matmill.frontends.numpy import operands
+from matmill.frontends.numpy.operands import array, arrays, integer, integers
+from matmill.ir import operators as op
+from matmill.ir.graph import Unsupported, Value
+from matmill.ir.promotion import kind_of, result_type
+from matmill.layout.overlap import phantom
 from matmill.layout.permutation import checked_axes
+from matmill.layout.sizes import minimum
+
+_ALL = slice(None)
 
 
-def view(
-    function: Callable[..., Any], graph: Graph, x: Any, /, *arguments: Any, **options: Any
-) -> Any:
-    if options or not set(map(type, arguments)) <= {int}:
-        _check_no_tensor(arguments, options)
-    return views.viewed(function, x, *arguments, **options)
+def permuted(
+    function: Callable[..., Any], ir: Builder, x: Any, /, *given: Any, **named: Any
+) -> Value:
+    """A function that only reorders axes. It is run on an array whose strides number them."""
+    operands.check_no_array(given, named)
+    numbered = phantom((1,) * array(x).ndim, tuple(range(1, x.ndim + 1)))
+    axes = tuple(stride - 1 for stride in function(numbered, *given, **named).strides)
+    return ir.add(op.Transpose(axes), x)
 
 
-def reversed_axes(graph: Graph, x: Any) -> Tensor:
-    if type(x) is Tensor and x.header:
-        return views.transposed_packed(x)
-    return views.transposed(check_plain(x), tuple(reversed(range(x.ndim))))
+def reversed_axes(ir: Builder, x: Any) -> Value:
+    return ir.add(op.Transpose(tuple(reversed(range(operands.array_or_packed(x).ndim)))), x)
 
 
-def flip(graph: Graph, m: Any, axis: Any = None) -> Any:
-    if not check_plain(m).shape:
+def expand_dims(ir: Builder, a: Any, axis: Any) -> Value:
+    rank = array(a).ndim + len(given := integers(axis))
+    new = normalize_axis_tuple(given, rank)
+    return ir.index(a, *(None if number in new else _ALL for number in range(rank)))
+
+
+def squeeze(ir: Builder, a: Any, axis: Any = None) -> Value:
+    if not array(a).ndim or type(axis) is list:
         raise Unsupported
-    return view(np.flip, graph, m, axis)
+    named = range(a.ndim) if axis is None else normalize_axis_tuple(integers(axis), a.ndim)
+    ones = [number for number in named if a.shape[number] == 1]
+    if axis is not None and len(ones) < len(named):
+        raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
+    return ir.index(a, *(0 if number in ones else _ALL for number in range(a.ndim)))
+
+
+def flip(ir: Builder, m: Any, axis: Any = None) -> Value:
+    if not array(m).ndim:
+        raise Unsupported
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(integers(axis), m.ndim)
+    return ir.index(m, *(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim)))
+
+
+def broadcast_to(ir: Builder, array: Any, shape: Any) -> Value:
+    return ir.add(op.Broadcast(), operands.array(array), integers(shape))
 
 
 def windows(
-    graph: Graph, x: Any, window_shape: Any, axis: Any = None, *, writeable: Any = False
-) -> Any:
-    if writeable is not False:  # A graph's stores take it that no element of a view repeats.
+    ir: Builder, x: Any, window_shape: Any, axis: Any = None, *, writeable: Any = False
+) -> Value:
+    if writeable is not False:  # Stores take it that no element of a view repeats.
         raise Unsupported
-    return view(sliding_window_view, graph, x, window_shape, axis)
+    rank, sizes = array(x).ndim, integers(window_shape)
+    axes = (
+        range(rank)
+        if axis is None
+        else normalize_axis_tuple(integers(axis), rank, allow_duplicate=True)
+    )
+    if len(axes) != len(sizes):
+        raise ValueError(f"window_shape has {len(sizes)} lengths, but there are {len(axes)} axes")
+    for number, size in zip(axes, sizes, strict=True):
+        x = ir.add(op.Windows(number), x, size)
+    return ir.add(op.Broadcast(), x, x.shape)
 
 
-def reshape(graph: Graph, x: Any, /, *lengths: Any, order: Any = "C") -> Tensor:
+def array_split(ir: Builder, ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Value]:
+    if not -array(ary).ndim <= integer(axis) < ary.ndim:
+        raise Unsupported
+    axis, cuts = axis % ary.ndim, integers(indices_or_sections)
+    if operands.is_integer(indices_or_sections):
+        if (count := int(cuts[0])) < 1:
+            raise Unsupported
+        each, more = divmod(ary.shape[axis], count)
+        cuts = tuple(number * each + minimum(number, more) for number in range(1, count))
+    return [ir.along(ary, axis, slice(*ends)) for ends in itertools.pairwise([None, *cuts, None])]
+
+
+def split(ir: Builder, ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Value]:
+    if not operands.is_integer(indices_or_sections):
+        return array_split(ir, ary, indices_or_sections, axis)
+    count = int(indices_or_sections)
+    if count < 1 or not -array(ary).ndim <= integer(axis) < ary.ndim:
+        raise Unsupported
+    each, more = divmod(ary.shape[axis], count)
+    if more:
+        raise ValueError("array split does not result in an equal division")
+    return array_split(ir, ary, [number * each for number in range(1, count)], axis)
+
+
+def hsplit(ir: Builder, ary: Any, indices_or_sections: Any) -> list[Value]:
+    return split(ir, ary, indices_or_sections, int(array(ary).ndim > 1))
+
+
+def vsplit(ir: Builder, ary: Any, indices_or_sections: Any) -> list[Value]:
+    if array(ary).ndim < 2:
+        raise Unsupported
+    return split(ir, ary, indices_or_sections)
+
+
+def unstack(ir: Builder, x: Any, /, *, axis: Any = 0) -> tuple[Value, ...]:
+    if array(x).ndim < 2:
+        raise Unsupported
+    axis = normalize_axis_index(integer(axis), x.ndim)
+    return tuple(ir.along(x, axis, number) for number in range(x.shape[axis]))
+
+
+def reshape(ir: Builder, x: Any, /, *lengths: Any, order: Any = "C") -> Value:
     if not lengths or order != "C":
         raise Unsupported
-    shape = lengths[0] if len(lengths) == 1 and type(lengths[0]) in (tuple, list) else lengths
-    return stores.reshape(graph, x, _integers(shape))
+    return ir.reshape(array(x), *integers(lengths[0] if len(lengths) == 1 else lengths))
 
 
-def reshape_function(graph: Graph, a: Any, /, shape: Any, order: Any = "C") -> Tensor:
-    return reshape(graph, a, shape, order=order)
+def reshape_function(ir: Builder, a: Any, /, shape: Any, order: Any = "C") -> Value:
+    return reshape(ir, a, shape, order=order)
 
 
-def ravel(graph: Graph, a: Any, /) -> Tensor:
-    return stores.ravel(graph, a)
+def ravel(ir: Builder, a: Any, /) -> Value:
+    return ir.add(op.Ravel(), array(a))
 
 
-def flatten(graph: Graph, a: Any, /) -> Tensor:
-    return stores.reshape(graph, stores.ordered_copy(graph, check_plain(a), "C"), [a.size])
+def flatten(ir: Builder, a: Any, /) -> Value:
+    return ir.reshape(copy("C", ir, a), -1)
 
 
-def copy(default: str, graph: Graph, a: Any, /, order: Any = None) -> Tensor:
-    return stores.ordered_copy(graph, check_plain(a), order or default)
+def copy(default: Literal["C", "K"], ir: Builder, a: Any, /, order: Any = None) -> Value:
+    if (order := order or default) not in ("C", "F", "K"):
+        raise Unsupported
+    return ir.add(op.Copy(array(a).dtype, order), a)
 
 
 def permute(
-    graph: Graph, x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None, order: Any = "C"
-) -> Tensor:
-    _check_no_tensor(axes)
-    source = views.transposed(check_plain(x), checked_axes(axes, x.ndim))
-    if order not in ("C", "F"):
+    ir: Builder, x: Any, axes: Any = None, *, out: Any = None, dtype: Any = None, order: Any = "C"
+) -> Value:
+    operands.check_no_array(axes)
+    source = ir.add(op.Transpose(checked_axes(axes, array(x).ndim)), x)
+    wanted = source.dtype if dtype is None else np.dtype(dtype)
+    if order not in ("C", "F") or not has_element(wanted):
         raise Unsupported
     if out is None:
-        return stores.ordered_copy(graph, source, order, None if dtype is None else np.dtype(dtype))
-    if check_plain(out).shape != source.shape or dtype is not None:
+        return ir.add(op.Copy(wanted, order), source)
+    if array(out).shape != source.shape or dtype is not None:
         raise Unsupported
-    copyto(graph, out, source)
-    return check_plain(out)
+    copyto(False, ir, out, source)
+    return array(out)
 
 
-def copyto(graph: Graph, dst: Any, src: Any) -> None:
-    if not np.can_cast(check_plain(src).dtype, check_plain(dst).dtype, "same_kind"):
+def copyto(as_numpy: bool, ir: Builder, dst: Any, src: Any) -> None:
+    if not np.can_cast(array(src).dtype, array(dst).dtype, "same_kind"):
         raise Unsupported
-    indexing.set_item(graph, dst, ..., src)
+    ir.add_any(op.Assign(as_numpy), dst, (), src)
 
 
-def numpy_copyto(graph: Graph, dst: Any, src: Any) -> None:
-    _check_order_is_moot(graph, check_plain(dst), src)
-    copyto(graph, dst, src)
+def get_item(ir: Builder, x: Any, index: Any) -> Value:
+    entries = operands.index_entries(ir, index)
+    if type(x) is Value and x.scalar and all(each is None or each is ... for each in entries):
+        x = ir.cast(x, x.dtype)  # A scalar has no views.
+    result = ir.index(array(x), *entries)
+    if result.ndim or any(entry is ... for entry in entries):
+        return result
+    return ir.cast(result, result.dtype).as_returned()
 
 
-def set_item(graph: Graph, x: Any, index: Any, value: Any) -> None:
-    if type(value) is Tensor and (destination := indexing.viewed_by(graph, x, index)):
-        _check_order_is_moot(graph, destination, value)
-    indexing.set_item(graph, x, index, value)
+def set_item(ir: Builder, x: Any, index: Any, value: Any) -> None:
+    ir.add_any(op.Assign(as_numpy=True), array(x), operands.index_entries(ir, index), value)
 
 
-def _check_order_is_moot(graph: Graph, destination: Tensor, source: Any) -> None:
-    """We read a source first. Between vectors, NumPy may read what it has just written."""
-    if destination.ndim != 1 or type(source) is not Tensor or source.header or not source.shape:
-        return
-    written, read = current(destination), current(source)
-    (length,), (step,), other_step = written.shape, written.strides, read.strides[-1]
-    if length < 2 or step == other_step or step * other_step <= 0:
-        return
-    if not graph.may_overlap(written, read):
-        return
-    if written.node is not read.node or written.dtype != read.dtype:
+def packed_item(ir: Builder, x: Value, index: Any) -> Value:
+    entries = index if type(index) is tuple else (index,)
+    operands.check_no_array([entry for entry in entries if type(entry) is slice])
+    if list in map(type, entries):
         raise Unsupported
-    places = np.arange(length)
-    _, writes, reads = np.intersect1d(
-        written.offset + step * places, read.offset + other_step * places, return_indices=True
-    )
-    goes_forwards = step > 0 and written.offset <= read.offset
-    if (writes < reads if goes_forwards else writes != reads).any():
+    return ir.add(op.PackedIndex(), x, entries)
+
+
+def concatenate_packed(ir: Builder, operands: Any) -> Value:
+    return ir.add(op.PackedConcatenate(), *operands)
+
+
+def channels(ir: Builder, packed: Any, indices: Any, dtype: Any = None) -> Value:
+    dtype = packed.dtype if dtype is None else np.dtype(dtype)
+    return ir.add(op.Channels(dtype), packed, operands.indices(ir, indices))
+
+
+def fill(ir: Builder, x: Any, value: Any, /) -> None:
+    if type(value) is Value and value.ndim:
         raise Unsupported
+    ir.assign(array(x), value)
 
 
-def fill(graph: Graph, x: Any, value: Any, /) -> None:
-    if type(value) is Tensor and value.shape:
-        raise Unsupported
-    indexing.set_item(graph, x, ..., value)
-
-
-def filled_with(value: Any, graph: Graph, a: Any, /, dtype: Any = None) -> Tensor:
-    dtype = check_plain(a).dtype if dtype is None else np.dtype(dtype)
+def filled_with(value: Any, ir: Builder, a: Any, /, dtype: Any = None) -> Value:
+    dtype = array(a).dtype if dtype is None else np.dtype(dtype)
     if not has_element(dtype):
         raise Unsupported
-    result = graph.add(
-        "empty", (), a.shape, dtype, strides_like(a.shape, a.strides, dtype.itemsize)
-    )
+    result = ir.add(op.EmptyLike(dtype), array(a))
     if value is not None:
-        indexing.set_item(graph, result, ..., value)
+        ir.assign(result, value)
     return result
 
 
-def full_like(graph: Graph, a: Any, fill_value: Any, /, dtype: Any = None) -> Tensor:
+def full_like(ir: Builder, a: Any, fill_value: Any, /, dtype: Any = None) -> Value:
     """Releases of NumPy differ on a number that an integer type cannot hold."""
-    if (
-        fill_value is None
-        or np.dtype(check_plain(a).dtype if dtype is None else dtype).kind in "iu"
-    ):
+    if fill_value is None or np.dtype(array(a).dtype if dtype is None else dtype).kind in "iu":
         raise Unsupported
-    return filled_with(fill_value, graph, a, dtype)
+    return filled_with(fill_value, ir, a, dtype)
 
 
-def concatenate(graph: Graph, arrays: Any, /, axis: Any = 0) -> Tensor:
-    return stores.concatenate(graph, _tensors(arrays), *_integers([axis]))
+def concatenate(ir: Builder, parts: Any, /, axis: Any = 0) -> Value:
+    return ir.add(op.Concatenate(integer(axis)), *arrays(parts))
 
 
-def stack(graph: Graph, arrays: Any, axis: Any = 0) -> Tensor:
-    return stores.stack(graph, _tensors(arrays), *_integers([axis]))
+def stack(ir: Builder, arrays: Any, axis: Any = 0) -> Value:
+    first, *others = parts = operands.arrays(arrays)
+    if any(x.ndim != first.ndim for x in others):
+        raise ValueError("all input arrays must have the same shape")
+    axis = normalize_axis_index(integer(axis), first.ndim + 1)
+    return concatenate(ir, [ir.along(x, axis, None) for x in parts], axis)
 
 
-def hstack(graph: Graph, arrays: Any, /) -> Tensor:
-    layers = [x if x.shape else views.indexed(x, (None,)) for x in _tensors(arrays)]
-    return stores.concatenate(graph, layers, int(layers[0].ndim > 1))
+def hstack(ir: Builder, parts: Any, /) -> Value:
+    layers = [x if x.ndim else ir.index(x, None) for x in arrays(parts)]
+    return concatenate(ir, layers, int(layers[0].ndim > 1))
 
 
-def vstack(graph: Graph, arrays: Any, /) -> Tensor:
-    return stores.concatenate(
-        graph, [views.indexed(x, (None,) * (2 - x.ndim)) for x in _tensors(arrays)], 0
-    )
+def vstack(ir: Builder, parts: Any, /) -> Value:
+    return concatenate(ir, [ir.index(x, *[None] * (2 - x.ndim)) for x in arrays(parts)])
 
 
 def pad(
-    graph: Graph, array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0
-) -> Tensor:
-    _check_no_tensor(pad_width, constant_values)
-    if mode != "constant" or not check_plain(array).shape or type(pad_width) is dict:
+    ir: Builder, array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0
+) -> Value:
+    operands.check_no_array(pad_width, constant_values)
+    if mode != "constant" or not operands.array(array).ndim or type(pad_width) is dict:
         raise Unsupported
-    widths = np.asarray(pad_width)
-    if widths.dtype.kind != "i" or (widths < 0).any():
+    widths = np.broadcast_to(np.array(pad_width, object), (array.ndim, 2)).tolist()
+    if any(width < 0 for pair in widths for width in integers(pair)):
         raise Unsupported
-    if (
-        array.dtype.kind in "iub"
-        and result_type(np.add, array.dtype, kind_of(constant_values)).kind == "f"
-    ):
+    kind = kind_of(constant_values)
+    if array.dtype.kind in "iub" and result_type(np.add, array.dtype, kind).kind == "f":
         raise Unsupported
-    try:
-        return stores.pad(
-            graph, array, np.broadcast_to(widths, (array.ndim, 2)).tolist(), constant_values
-        )
-    except OverflowError:
-        raise Unsupported from None
+    with operands.unless_it_overflows():
+        return ir.add(op.Pad(), array, tuple(map(integers, widths)), constant_values)
 
 
-def take(graph: Graph, a: Any, indices: Any, axis: Any = None) -> Tensor:
-    table = stores.reshape(graph, a, [-1]) if axis is None else check_plain(a)
-    (number,) = _integers([axis or 0])
-    if not -table.ndim <= number < table.ndim or not table.size:
+def take(ir: Builder, a: Any, indices: Any, axis: Any = None) -> Value:
+    table, axis = (ir.reshape(array(a), -1), 0) if axis is None else (array(a), integer(axis))
+    if not -table.ndim <= axis < table.ndim or not table.size:
         raise Unsupported
-    number %= table.ndim
-    return as_returned(
-        indexing.take(graph, table, number, indexing.as_indices(graph, indices), number)
-    )
-
-
-def channels(graph: Graph, packed: Any, indices: Any, dtype: Any = None) -> Tensor:
-    return indexing.channels(
-        graph, packed, indices, packed.dtype if dtype is None else np.dtype(dtype)
-    )
-
-
-def _integers(values: Sequence[Any]) -> list[int]:
-    if not all(type(x) is int or isinstance(x, np.integer) for x in values):
-        raise Unsupported
-    return list(map(operator.index, values))
-
-
-def _tensors(arrays: Any) -> list[Tensor]:
-    if type(arrays) not in (list, tuple) or not arrays:
-        raise Unsupported
-    return list(map(check_plain, arrays))
-
-
-def _check_no_tensor(*trees: Any) -> None:
-    if Tensor in map(type, leaves(trees)):
-        raise Unsupported
+    return ir.add(op.Take(axis % table.ndim), table, operands.indices(ir, indices)).as_returned()

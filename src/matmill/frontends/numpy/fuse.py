@@ -9,8 +9,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from matmill.api.explain import Description, Explainable
 from matmill.frontends.numpy import outs
-from matmill.frontends.numpy.entries import Stale
 from matmill.frontends.numpy.float_errors import raises_float_errors
+from matmill.frontends.numpy.graph_breaks import Stale
 from matmill.frontends.numpy.history import History
 from matmill.frontends.numpy.naming import Leftover, Opaque, Wrapping
 from matmill.frontends.numpy.reach import Reach
@@ -47,11 +47,11 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
             return self.undecorated(*arguments, **options)
         history.calls += 1
         if (shortcut := history.shortcut) and not options:
-            read_variables, kinds, pick, replay = shortcut
+            read_variables, kinds, pick, graph = shortcut
             if (
                 (variables := read_variables()) is not None
                 and [*map(type, given := arguments + variables)] == kinds
-                and (call := prepared(replay, (), arrays := pick(given)))
+                and (call := prepared(graph, (), arrays := pick(given)))
             ):
                 return call.run(call.bind(arrays))[0]
         if (

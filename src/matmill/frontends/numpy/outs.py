@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from matmill.arguments import as_output
-from matmill.compiler.buffers import Graph, Tensor, Unsupported, current
-from matmill.compiler.ops import elementwise, stores
+from matmill.compiler.builder import Builder
 from matmill.formats.elements import Array, has_element
 from matmill.frontends.numpy.trees import leaves, mapped
+from matmill.ir import operators as op
+from matmill.ir.graph import Unsupported, Value
 from matmill.ir.product_types import check_kind
 
 
@@ -32,24 +33,21 @@ def deliver(results: Sequence[Any], outs: Sequence[Any]) -> None:
         out[...] = array
 
 
-def deliver_in_graph(graph: Graph, results: Sequence[Any], outs: Sequence[Any]) -> None:
+def deliver_in_graph(ir: Builder, results: Sequence[Any], outs: Sequence[Any]) -> None:
     pairs = _pairs(results, outs)
     for result, out in pairs:
-        if type(result) is not Tensor or result.header or not has_element(out.dtype):
+        if type(result) is not Value or result.header or not has_element(out.dtype):
             raise Unsupported
         _check(result, out)
-        stores.check_writeable(out)
     sources = []
     for result, out in pairs:
         if result.dtype != out.dtype:
-            result = elementwise.cast(graph, result, result.dtype)
-        sources.append(
-            stores.copy(graph, result)
-            if len(pairs) > 1 and current(result).node.is_given
-            else result
-        )
+            result = ir.cast(result, result.dtype)
+        if len(pairs) > 1:
+            result = ir.add(op.Materialize(), result, None, tuple(out for _, out in pairs))
+        sources.append(result)
     for source, (_, out) in zip(sources, pairs, strict=True):
-        stores.store(graph, out, source)
+        ir.assign(out, source)
 
 
 def substituted(result: Any, outs: Sequence[Any]) -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from matmill.frontends.numpy import entries, rules, trace, trust
-from matmill.frontends.numpy.entries import Entry
+from matmill.frontends.numpy import graph_breaks, rules, trace, trust
+from matmill.frontends.numpy.graph_breaks import PythonCall
 from matmill.frontends.numpy.recording import NotFused, Recording, read_only, tag_of
 from matmill.frontends.numpy.stand_ins import cell_of, is_stand_in, real
-from matmill.frontends.numpy.stretches import ARRAYS
+from matmill.frontends.numpy.subgraphs import ARRAYS
 from matmill.frontends.numpy.trees import leaves, mapped
 
 
@@ -48,14 +48,16 @@ def run(
     template = mapped(given, tag_of), mapped(named, tag_of)
     if viewed and value is arguments[0]:
         result = given[0]
-        entry = Entry(partial(_gives_its_argument, function), *template, [], True, bool, name)
+        entry = PythonCall(partial(_gives_its_argument, function), *template, [], True, bool, name)
     else:
         result = mapped(value, lambda x: recording.new(type(x), x))
         results = [cell_of(x) for x in leaves(result)]
         for cell in results:
             cell.is_fresh = all(x.is_fresh for x in viewed)
         tags = [cell.tag for cell in results]
-        entry = Entry(function, *template, tags, entries.dtypes_of(value), entries.dtypes_of, name)
+        entry = PythonCall(
+            function, *template, tags, graph_breaks.dtypes_of(value), graph_breaks.dtypes_of, name
+        )
     recording.pieces.append(entry)
     if not recording.may_write:
         recording.reports.append(trace.python_report(entry, arguments, options))

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matmill.arguments import as_array
-from matmill.compiler.buffers import Tensor, Unsupported
-from matmill.frontends.numpy import entries, python_steps, rules, scalars, trust
-from matmill.frontends.numpy.entries import Entry, Tag
+from matmill.frontends.numpy import python_steps, rules, scalars, trust
+from matmill.frontends.numpy.arithmetic import is_general_exponent
 from matmill.frontends.numpy.float_errors import raises_float_errors
+from matmill.frontends.numpy.graph_breaks import Tag
 from matmill.frontends.numpy.naming import Opaque
 from matmill.frontends.numpy.pattern import as_target
 from matmill.frontends.numpy.python_steps import Unrecordable
 from matmill.frontends.numpy.reach import Reach
-from matmill.frontends.numpy.recording import Recording, tag_of
+from matmill.frontends.numpy.recording import Recording
 from matmill.frontends.numpy.stand_ins import (
     UNKNOWN,
     Cell,
@@ -27,9 +27,11 @@ from matmill.frontends.numpy.stand_ins import (
     real,
     stand_in_for,
 )
-from matmill.frontends.numpy.stretches import ARRAYS
+from matmill.frontends.numpy.subgraphs import ARRAYS
 from matmill.frontends.numpy.trees import leaves, mapped
 from matmill.frontends.numpy.tripwires import tripwire
+from matmill.ir.graph import Unsupported, Value
+from matmill.weights.packed import Packed
 
 MOST_OPERATIONS = 100_000
 _TOO_LONG = f"the function has more than {MOST_OPERATIONS} operations"
@@ -179,44 +181,42 @@ class Recorder:
     def _put_off(
         self, rule: rules.Rule, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
-        recording, stretch = self.recording, self.recording.open
+        recording, subgraph = self.recording, self.recording.open
         arguments, options = mapped(
             (arguments, options), _listed if rule.takes_lists else recording.snapshot
         )
-        uses: list[tuple[Cell, bool]] = []
+        if rule.has_exponent and self._is_general(arguments[1]):
+            rule = rule._replace(operands=None)
 
         def operand(key: int | str, tree: Any) -> Any:
-            def leaf(x: Any) -> Any:
-                if not is_stand_in(x):
-                    return x
-                uses.append((cell_of(x), x is tree and rule.is_free(key)))
-                return stretch.operand(*uses[-1])
+            return mapped(
+                tree, lambda x: scalars.operand(recording, x, rule.use_of(key, x is not tree))
+            )
 
-            return mapped(tree, leaf)
-
-        known = len(stretch.graph.nodes)
-        named = {key: operand(key, x) for key, x in options.items()}
-        value = recording.attempt(
-            rule.build, stretch.graph, *itertools.starmap(operand, enumerate(arguments)), **named
+        given = list(itertools.starmap(operand, enumerate(arguments)))
+        named, known = (
+            {key: operand(key, x) for key, x in options.items()},
+            len(subgraph.buffers.nodes),
         )
-        nodes = stretch.graph.nodes[known:]
-        if self._catches and any(node.operation == "check" for node in nodes):
-            raise Unrecordable("it may catch the IndexError of a look-up")
-
-        result, expected, cells = None, entries.types_of(value), []
-        if value is not None:
-            stand_ins = filter(is_stand_in, leaves((arguments, options)))
-            result = next((x for x in stand_ins if stretch.tensor_of(cell_of(x)) is value), None)
-            if result is None:
-                result = mapped(value, self._promised)
-                cells = [cell_of(x) for x in leaves(result)]
-            else:
-                expected = tag_of(result)
-        template = mapped(arguments, tag_of), mapped(options, tag_of)
-        entry = Entry(rule.build, *template, [x.tag for x in cells], expected, entries.types_of)
-        if written := stretch.add(entry, uses, cells):
+        with subgraph.ir.transaction():
+            value = recording.attempt(rule.build, subgraph.ir, *given, **named)
+            if self._catches and any(
+                x.operation == "check" for x in subgraph.buffers.nodes[known:]
+            ):
+                raise Unrecordable("it may catch the IndexError of a look-up")
+        if written := subgraph.newly_written():
             self._note_stores(written)
-        return result
+        if value is None:
+            return None
+        stand_ins = filter(is_stand_in, leaves((arguments, options)))
+        result = next((x for x in stand_ins if subgraph.value_of(cell_of(x)) is value), None)
+        return mapped(value, self._promised) if result is None else result
+
+    def _is_general(self, exponent: Any) -> bool:
+        if not is_stand_in(exponent) or cell_of(exponent).kind in ARRAYS:
+            return False
+        is_known = not self.recording.open.computes(cell_of(exponent))
+        return is_known and scalars.guard(self.recording, is_general_exponent, exponent)
 
     def _note_stores(self, written: dict[int, Any]) -> None:
         for tag, (place, foreign, _, array) in self._foreign.items():
@@ -232,9 +232,10 @@ class Recorder:
         self._foreign, self._arrays = {}, {}
         self.recording.let_go()
 
-    def _promised(self, tensor: Tensor) -> StandIn:
-        x = self.recording.new(entries.type_of(tensor), UNKNOWN)
-        cell_of(x).tensor = tensor
+    def _promised(self, value: Value) -> StandIn:
+        kind = Packed if value.header else value.dtype.type if value.scalar else np.ndarray
+        x = self.recording.new(kind, UNKNOWN)
+        self.recording.open.add(cell_of(x), value)
         return x
 
 

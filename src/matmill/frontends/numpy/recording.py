@@ -1,6 +1,6 @@
 """What has been recorded of one call so far.
 
-The call is a real one. Operations that have a rule are put off, in the open stretch, until
+The call is a real one. Operations that have a rule are put off, in the open subgraph, until
 something needs their values. If the recording has to be given up, all that is put off is computed,
 and the body goes on with real values.
 """
@@ -12,9 +12,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from matmill.frontends.numpy import entries
-from matmill.frontends.numpy.entries import Tag
-from matmill.frontends.numpy.open_stretch import OpenStretch
+from matmill.frontends.numpy.graph_breaks import Tag
+from matmill.frontends.numpy.open_subgraph import OpenSubgraph
 from matmill.frontends.numpy.stand_ins import (
     Cell,
     StandIn,
@@ -24,9 +23,10 @@ from matmill.frontends.numpy.stand_ins import (
     stand_in_for,
     tracers,
 )
-from matmill.frontends.numpy.stretches import ARRAYS, Stretch
+from matmill.frontends.numpy.subgraphs import ARRAYS, Subgraph
 from matmill.frontends.numpy.trace import Piece
 from matmill.program.calls import Report
+from matmill.program.drafts import ERRORS
 
 
 class NotFused(TypeError):
@@ -44,7 +44,7 @@ class Recording:
     def __init__(self, tracer: Tracer, objects: int, strict: bool, may_write: bool) -> None:
         """The first tags are for the call's `objects`. For `explain`, it may not write to them."""
         self.tracer, self.strict, self.may_write = tracer, strict, may_write
-        self.open = OpenStretch()
+        self.open = OpenSubgraph()
         self.pieces: list[Piece] = []
         self.constants: dict[int, Any] = {}
         #: What `explain` shows of the pieces so far.
@@ -76,23 +76,23 @@ class Recording:
     def attempt(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         try:
             return function(*arguments, **options)
-        except entries.ERRORS:
+        except ERRORS:
             self.has_raised = True
             raise
 
     def flush(self) -> None:
         """Compute all that is put off."""
-        closing, self.open = self.open, OpenStretch()
-        if closing.entries:
-            self.pieces.append(stretch := closing.closed())
+        closing, self.open = self.open, OpenSubgraph()
+        if not closing.is_empty:
+            self.pieces.append(subgraph := closing.closed())
             if not self.may_write:
-                self.reports.append(stretch.report(*closing.arguments(stretch)))
-            self.run(closing, stretch)
+                self.reports.append(subgraph.report(*closing.arguments()))
+            self.run(closing, subgraph)
 
-    def run(self, closing: OpenStretch, stretch: Stretch) -> None:
-        self.open = OpenStretch()
+    def run(self, closing: OpenSubgraph, subgraph: Subgraph) -> None:
+        self.open = OpenSubgraph()
         try:
-            closing.run(stretch)
+            closing.run(subgraph)
         except Exception as error:
             self.refuse(error)
 
@@ -104,7 +104,7 @@ class Recording:
         self.flush()
 
     def let_go(self) -> None:
-        self.open = OpenStretch()
+        self.open = OpenSubgraph()
 
     def refuse(self, error: Exception) -> NoReturn:
         self.refusal = self.refusal or error

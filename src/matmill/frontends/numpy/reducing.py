@@ -1,5 +1,6 @@
-"""Rules for NumPy's reductions."""
+"""Lowerings of reductions, and of matmill's functions of rows."""
 
+import operator
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -7,197 +8,144 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from matmill.compiler.buffers import Graph, Tensor, Unsupported
-from matmill.compiler.operands import kind_of, refuse_complex, result_type
-from matmill.compiler.ops import complex_numbers, elementwise, pooling, reductions
+from matmill.api.rows import add_topk
+from matmill.compiler.builder import Builder
 from matmill.expr.folds import Ranking
-from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_real
+from matmill.formats.elements import DType
+from matmill.frontends.numpy import operands
 from matmill.frontends.numpy.arithmetic import delivered
-from matmill.jit.types import boolean, i32
+from matmill.ir import operators as op
+from matmill.ir.graph import Unsupported, Value
+from matmill.ir.promotion import kind_of, refuse_complex, result_type
 
-_BOOL = np.dtype(np.bool_)
 _REAL_NUMBERS = (bool, int, float)
-_UFUNCS = {"max": "maximum", "min": "minimum"}
 
 
-class _Reduction:
-    """The arguments that all have in common, and steps in the type that the result is made in."""
-
-    def __init__(
-        self, graph: Graph, like: Callable[..., Any], x: Any, axis: Any, dtype: Any = None
-    ) -> None:
-        """The result has the type that the function `like` gives."""
-        entries = axis if type(axis) is tuple else () if axis is None else (axis,)
-        if type(x) is not Tensor or (entries and not x.shape):
-            raise Unsupported
-        if not all(type(entry) is int or isinstance(entry, np.integer) for entry in entries):
-            raise Unsupported
-        if dtype is not None and np.dtype(dtype).kind != "c":
-            refuse_complex(x)
-        self.dtype = result_type(like if dtype is None else _in(like, np.dtype(dtype)), kind_of(x))
-        self.axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(entries, x.ndim)
-        self.graph, self.count = graph, reductions.count_along(x.shape, self.axes)
-        element = element_of(self.dtype)
-        self.working = i32 if element == boolean else arithmetic(element)
-        self.x = x if dtype is None else elementwise.cast(graph, x, self.dtype)
-
-    def step(self, operation: str, *operands: Any, dtype: DType | None = None) -> Tensor:
-        common = DTYPES[self.working]
-        types = elementwise.Typing(common if dtype is None else dtype, self.working, common)
-        return elementwise.apply(self.graph, operation, types, operands)
-
-    def total(self, name: str, x: Tensor) -> Tensor:
-        if pooling.are_windows(x, self.axes):
-            return pooling.pooled(self.graph, name, x, self.axes, self.working)
-        return reductions.total(self.graph, name, x, self.axes, self.working)
-
-    def mean(self, x: Tensor, less: float = 0) -> Tensor:
-        if not is_real(self.dtype) and self.dtype.kind != "c":
-            raise Unsupported
-        return self.step("divide", self.total("sum", x), float(max(self.count - less, 0)))
-
-    def result(self, x: Tensor, out: Any, keepdims: Any) -> Tensor:
-        if type(keepdims) not in (bool, int):
-            raise Unsupported
-        if self.dtype == _BOOL:
-            x = elementwise.cast(self.graph, x, _BOOL)
-        elif x.dtype != self.dtype:
-            x = self.step("positive", x, dtype=self.dtype)
-        if not keepdims:
-            kept = [axis for axis in range(x.ndim) if axis not in self.axes]
-            x = x.view(tuple(x.shape[i] for i in kept), tuple(x.strides[i] for i in kept))
-        target = out[0] if type(out) is tuple else out
-        # NumPy would sum in the type of `out`, and does not broadcast to it.
-        if out is not None and (
-            type(target) is not Tensor or (target.dtype, target.shape) != (x.dtype, x.shape)
-        ):
-            raise Unsupported
-        return delivered(self.graph, x, out)
+def _operator(
+    function: op.Reduction, like: Callable[..., Any], x: Any, axis: Any, dtype: Any, keepdims: Any
+) -> op.Reduce:
+    """The result has the type that the function `like` gives."""
+    if type(x) is not Value or (axis not in (None, ()) and not x.ndim):
+        raise Unsupported
+    if type(axis) is list or type(keepdims) not in (bool, int):
+        raise Unsupported
+    if function in ("var", "std", "max", "min") or (
+        dtype is not None and np.dtype(dtype).kind != "c"
+    ):
+        refuse_complex(x)
+    result = result_type(like if dtype is None else _in(like, np.dtype(dtype)), kind_of(x))
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(operands.integers(axis), x.ndim)
+    return op.Reduce(function, tuple(axes), result, bool(keepdims))
 
 
-def total(
-    graph: Graph,
+def _delivered(ir: Builder, result: Value, out: Any) -> Value:
+    """NumPy would sum in the type of `out`, and does not broadcast to it."""
+    if (target := operands.target(out)) and (
+        target.type != result.type or target.shape != result.shape
+    ):
+        raise Unsupported
+    return delivered(ir, result, out)
+
+
+def sum_mean(
+    function: op.Reduction,
+    ir: Builder,
     a: Any,
     axis: Any = None,
     dtype: Any = None,
     out: Any = None,
     keepdims: Any = False,
-) -> Tensor:
-    reduction = _Reduction(graph, np.sum, a, axis, dtype)
-    return reduction.result(reduction.total("sum", reduction.x), out, keepdims)
+) -> Value:
+    return var_std(function, ir, a, axis, dtype, out, 0, keepdims)
 
 
-def mean(
-    graph: Graph,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-) -> Tensor:
-    reduction = _Reduction(graph, np.mean, a, axis, dtype)
-    return reduction.result(reduction.mean(reduction.x), out, keepdims)
-
-
-def spread(
-    like: Callable[..., Any],
-    graph: Graph,
+def var_std(
+    function: op.Reduction,
+    ir: Builder,
     a: Any,
     axis: Any = None,
     dtype: Any = None,
     out: Any = None,
     ddof: Any = 0,
     keepdims: Any = False,
-) -> Tensor:
-    """`like` is `np.var` or `np.std`."""
+) -> Value:
     if type(ddof) not in _REAL_NUMBERS and not isinstance(ddof, np.integer):
         raise Unsupported
-    refuse_complex(a)
-    reduction = _Reduction(graph, like, a, axis, dtype)
-    centred = reduction.step("subtract", a, reduction.mean(reduction.x))
-    result = reduction.mean(reduction.step("square", centred), less=float(ddof))
-    return reduction.result(
-        reduction.step("sqrt", result) if like is np.std else result, out, keepdims
-    )
+    operator = _operator(function, getattr(np, function), a, axis, dtype, keepdims)
+    x = a if dtype is None else ir.cast(a, operator.dtype)
+    return _delivered(ir, ir.add(operator._replace(correction=float(ddof)), x), out)
 
 
-def extreme(
-    name: str, graph: Graph, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False
-) -> Tensor:
-    """`name` is "max" or "min"."""
-    refuse_complex(a)
-    reduction = _Reduction(graph, np.max, a, axis)
-    if not reduction.count:
-        raise ValueError(
-            f"zero-size array to reduction operation {_UFUNCS[name]} which has no identity"
-        )
-    return reduction.result(reduction.total(name, a), out, keepdims)
-
-
-def truth(
-    like: Callable[..., Any],
-    graph: Graph,
+def max_min_any_all(
+    function: op.Reduction,
+    ir: Builder,
     a: Any,
     axis: Any = None,
     out: Any = None,
     keepdims: Any = False,
-) -> Tensor:
-    """`like` is `np.any` or `np.all`. All are true if it is not so that any is false."""
-    reduction = _Reduction(graph, like, a, axis)
-    if like is np.any:
-        flags = elementwise.apply(graph, "cast", elementwise.Typing(_BOOL, boolean, _BOOL), [a])
-    else:
-        flags = elementwise.ufunc(graph, np.logical_not, a, in_place=True)
-    found = reduction.total("max", flags)
-    return reduction.result(
-        found if like is np.any else reduction.step("subtract", 1, found), out, keepdims
-    )
+) -> Value:
+    return var_std(function, ir, a, axis, None, out, 0, keepdims)
 
 
-def place(
-    name: str, graph: Graph, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False
-) -> Tensor:
-    """`name` is "argmax" or "argmin"."""
+def argmax_argmin(
+    name: str, ir: Builder, a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False
+) -> Value:
     if type(axis) is tuple:
         raise Unsupported
-    reduction, ranking = _Reduction(graph, np.argmax, a, axis), Ranking(name == "argmax", True)
-    if not reduction.count:
-        raise ValueError(f"attempt to get {name} of an empty sequence")
+    axes, ranking = (
+        _operator("max", np.argmax, a, axis, None, keepdims).axes,
+        Ranking(name == "argmax", True),
+    )
     if axis is None:
-        index = reductions.flat_best_index(graph, a, ranking).view((1,) * a.ndim, (0,) * a.ndim)
+        index = ir.reshape(ir.add(op.FlatArgMax(ranking), a), *[1] * a.ndim * bool(keepdims))
+    elif not a.shape[axes[0]]:
+        raise ValueError(f"attempt to get {name} of an empty sequence")
     else:
-        _, index = reductions.best(graph, a, reduction.axes[0], 1, ranking)
-    return reduction.result(index, out, keepdims)
+        _, index = ir.add_any(op.TopK(axes[0], 1, ranking), a)
+        index = index if keepdims else ir.along(index, axes[0], 0)
+    return _delivered(ir, index, out)
 
 
-def norm(graph: Graph, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Tensor:
+def norm(ir: Builder, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Value:
     """`np.linalg.norm`, where it is the root of a sum of squares."""
-    rank = len(_Reduction(graph, np.linalg.norm, x, axis).axes)
+    rank = len(_operator("norm", np.linalg.norm, x, axis, None, keepdims).axes)
     is_usual = ord is None and (axis is None or rank in (1, 2))
-    if type(ord) is Tensor or not (is_usual or (ord, rank) in ((2, 1), ("fro", 2))):
+    if type(ord) is Value or not (is_usual or (ord, rank) in ((2, 1), ("fro", 2))):
         raise Unsupported
-    return vector_norm(graph, x, axis=axis, keepdims=keepdims)
+    return vector_norm(ir, x, axis=axis, keepdims=keepdims)
 
 
 def vector_norm(
-    graph: Graph, x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
-) -> Tensor:
+    ir: Builder, x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
+) -> Value:
     if type(ord) not in _REAL_NUMBERS or ord != 2:
         raise Unsupported
-    reduction = _Reduction(graph, np.linalg.norm, x, axis)
-    if x.dtype.kind == "c":
-        parts = (complex_numbers.part(graph, name, x) for name in ("real", "imag"))
-        squares = reduction.step("add", *(reduction.step("square", part) for part in parts))
-    else:
-        squares = reduction.step("square", x)
-    return reduction.result(reduction.step("sqrt", reduction.total("sum", squares)), None, keepdims)
+    return ir.add(_operator("norm", np.linalg.norm, x, axis, None, keepdims), x).as_returned()
 
 
 def reduce(
-    rule: Callable[..., Tensor], graph: Graph, array: Any, axis: Any = 0, *, keepdims: Any = False
-) -> Tensor:
+    lowering: Callable[..., Value], ir: Builder, array: Any, axis: Any = 0, *, keepdims: Any = False
+) -> Value:
     """A ufunc's method."""
-    return rule(graph, array, axis, keepdims=keepdims)
+    return lowering(ir, array, axis, keepdims=keepdims)
+
+
+def softmax(ir: Builder, x: Any, axis: Any = -1) -> Value:
+    return ir.add(op.Softmax(operands.integer(axis)), x)
+
+
+def layer_norm(ir: Builder, x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Value:
+    return ir.add(op.LayerNorm(), x, weight, bias, eps)
+
+
+def rms_norm(ir: Builder, x: Any, weight: Any = None, eps: Any = 1e-6) -> Value:
+    return ir.add(op.RmsNorm(), x, weight, eps)
+
+
+def topk(ir: Builder, x: Any, k: Any, *, largest: Any = True) -> tuple[Value, ...]:
+    operands.check_some_array(x)
+    operands.check_no_array(k, largest)
+    return add_topk(ir, x, operator.index(k), bool(largest))
 
 
 @cache

@@ -1,48 +1,112 @@
 """Recording work on static numbers: those that come from scalar arguments and from sizes.
 
-Work on sizes is done when a graph is made, and the rest in each call, before the stretch runs.
+Work on sizes is part of the graph. The rest is done in Python in each call, before that runs.
 A guard is such work whose result the body has seen: the trace holds only where it is the same.
 """
 
+import operator
 from collections.abc import Callable
-from functools import cache, partial
 from typing import Any
 
-from matmill.compiler.buffers import Tensor, Unsupported
+import numpy as np
+
 from matmill.formats.elements import has_element
-from matmill.frontends.numpy import entries, trust
-from matmill.frontends.numpy.entries import Entry
+from matmill.frontends.numpy import graph_breaks, trust
+from matmill.frontends.numpy.graph_breaks import PythonCall
+from matmill.frontends.numpy.open_subgraph import Use
 from matmill.frontends.numpy.recording import Recording, tag_of
 from matmill.frontends.numpy.stand_ins import StandIn, cell_of, is_stand_in, real
+from matmill.frontends.numpy.subgraphs import ARRAYS
 from matmill.frontends.numpy.trees import leaves, mapped
+from matmill.ir import operators as op
+from matmill.ir.graph import Formula, Number, Operand, Value
+from matmill.layout.sizes import Dim, hint
+
+#: Of integers, these give formulas of the sizes, or guards on them.
+_ON_SIZES = {
+    getattr(operator, x) for x in "add sub mul floordiv mod neg abs lt le gt ge eq ne".split()
+}
 
 
 def compute(recording: Recording, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    value = recording.attempt(function, *map(real, arguments))
-    if type(value) is not bool and not trust.is_scalar(value):
+    value, subgraph = recording.attempt(function, *map(real, arguments)), recording.open
+    cells = [cell_of(x) for x in arguments if is_stand_in(x)]
+    is_guard, is_of_sizes = type(value) is bool, any(map(subgraph.computes, cells))
+    if not is_of_sizes and (is_guard or trust.is_scalar(value)):
+        return _in_python(recording, function, arguments, value, is_guard)
+    if function in _ON_SIZES and {type(real(x)) for x in arguments} == {int}:
+        size = function(*(operand(recording, x, "size") for x in arguments))
+        return value if is_guard else _in_graph(recording, value, size)
+    if is_guard or not trust.is_scalar(value):
         return function(*[pinned(recording, x) for x in arguments])
-    return _note(recording, function, arguments, value, is_guard=type(value) is bool)
+    formula = Formula(function, tuple(operand(recording, x, "operand") for x in arguments))
+    result = _in_graph(recording, value, Number(formula, value))
+    cell_of(result).sources = arguments
+    return result
+
+
+def operand(recording: Recording, x: Any, use: Use) -> Operand:
+    """What a lowering is given for a leaf of a call's arguments."""
+    if not is_stand_in(x):
+        return x
+    cell = cell_of(x)
+    if cell.kind in ARRAYS or type(cell.operand) is Value:
+        return recording.open.operand(cell, use)
+    is_size = type(cell.operand) is not Number and (
+        cell.kind is int or issubclass(cell.kind, np.integer)
+    )
+    if cell.is_pinned or use == "constant" or (use == "size" and not is_size):
+        return pinned(recording, x)
+    return recording.open.operand(cell, use)
 
 
 def guard(recording: Recording, function: Callable[[Any], Any], x: StandIn) -> Any:
-    return _note(recording, function, (x,), recording.attempt(function, real(x)), is_guard=True)
+    """`function(x)`, to whose result the trace is tied."""
+    cell = cell_of(x)
+    if not recording.open.computes(cell):
+        return _in_python(recording, function, (x,), recording.attempt(function, real(x)), True)
+    is_truth_of_size = function is bool and type(cell.operand) is Dim
+    return function(cell.operand if is_truth_of_size else pinned(recording, x))
 
 
 def pinned(recording: Recording, x: Any) -> Any:
     """Its value, to which the trace is tied from now on."""
-    if is_stand_in(x) and not cell_of(x).is_pinned:
-        guard(recording, _itself, x)
-        cell_of(x).is_pinned = True
+    if is_stand_in(x) and not (cell := cell_of(x)).is_pinned:
+        if not recording.open.computes(cell):
+            guard(recording, _itself, x)
+        elif type(cell.operand) is Dim:
+            cell.operand.narrow(cell.value, cell.value)
+        for source in cell.sources:
+            pinned(recording, source)
+        cell.is_pinned = True
     return real(x)
 
 
 def describe(recording: Recording, x: StandIn, name: str, is_size: bool) -> Any:
     """An attribute that does not depend on an array's elements."""
-    function, cell = _reader_of(name), cell_of(x)
-    return _note(recording, function, (x,), function(cell.tensor or cell.value), not is_size)
+    cell, subgraph = cell_of(x), recording.open
+    if not (subgraph.computes(cell) or has_element(cell.value.dtype)):
+        function = operator.attrgetter(name)
+        return _in_python(recording, function, (x,), function(cell.value), not is_size)
+    value = subgraph.operand(cell, "operand")
+    if name in ("dtype", "ndim", "itemsize"):  # The graph is for one type and rank.
+        return getattr(value.dtype if name == "itemsize" else value, name)
+    if value.header and name not in ("shape", "size"):
+        subgraph.ir.add_any(op.RequireTrait(name, trait := getattr(value.header, name)), value)
+        return trait
+    sizes = value.size * value.dtype.itemsize if name == "nbytes" else getattr(value, name)
+    return mapped(sizes, lambda size: _in_graph(recording, hint(size), size))
 
 
-def _note(
+def _in_graph(recording: Recording, value: Any, operand: Operand) -> Any:
+    if type(operand) is int:
+        return operand
+    x = recording.new(type(value), value, True)
+    recording.open.add(cell_of(x), operand)
+    return x
+
+
+def _in_python(
     recording: Recording,
     function: Callable[..., Any],
     arguments: tuple[Any, ...],
@@ -50,40 +114,11 @@ def _note(
     is_guard: bool,
 ) -> Any:
     result = value if is_guard else mapped(value, lambda x: recording.new(type(x), x, True))
-    results = [] if is_guard else [cell_of(x) for x in leaves(result)]
-    judge = entries.value_of if is_guard else entries.types_of
-    entry = Entry(
-        function, mapped(arguments, tag_of), {}, [x.tag for x in results], judge(value), judge
-    )
-    cells, stretch = [cell_of(x) for x in arguments if is_stand_in(x)], recording.open
-    if any(stretch.computes(x) or (not x.is_static and has_element(x.value.dtype)) for x in cells):
-        entry = entry._replace(function=_without_graph(function))
-        stretch.add(entry, [(cell, False) for cell in cells], results)
-    else:
-        recording.pieces.append(entry)
+    tags = [] if is_guard else [cell_of(x).tag for x in leaves(result)]
+    judge = graph_breaks.exact_value if is_guard else graph_breaks.types_of
+    template = mapped(arguments, tag_of)
+    recording.pieces.append(PythonCall(function, template, {}, tags, judge(value), judge))
     return result
-
-
-def _attribute(name: str, x: Any) -> Any:
-    if type(x) is not Tensor:
-        return getattr(x, name)
-    if x.header and name != "ndim":
-        return getattr(x.header, name)
-    if name in ("itemsize", "nbytes"):
-        return x.dtype.itemsize * (x.size if name == "nbytes" else 1)
-    if not hasattr(x, name):
-        raise Unsupported
-    return getattr(x, name)
-
-
-@cache  # Entries that are alike must have the very same function.
-def _reader_of(name: str) -> Callable[[Any], Any]:
-    return partial(_attribute, name)
-
-
-@cache
-def _without_graph(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda graph, *arguments: function(*arguments)
 
 
 def _itself(value: Any) -> Any:

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from matmill.arguments import Deferred
-from matmill.compiler.buffers import Tensor
 from matmill.frontends.numpy.trees import mapped
+from matmill.ir.graph import Operand
 
-#: The value of an array that the open stretch has yet to compute.
+#: The value of an array that the open subgraph has yet to compute.
 UNKNOWN: Any = None
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor"
@@ -62,8 +62,9 @@ class Cell:
         "is_pinned",
         "is_static",
         "kind",
+        "operand",
+        "sources",
         "tag",
-        "tensor",
         "tracer",
         "value",
     )
@@ -74,7 +75,9 @@ class Cell:
         self.is_static, self.is_pinned = is_static, False
         #: Whether its memory is the call's own, which nobody else sees until the call returns.
         self.is_fresh = False
-        self.tensor: Tensor | None = None
+        #: While the open subgraph computes it: what it is there, and for a formula its operands.
+        self.operand: Operand = None
+        self.sources: tuple[Any, ...] = ()
 
 
 class Tracer(Protocol):

@@ -1,18 +1,20 @@
-"""A trace, and how it is played: stretches, and steps in Python between them. It knows no sizes."""
+"""A trace, and how it is played: subgraphs, and steps in Python between them. It knows no sizes."""
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.frontends.numpy.entries import Entry, Stale, Tag, filled, tags_in
+from matmill.frontends.numpy.graph_breaks import PythonCall, Stale, Tag, filled, tags_in
 from matmill.frontends.numpy.pattern import Getter, Pattern, getter
-from matmill.frontends.numpy.stretches import Replay, Stretch
+from matmill.frontends.numpy.subgraphs import Subgraph
 from matmill.frontends.numpy.trees import leaves, mapped
+from matmill.ir.graph import Graph
 from matmill.program.calls import Report
 
-Piece = Entry | Stretch
+Piece = PythonCall | Subgraph
 
 
 class Shortcut(NamedTuple):
@@ -21,7 +23,7 @@ class Shortcut(NamedTuple):
     read_variables: Callable[[], tuple[Any, ...] | None]
     types: list[type]
     arrays: Getter
-    replay: Replay
+    graph: Graph
 
 
 class Trace:
@@ -40,9 +42,11 @@ class Trace:
         wanted, dying = set(tags_in(result)), []
         self.pieces: list[Piece] = []
         for piece in reversed(pieces):
-            if isinstance(piece, Stretch):
+            if isinstance(piece, Subgraph):
                 piece = piece.giving([tag for tag in piece.outputs if tag in wanted])
-            inputs = piece.recorded.inputs if isinstance(piece, Stretch) else tags_in(piece[1:3])
+            inputs = dict.fromkeys(
+                chain(*piece.inputs) if isinstance(piece, Subgraph) else tags_in(piece[1:3])
+            )
             dying.append(
                 [
                     tag
@@ -62,32 +66,34 @@ class Trace:
 
         for piece, tags in zip(self.pieces, reversed(dying), strict=True):
             freed = [places[tag] for tag in tags]
-            if isinstance(piece, Stretch):
-                arrays, scalars = (
-                    getter([places[tag] for tag in x]) for x in (piece.arrays, piece.scalars)
-                )
+            if isinstance(piece, Subgraph):
+                arrays, *scalars = (getter([places[tag] for tag in x]) for x in piece.inputs)
                 self._plays.append((piece, arrays, scalars, freed))
             else:
                 self._plays.append((piece, placed(piece.arguments), placed(piece.options), freed))
-            for tag in piece.outputs if isinstance(piece, Stretch) else piece.tags:
+            for tag in piece.outputs if isinstance(piece, Subgraph) else piece.tags:
                 places[tag] = len(places)
         self._result = placed(result)
         self.shortcut = self._shortcut(result)
 
     def _shortcut(self, result: Any) -> Shortcut | None:
-        types, stretch = self.pattern.types, self.pieces[0] if self.pieces else None
-        if not types or len(self.pieces) > 1 or type(stretch) is not Stretch or self._constants:
+        types, subgraph = self.pattern.types, self.pieces[0] if self.pieces else None
+        if not types or len(self.pieces) > 1 or type(subgraph) is not Subgraph or self._constants:
             return None
-        if stretch.scalars or type(result) is not Tag or stretch.outputs != [result.number]:
+        if (
+            any(subgraph.inputs[1:])
+            or type(result) is not Tag
+            or subgraph.outputs != [result.number]
+        ):
             return None
-        arrays = getter([tag - 1 for tag in stretch.arrays])
-        return Shortcut(self.pattern.bindings.read, types, arrays, stretch.find_replay())
+        arrays = getter([tag - 1 for tag in subgraph.inputs.arrays])
+        return Shortcut(self.pattern.bindings.read, types, arrays, subgraph.graph)
 
     def play(self, values: list[Any]) -> Any:
         values += self._constants
         for piece, first, second, freed in self._plays:
-            if type(piece) is Stretch:
-                values += piece.run(first(values), second(values))
+            if type(piece) is Subgraph:
+                values += piece.run(first(values), second[0](values), second[1](values))
             else:
                 values += _call(piece, filled(first, values), second and filled(second, values))
             for place in freed:
@@ -104,10 +110,11 @@ class Trace:
         values += self._constants
         reports = []
         for number, (piece, first, second, _) in enumerate(self._plays, start=1):
-            if type(piece) is Stretch:
-                reports.append(piece.report(first(values), second(values)))
+            if type(piece) is Subgraph:
+                given = [pick(values) for pick in (first, *second)]
+                reports.append(piece.report(*given))
                 if number < len(self._plays):
-                    values += piece.run(first(values), second(values))
+                    values += piece.run(*given)
             else:
                 arguments, options = filled(first, values), filled(second, values)
                 values += _call(piece, arguments, options)
@@ -115,7 +122,7 @@ class Trace:
         return reports
 
 
-def python_report(entry: Entry, arguments: tuple[Any, ...], options: dict[str, Any]) -> Report:
+def python_report(entry: PythonCall, arguments: tuple[Any, ...], options: dict[str, Any]) -> Report:
     def measure() -> list[float]:
         start = time.perf_counter()
         entry.function(*arguments, **options)
@@ -124,7 +131,7 @@ def python_report(entry: Entry, arguments: tuple[Any, ...], options: dict[str, A
     return Report([f"{entry.name}, unfused"], measure)
 
 
-def _call(entry: Entry, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
+def _call(entry: PythonCall, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
     try:
         result = entry.function(*arguments, **options)
     except Exception:  # Tracing again will raise it where the body can catch it.

@@ -10,13 +10,13 @@ import numpy as np
 
 from matmill.frontends.numpy import code_copies, effects, trust
 from matmill.frontends.numpy.copies import Copies
-from matmill.frontends.numpy.entries import Tag
+from matmill.frontends.numpy.graph_breaks import Tag
 from matmill.frontends.numpy.pattern import Pattern, getter
 from matmill.frontends.numpy.reach import Reach
 from matmill.frontends.numpy.recorder import Recorder
 from matmill.frontends.numpy.recording import NotFused, tag_of
 from matmill.frontends.numpy.stand_ins import cell_of, is_stand_in, tracers
-from matmill.frontends.numpy.stretches import Stretch
+from matmill.frontends.numpy.subgraphs import Subgraph
 from matmill.frontends.numpy.trace import Trace
 from matmill.frontends.numpy.trees import is_branch, leaves, with_children
 
@@ -110,16 +110,16 @@ class TracedCall:
             return
         pattern = self._reach.pattern()
         pattern.stored = self._recorder.stored
-        pieces = [*recording.pieces, *[closing.closed()] * bool(closing.entries)]
+        pieces = [*recording.pieces, *[closing.closed()] * (not closing.is_empty)]
         trace = Trace(pattern, self._objects, recording.constants, pieces, template)
         self.outcome = None if recording.has_raised else trace
-        if closing.entries:
+        if not closing.is_empty:
             last = trace.pieces[-1]
-            assert isinstance(last, Stretch)
+            assert isinstance(last, Subgraph)
             if self._may_write:
                 recording.run(closing, last)
             else:
-                recording.reports.append(last.report(*closing.arguments(last)))
+                recording.reports.append(last.report(*closing.arguments()))
 
     def _template(self, places: dict[int, int], result: Any) -> Any:
         """What a later call returns."""

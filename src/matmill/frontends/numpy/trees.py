@@ -50,7 +50,7 @@ def leaves(tree: Any) -> list[Any]:
 
 @lru_cache(_MOST_REMEMBERED)
 def _is_branch_type(kind: type) -> bool:
-    """The graph's own named tuples stand for arrays and numbers."""
+    """The IR's own named tuples stand for numbers."""
     if kind.__module__.partition(".")[0] == "matmill":
         return False
     is_record = dataclasses.is_dataclass(kind) and not any(

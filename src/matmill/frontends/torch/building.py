@@ -1,87 +1,75 @@
-"""From calls to nodes of matmill's graph.
+"""From ATen's calls to the IR.
 
 PyTorch's strides matter only where somebody can tell: in a tensor that is written, whose views
-must stay views, and in one that leaves the program. Those are *pinned*. Any other lies as its row
-leaves it, and may share memory with what it is a copy of.
+must stay views, and in one that leaves the program. Those are *pinned*. Any other lies as its
+lowering leaves it, and may share memory with what it is a copy of.
 """
 
 from collections.abc import Collection, Iterable
 from functools import cache
 from typing import Any
 
-from matmill.compiler.buffers import Graph, Node, Tensor, Unsupported, squeezed
-from matmill.compiler.ops import stores
-from matmill.compiler.orders import strides_like
-from matmill.frontends.torch.calls import Call, Value, mapped
-from matmill.frontends.torch.lowerings import ROWS, name_in
-from matmill.frontends.torch.site import Lengths, Row, Site
-from matmill.layout.axes import Strides
+from matmill.compiler.builder import Builder
+from matmill.frontends.torch.calls import Call, Traced, mapped
+from matmill.frontends.torch.lowerings import ATEN_LOWERINGS, name_in
+from matmill.frontends.torch.site import Lengths, Lowering, Site
+from matmill.ir import operators as op
+from matmill.ir.graph import Unsupported, Value
+from matmill.layout.sizes import hint
 from matmill.torch.arrays import NUMPY_TYPES
 
 
 @cache
-def row_for(operator: Any) -> Row | None:
-    name = name_in(ROWS, operator)
-    return ROWS[name] if name else None
+def lowering_for(operator: Any) -> Lowering | None:
+    name = name_in(ATEN_LOWERINGS, operator)
+    return ATEN_LOWERINGS[name] if name else None
 
 
-class Builder:
+class Translator:
     def __init__(
-        self, graph: Graph, lengths: Lengths, written: Collection[Value], leaving: Iterable[Value]
+        self, ir: Builder, lengths: Lengths, written: Collection[Traced], leaving: Iterable[Traced]
     ) -> None:
-        self.graph, self.lengths, self.written = graph, lengths, written
-        self.tensors: dict[Value, Any] = {}
+        self.values: dict[Traced, Any] = {}
+        self._ir, self._lengths, self._written = ir, lengths, written
         self._pinned = {*written, *leaving}
-        #: The memory that holds, or will hold, other values at another time.
-        self._changing: set[Node | None] = set()
 
-    def bind_input(self, value: Value, tensor: Any) -> None:
-        self.bind(value, tensor)
-
-    def bind(self, value: Value, tensor: Any) -> None:
-        self.tensors[value] = tensor
-        if value in self.written:
-            self._changing.add(self.graph.memory_of(tensor.node))
+    def bind(self, tensor: Traced, value: Any) -> None:
+        self.values[tensor] = value
+        if not tensor.spec.form:
+            value.assume_shape(self._lengths.shape(tensor.spec))
 
     def add(self, call: Call) -> None:
-        """It raises `Unsupported` if the row has no way for these arguments."""
-        results, first_new = call.results, len(self.graph.nodes)
+        """It raises `Unsupported` if the lowering has no way for these arguments."""
+        results = call.results
         if results[0].spec.form:  # A view of a packed weight: its users say which part they want.
-            for value in results:
-                self.tensors[value] = self.tensors[value.base]
+            for tensor in results:
+                self.values[tensor] = self.values[tensor.base]
             return
-        row, site = row_for(call.operator), Site(self.graph, call, self.lengths)
-        assert row
+        lowering, site = lowering_for(call.operator), Site(self._ir, call, self._lengths)
+        assert lowering
+        arguments, options = mapped(self._operand, (call.arguments, call.options))
         try:
-            made = self.built(row, site)
-        except (OverflowError, TypeError, ValueError):  # PyTorch takes more than our graph does.
+            made = lowering.build(site, *arguments, **options)
+        except (OverflowError, TypeError, ValueError):  # PyTorch takes more than the IR does.
             raise Unsupported from None
         if call.writes:
             return
-        tensors = made if type(made) is list else [made]
-        for value, shape, x in zip(results, site.shapes, tensors, strict=True):
-            assert (x.shape, x.dtype) == (shape, NUMPY_TYPES[value.spec.dtype]), call.operator
-            self.bind(value, x if value.source else self._placed(value, x, first_new))
+        values = made if type(made) is list else [made]
+        for tensor, shape, value in zip(results, site.shapes, values, strict=True):
+            expected = tuple(map(hint, shape)), NUMPY_TYPES[tensor.spec.dtype]
+            assert (self._ir.example.operand(value).shape, value.dtype) == expected, call.operator
+            self.bind(tensor, value if tensor.source else self._placed(tensor, value, call))
 
-    def built(self, row: Row, site: Site) -> Any:
-        arguments, options = mapped(self.operand, (site.call.arguments, site.call.options))
-        return row.build(site, *arguments, **options)
+    def _operand(self, x: Any) -> Any:
+        return self.values[x] if type(x) is Traced else self._lengths.of(x)
 
-    def operand(self, x: Any) -> Any:
-        return self.tensors[x] if type(x) is Value else self.lengths.of(x)
-
-    def strides(self, value: Value, x: Tensor) -> Strides | None:
-        """PyTorch's, in bytes."""
-        steps = tuple(self.lengths.of(stride) * x.dtype.itemsize for stride in value.spec.strides)
-        strides = squeezed(x.shape, steps)
-        if x.size and strides != strides_like(x.shape, strides, x.dtype.itemsize):
-            raise Unsupported  # A node's memory has no gaps.
-        return strides if x.size else None
-
-    def _placed(self, value: Value, x: Tensor, first_new: int) -> Tensor:
-        """`x` is no view to PyTorch."""
-        if value in self._pinned:
-            strides = self.strides(value, x)
-            is_own = x.node.number >= first_new and not x.node.is_given and x.is_whole
-            return x if is_own and x.strides == strides else stores.copy(self.graph, x, strides)
-        return stores.copy(self.graph, x) if self.graph.memory_of(x.node) in self._changing else x
+    def _placed(self, tensor: Traced, value: Value, call: Call) -> Value:
+        """To PyTorch it is no view, so it must not see what is stored into the call's inputs."""
+        if tensor not in self._pinned and not self._written:
+            return value
+        strides, inputs = None, [x for x in call.inputs if not x.spec.form]
+        if tensor in self._pinned:
+            strides = tuple(map(self._lengths.of, tensor.spec.strides))
+        else:
+            inputs = [x for x in inputs if x.base in self._written]
+        return self._ir.add(op.Materialize(), value, strides, tuple(map(self._operand, inputs)))

@@ -1,6 +1,6 @@
 """What tracing yields: calls of ATen's operators on values, whose lengths may be symbolic."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,15 +15,11 @@ class Symbolic:
 
     def __init__(self, expression: Any, kind: type) -> None:
         self.expression, self.type, self.symbols = expression, kind, expression.free_symbols
-        constant, rest = expression.as_coeff_Add() if kind is int else (0, None)
-        #: If it is a symbol and a constant, as most are. SymPy takes twenty times as long.
-        self._sum = (rest, int(constant)) if rest in self.symbols else None
 
-    def at(self, symbols: Mapping[Any, int]) -> Any:
-        if self._sum:
-            return symbols[self._sum[0]] + self._sum[1]
-        values = {x: sympy.Integer(symbols[x]) for x in self.symbols}
-        return self.type(self.expression.xreplace(values))
+    def at(self, *values: int) -> Any:
+        """Given a value for each symbol, in the order of their names."""
+        pairs = zip(sorted(self.symbols, key=str), map(int, values), strict=True)
+        return self.type(self.expression.xreplace({x: sympy.Integer(n) for x, n in pairs}))
 
     def __repr__(self) -> str:
         return f"{self.type.__name__}({self.expression})"
@@ -57,15 +53,17 @@ class Spec:
         self.key = repr((self.dtype, self.shape, self.strides, self.offset, self.form))
 
 
-class Value:
+class Traced:
+    """A tensor of the ATen graph."""
+
     __slots__ = ("source", "spec")
 
-    def __init__(self, spec: Spec, source: "Value | None" = None) -> None:
+    def __init__(self, spec: Spec, source: "Traced | None" = None) -> None:
         #: `source` is that of which it is a view.
         self.spec, self.source = spec, source
 
     @property
-    def base(self) -> "Value":
+    def base(self) -> "Traced":
         return self.source.base if self.source else self
 
 
@@ -77,11 +75,11 @@ class Call(NamedTuple):
     result: Any
 
     @property
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[Traced]:
         return values_in((self.arguments, self.options))
 
     @property
-    def results(self) -> list[Value]:
+    def results(self) -> list[Traced]:
         return values_in(self.result)
 
     @property
@@ -118,16 +116,26 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-def values_in(tree: Any) -> list[Value]:
-    return [x for x in leaves(tree) if type(x) is Value]
+def values_in(tree: Any) -> list[Traced]:
+    return [x for x in leaves(tree) if type(x) is Traced]
 
 
 def symbols_in(tree: Any) -> set[Any]:
     """Those of its numbers, and of its values' shapes and strides."""
     found: set[Any] = set()
     for x in leaves(tree):
-        if type(x) is Value:
+        if type(x) is Traced:
             found |= x.spec.symbols
         elif type(x) is Symbolic:
             found |= x.symbols
     return found
+
+
+def needed(calls: Sequence[Call], results: Iterable[Traced]) -> list[Call]:
+    """Those that write, or that a write or a result depends on."""
+    wanted, kept = set(results), []
+    for call in reversed(calls):
+        if call.writes or not wanted.isdisjoint(call.results):
+            kept.append(call)
+            wanted.update(call.inputs)
+    return kept[::-1]

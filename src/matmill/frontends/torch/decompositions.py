@@ -1,4 +1,4 @@
-"""Operators without a row, in terms of others. PyTorch has recipes for many more."""
+"""Operators without a lowering, in terms of others. PyTorch has decompositions for many more."""
 
 from collections.abc import Callable
 from functools import cache
@@ -31,7 +31,7 @@ def _roll(x: Tensor, shifts: Any, dims: Any = ()) -> Any:
     return x
 
 
-_RECIPES: dict[str, Callable[..., Any]] = {
+_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _norm,
     "_native_multi_head_attention": fast_paths.multi_head_attention,
     "_transformer_encoder_layer_fwd": fast_paths.encoder_layer,
@@ -43,7 +43,7 @@ _RECIPES: dict[str, Callable[..., Any]] = {
 }
 
 
-#: PyTorch's recipes are not all true to its operators. These pass `tests/torch_samples.py`.
+#: PyTorch's decompositions are not all true to its operators. These pass `tests/torch_samples.py`.
 _TRUSTED = frozenset(
     """_chunk_cat _prelu_kernel _safe_softmax addcdiv addcmul addr alias_copy all aminmax block_diag
     celu channel_shuffle count_nonzero deg2rad diag_embed diagonal_copy elu expand_copy eye
@@ -62,10 +62,10 @@ def _pytorchs() -> dict[Any, Callable[..., Any]]:
     return dict(core_aten_decompositions())
 
 
-def recipe_for(operator: Any) -> Callable[..., Any] | None:
-    """A recipe gives NotImplemented for arguments that it is not for."""
-    if name := name_in(_RECIPES, operator):
-        return _RECIPES[name]
+def decomposition_for(operator: Any) -> Callable[..., Any] | None:
+    """A decomposition gives NotImplemented for arguments that it is not for."""
+    if name := name_in(_DECOMPOSITIONS, operator):
+        return _DECOMPOSITIONS[name]
     return _pytorchs().get(operator) if name_in(_TRUSTED, operator) else None
 
 

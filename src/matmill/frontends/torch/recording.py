@@ -1,4 +1,4 @@
-"""Noting the operators that fake tensors meet. One without a row is taken apart."""
+"""Noting the operators that fake tensors meet. One without a lowering is taken apart."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from matmill.arguments import tensor_as_array
-from matmill.frontends.torch.building import row_for
-from matmill.frontends.torch.calls import Call, Spec, Value, leaves, mapped
-from matmill.frontends.torch.decompositions import is_true_to_its_parts, recipe_for, twin_of
+from matmill.frontends.torch.building import lowering_for
+from matmill.frontends.torch.calls import Call, Spec, Traced, leaves, mapped
+from matmill.frontends.torch.decompositions import decomposition_for, is_true_to_its_parts, twin_of
 from matmill.torch.arrays import NUMPY_TYPES
 from matmill.torch.tensors import PackedTensor
 
@@ -49,9 +49,9 @@ class Recorder(TorchDispatchMode):
         self.calls: list[Call] = []
         self._number = number
         #: By the addresses of the fake tensors, which are kept alive here.
-        self._values: dict[int, tuple[Value, torch.Tensor]] = {}
+        self._values: dict[int, tuple[Traced, torch.Tensor]] = {}
 
-    def stand_in(self, value: Value) -> torch.Tensor:
+    def stand_in(self, value: Traced) -> torch.Tensor:
         """A fake tensor that no other value has. Values that are alike share their spec's."""
         fake = value.spec.fake
         if type(fake) is PackedTensor:
@@ -83,9 +83,9 @@ class Recorder(TorchDispatchMode):
             return self._constant(*arguments)
         if PackedTensor in map(type, leaves((arguments, options))):
             return self._on_packed(operator, arguments, options)
-        if row := row_for(operator):
+        if lowering := lowering_for(operator):
             result = operator(*arguments, **options)
-            return self._record(operator, arguments, options, result, row.kind == "view")
+            return self._record(operator, arguments, options, result, lowering.is_view)
         if not is_true_to_its_parts(operator, *arguments):
             raise Lacking(operator=str(operator))
         with self:
@@ -103,13 +103,13 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _taken_apart(self, operator: Any, arguments: Any, options: Any) -> Any:
-        twin, recipe, parts = twin_of(operator), recipe_for(operator), NotImplemented
+        twin, decomposition, parts = twin_of(operator), decomposition_for(operator), NotImplemented
         try:
             with self:
                 if twin and isinstance(arguments[0], torch.Tensor):
                     return arguments[0].copy_(twin(*arguments, **options))
-                if recipe and not (operator.is_view or operator._schema.is_mutable):
-                    parts = recipe(*arguments, **options)
+                if decomposition and not (operator.is_view or operator._schema.is_mutable):
+                    parts = decomposition(*arguments, **options)
         except Lacking:
             pass
         if parts is NotImplemented:
@@ -135,9 +135,9 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         given, named = mapped(self.traced, (tuple(arguments), options))
 
-        def value(fake: torch.Tensor) -> Value:
+        def value(fake: torch.Tensor) -> Traced:
             if id(fake) not in self._values:
-                self._values[id(fake)] = Value(spec_of(fake), given[0] if is_view else None), fake
+                self._values[id(fake)] = Traced(spec_of(fake), given[0] if is_view else None), fake
             return self._values[id(fake)][0]
 
         if list(leaves(result)):

@@ -1,33 +1,41 @@
-"""What a row of the table is given: one call, at lengths that are known."""
+"""What a lowering is given: one ATen call, and the builder of the IR."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from matmill.compiler.buffers import Graph, Tensor, Unsupported
-from matmill.compiler.ops import elementwise, stores
-from matmill.compiler.ops.views import broadcast
+from matmill.compiler.builder import Builder
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
 from matmill.frontends.torch.calls import Call, Spec, Symbolic
+from matmill.ir import operators as op
+from matmill.ir.graph import Formula, Number, Unsupported, Value
+from matmill.ir.promotion import BOOL, INDEX, typing
 from matmill.layout.axes import Shape
+from matmill.layout.sizes import hint, is_symbolic, maximum, minimum
 from matmill.torch.arrays import NUMPY_TYPES
 
-INDEX, BOOL = np.dtype(np.int64), np.dtype(np.bool_)
-#: A program holds the numbers of a range for as long as it is cached.
-_LONGEST_RANGE = 1 << 20
+#: The SymPy functions of sizes that a `Dim` has too, by their names.
+_ON_SIZES: dict[str, Callable[..., int]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    "Max": maximum,
+    "Min": minimum,
+}
 
 
-class Row(NamedTuple):
+class Lowering(NamedTuple):
     """build(site, *arguments, **options) gives the result, in any order in memory."""
 
     build: Callable[..., Any]
-    #: An "elementwise" result depends on no other element of an operand than its counterpart.
-    kind: Literal["view", "elementwise", "other"] = "other"
+    is_view: bool = False
 
 
 class Lengths:
-    """The numbers that the symbolic ones stand for."""
+    """What PyTorch's symbolic numbers stand for, given an integer or a `Dim` for each symbol."""
 
     def __init__(self, symbols: Mapping[Any, int]) -> None:
         self.symbols = symbols
@@ -37,16 +45,35 @@ class Lengths:
         if type(x) is not Symbolic:
             return x
         if x not in self._known:
-            self._known[x] = x.at(self.symbols)
+            self._known[x] = self._size(x.expression) if x.type is int else self._number(x)
         return self._known[x]
 
     def shape(self, spec: Spec) -> Shape:
         return tuple(map(self.of, spec.shape))
 
+    def _size(self, expression: Any) -> int:
+        if expression.is_Symbol:
+            return self.symbols[expression]
+        if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+            return math.prod([self._size(expression.base)] * int(expression.exp))
+        function = _ON_SIZES.get(type(expression).__name__)
+        if function and all(x.is_integer for x in expression.args):
+            return reduce(function, map(self._size, expression.args))
+        return int(Symbolic(expression, int).at(*self._values(expression.free_symbols)))
+
+    def _number(self, x: Symbolic) -> Any:
+        sizes = self._values(x.symbols)
+        if x.type is bool or not is_symbolic(sizes):
+            return x.at(*sizes)
+        return Number(Formula(x.at, sizes), x.at(*map(hint, sizes)))
+
+    def _values(self, symbols: Iterable[Any]) -> tuple[int, ...]:
+        return tuple(self.symbols[symbol] for symbol in sorted(symbols, key=str))
+
 
 class Site:
-    def __init__(self, graph: Graph, call: Call, lengths: Lengths) -> None:
-        self.graph, self.call = graph, call
+    def __init__(self, ir: Builder, call: Call, lengths: Lengths) -> None:
+        self.ir, self.call = ir, call
         specs = [x.spec for x in call.results]
         self.shapes = list(map(lengths.shape, specs))
         #: Of the first result.
@@ -57,43 +84,34 @@ class Site:
         """The type in which the result's is computed."""
         return DTYPES[arithmetic(element_of(self.dtype))]
 
-    def step(self, operation: str, *operands: Any, dtype: DType | None = None) -> Tensor:
+    def step(self, operation: str, *operands: Any, dtype: DType | None = None) -> Value:
         """An element-wise function in one type, by default the result's."""
         dtype = self.dtype if dtype is None else dtype
-        types = elementwise.typing(operation, dtype, dtype)
-        return elementwise.apply_before_view(self.graph, operation, types, operands)
+        return self.ir.add(op.Elementwise(operation, typing(operation, dtype, dtype)), *operands)
 
-    def inner(self, operation: str, *operands: Any) -> Tensor:
+    def inner(self, operation: str, *operands: Any) -> Value:
         """A step within an operator. A half is rounded only once, when the operator ends."""
         return self.step(operation, *operands, dtype=self.working)
 
-    def test(self, operation: str, *operands: Any, dtype: DType = INDEX) -> Tensor:
-        types = elementwise.typing(operation, BOOL, dtype)
-        return elementwise.apply_before_view(self.graph, operation, types, operands)
+    def test(self, operation: str, *operands: Any, dtype: DType = INDEX) -> Value:
+        return self.ir.add(op.Elementwise(operation, typing(operation, BOOL, dtype)), *operands)
 
-    def cast(self, x: Tensor, dtype: DType | None = None) -> Tensor:
+    def cast(self, x: Value, dtype: DType | None = None) -> Value:
         dtype = self.dtype if dtype is None else dtype
-        return x if x.dtype == dtype else elementwise.cast(self.graph, x, dtype)
+        return x if x.dtype == dtype else self.ir.cast(x, dtype)
 
-    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        return x if x.shape == shape else stores.reshape(self.graph, x, shape)
+    def result(self, x: Value) -> Value:
+        """With the result's type, and its shape if that has another rank."""
+        x = self.cast(x)
+        return x if x.ndim == len(self.shape) else self.ir.reshape(x, *self.shape)
 
-    def result(self, x: Tensor) -> Tensor:
-        """With the result's type and shape."""
-        return self.reshape(self.cast(x), self.shape)
-
-    def spread(self, x: Tensor) -> Tensor:
-        return broadcast(x, self.shape)
-
-    def positions(self, length: int, axes_after: int = 0) -> Tensor:
+    def positions(self, length: int, axes_after: int = 0) -> Value:
         """0, 1, 2 and so on, along an axis that has so many others after it."""
-        if length > _LONGEST_RANGE:
-            raise Unsupported
-        return self.graph.literal(np.arange(length, dtype=INDEX).reshape(-1, *[1] * axes_after))
+        return self.ir.index(self.ir.add(op.Iota(), length), ..., *[None] * axes_after)
 
 
-def axis_of(x: Tensor, dim: int) -> int:
+def axis_of(x: Value, dim: int) -> int:
     """PyTorch lets a tensor of no axes be indexed as if it had one."""
     if not x.ndim:
         raise Unsupported
-    return dim % x.ndim
+    return int(dim) % x.ndim

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from matmill.frontends.torch.calls import Call, Symbolic, Value, leaves, mapped, values_in
+from matmill.frontends.torch.calls import Call, Symbolic, Traced, leaves, mapped, values_in
 from matmill.frontends.torch.recording import Lacking, spec_of
 from matmill.frontends.torch.segments import Segment
 from matmill.frontends.torch.tracing import Tracer
@@ -79,7 +79,7 @@ class Splitter:
         if node.op == "call_module" or isinstance(target, torch._ops.HigherOrderOperator):
             raise Lacking("it calls other graphs")
         arguments = mapped(self._operand, (tuple(node.args), dict(node.kwargs)))
-        is_constant = not {Value, Symbolic}.intersection(map(type, leaves(arguments)))
+        is_constant = not {Traced, Symbolic}.intersection(map(type, leaves(arguments)))
         if is_constant and callable(target) and target.__module__ == operator.add.__module__:
             return target(*arguments[0])
         gives_tensors = any(isinstance(x, (torch.Tensor, *_SYMBOLIC)) for x in leaves(example))
@@ -108,7 +108,7 @@ class Splitter:
             if not isinstance(example, (torch.Tensor, *_SYMBOLIC)):
                 raise Lacking("an argument is neither a tensor nor a length")
             is_number = isinstance(example, _SYMBOLIC)
-            operand = self._tracer.number(example) if is_number else Value(spec_of(example))
+            operand = self._tracer.number(example) if is_number else Traced(spec_of(example))
             self._tracer.check_known(operand)
             self._outer[x] = operand
         return self._outer[x]
@@ -119,7 +119,7 @@ class Splitter:
         if wanted or any(call.writes for call in self._calls):
             sources = {x: node for node, x in self._outer.items()}
             guarded = {x for x, node in sources.items() if node.op == "placeholder"}
-            segment = Segment(self._calls, [self._own[x] for x in wanted], self._examples, guarded)
+            segment = Segment(self._calls, [self._own[x] for x in wanted], guarded)
             given = [self._symbols[x] for x in segment.symbols]
             given += [sources[x] for x in segment.inputs]
             results = self.graph.call_function(segment, tuple(self._copies[x] for x in given))

@@ -11,12 +11,13 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 
-from matmill.compiler.buffers import Graph, Unsupported, squeezed
-from matmill.frontends.torch.building import Builder
+from matmill.compiler.buffers import ArrayType, BufferGraph
+from matmill.compiler.builder import Builder
+from matmill.frontends.torch.building import Translator
 from matmill.frontends.torch.calls import (
     Call,
     Symbolic,
-    Value,
+    Traced,
     as_number,
     mapped,
     symbols_in,
@@ -24,6 +25,7 @@ from matmill.frontends.torch.calls import (
 )
 from matmill.frontends.torch.recording import Lacking, Recorder
 from matmill.frontends.torch.site import Lengths
+from matmill.ir.graph import Unsupported
 from matmill.torch.arrays import NUMPY_TYPES
 
 
@@ -36,17 +38,17 @@ def _is_python_float(x: Any) -> bool:
 class _Trace(NamedTuple):
     """The calls of a node, in terms of `parameters` that stand for its distinct tensors."""
 
-    parameters: list[Value]
+    parameters: list[Traced]
     calls: list[Call]
     result: Any
 
-    def applied_to(self, given: list[Value]) -> tuple[list[Call], Any]:
+    def applied_to(self, given: list[Traced]) -> tuple[list[Call], Any]:
         new = dict(zip(self.parameters, given, strict=True))
 
         def replaced(x: Any) -> Any:
-            if type(x) is Value and x not in new:
-                new[x] = Value(x.spec, replaced(x.source))
-            return new[x] if type(x) is Value else x
+            if type(x) is Traced and x not in new:
+                new[x] = Traced(x.spec, replaced(x.source))
+            return new[x] if type(x) is Traced else x
 
         calls = [Call(call.operator, *mapped(replaced, call[1:])) for call in self.calls]
         return calls, mapped(replaced, self.result)
@@ -80,7 +82,7 @@ class Tracer:
         """The calls that `function(*arguments[0], **arguments[1])` makes, and its result."""
         given = list(dict.fromkeys(values_in(arguments)))
         described = mapped(
-            lambda x: f"{given.index(x)} {x.spec.key}" if type(x) is Value else repr(x),
+            lambda x: f"{given.index(x)} {x.spec.key}" if type(x) is Traced else repr(x),
             arguments,
         )
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
@@ -94,13 +96,13 @@ class Tracer:
             raise trace
         return trace.applied_to(given)
 
-    def _run(self, function: Callable[..., Any], arguments: Any, given: list[Value]) -> _Trace:
-        recorder, parameters = Recorder(self.number), {x: Value(x.spec) for x in given}
+    def _run(self, function: Callable[..., Any], arguments: Any, given: list[Traced]) -> _Trace:
+        recorder, parameters = Recorder(self.number), {x: Traced(x.spec) for x in given}
         with self._fake_mode, enable_python_dispatcher():
             fakes = {x: recorder.stand_in(value) for x, value in parameters.items()}
             stand_ins: dict[Any, Any] = {**self._numbers, **fakes}
             positional, named = mapped(
-                lambda x: stand_ins[x] if type(x) in (Value, Symbolic) else x, arguments
+                lambda x: stand_ins[x] if type(x) in (Traced, Symbolic) else x, arguments
             )
             try:
                 with torch._C._AutoDispatchBelowAutograd(), recorder:
@@ -114,17 +116,17 @@ class Tracer:
         return trace
 
     def _try(self, call: Call) -> None:
-        """A row may have no way for some arguments. Ours for packed weights always have."""
+        """A lowering may have no way for some arguments. Ours for packed weights always have."""
         if any(x.spec.form for x in call.inputs):
             return
-        graph = Graph(0)
-        builder = Builder(graph, self._lengths, (), ())
-        for value in call.inputs:
-            dtype, shape = NUMPY_TYPES[value.spec.dtype], self._lengths.shape(value.spec)
-            steps = tuple(self._lengths.of(x) * dtype.itemsize for x in value.spec.strides)
-            builder.bind(value, graph.add("empty", (), shape, dtype, squeezed(shape, steps)))
+        ir, lengths = Builder(BufferGraph(0)), self._lengths
+        translator = Translator(ir, lengths, (), ())
+        for x in call.inputs:
+            dtype = NUMPY_TYPES[x.spec.dtype]
+            strides = tuple(lengths.of(stride) * dtype.itemsize for stride in x.spec.strides)
+            translator.bind(x, ir.input(ArrayType(lengths.shape(x.spec), strides, dtype, True)))
         try:
             with _disable_current_modes():
-                builder.add(call)
+                translator.add(call)
         except Unsupported:
             raise Lacking(operator=f"{call.operator}, with these arguments") from None

@@ -10,7 +10,8 @@ import torch
 
 from matmill.api.explain import Explanation
 from matmill.frontends.torch.eager_work import GRAPH, eager_calls
-from matmill.program.calls import Report, Request
+from matmill.program.calls import Report, report
+from matmill.program.drafts import Request
 
 
 class Watcher:
@@ -27,7 +28,7 @@ class Watcher:
             yield
 
     def add_program(self, request: Request) -> None:
-        self.reports.append(request.report())
+        self.reports.append(report(request))
         self.programs += 1
 
     def add_pytorch(self, operators: Iterable[str]) -> None:

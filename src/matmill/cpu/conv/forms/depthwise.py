@@ -10,6 +10,7 @@ from matmill.cpu.conv.prices import CALL, ENTRY, LATENCY, ROW, UNALIGNED, Cycles
 from matmill.cpu.conv.problem import Convolution
 from matmill.jit.compiler import Kernel
 from matmill.layout.axes import ceil_div, even_share
+from matmill.layout.sizes import largest
 from matmill.lazy import lazy
 from matmill.targets.target import Target
 
@@ -46,7 +47,7 @@ class Depthwise(AcrossChannels):
     @lazy
     def tile_rows(self) -> int:
         free = self.target.registers - 1 - self._strip[0]
-        return even_share(self.blocks[-1], min(max(free, _FEWEST_PIXELS), _MOST_PIXELS))
+        return even_share(largest(self.blocks[-1]), min(max(free, _FEWEST_PIXELS), _MOST_PIXELS))
 
     @property
     def areas(self) -> Areas:

@@ -18,6 +18,7 @@ from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
 from matmill.jit.records import WORD
 from matmill.layout.axes import CACHE_LINE, ceil_div, even_share, padded_pitch
+from matmill.layout.sizes import largest
 from matmill.lazy import lazy
 from matmill.targets.target import Target
 
@@ -48,12 +49,13 @@ class Patches(AcrossChannels):
     def tile_rows(self) -> int:
         method = self.problem.method
         return even_share(
-            self.pixels, most_tile_rows(method.dot, method.layout, self.vectors, self.target)
+            largest(self.pixels),
+            most_tile_rows(method.dot, method.layout, self.vectors, self.target),
         )
 
     @property
     def dots(self) -> list[Kernel | None]:
-        method, passes = self.problem.method, ceil_div(self.pixels, self.tile_rows)
+        method, passes = self.problem.method, ceil_div(largest(self.pixels), self.tile_rows)
 
         def dot(columns: int) -> Kernel:
             outer = self._outer(method.layout, (self.tile_rows, columns), passes, self.problem.taps)

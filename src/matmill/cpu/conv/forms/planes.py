@@ -14,6 +14,7 @@ from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import Kernel
 from matmill.layout.axes import CACHE_LINE, ceil_div, compact_strides, padded_pitch, round_up
+from matmill.layout.sizes import largest
 from matmill.lazy import lazy
 from matmill.targets.target import Target
 
@@ -51,10 +52,11 @@ class Planes(ConvolutionPlan):
         """Where each output reads just its own pixel, x is planes already."""
         problem, row = self.problem, self.problem.extents[-1]
         is_pointwise = all(x.taps == 1 and x.before == x.after == 0 for x in problem.extents)
-        shortest = row.outputs % self.pixels or self.pixels
-        is_long_row = self.pixels == self.blocks[-1] and shortest >= self._registers[1] * self.lanes
-        if is_pointwise and is_long_row and problem.has_plain_input and self._thinning == 1:
-            return None
+        is_row = math.prod(map(largest, self.blocks[:-1])) == 1
+        if is_pointwise and is_row and problem.has_plain_input and self._thinning == 1:
+            last_box = row.outputs - (self.grid[AXES - 1] - 1) * self.blocks[-1]
+            if last_box >= self._registers[1] * self.lanes:
+                return None
         return window_of_a_plane(problem, self.blocks)
 
     @lazy

@@ -18,6 +18,7 @@ from matmill.formats.winograd import TAPS, TILES, points_for
 from matmill.jit.compiler import Kernel
 from matmill.layout.axes import ceil_div, padded_pitch
 from matmill.layout.extent import Extent
+from matmill.layout.sizes import is_symbolic, largest
 from matmill.lazy import lazy
 from matmill.targets.target import Target
 
@@ -70,7 +71,7 @@ class Winograd(Patches):
     @property
     def point_dots(self) -> list[Kernel | None]:
         """By height, for whole panels and then for a narrow one."""
-        heights, passes = self._heights(), ceil_div(self.tiles, self.most_rows)
+        heights, passes = self._heights(), ceil_div(largest(self.tiles), self.most_rows)
         return [
             self._outer(self._panels, (rows, columns), passes, self.points)
             if columns and rows in heights
@@ -120,6 +121,8 @@ class Winograd(Patches):
     def _heights(self) -> set[int]:
         """Those into which the driver cuts the tiles of any box, also of one at an edge."""
         shape, sizes = self.problem.finish.shape[:-1], (*[1] * (AXES - 2), *self.tile)
+        if is_symbolic(shape):
+            return set(range(1, self.most_rows + 1))
         per_axis = [
             {ceil_div(min(length, block), size), ceil_div(length % block or block, size)}
             for length, block, size in zip(shape, self.blocks, sizes, strict=True)

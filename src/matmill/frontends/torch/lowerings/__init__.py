@@ -1,16 +1,18 @@
-"""ATen's operators in matmill's graph, one row each.
+"""ATen's operators in terms of the IR's.
 
-A name alone stands for all the overloads that take no `out`. An operator without a row is taken
-apart, if it has a recipe here or in PyTorch. One that works in place is its twin and a `copy_`.
+A name alone stands for all the overloads that take no `out`. An operator without a lowering is
+decomposed, if there is a way here or in PyTorch. One that works in place is its twin and a `copy_`.
 """
 
 from typing import Any
 
 from matmill.frontends.torch.lowerings import arithmetic, arranging, indexing, layers, reducing
-from matmill.frontends.torch.site import Row
+from matmill.frontends.torch.site import Lowering
 
 _MODULES = (arithmetic, arranging, indexing, layers, reducing)
-ROWS: dict[str, Row] = {name: row for module in _MODULES for name, row in module.ROWS.items()}
+ATEN_LOWERINGS: dict[str, Lowering] = {
+    name: lowering for module in _MODULES for name, lowering in module.ATEN_LOWERINGS.items()
+}
 
 
 def name_in(table: Any, operator: Any) -> str | None:

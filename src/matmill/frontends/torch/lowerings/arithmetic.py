@@ -1,4 +1,4 @@
-"""Rows for element-wise operators, and for those that make a tensor of nothing."""
+"""Lowerings of element-wise operators, and for those that make a tensor of nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from matmill.compiler.buffers import Number, Tensor, Unsupported
-from matmill.compiler.operands import as_tensor, value_of
-from matmill.compiler.ops.powers import power
 from matmill.formats.elements import is_real
-from matmill.frontends.torch.site import BOOL, INDEX, Row, Site
+from matmill.frontends.torch.site import Lowering, Site
+from matmill.ir import operators as op
+from matmill.ir.graph import Number, Unsupported, Value
+from matmill.ir.promotion import BOOL, INDEX, value_of
+from matmill.layout.sizes import Dim
 from matmill.torch.arrays import NUMPY_TYPES, TORCH_TYPES
 
 _FLOAT64 = np.dtype(np.float64)
@@ -41,30 +42,30 @@ _COMPARISONS = {
 }
 
 
-def _function(name: str) -> Callable[..., Tensor]:
-    def build(site: Site, *operands: Any) -> Tensor:
+def _function(name: str) -> Callable[..., Value]:
+    def build(site: Site, *operands: Any) -> Value:
         return site.step(_OF_BOOLEANS.get(name, name) if site.dtype == BOOL else name, *operands)
 
     return build
 
 
-def _comparison(name: str) -> Callable[..., Tensor]:
-    def build(site: Site, *operands: Any) -> Tensor:
+def _comparison(name: str) -> Callable[..., Value]:
+    def build(site: Site, *operands: Any) -> Value:
         samples = [
-            torch.empty(x.shape[:1] and (1,), dtype=TORCH_TYPES[x.dtype], device="meta")
-            if type(x) is Tensor
+            torch.empty((1,) * bool(x.ndim), dtype=TORCH_TYPES[x.dtype], device="meta")
+            if type(x) is Value
             else value_of(x)
             for x in operands
         ]
         dtype = NUMPY_TYPES[torch.result_type(samples[0], samples[-1])]
-        operands = tuple(site.cast(x, dtype) if type(x) is Tensor else x for x in operands)
+        operands = tuple(site.cast(x, dtype) if type(x) is Value else x for x in operands)
         return site.test(name, *operands, dtype=dtype)
 
     return build
 
 
-def _sum(name: str, reverse: bool = False) -> Callable[..., Tensor]:
-    def build(site: Site, x: Any, y: Any, alpha: Any = 1) -> Tensor:
+def _sum(name: str, reverse: bool = False) -> Callable[..., Value]:
+    def build(site: Site, x: Any, y: Any, alpha: Any = 1) -> Value:
         x, y = (y, x) if reverse else (x, y)
         if alpha != 1:
             y = site.inner("bitwise_and" if site.dtype == BOOL else "multiply", y, alpha)
@@ -73,63 +74,64 @@ def _sum(name: str, reverse: bool = False) -> Callable[..., Tensor]:
     return build
 
 
-def _power(site: Site, x: Any, exponent: Any) -> Tensor:
+def _power(site: Site, x: Any, exponent: Any) -> Value:
     if not is_real(site.dtype) and not (type(exponent) is int and exponent > 0):
         raise Unsupported
-    if type(x) is Tensor and type(exponent) in (int, float):
-        return site.cast(power(site.graph, np.power, site.cast(x), exponent))
+    if type(x) is Value and type(exponent) in (int, float):
+        return site.ir.add(op.Power(site.dtype), site.cast(x), exponent)
     return site.step("power", x, exponent)
 
 
-def _clamp(site: Site, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def _clamp(site: Site, x: Value, min: Any = None, max: Any = None) -> Value:
     for operation, bound in (("maximum", min), ("minimum", max)):
         x = x if bound is None else site.step(operation, x, bound)
     return x
 
 
-def _gelu(site: Site, x: Tensor, approximate: str = "none") -> Tensor:
+def _gelu(site: Site, x: Value, approximate: str = "none") -> Value:
     return site.step("gelu" if approximate == "none" else "gelu_tanh", x)
 
 
-def _masked_fill(site: Site, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+def _masked_fill(site: Site, x: Value, mask: Value, value: Any) -> Value:
     return site.step("where", mask, value, x)
 
 
-def _same(site: Site, x: Tensor, *rest: Any, **options: Any) -> Tensor:
+def _same(site: Site, x: Value, *rest: Any, **options: Any) -> Value:
     """Whether it needs memory of its own is decided elsewhere, and so is the order there."""
     return site.cast(x)
 
 
-def _filled(site: Site, value: Any) -> Tensor:
-    return site.spread(site.cast(as_tensor(site.graph, value, site.dtype)))
+def filled(site: Site, value: Any) -> Value:
+    scalar = site.cast(site.ir.add(op.FromNumber(site.dtype), value))
+    return site.ir.add(op.Broadcast(), scalar, site.shape)
 
 
-def _filled_with(value: int) -> Callable[..., Tensor]:
-    return lambda site, *arguments, **options: _filled(site, value)
+def _filled_with(value: int) -> Callable[..., Value]:
+    return lambda site, *arguments, **options: filled(site, value)
 
 
-def _filled_with_last(site: Site, *arguments: Any, **options: Any) -> Tensor:
-    return _filled(site, arguments[-1])
+def _filled_with_last(site: Site, *arguments: Any, **options: Any) -> Value:
+    return filled(site, arguments[-1])
 
 
-def _arange(site: Site, *bounds: Any, **options: Any) -> Tensor:
+def _arange(site: Site, *bounds: Any, **options: Any) -> Value:
     start = bounds[0] if len(bounds) > 1 else 0
     step = bounds[2] if len(bounds) > 2 else 1
     dtype, numbers = _FLOAT64 if is_real(site.dtype) else INDEX, site.positions(site.shape[0])
-    if dtype is INDEX and float in map(type, bounds):
+    if dtype is INDEX and float in (type(value_of(x)) for x in bounds):
         raise Unsupported
     if step != 1:
         numbers = site.step("multiply", numbers, step, dtype=dtype)
-    if type(start) is Number or start:
+    if type(start) in (Number, Dim) or start:
         numbers = site.step("add", numbers, start, dtype=dtype)
     return site.cast(numbers)
 
 
-def _constant(site: Site, values: np.ndarray[Any, Any]) -> Tensor:
-    return site.graph.literal(values)
+def _constant(site: Site, values: np.ndarray[Any, Any]) -> Value:
+    return site.ir.constant(values)
 
 
-_BUILDERS: dict[str, Callable[..., Tensor]] = {
+_BUILDERS: dict[str, Callable[..., Value]] = {
     **{name: _function(own) for name, own in _FUNCTIONS.items()},
     **{name: _comparison(own) for name, own in _COMPARISONS.items()},
     "add": _sum("add"),
@@ -152,4 +154,4 @@ _BUILDERS: dict[str, Callable[..., Tensor]] = {
     "arange": _arange,
     "lift_fresh_copy": _constant,
 }
-ROWS = {name: Row(build, "elementwise") for name, build in _BUILDERS.items()}
+ATEN_LOWERINGS = {name: Lowering(build) for name, build in _BUILDERS.items()}

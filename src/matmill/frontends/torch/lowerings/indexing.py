@@ -1,42 +1,40 @@
-"""Rows for the operators that take indices in tensors."""
+"""Lowerings of the operators that take indices in tensors."""
 
 import math
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
-from matmill.compiler.buffers import Tensor, Unsupported
-from matmill.compiler.ops import indexing
-from matmill.compiler.ops.views import transposed
-from matmill.frontends.torch.site import INDEX, Row, Site, axis_of
+from matmill.frontends.torch.site import Lowering, Site, axis_of
+from matmill.ir import operators as op
+from matmill.ir.graph import Number, Unsupported, Value
+from matmill.ir.promotion import INDEX
 
 
 class OutOfRange(IndexError, RuntimeError):
     """PyTorch raises the one or the other, by the operator."""
 
 
-def _checked(site: Site, indices: Tensor, length: int, wraps: bool = False) -> Tensor:
+def _checked(site: Site, indices: Value, length: int, wraps: bool = False) -> Value:
     if indices.dtype.kind != "i":  # Bytes and booleans are masks.
         raise Unsupported
-    message = f"index {{}} is out of range for a dimension of size {length}"
-    bounds = indexing.Bounds(length, message, IndexError if wraps else OutOfRange)
-    return indexing.checked(site.graph, indices, bounds)
+    message = "index {index} is out of range for a dimension of size {length}"
+    check = op.CheckIndices(message, IndexError if wraps else OutOfRange)
+    return site.ir.add(check, indices, length)
 
 
-def _index_select(site: Site, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+def _index_select(site: Site, x: Value, dim: int, indices: Value) -> Value:
     axis = axis_of(x, dim)
     safe = _checked(site, indices, x.shape[axis])
-    return site.result(indexing.take(site.graph, x, axis, safe, axis))
+    return site.result(site.ir.add(op.Take(axis), x, safe))
 
 
-def _look_up(site: Site, indices: Tensor, packed: Tensor, depth: int, dtype: Any) -> Tensor:
+def _look_up(site: Site, indices: Value, packed: Value, depth: int, dtype: Any) -> Value:
     safe = _checked(site, indices, packed.shape[1])
-    return indexing.channels(site.graph, packed, safe, site.dtype)
+    return site.ir.add(op.Channels(site.dtype), packed, safe)
 
 
-def _picked(site: Site, x: Tensor, first: int, indices: Sequence[Tensor]) -> Tensor:
+def _picked(site: Site, x: Value, first: int, indices: Sequence[Value]) -> Value:
     """With checked indices for some neighbouring axes, which are taken as one."""
     end = first + len(indices)
     lengths, flat = x.shape[first:end], indices[0]
@@ -44,20 +42,21 @@ def _picked(site: Site, x: Tensor, first: int, indices: Sequence[Tensor]) -> Ten
         flat = site.step(
             "add", site.step("multiply", flat, length, dtype=INDEX), index, dtype=INDEX
         )
-    table = site.reshape(x, (*x.shape[:first], math.prod(lengths), *x.shape[end:]))
-    return indexing.take(site.graph, table, first, flat, first)
+    table = site.ir.reshape(x, *x.shape[:first], math.prod(lengths), *x.shape[end:])
+    return site.ir.add(op.Take(first), table, flat)
 
 
-def _index(site: Site, x: Tensor, entries: Sequence[Tensor | None]) -> Tensor:
+def _index(site: Site, x: Value, entries: Sequence[Value | None]) -> Value:
     given = {axis: entry for axis, entry in enumerate(entries) if entry is not None}
     indices = [_checked(site, entry, x.shape[axis], wraps=True) for axis, entry in given.items()]
     first = min(given)
     if max(given) - first >= len(given):  # Axes that are not neighbours come first.
-        x, first = transposed(x, (*given, *[i for i in range(x.ndim) if i not in given])), 0
+        axes = *given, *[i for i in range(x.ndim) if i not in given]
+        x, first = site.ir.add(op.Transpose(axes), x), 0
     return _picked(site, x, first, indices)
 
 
-def _gather(site: Site, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool = False) -> Tensor:
+def _gather(site: Site, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Value:
     axis = axis_of(x, dim)
     if indices.ndim != x.ndim:
         raise Unsupported
@@ -66,54 +65,40 @@ def _gather(site: Site, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool 
     return _picked(site, x, 0, places)
 
 
-def _index_copy(site: Site, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Tensor:
+def _index_copy(site: Site, x: Value, dim: int, indices: Value, source: Value) -> Value:
     axis = axis_of(x, dim)
-    safe = _checked(site, site.reshape(indices, (indices.size,)), x.shape[axis])
-    indexing.set_item(site.graph, x, (*[slice(None)] * axis, safe), source)
+    safe = _checked(site, site.ir.reshape(indices, indices.size), x.shape[axis])
+    site.ir.assign(x, source, *[slice(None)] * axis, safe)
     return x
 
 
 def _index_put(
-    site: Site, x: Tensor, entries: Sequence[Any], source: Tensor, accumulate: bool = False
-) -> Tensor:
+    site: Site, x: Value, entries: Sequence[Any], source: Value, accumulate: bool = False
+) -> Value:
     if accumulate or any(entry is not None and entry.dtype.kind != "i" for entry in entries):
         raise Unsupported
-    index = tuple(slice(None) if entry is None else entry for entry in entries)
-    indexing.set_item(site.graph, x, index, source)
+    site.ir.assign(x, source, *(slice(None) if entry is None else entry for entry in entries))
     return x
 
 
-def _nearest(site: Site, x: Tensor, sizes: Any, *scales: Any) -> Tensor:
+def _nearest(site: Site, x: Value, sizes: Any, *scales: Any) -> Value:
     """`scales` has a factor or None for each axis, perhaps in a list."""
     factors = [x for each in scales for x in (each if isinstance(each, list | tuple) else [each])]
+    if Number in map(type, factors):
+        raise Unsupported
     for axis, factor in zip_longest(range(2, x.ndim), factors[: x.ndim - 2]):
-        sources = site.graph.literal(_nearest_sources(x.shape[axis], site.shape[axis], factor))
-        x = indexing.take(site.graph, x, axis, sources, axis)
+        x = site.ir.add(op.ResizeNearest(axis, factor), x, site.shape[axis])
     return x
 
 
-def _nearest_sources(length: int, count: int, factor: float | None) -> Any:
-    """PyTorch's kernels have several formulas. It takes over where those disagree."""
-    found = []
-    real: Any
-    for real in (np.float32, np.float64):
-        step = real(1 / factor) if factor else real(length) / real(count)
-        found.append(np.minimum(np.arange(count, dtype=real) * step, length - 1).astype(INDEX))
-    if count in (length, 2 * length):
-        found.append(np.arange(count) * length // count)
-    if not all(np.array_equal(found[0], other) for other in found):
-        raise Unsupported
-    return found[0]
-
-
-ROWS = {
-    **{f"upsample_nearest{rank}d": Row(_nearest) for rank in (1, 2, 3)},
-    "embedding": Row(lambda site, x, indices, *rest: _index_select(site, x, 0, indices)),
-    "matmill::look_up": Row(_look_up),
-    "index_select.default": Row(_index_select),
-    "index.Tensor": Row(_index),
-    "_unsafe_index.Tensor": Row(_index),
-    "gather.default": Row(_gather),
-    "index_copy_.default": Row(_index_copy),
-    "index_put_.default": Row(_index_put),
+ATEN_LOWERINGS = {
+    **{f"upsample_nearest{rank}d": Lowering(_nearest) for rank in (1, 2, 3)},
+    "embedding": Lowering(lambda site, x, indices, *rest: _index_select(site, x, 0, indices)),
+    "matmill::look_up": Lowering(_look_up),
+    "index_select.default": Lowering(_index_select),
+    "index.Tensor": Lowering(_index),
+    "_unsafe_index.Tensor": Lowering(_index),
+    "gather.default": Lowering(_gather),
+    "index_copy_.default": Lowering(_index_copy),
+    "index_put_.default": Lowering(_index_put),
 }

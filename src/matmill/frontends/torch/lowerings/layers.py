@@ -1,4 +1,4 @@
-"""Rows for products, convolutions, norms and attention."""
+"""Lowerings of products, convolutions, norms and attention."""
 
 import math
 from collections.abc import Sequence
@@ -6,33 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from matmill.compiler.buffers import Tensor, Unsupported
-from matmill.compiler.ops import normalization as rows
-from matmill.compiler.ops import packed_joins, products
-from matmill.compiler.ops.attention import LONGEST_HEAD, attention
-from matmill.compiler.ops.convolution import Packing, Weight, convolve
-from matmill.compiler.ops.packed_parts import as_tensor, part_of
-from matmill.compiler.ops.stores import narrowed
-from matmill.compiler.ops.views import transposed
+from matmill.api.joins import channels_of
 from matmill.formats.elements import is_real
-from matmill.frontends.torch.site import Row, Site, axis_of
+from matmill.frontends.torch.site import Lowering, Site, axis_of
+from matmill.ir import operators as op
+from matmill.ir.graph import Unsupported, Value
 
 
-def _product(site: Site, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    result = products.matmul(site.graph, x, w, dtype=site.dtype, bias=bias)
-    return result._replace(scalar=False)
+def _product(site: Site, x: Value, w: Value, bias: Value | None = None) -> Value:
+    return site.ir.add(op.MatMul(site.dtype), x, w, None, bias)
 
 
-def _linear(site: Site, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _product(site, x, transposed(w, tuple(reversed(range(w.ndim)))), bias)
+def _linear(site: Site, x: Value, w: Value, bias: Value | None = None) -> Value:
+    return _product(site, x, site.ir.add(op.Transpose(tuple(reversed(range(w.ndim)))), w), bias)
 
 
 def _added_product(
-    site: Site, bias: Tensor, x: Tensor, w: Tensor, beta: Any = 1, alpha: Any = 1
-) -> Tensor:
+    site: Site, bias: Value, x: Value, w: Value, beta: Any = 1, alpha: Any = 1
+) -> Value:
     if beta == alpha == 1:
         return _product(site, x, w, bias)
-    sums = products.matmul(site.graph, x, w, dtype=site.working)
+    sums = site.ir.add(op.MatMul(site.working), x, w)
     result = site.inner("multiply", sums, alpha)
     return (
         site.cast(result)
@@ -41,38 +35,37 @@ def _added_product(
     )
 
 
-def _multiply(site: Site, x: Tensor, w: Tensor, channels: Sequence[int], bias: Any) -> Tensor:
+def _multiply(site: Site, x: Value, w: Value, channels: Sequence[int], bias: Any) -> Value:
     matrix, first, count = channels
     if w.ndim > 2:
-        w = as_tensor(w.node, part_of(w).entry(matrix))
-    if count < w.shape[1]:
-        w = packed_joins.channels_of(site.graph, w, range(first, first + count))
+        w = site.ir.add(op.PackedIndex(), w, (matrix,))
+    if w.header and count < w.header.shape[1]:
+        w = channels_of(site.ir, w, range(first, first + count))
     return _product(site, x, w, bias)
 
 
 def _convolved(
-    site: Site, x: Tensor, w: Weight, bias: Any, packing: Any, steps: Sequence[Any], groups: int
-) -> Tensor:
-    stride, padding, dilation = steps
-    options = stride, padding, dilation, groups, None, False
-    return site.cast(convolve(site.graph, x, w, bias, packing, *options))
+    site: Site, x: Value, w: Any, bias: Any, packing: Any, steps: Sequence[Any], groups: int
+) -> Value:
+    stride, padding, dilation = (tuple(map(int, numbers)) for numbers in steps)
+    return site.cast(
+        site.ir.add(op.Conv(packing, stride, padding, dilation, int(groups)), x, w, bias)
+    )
 
 
-def _convolution(site: Site, x: Tensor, w: Tensor, bias: Any, *rest: Any) -> Tensor:
+def _convolution(site: Site, x: Value, w: Value, bias: Any, *rest: Any) -> Value:
     *steps, is_transposed, _, groups = rest
     if is_transposed or not is_real(site.dtype):
         raise Unsupported
-    return _convolved(site, x, Weight(w), bias, None, steps, groups)
+    return _convolved(site, x, (w,), bias, None, steps, groups)
 
 
-def _convolve(
-    site: Site, x: Tensor, w: Any, shape: Sequence[int], bias: Any, *steps: Any
-) -> Tensor:
+def _convolve(site: Site, x: Value, w: Any, shape: Sequence[int], bias: Any, *steps: Any) -> Value:
     weight, algorithm = w
-    return _convolved(site, x, weight, bias, Packing(tuple(shape), algorithm), steps, 1)
+    return _convolved(site, x, weight, bias, (tuple(shape), algorithm), steps, 1)
 
 
-def _batch_norm(site: Site, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
+def _batch_norm(site: Site, x: Value, weight: Any, bias: Any, *rest: Any) -> Value:
     """A scale and a shift for each channel, which the job that makes `x` can apply."""
     mean, variance, training, _, eps, _ = rest
     if training:
@@ -86,99 +79,97 @@ def _batch_norm(site: Site, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Te
     return site.step("add", scaled, _per_channel(site, shift))
 
 
-def _per_channel(site: Site, vector: Tensor) -> Tensor:
-    return site.reshape(vector, (*vector.shape, *[1] * (len(site.shape) - 2)))
+def _per_channel(site: Site, vector: Value) -> Value:
+    return site.ir.index(vector, ..., *[None] * (len(site.shape) - 2))
 
 
-def _as_rows(site: Site, shape: Sequence[int], *tensors: Tensor | None) -> list[Any]:
+def _as_rows(site: Site, shape: Sequence[int], *tensors: Value | None) -> list[Any]:
     """With the last axes, which have that shape, as one."""
-    return [x and site.reshape(x, (*x.shape[: -len(shape)], math.prod(shape))) for x in tensors]
+    if len(shape) == 1:
+        return list(tensors)
+    return [x and site.ir.reshape(x, *x.shape[: -len(shape)], math.prod(shape)) for x in tensors]
 
 
 def _layer_norm(
     site: Site,
-    x: Tensor,
+    x: Value,
     shape: Sequence[int],
     weight: Any = None,
     bias: Any = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
-) -> Tensor:
+) -> Value:
     x, weight, bias = _as_rows(site, shape, x, weight, bias)
-    return site.result(rows.layer_norm(site.graph, x, weight, bias, eps))
+    return site.result(site.ir.add(op.LayerNorm(), x, weight, bias, eps))
 
 
 def _group_norm(
     site: Site,
-    x: Tensor,
+    x: Value,
     groups: int,
     weight: Any = None,
     bias: Any = None,
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
-) -> Tensor:
-    grouped = site.reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
-    normalized = rows.layer_norm(site.graph, site.cast(grouped, site.working), None, None, eps)
-    x = site.reshape(normalized, site.shape)
+) -> Value:
+    grouped = site.ir.reshape(x, x.shape[0], groups, math.prod(x.shape[1:]) // groups)
+    normalized = site.ir.add(op.LayerNorm(), site.cast(grouped, site.working), None, None, eps)
+    x = site.ir.reshape(normalized, *site.shape)
     for operation, vector in (("multiply", weight), ("add", bias)):
         x = x if vector is None else site.inner(operation, x, _per_channel(site, vector))
     return site.cast(x)
 
 
 def _rms_norm(
-    site: Site, x: Tensor, shape: Sequence[int], weight: Any = None, eps: float | None = None
-) -> Tensor:
+    site: Site, x: Value, shape: Sequence[int], weight: Any = None, eps: float | None = None
+) -> Value:
     if eps is None:
         eps = float(np.finfo(site.working).eps)
     x, weight = _as_rows(site, shape, x, weight)
-    return site.result(rows.rms_norm(site.graph, x, weight, eps))
+    return site.result(site.ir.add(op.RmsNorm(), x, weight, eps))
 
 
-def _softmax(site: Site, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    return rows.softmax(site.graph, site.cast(x), axis_of(x, dim))
+def _softmax(site: Site, x: Value, dim: int, dtype: Any = None) -> Value:
+    return site.ir.add(op.Softmax(axis_of(x, dim)), site.cast(x))
 
 
-def _log_softmax(site: Site, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
-    return rows.log_softmax(site.graph, site.cast(x), axis_of(x, dim))
+def _log_softmax(site: Site, x: Value, dim: int, dtype: Any = None) -> Value:
+    return site.ir.add(op.Softmax(axis_of(x, dim), is_log=True), site.cast(x))
 
 
-def attend(
+def _attention(
     site: Site,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
+    q: Value,
+    k: Value,
+    v: Value,
+    attn_mask: Value | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    lengths: Any = None,
-) -> Tensor:
-    if dropout_p or not q.ndim == k.ndim == v.ndim >= 3 or k.shape[-3:-1] != v.shape[-3:-1]:
-        raise Unsupported
-    if max(q.shape[-1], v.shape[-1]) > LONGEST_HEAD or q.shape[-3] < k.shape[-3]:
+) -> Value:
+    if dropout_p or not q.ndim == k.ndim == v.ndim >= 3 or q.shape[-3] < k.shape[-3]:
         raise Unsupported
     if is_causal:  # PyTorch lines the first query up with the first key, and we the last ones.
         if attn_mask is not None or q.shape[-2] > k.shape[-2]:
             raise Unsupported
-        k, v = (narrowed(x, x.ndim - 2, 0, q.shape[-2]) for x in (k, v))
-    options = {"mask": attn_mask, "causal": is_causal, "scale": scale, "lengths": lengths}
-    return attention(site.graph, q, k, v, **options)
+        k, v = (site.ir.along(x, x.ndim - 2, slice(q.shape[-2])) for x in (k, v))
+    return site.ir.add(op.Attention(bool(is_causal)), q, k, v, attn_mask, scale, None, None)
 
 
-ROWS = {
-    **dict.fromkeys(("matmul", "mm.default", "bmm.default", "mv", "dot"), Row(_product)),
-    **dict.fromkeys(("addmm.default", "baddbmm.default"), Row(_added_product)),
-    "linear": Row(_linear),
-    "matmill::multiply": Row(_multiply),
-    "convolution": Row(_convolution),
-    "matmill::convolve": Row(_convolve),
-    "batch_norm": Row(_batch_norm),
-    "layer_norm": Row(_layer_norm),
-    "group_norm": Row(_group_norm),
-    "rms_norm": Row(_rms_norm),
-    **dict.fromkeys(("softmax.int", "_softmax"), Row(_softmax)),
-    **dict.fromkeys(("log_softmax.int", "_log_softmax"), Row(_log_softmax)),
-    "scaled_dot_product_attention": Row(attend),
+ATEN_LOWERINGS = {
+    **dict.fromkeys(("matmul", "mm.default", "bmm.default", "mv", "dot"), Lowering(_product)),
+    **dict.fromkeys(("addmm.default", "baddbmm.default"), Lowering(_added_product)),
+    "linear": Lowering(_linear),
+    "matmill::multiply": Lowering(_multiply),
+    "convolution": Lowering(_convolution),
+    "matmill::convolve": Lowering(_convolve),
+    "batch_norm": Lowering(_batch_norm),
+    "layer_norm": Lowering(_layer_norm),
+    "group_norm": Lowering(_group_norm),
+    "rms_norm": Lowering(_rms_norm),
+    **dict.fromkeys(("softmax.int", "_softmax"), Lowering(_softmax)),
+    **dict.fromkeys(("log_softmax.int", "_log_softmax"), Lowering(_log_softmax)),
+    "scaled_dot_product_attention": Lowering(_attention),
 }

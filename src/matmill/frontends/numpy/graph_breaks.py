@@ -1,16 +1,11 @@
-"""What is written down of each call that the body makes."""
+"""The calls of a trace that run in Python: graph breaks, and arithmetic on scalar arguments."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.compiler.buffers import Tensor
 from matmill.frontends.numpy.trees import leaves, mapped
-from matmill.weights.packed import Packed
-
-#: What an operation raises for arguments that do not suit it.
-ERRORS = (ValueError, TypeError, IndexError, ArithmeticError)
 
 
 class Stale(Exception):
@@ -37,9 +32,7 @@ def tags_in(template: Any) -> list[int]:
     return [x.number for x in leaves(template) if type(x) is Tag]
 
 
-class Entry(NamedTuple):
-    """A call that the body made. In a stretch, `function` takes the graph first."""
-
+class PythonCall(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     options: dict[str, Any]
@@ -48,26 +41,19 @@ class Entry(NamedTuple):
     #: What the rest of the trace assumes of its result, and how to tell that.
     expected: Any
     judge: Callable[[Any], Any]
-    #: For `explain`. Empty if it only works on numbers and sizes.
+    #: For `explain`. Empty if it only works on numbers.
     name: str = ""
 
 
-def type_of(x: Any) -> type:
-    """That of the value which a tensor stands for."""
-    if type(x) is not Tensor:
-        return type(x)
-    return Packed if x.header else x.dtype.type if x.scalar else np.ndarray
-
-
 def types_of(result: Any) -> Any:
-    return type_of(result) if type(result) is Tensor else mapped(result, type_of)
+    return mapped(result, type)
 
 
 def dtypes_of(result: Any) -> Any:
     return mapped(result, lambda x: (type(x), getattr(x, "dtype", None)))
 
 
-def value_of(result: Any) -> Any:
+def exact_value(result: Any) -> Any:
     """A float as text, which tells -0.0 from 0.0 and equals itself if it is NaN."""
     return type(result), repr(result) if isinstance(
         result, float | complex | np.generic

@@ -1,0 +1,166 @@
+"""The peers that run whole models, each set up as its makers advise."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import matmill as mm
+from examples.write_gguf import write_gguf
+
+ONNX_RUNTIME, OPENVINO, IK = "ONNX Runtime", "OpenVINO", "ik_llama.cpp"
+#: From a model's inputs by name to its first output.
+Runtime = Callable[[dict[str, np.ndarray]], np.ndarray]
+
+
+def onnx_runtime(path: Path | str) -> Runtime:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = mm.get_num_threads(), 3
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda feed: session.run(None, feed)[0]
+
+
+def import_openvino():
+    """Without its telemetry."""
+    sys.modules["openvino_telemetry"] = sys.modules["openvino.tools.ovc"] = None
+    import openvino
+
+    return openvino
+
+
+def openvino_options(streams: int = 1) -> dict[str, object]:
+    """Left to itself it computes in bfloat16, where the CPU has that."""
+    threads = {"INFERENCE_NUM_THREADS": mm.get_num_threads(), "NUM_STREAMS": streams}
+    return {"INFERENCE_PRECISION_HINT": "f32", **threads}
+
+
+def openvino(path: Path | str, streams: int = 1, shapes: dict | None = None) -> Runtime:
+    """Each stream takes its share of a batch. `shapes` are then those of a share."""
+    core = import_openvino().Core()
+    model = core.read_model(path)
+    if shapes:
+        model.reshape({name: list(shape) for name, shape in shapes.items()})
+    compiled = core.compile_model(model, "CPU", openvino_options(streams))
+    requests = [compiled.create_infer_request() for _ in range(streams)]
+
+    def in_streams(feed: dict[str, np.ndarray]) -> np.ndarray:
+        for number, request in enumerate(requests):
+            request.start_async({name: np.split(x, streams)[number] for name, x in feed.items()})
+        for request in requests:
+            request.wait()
+        return np.concatenate([request.get_output_tensor(0).data for request in requests])
+
+    def alone(feed: dict[str, np.ndarray]) -> np.ndarray:
+        return requests[0].infer(feed, share_inputs=True, share_outputs=True)[0]
+
+    return in_streams if streams > 1 else alone
+
+
+def onnx_runtimes(
+    path: Path | str, feed: dict[str, np.ndarray], is_fixed: bool
+) -> dict[str, Runtime]:
+    """Each way to run an ONNX file on batches like `feed`, or on just its shapes."""
+    runtimes = {ONNX_RUNTIME: onnx_runtime(path)}
+    batch = len(next(iter(feed.values())))
+    for streams in (1, 2) if batch % 2 == 0 and mm.get_num_threads() > 1 else (1,):
+        shapes = {name: (batch // streams, *x.shape[1:]) for name, x in feed.items()}
+        name = OPENVINO + ", 2 streams" * (streams > 1)
+        runtimes[name] = openvino(path, streams, shapes if is_fixed else None)
+    return runtimes
+
+
+class LlamaCpp:
+    """Called as `Llama` is, through the C interface."""
+
+    def __init__(self, path: Path, context: int, threads: int, flash: bool) -> None:
+        import llama_cpp as api
+
+        options = api.llama_context_default_params()
+        options.n_ctx = options.n_batch = context
+        options.n_threads = options.n_threads_batch = threads
+        options.flash_attn_type, options.no_perf = int(flash), True
+        self.api = api
+        self.model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        self.context = api.llama_init_from_model(self.model, options)
+        self.size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.model))
+
+    def __call__(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        api, ids = self.api, np.ctypeslib.as_ctypes(tokens.astype(np.int32))
+        api.llama_memory_seq_rm(api.llama_get_memory(self.context), 0, int(positions[0]), -1)
+        if api.llama_decode(self.context, api.llama_batch_get_one(ids, len(ids))):
+            raise RuntimeError("llama_decode failed")
+        return np.ctypeslib.as_array(api.llama_get_logits_ith(self.context, -1), [self.size])
+
+    def __del__(self) -> None:
+        self.api.llama_free(self.context)
+        self.api.llama_model_free(self.model)
+
+
+def quantized_gguf(folder: Path, format: str) -> Path:
+    import llama_cpp as api
+
+    source, path = folder / "f16.gguf", folder / f"{format}.gguf"
+    if not source.exists():
+        write_gguf(source, "f16")
+    if not path.exists():
+        options = api.llama_model_quantize_default_params()
+        options.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{format}")
+        api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
+    return path
+
+
+def ik_timers(path: Path) -> dict[str, Callable[..., float]]:
+    """Its `llama-bench`, plain and repacked. Each gives the seconds for prompts of some lengths,
+    or else for so many new tokens after one.
+    """
+
+    def seconds(repacks: int, prompts: Sequence[int], new_tokens: int = 0) -> float:
+        options = {"-m": path, "-t": mm.get_num_threads(), "-fa": 1, "-rtr": repacks, "-r": 1}
+        options |= {"-o": "json", "-n": 0, "-p": ",".join(map(str, prompts))}
+        if new_tokens:
+            options |= {"-p": 0, "-gp": f"{prompts[0]},{new_tokens}"}
+        command = [program, *(str(word) for pair in options.items() for word in pair)]
+        output = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True)
+        return sum(test["avg_ns"] for test in json.loads(output[output.index("[\n") :])) / 1e9
+
+    program = os.environ.get("IK_BENCH")
+    return {IK + ", repacked" * x: partial(seconds, x) for x in (0, 1) if program}
+
+
+def without_ik() -> str:
+    """For a table's title."""
+    return "" if os.environ.get("IK_BENCH") else f", without {IK}"
+
+
+def in_int8(plain: Path | str, folder: Path, feeds: Sequence[dict]) -> tuple[Path, Path]:
+    """With dynamic scales, which suit ONNX Runtime, and with static ones, which OpenVINO needs."""
+    import onnx
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(remaining, None)
+
+    dynamic, static, remaining = folder / "dynamic.onnx", folder / "static.onnx", iter(feeds)
+    quantization.quantize_dynamic(plain, dynamic, per_channel=True, reduce_range=True)
+    graph = onnx.load(plain).graph
+    weights = {x.name for x in graph.initializer}
+    layers = [x.name for x in graph.node if x.op_type == "MatMul" and x.input[1] in weights]
+    quantization.quantize_static(
+        plain,
+        static,
+        Calibration(),
+        per_channel=True,
+        nodes_to_quantize=layers,
+        activation_type=quantization.QuantType.QUInt8,
+        extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
+    )
+    return dynamic, static

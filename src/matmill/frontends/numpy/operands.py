@@ -1,0 +1,96 @@
+"""Checks of what a NumPy function is given. Anything that they refuse runs in NumPy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from matmill.compiler.builder import Builder
+from matmill.frontends.numpy.trees import leaves
+from matmill.ir import operators as op
+from matmill.ir.graph import Operand, Unsupported, Value
+from matmill.ir.promotion import INDEX
+from matmill.layout.sizes import Dim
+
+
+def array(x: Any) -> Value:
+    """`x`, if it stands for an ndarray."""
+    if type(x) is not Value or x.header or x.scalar:
+        raise Unsupported
+    return x
+
+
+def arrays(sequence: Any) -> list[Value]:
+    if type(sequence) not in (list, tuple) or not sequence:
+        raise Unsupported
+    return list(map(array, sequence))
+
+
+def array_or_packed(x: Any) -> Value:
+    return x if type(x) is Value and x.header else array(x)
+
+
+def target(out: Any) -> Value | None:
+    """An `out=`, which a ufunc gets in a tuple."""
+    return None if out is None else array(out[0] if type(out) is tuple else out)
+
+
+def is_integer(x: Any) -> bool:
+    return type(x) in (int, Dim) or isinstance(x, np.integer)
+
+
+def integer(x: Any) -> int:
+    """A size stays symbolic."""
+    if not is_integer(x):
+        raise Unsupported
+    return x if type(x) is Dim else int(x)
+
+
+def integers(x: Any) -> tuple[int, ...]:
+    """One, or a sequence of them."""
+    return tuple(map(integer, x if type(x) in (tuple, list) else [x]))
+
+
+def indices(ir: Builder, x: Any) -> Value:
+    """An array of integers, or a list or an integer that is known now."""
+    if type(x) is Dim:
+        return ir.add(op.FromNumber(INDEX), x)
+    if type(x) is not Value:
+        if not (items := integers(x)) or type(x) is tuple:
+            raise Unsupported
+        x = ir.constant(np.asarray(list(map(int, items)) if type(x) is list else x))
+    if array(x).dtype.kind not in "iu":
+        raise Unsupported
+    return array(x)
+
+
+def index_entries(ir: Builder, index: Any) -> tuple[Operand, ...]:
+    def entry(x: Any) -> Operand:
+        if type(x) is slice:
+            return slice(*(y if y is None else integer(y) for y in (x.start, x.stop, x.step)))
+        if x is None or x is ...:
+            return x
+        return integer(x) if is_integer(x) else indices(ir, x)
+
+    return tuple(map(entry, index if type(index) is tuple else (index,)))
+
+
+def check_some_array(*operands: Any) -> None:
+    """Work on scalars alone is Python's."""
+    if Value not in map(type, operands):
+        raise Unsupported
+
+
+def check_no_array(*trees: Any) -> None:
+    if Value in map(type, leaves(trees)):
+        raise Unsupported
+
+
+@contextmanager
+def unless_it_overflows() -> Iterator[None]:
+    """Where a Python number does not fit a type, NumPy decides what that means."""
+    try:
+        yield
+    except OverflowError:
+        raise Unsupported from None

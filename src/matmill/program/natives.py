@@ -1,0 +1,31 @@
+"""The generated builtins that look at a call's arguments. Each is compiled when first used."""
+
+from collections.abc import Callable
+from typing import Any
+
+from matmill.cpu.runtime.fingerprint import Fingerprint, describer
+from matmill.cpu.runtime.objects import Objects
+from matmill.cpu.runtime.overlaps import Overlaps
+from matmill.cpu.runtime.patches import patcher
+from matmill.jit.compiler import BASELINE
+from matmill.weights.packed import Packed
+
+
+def _on_first_call(name: str, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """The builtin then takes the function's place, so later calls pass through no Python."""
+
+    def first_call(*arguments: Any) -> Any:
+        builtin = globals()[name] = make()
+        return builtin(*arguments)
+
+    return first_call
+
+
+fingerprint = _on_first_call(
+    "fingerprint", lambda: describer(Fingerprint(BASELINE, Objects()), Packed)
+)
+ranges = _on_first_call(
+    "ranges", lambda: describer(Fingerprint(BASELINE, Objects(), by_range=True), Packed)
+)
+overlaps = _on_first_call("overlaps", lambda: describer(Overlaps(BASELINE, Objects()), Packed))
+patched = _on_first_call("patched", patcher)
