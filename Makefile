@@ -46,7 +46,7 @@ build/avx2_only.so: benchmarks/native/avx2_only.c
 
 # Needs an NVIDIA GPU, and an environment with CuPy, PyTorch for CUDA, pytest and ".[cuda]".
 cuda:
-	$(PYTHON) -m pytest tests/test_gpu.py -k "torch or cupy"
+	$(PYTHON) -m pytest tests/gpu/test_gpu.py -k "torch or cupy"
 	$(PYTHON) -m benchmarks.cuda
 
 example: .venv/has-examples

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from matmill.cpu.gemm.kernels import matrix_unit
 from matmill.cpu.runtime.memory import aligned_bytes
 from matmill.jit.compiler import address_of
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, Signature, signed
 from matmill.jit.types import i8, i16, i64, pointer, u32
 from matmill.jit.values import Value
 from matmill.targets import selection, x86
@@ -32,10 +32,7 @@ class Loop(NamedTuple):
     #: This file is not among those that key the disk cache.
     source: str = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 
-    @property
-    def signature(self) -> Signature:
-        return Signature((pointer, i64, i64))
-
+    @signed(Signature((pointer, i64, i64)))
     def generate(self, fn: Function) -> None:
         memory, size, repeats = fn.arguments
         width, dot = self.target.vector_bytes, self.dot

@@ -27,17 +27,16 @@ from matmill.api.matmul import matmul_request
 from matmill.compiler.jobs.actions import this_machine
 from matmill.cpu.gemm.cost import Model
 from matmill.cpu.gemm.plan import Plan
-from matmill.cpu.runtime.code import LITERALS_OFFSET, assemble
+from matmill.cpu.runtime.code import LITERALS_OFFSET, ProgramHead, assemble
 from matmill.cpu.runtime.grid import EncodedJob
 from matmill.cpu.runtime.job import Job
-from matmill.cpu.runtime.records import ProgramHead
 from matmill.jit.records import WORD, pack_words
 from matmill.layout.axes import ceil_div
 from matmill.program.drafts import Draft
 from matmill.program.executable import Call, Executable
 from matmill.targets import host
 
-SLOWER, STAGED, BUSY = 1.15, 2, 0.85
+SLOWER, PACKED, BUSY = 1.15, 2, 0.85
 #: There is enough work if each thread gets so many cycles: some 40 us.
 _ENOUGH = 200_000
 
@@ -45,7 +44,7 @@ _ENOUGH = 200_000
 class Row(NamedTuple):
     name: str
     slower: float
-    staged: float
+    packed: float
     #: With equal and with unequal cores. None if there is not enough work.
     busy: tuple[float, float] | None
 
@@ -65,16 +64,16 @@ def member(job: EncodedJob, name: str) -> int:
     return memoryview(job.code).cast("q")[Job.offset_of(name) // WORD]
 
 
-def staged_share(plan: Plan) -> float:
+def packed_share(plan: Plan) -> float:
     model = Model(plan.problem, plan.methods, plan.turned, False, plan.target, host.caches())
     (sides,) = model.sides
     sizes = [side.lines * side.depth * side.stored for side in sides]
-    staged = sum(
-        plan.problem.matrices * size * model.stagings(plan.blocks, number, plan.threads)
+    packed = sum(
+        plan.problem.matrices * size * model.packings(plan.blocks, number, plan.threads)
         for number, size in enumerate(sizes)
-        if plan.methods[0].stages[number]
+        if plan.methods[0].packers[number]
     )
-    return staged / sum(size * side.matrices for size, side in zip(sizes, sides, strict=True))
+    return packed / sum(size * side.matrices for size, side in zip(sizes, sides, strict=True))
 
 
 def item_sizes(plan: Plan) -> np.ndarray:
@@ -133,7 +132,7 @@ def rows_for(name: str, a: Any, b: Any, counts: Sequence[int], rounds: int) -> l
         calls.append(on_one_thread(draft))
     alone, *seconds = relative_seconds(calls, matmul_request(a, b).arguments, rounds)
     figures = zip(seconds, plans[1:], shares[1:], strict=True)
-    return [Row(name, time / alone, staged_share(plan), busy) for time, plan, busy in figures]
+    return [Row(name, time / alone, packed_share(plan), busy) for time, plan, busy in figures]
 
 
 def on_one_thread(draft: Draft) -> Call:
@@ -149,7 +148,7 @@ def on_one_thread(draft: Draft) -> Call:
 
 
 def figures(rows: Sequence[Row]) -> dict[str, str]:
-    slower, staged = np.array([x.slower for x in rows]), max(x.staged for x in rows)
+    slower, packed = np.array([x.slower for x in rows]), max(x.packed for x in rows)
     busy, unequal = np.array([x.busy for x in rows if x.busy]).reshape(-1, 2).T
     worst = marked(f"{slower.max():.2f}", slower.max() > SLOWER)
     least = marked(f"{busy.min(initial=1):.0%}", busy.min(initial=1) < BUSY)
@@ -158,8 +157,8 @@ def figures(rows: Sequence[Row]) -> dict[str, str]:
             f"{slower.mean():.2f} / {worst}"
         ),
         "products over that bar": str(sum(slower > SLOWER)),
-        f"counted: the most bytes staged, over the operands' (≤ {STAGED})": marked(
-            f"{staged:.1f}", staged > STAGED
+        f"counted: the most bytes packed, over the operands' (≤ {PACKED})": marked(
+            f"{packed:.1f}", packed > PACKED
         ),
         f"simulated: threads busy; mean / least (≥ {BUSY:.0%})": f"{busy.mean():.0%} / {least}",
         "simulated: the same with every second core at half speed": (
@@ -175,13 +174,13 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="just the products that match")
     given = parser.parse_args()
     print(f"### cores, {machine()}\n")
-    print("| product | " + " | ".join(f"{n}: slower, staged, busy" for n in given.threads) + " |")
+    print("| product | " + " | ".join(f"{n}: slower, packed, busy" for n in given.threads) + " |")
     print("| --- |" + " --- |" * len(given.threads))
     table = []
     for name, a, b in (case for case in products() if re.search(given.only, case[0])):
         table.append(rows := rows_for(name, a, b, given.threads, given.rounds))
         cells = [
-            f"{x.slower:.2f}, {x.staged:.1f}" + "".join(f", {y:.0%}" for y in x.busy or ())
+            f"{x.slower:.2f}, {x.packed:.1f}" + "".join(f", {y:.0%}" for y in x.busy or ())
             for x in rows
         ]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -18,7 +18,7 @@ from benchmarks import ceilings
 from benchmarks.floats import random
 from benchmarks.harness import OURS, race, sample
 from benchmarks.tables import Row, print_figures
-from matmill.formats.interchange import GGML
+from matmill.formats.catalog import GGML
 from matmill.jit.types import f32, i8, i32, u8
 from matmill.targets import selection
 

@@ -24,7 +24,7 @@ from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.gemm.planner import candidates
 from matmill.cpu.gemm.prices import Work, prices_for
 from matmill.cpu.gemm.problem import Problem
-from matmill.cpu.runtime.tasks import threads_for
+from matmill.cpu.runtime.job import threads_for
 from matmill.targets import host
 
 CLOSE, BAR = 1.05, 0.9

@@ -13,7 +13,7 @@ import matmill as mm
 from benchmarks import ik_peer, peers
 from benchmarks.floats import LAYERS, random
 from benchmarks.harness import OURS, Case, Contestant, cold_bytes, is_held_to_avx2
-from matmill.formats.interchange import GGML
+from matmill.formats.catalog import GGML
 from matmill.jit.types import i8, i32, u8
 from matmill.targets import selection
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 from pathlib import Path
@@ -31,6 +32,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     settings.load_profile("sample" if config.option.sample else "seeded")
+    # Generating a kernel makes many short-lived cycles. By default, collecting those took a fifth
+    # of the suite's time.
+    gc.set_threshold(100_000, 5, 20)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imported libraries and the test cases live to the end.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,8 +21,7 @@ from definitions import attention
 from memory import between_protected_pages, ggml_blocks
 
 import matmill as mm
-from matmill.formats.catalog import FORMATS, has_scales
-from matmill.formats.interchange import GGML
+from matmill.formats.catalog import FORMATS, GGML, has_scales
 from matmill.layout.sizes import range_of
 from matmill.targets import selection
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -148,3 +149,9 @@ def run_python(code, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def files_named(names):
+    """The test files with these names, relative to the root of the checkout."""
+    tests = Path(__file__).parent
+    return [next(tests.rglob(f"test_{x}.py")).relative_to(tests.parent).as_posix() for x in names]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import emulated
 import pytest
-from support import assert_same_bits
+from support import assert_same_bits, files_named
 
 import matmill as mm
 from matmill.targets import selection
@@ -104,8 +104,7 @@ def test_other_cpus_have_the_same_results_and_files(tmp_path, arch, cpu, target)
     ],
 )
 def test_arm_passes_the_kernel_tests(names):
-    files = [f"tests/test_{name}.py" for name in names.split()]
-    run(under_qemu("aarch64", NEWEST_ARM), *PYTEST, "--sample", *files)
+    run(under_qemu("aarch64", NEWEST_ARM), *PYTEST, "--sample", *files_named(names.split()))
 
 
 def test_windows_has_the_same_results_and_files(tmp_path):
@@ -127,4 +126,4 @@ for size, dtype in enumerate(["f4", "f8", "f2", "i4"], start=70):
 
 def test_windows_passes_what_depends_on_the_system(tmp_path):
     names = "threads process interface numpy_patch files cli arguments limits released".split()
-    run(under_wine(tmp_path), *PYTEST, *(f"tests/test_{name}.py" for name in names))
+    run(under_wine(tmp_path), *PYTEST, *files_named(names))

@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support import files_named
 
 pytestmark = [
     pytest.mark.installs,
@@ -27,7 +28,7 @@ def passes(folder, conda, pip, tests):
     python = folder / "bin" / "python"
     install = [python, "-m", "pip", "install", "--quiet", ROOT, "hypothesis", "pytest"]
     subprocess.run([*install, *pip], check=True)
-    files = [ROOT / "tests" / f"test_{name}.py" for name in tests]
+    files = [ROOT / file for file in files_named(tests)]
     environment = {name: x for name, x in os.environ.items() if not name.startswith(IGNORED)}
     command = [python, "-m", "pytest", "-q", "--basetemp", folder / "tmp", *files]
     return subprocess.run(command, env=environment).returncode == 0
@@ -50,5 +51,5 @@ def test_the_floor_of_every_dependency(tmp_path):
 @pytest.mark.parametrize("build", ["python-gil", "python-freethreading"])
 def test_the_newest_python_and_dependencies(tmp_path, build):
     assert passes(
-        tmp_path / "env", [f"{build}=3.14"], [], [*SHORT, "stand_ins", "process", "programs"]
+        tmp_path / "env", [f"{build}=3.14"], [], [*SHORT, "tracers", "process", "programs"]
     )

@@ -24,7 +24,7 @@ from torch.testing._internal.common_methods_invocations import (
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from matmill.frontends.torch.watching import Watcher, watcher
+from matmill.frontends.torch.explain import Watcher, watcher
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 DTYPES = (*FLOATS, torch.float64, torch.int64, torch.uint8, torch.bool)

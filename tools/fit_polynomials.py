@@ -1,5 +1,6 @@
 """Write `src/matmill/expr/coefficients.py`. Needs mpmath."""
 
+import textwrap
 from pathlib import Path
 
 import mpmath as mp
@@ -130,7 +131,12 @@ TABLES = {
 }
 
 lines = ['"""Polynomials, lowest power first. `tools/fit_polynomials.py` writes this file."""']
+lines += ["", "# fmt: off"]
 for name, (meaning, table) in TABLES.items():
-    lines += ["", f"#: {meaning}", f"{name} = {table}"]
+    lines += [
+        "",
+        f"#: {meaning}",
+        *textwrap.wrap(f"{name} = {table}", 96, subsequent_indent=" " * 4),
+    ]
 path = Path(__file__).parent.parent / "src/matmill/expr/coefficients.py"
 path.write_text("\n".join(lines) + "\n")

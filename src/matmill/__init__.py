@@ -12,54 +12,22 @@ from matmill.lazy import on_demand
 __version__ = "0.1.0"
 
 __all__ = [
-    "Packed",
-    "PackedConv",
-    "attention",
-    "concatenate",
-    "conv",
-    "copyto",
-    "einsum",
-    "explain",
-    "fixed_point",
-    "from_blocks",
-    "from_buffer",
-    "from_quantized",
-    "fuse",
-    "gelu",
-    "get_num_threads",
-    "layer_norm",
-    "leaky_relu",
-    "load",
-    "matmul",
-    "num_threads",
-    "pack",
-    "pack_conv",
-    "packed_nbytes",
-    "patch_numpy",
-    "permute",
-    "qmatmul",
-    "relu",
-    "rescale",
-    "rms_norm",
-    "saturate",
-    "save",
-    "set_num_threads",
-    "sigmoid",
-    "silu",
-    "softmax",
-    "tensordot",
-    "topk",
-    "unpatch_numpy",
-]
+    "Packed", "PackedConv", "attention", "concatenate", "conv", "copyto", "einsum", "explain",
+    "fixed_point", "from_blocks", "from_buffer", "from_quantized", "fuse", "gelu",
+    "get_num_threads", "layer_norm", "leaky_relu", "load", "matmul", "num_threads", "pack",
+    "pack_conv", "packed_nbytes", "patch_numpy", "permute", "qmatmul", "relu", "rescale",
+    "rms_norm", "saturate", "save", "set_num_threads", "sigmoid", "silu", "softmax", "tensordot",
+    "topk", "unpatch_numpy",
+]  # fmt: skip
 
 if TYPE_CHECKING:  # With a `__getattr__`, a checker would take any misspelt name for valid.
     from matmill import gpu as gpu
     from matmill import torch as torch
     from matmill.api.activations import gelu, leaky_relu, relu, sigmoid, silu
+    from matmill.api.channels import concatenate
     from matmill.api.conv import conv, pack_conv
     from matmill.api.einsum import einsum, tensordot
     from matmill.api.explain import explain
-    from matmill.api.joins import concatenate
     from matmill.api.matmul import matmul
     from matmill.api.permute import copyto, permute
     from matmill.api.quantized import fixed_point, qmatmul, rescale, saturate
@@ -79,7 +47,7 @@ else:
         "matmill.api.conv": "conv pack_conv",
         "matmill.api.einsum": "einsum tensordot",
         "matmill.api.explain": "explain",
-        "matmill.api.joins": "concatenate",
+        "matmill.api.channels": "concatenate",
         "matmill.api.matmul": "matmul",
         "matmill.api.permute": "copyto permute",
         "matmill.api.quantized": "fixed_point qmatmul rescale saturate",

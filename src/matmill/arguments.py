@@ -1,4 +1,4 @@
-"""Other people's arrays as ndarrays on the same memory, and checks on arguments."""
+"""Views of other libraries' arrays as ndarrays, and checks on arguments."""
 
 import functools
 import sys
@@ -19,14 +19,12 @@ _is_rehearsal = ContextVar("matmill_is_rehearsal", default=False)
 
 
 class Deferred:
-    """Stands in for an array that is not there yet."""
+    """The base class of tracers: an array whose values are not known yet."""
 
     __slots__ = ()
 
-    def __matmill_defer__(
-        self, function: Callable[..., Any], /, *arguments: Any, **options: Any
-    ) -> Any:
-        """A stand-in for the result of a call, which has this one among its arguments."""
+    def __matmill_defer__(self, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        """A tracer for the result of a call, which has this one among its arguments."""
         raise NotImplementedError
 
 
@@ -78,13 +76,13 @@ class _Loan:
 
 @functools.cache
 def _type_codes() -> dict[Any, str]:
-    """By PyTorch's types, for `__array_interface__`. That has none for bfloat16."""
+    """The `__array_interface__` code of each PyTorch type. bfloat16 has none, and goes as int16."""
     torch, names = sys.modules["torch"], {dtype.name: dtype.str for dtype in DTYPES.values()}
     return {getattr(torch, name): code for name, code in names.items()} | {torch.bfloat16: "<i2"}
 
 
 def tensor_as_array(tensor: Any) -> Array:
-    """For the length of one call. `tensor.numpy()` would forbid resizing the tensor for ever."""
+    """An array that is valid for one call. `tensor.numpy()` would forbid resizing for ever."""
     try:
         address, code = tensor.data_ptr(), _type_codes()[tensor.dtype]
     except (RuntimeError, KeyError):  # Its values are not in memory, or not of a type of ours.
@@ -97,15 +95,10 @@ def tensor_as_array(tensor: Any) -> Array:
         None if tensor.is_contiguous() else tuple([x * tensor.itemsize for x in tensor.stride()])
     )
     loan = _Loan()
+    layout = {"shape": tensor.shape, "strides": strides, "typestr": code}
     loan.tensor, loan.__array_interface__ = (
         tensor,
-        {
-            "data": (address, False),
-            "shape": tensor.shape,
-            "strides": strides,
-            "typestr": code,
-            "version": 3,
-        },
+        {"data": (address, False), "version": 3, **layout},
     )
     array = np.asarray(loan)
     return array.view(BFLOAT16) if code == "<i2" and tensor.is_floating_point() else array
@@ -224,16 +217,13 @@ def as_bytes(function: str, buffer: Any) -> Array:
 
 
 def check_cast(function: str, source: DType, target: DType) -> None:
-    """Of a copy, on any device."""
-    if source != target and not (
-        np.can_cast(source, target, "same_kind") or (is_number(source) and is_real(target))
-    ):
+    """Raise if a copy from `source` to `target` is not allowed."""
+    is_to_float = is_number(source) and is_real(target)
+    if source != target and not (is_to_float or np.can_cast(source, target, "same_kind")):
         raise TypeError(f"{function}: cannot copy {source} into {target}, which is of another kind")
 
 
 def check_choice(function: str, name: str, value: object, choices: Collection[object]) -> None:
-    if not any(
-        value is choice or (isinstance(value, str) and value == choice) for choice in choices
-    ):
+    if not any(value is x or (isinstance(value, str) and value == x) for x in choices):
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{function}: {name} is {value!r}, but must be one of {listed}")

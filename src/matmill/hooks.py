@@ -13,12 +13,6 @@ copy_channels: Callable[..., Any]
 #: For a product of Dask arrays.
 lazy_matmul: Callable[..., Any]
 
-__getattr__ = on_demand(
-    globals(),
-    {
-        "matmul": "matmill.api.matmul",
-        "channels": "matmill.api.channels",
-        "copy_channels": "matmill.api.joins",
-        "lazy_matmul": "matmill.frontends.dask",
-    },
-)
+_MODULES = {"matmul": "matmill.api.matmul", "lazy_matmul": "matmill.frontends.dask"}
+_MODULES |= dict.fromkeys(("channels", "copy_channels"), "matmill.api.channels")
+__getattr__ = on_demand(globals(), _MODULES)

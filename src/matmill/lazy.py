@@ -1,12 +1,15 @@
-"""Attributes that are computed, or imported, when they are first read."""
+"""Values that are computed, or imported, when they are first needed."""
 
 import os
 import threading
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from importlib import import_module
 from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
+#: Memoizes a pure function of shapes or types. A large model has a few hundred distinct ones.
+remembered = lru_cache(1024)
 
 #: A child that is forked in the middle of another thread's import would hang in the same one.
 _importing = threading.RLock()

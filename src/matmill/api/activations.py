@@ -16,7 +16,7 @@ from matmill.typing import ArrayLike
 
 @deferrable
 def apply(operation: str, like: Any, x: Any, *others: Any, detail: str = "") -> Array:
-    """One of our own functions, whose result has the type `like`, or that of that ufunc's."""
+    """Apply one of our functions. `like` is the result's type, or a ufunc that promotes alike."""
     operands = [as_array(x), *(y if type(y) in (int, float) else as_array(y) for y in others)]
     arrays = [y if type(y) is np.ndarray else None for y in operands]
     results = run(_build, (operation, like, detail, *map(type, operands)), arrays, operands)
@@ -34,17 +34,15 @@ def _build(
     return [add_function(ir, operation, like, *operands, detail=detail)]
 
 
-def add_function(
-    ir: Builder, operation: str, like: Any, x: Any, *others: Any, detail: str = ""
-) -> Value:
+def add_function(ir: Builder, name: str, like: Any, x: Any, *rest: Any, detail: str = "") -> Value:
     """`apply` in the IR."""
     kind_of(x)
     if type(x) is not Value:
         x = ir.add(op.FromNumber(np.asarray(value_of(x)).dtype), x)
-    kinds = [kind_of(y) for y in (x, *others)]
+    kinds = [kind_of(y) for y in (x, *rest)]
     dtype = result_type(like, *kinds) if isinstance(like, np.ufunc) else like
-    types = typing(operation, dtype, dtype)
-    return ir.add(op.Elementwise(operation, types, detail), x, *others).as_returned()
+    types = typing(name, dtype, dtype)
+    return ir.add(op.Elementwise(name, types, detail), x, *rest).as_returned()
 
 
 def relu(x: ArrayLike) -> Array:

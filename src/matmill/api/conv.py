@@ -1,6 +1,5 @@
 """`conv` and `pack_conv`."""
 
-import inspect
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -12,14 +11,13 @@ from numpy.typing import DTypeLike
 from matmill.api.permute import permute
 from matmill.arguments import as_array, check_choice, deferrable
 from matmill.compiler.builder import Builder
-from matmill.compiler.ops.geometry import check_weight
+from matmill.compiler.ops.convolution import check_weight
 from matmill.formats.catalog import ELEMENT_FORMATS
 from matmill.formats.elements import Array
 from matmill.ir import operators as op
 from matmill.ir.graph import Value
 from matmill.ir.product_types import check_activation
 from matmill.program.calls import run
-from matmill.program.drafts import Request
 from matmill.typing import Activation, Algorithm, ArrayLike, ElementFormat
 from matmill.weights.pack import pack
 from matmill.weights.packed import as_operand
@@ -51,67 +49,38 @@ def conv(
         activation, dtype: As for `matmul` with a packed operand, so 8-bit integers give int32.
     """
     options = stride, padding, dilation, groups, activation, channels_last, dtype
-    return convolution(options, x, bias, *_opened(w))
+    if not isinstance(w, PackedConv):
+        return convolution(options, x, bias, None, w)
+    packing = w.shape, w.algorithm
+    return convolution(options, x, bias, packing, w.matrix, w._arranged, w._transformed)
 
 
 @deferrable
-def convolution(options: Any, x: Any, bias: Any, packing: Any, *weights: Any) -> Array:
+def convolution(options: Any, x: Any, bias: Any, packing: Any, w: Any, *derived: Any) -> Array:
     """`conv`, with a `PackedConv` taken apart."""
-    result: Array = run(*_request(options, x, bias, packing, *weights))[0]
+    w = as_array(w) if packing is None else as_operand(w)
+    arguments = as_array(x), None if bias is None else as_array(bias), w, *derived
+    result: Array = run(_build, (packing, *conv_options(*options)), arguments)[0]
     return result
 
 
-def conv_request(*given: Any, **named: Any) -> Request:
-    call = inspect.signature(conv).bind(*given, **named)
-    call.apply_defaults()
-    x, w, bias, *options = call.arguments.values()
-    return Request(*_request(options, x, bias, *_opened(w)))
-
-
-def _opened(w: Any) -> tuple[Any, ...]:
-    if isinstance(w, PackedConv):
-        return (w.shape, w.algorithm), w.matrix, w._arranged, w._transformed
-    return None, w
-
-
-def _request(options: Any, x: Any, bias: Any, packing: Any, w: Any, *derived: Any) -> Any:
-    w = as_array(w) if packing is None else as_operand(w)
-    arguments = as_array(x), None if bias is None else as_array(bias), w, *derived
-    return _build, (packing, *conv_options(*options)), arguments
-
-
-def conv_options(
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: Any,
-    activation: Any,
-    channels_last: Any,
-    dtype: Any,
-) -> tuple[Any, ...]:
-    """Fit for a key."""
+def conv_options(*options: Any) -> tuple[Any, ...]:
+    """The keyword arguments of `conv`, in order, checked and hashable."""
+    stride, padding, dilation, groups, activation, channels_last, dtype = options
     if activation is not None:
         check_activation("conv", activation)
     if not (type(stride) is type(padding) is type(dilation) is int):
         stride, padding, dilation = map(_whole_numbers, (stride, padding, dilation))
     asked = () if dtype is None else (np.dtype(dtype),)  # To NumPy, float64 equals None.
-    return (
-        stride,
-        padding,
-        dilation,
-        operator.index(groups),
-        activation,
-        bool(channels_last),
-        *asked,
-    )
+    rest = operator.index(groups), activation, bool(channels_last), *asked
+    return stride, padding, dilation, *rest
 
 
 def _whole_numbers(value: Any) -> Any:
     if type(value) is int or isinstance(value, str):
         return value
-    return (
-        tuple(map(operator.index, value)) if isinstance(value, Iterable) else operator.index(value)
-    )
+    is_many = isinstance(value, Iterable)
+    return tuple(map(operator.index, value)) if is_many else operator.index(value)
 
 
 def _build(ir: Builder, values: list[Any], packing: Any, *options: Any) -> list[Value]:

@@ -6,14 +6,15 @@ import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from matmill.api import rows
-from matmill.api.conv import conv, conv_request
-from matmill.api.einsum import einsum, einsum_call, tensordot, tensordot_call
+from matmill.api.conv import conv
+from matmill.api.einsum import einsum, tensordot
 from matmill.api.matmul import describe_matmul, matmul
 from matmill.api.permute import copyto, describe_copyto, describe_permute, permute
-from matmill.api.quantized import qmatmul, qmatmul_request
+from matmill.api.quantized import qmatmul
 from matmill.arguments import rehearsal
 from matmill.cpu import report
 from matmill.cpu.report import AnyPlan
@@ -21,7 +22,6 @@ from matmill.ir.graph import Unsupported
 from matmill.jit.compiler import assembly
 from matmill.program import calls
 from matmill.program.calls import Report
-from matmill.program.drafts import Request
 
 #: A title, and the steps.
 Description: TypeAlias = tuple[str, list[Report]]
@@ -48,9 +48,8 @@ class Explanation:
     @property
     def steps(self) -> tuple[AnyPlan | str, ...]:
         """A plan for each job, and a sentence for anything else."""
-        return tuple(step for each in self.reports for step in each.steps) or (
-            "nothing to compute",
-        )
+        steps = tuple(step for each in self.reports for step in each.steps)
+        return steps or ("nothing to compute",)
 
     @property
     def plans(self) -> list[AnyPlan]:
@@ -74,11 +73,8 @@ class Explanation:
 
     def _median_seconds(self) -> list[float]:
         def measure() -> list[float]:
-            return [
-                x
-                for each in self.reports
-                for x in (each.measure() if each.measure else [0.0] * len(each.steps))
-            ]
+            times = (x.measure() if x.measure else [0.0] * len(x.steps) for x in self.reports)
+            return [seconds for each in times for seconds in each]
 
         measure()  # It compiles the kernels, and warms the caches.
         runs: list[list[float]] = []
@@ -130,27 +126,21 @@ def _describer(function: Any) -> Callable[..., Description]:
     )
 
 
-def _by_request(title: str, request: Callable[..., Request]) -> Callable[..., Description]:
-    def describe(*given: Any, **named: Any) -> Description:
-        try:
-            return title, [calls.report(request(*given, **named))]
-        except Unsupported:
-            raise TypeError(f"{title}: it has no kernel for these types") from None
-
-    return describe
+def _by_request(function: Callable[..., Any], /, *given: Any, **named: Any) -> Description:
+    title = function.__name__
+    try:
+        return title, [calls.report(calls.request_of(function, *given, **named))]
+    except Unsupported:
+        if function in (einsum, tensordot):
+            return title, [Report(["handed to NumPy"])]
+        raise TypeError(f"{title}: it has no kernel for these types") from None
 
 
 _DESCRIBERS: dict[Callable[..., Any], Callable[..., Description]] = {
-    matmul: describe_matmul,
-    permute: describe_permute,
-    copyto: describe_copyto,
-    einsum: lambda *given, **named: einsum_call(*given, **named).describe(),
-    tensordot: lambda *given, **named: tensordot_call(*given, **named).describe(),
-    qmatmul: _by_request("qmatmul", qmatmul_request),
-    conv: _by_request("conv", conv_request),
-    rows.softmax: _by_request("softmax", rows.softmax_request),
-    rows.layer_norm: _by_request("layer_norm", rows.layer_norm_request),
-    rows.rms_norm: _by_request("rms_norm", rows.rms_norm_request),
-    rows.topk: _by_request("topk", rows.topk_request),
-    rows.attention: _by_request("attention", rows.attention_request),
+    **{matmul: describe_matmul, permute: describe_permute, copyto: describe_copyto},
+    **{x: partial(_by_request, x) for x in (einsum, tensordot, qmatmul, conv, rows.attention)},
+    **{
+        x: partial(_by_request, x)
+        for x in (rows.softmax, rows.layer_norm, rows.rms_norm, rows.topk)
+    },
 }

@@ -35,7 +35,7 @@ _empty, _calls, _tick = np.empty, cache.entries, cache.tick
 
 
 class _Shortcut(cache.Entry):
-    """For a call that needs no check and no arena. Its key is the fingerprint of all it got."""
+    """A cached call that needs no checks and no arena, keyed by a fingerprint of its arguments."""
 
     __slots__ = ("parts",)
 
@@ -120,12 +120,8 @@ def matmul(
     if call is None:
         result = _with_numpy(request)
         return result[()] if out is None else out
-    if (
-        out is None
-        and len(call.executable.allocations) == 1
-        and arguments[0] is a
-        and arguments[1] is b
-    ):
+    is_as_given = arguments[0] is a and arguments[1] is b
+    if out is None and is_as_given and len(call.executable.allocations) == 1:
         options = dtype, activation, a_zero_point, b_zero_point, threads
         if arguments[3] is bias and all(isinstance(x, _UNCHANGING) for x in options):
             held = *options, *keys_of(arguments)
@@ -145,7 +141,7 @@ def matmul_request(
     a_zero_point: Any = None,
     b_zero_point: Any = None,
 ) -> Request:
-    """Its arguments are a, b, out and the extras."""
+    """Check a call. The request's arrays are a, b, out, the bias and the zero points."""
     a, b = as_operands(a, b)
     if activation is not None:
         check_activation("matmul", activation)
@@ -168,7 +164,7 @@ def as_operands(a: Any, b: Any) -> tuple[Operand, Operand]:
 
 
 def checked_result(request: Request) -> tuple[Shape, DType]:
-    """Also of a product that has no kernels."""
+    """The shape and type of the result, even for a product that has no kernels."""
     dtype, activation = request.options
     a, b, out, *given = tensors_of(request.arguments)
     extras = {name: x for name, x in zip(_EXTRAS, given, strict=True) if x is not None}
@@ -193,15 +189,13 @@ def describe_matmul(*arguments: Any, **options: Any) -> tuple[str, list[Report]]
     return title, [steps]
 
 
-def _build(
-    ir: Builder, values: list[Any], dtype: tuple[DType, ...], activation: str | None
-) -> list[Value]:
+def _build(ir: Builder, values: list[Any], dtype: Any, activation: str | None) -> list[Value]:
     result = ir.add(op.MatMul(dtype[0] if dtype else None, activation), *values)
     return [values[2] or result.as_returned()]
 
 
 def tensors_of(arguments: Sequence[Any]) -> list[Any]:
-    """For checking shapes and types without a program."""
+    """The arguments as tensors, to check their shapes and types without a program."""
     buffers, types = BufferGraph(len(arguments)), map(argument_type, arguments)
     return [x and buffers.input(number, x) for number, x in enumerate(types)]
 

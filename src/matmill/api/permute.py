@@ -6,16 +6,8 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from matmill import gpu
-from matmill.arguments import (
-    Deferred,
-    NotYet,
-    as_array,
-    as_output,
-    check_cast,
-    check_choice,
-    deferrable,
-)
+from matmill import arguments, gpu
+from matmill.arguments import Deferred, NotYet
 from matmill.compiler.builder import Builder
 from matmill.compiler.fusion import FEW_ITEMS
 from matmill.compiler.jobs.moves import moves_in_tiles
@@ -74,7 +66,7 @@ def permute(
     return result if out is None else out
 
 
-@deferrable
+@arguments.deferrable
 def copyto(dst: Any, src: Any) -> None:
     """`np.copyto(dst, src)`, at the speed of memory between any two layouts."""
     if not type(dst) is type(src) is np.ndarray:
@@ -83,15 +75,15 @@ def copyto(dst: Any, src: Any) -> None:
         if resident(dst) or resident(src):
             return gpu.copyto(dst, src)
         if isinstance(src, int | float | complex) and not isinstance(src, np.generic):
-            return np.copyto(as_output("copyto", dst, "dst"), src)
+            return np.copyto(arguments.as_output("copyto", dst, "dst"), src)
     return copy(*copied_pair(dst, src))
 
 
 def permuted_pair(x: Any, axes: Any, out: Any, dtype: Any, order: str) -> tuple[Array, Array]:
     """A checked `permute`, as the source and the destination of a copy."""
     if order != "C":
-        check_choice("permute", "order", order, ("C", "F"))
-    source = as_array(x)
+        arguments.check_choice("permute", "order", order, ("C", "F"))
+    source = arguments.as_array(x)
     try:
         source = source.transpose(axes)
     except ValueError:
@@ -102,14 +94,13 @@ def permuted_pair(x: Any, axes: Any, out: Any, dtype: Any, order: str) -> tuple[
         source = source.astype(dtype)
         dtype = source.dtype
     if out is None:
-        return source, new_array(
-            source.shape, source.dtype if dtype is None else np.dtype(dtype), order
-        )
-    result = as_output("permute", out)
+        dtype = source.dtype if dtype is None else np.dtype(dtype)
+        return source, new_array(source.shape, dtype, order)
+    result = arguments.as_output("permute", out)
     if result.shape != source.shape:
         raise ValueError(f"permute: out has shape {result.shape}, but the result {source.shape}")
     if dtype is None:
-        check_cast("permute", source.dtype, result.dtype)
+        arguments.check_cast("permute", source.dtype, result.dtype)
     elif np.dtype(dtype) != result.dtype:
         raise TypeError(f"permute: dtype is {np.dtype(dtype)}, but out is of {result.dtype}")
     return source, result
@@ -117,8 +108,8 @@ def permuted_pair(x: Any, axes: Any, out: Any, dtype: Any, order: str) -> tuple[
 
 def copied_pair(dst: Any, src: Any) -> tuple[Array, Array]:
     """A checked `copyto`: the destination, and the source in the same shape."""
-    destination, source = as_output("copyto", dst, "dst"), as_array(src)
-    check_cast("copyto", source.dtype, destination.dtype)
+    destination, source = arguments.as_output("copyto", dst, "dst"), arguments.as_array(src)
+    arguments.check_cast("copyto", source.dtype, destination.dtype)
     if source.shape != destination.shape:
         source_strides(source.shape, source.strides, destination.shape)
         extra = max(source.ndim - destination.ndim, 0)
@@ -127,10 +118,9 @@ def copied_pair(dst: Any, src: Any) -> tuple[Array, Array]:
 
 
 def copy(destination: Array, source: Array) -> None:
-    """Between checked arrays of one shape. NumPy has copied a few items before we have begun."""
-    call = source.size > FEW_ITEMS and prepared(
-        _build, (source.dtype, destination.dtype), (destination, source)
-    )
+    """Copy between checked arrays of one shape. NumPy is faster for a few items."""
+    types = source.dtype, destination.dtype
+    call = source.size > FEW_ITEMS and prepared(_build, types, (destination, source))
     if not call:
         np.copyto(destination, source, "unsafe")
     elif call.executable.allocations:
@@ -150,9 +140,7 @@ def describe_permute(
 
 def describe_copyto(dst: Any, src: Any) -> tuple[str, list[Report]]:
     if resident(dst):
-        return "copyto, on the GPU", [
-            Report([str(launch) for _, launch, _ in plan_copyto(dst, src)])
-        ]
+        return "copyto, on the GPU", [Report([str(x) for _, x, _ in plan_copyto(dst, src)])]
     return _describe("copyto", *copied_pair(dst, src))
 
 

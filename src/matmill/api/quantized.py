@@ -17,7 +17,6 @@ from matmill.ir.graph import Value
 from matmill.ir.product_types import are_bytes, as_zero_point, check_kind
 from matmill.layout.axes import Shape
 from matmill.program.calls import run
-from matmill.program.drafts import Request
 from matmill.typing import ArrayLike, Rounding
 from matmill.weights.packed import Packed, as_operand
 
@@ -83,25 +82,6 @@ def qmatmul(
     the result saturated. Its type is that of `out`, else of `out_zero_point`, or `a`'s if that is
     a Python integer. Scales are shaped like the zero points of `matmul`.
     """
-    request = qmatmul_request(
-        a, a_scale, a_zero_point, b, b_scale, b_zero_point, out_scale, out_zero_point, bias, out
-    )
-    (result,) = run(*request)
-    return cast(Array, result if out is None else out)
-
-
-def qmatmul_request(
-    a: Any,
-    a_scale: Any,
-    a_zero_point: Any,
-    b: Any,
-    b_scale: Any,
-    b_zero_point: Any,
-    out_scale: Any,
-    out_zero_point: Any,
-    bias: Any = None,
-    out: Any = None,
-) -> Request:
     a, b = as_operand(a), as_operand(b)
     factors = tensors_of((a, b))
     if not are_bytes(*factors):
@@ -118,18 +98,16 @@ def qmatmul_request(
     if out_scale.size != 1 or point.size != 1 or not out_scale.all():
         raise ValueError("qmatmul: out_scale and out_zero_point must be scalars, the scale not 0")
     products.check_extras(frame, {"a_scale": a_scale.shape, "b_scale": b_scale.shape})
-    lacking = tuple(
-        axis for axis, lacks in ((-2, frame.lacks_rows), (-1, frame.lacks_columns)) if lacks
-    )
+    lacking = (-2,) * frame.lacks_rows + (-1,) * frame.lacks_columns
     scales = [_without(scale, lacking) for scale in (a_scale, b_scale, out_scale.reshape(()))]
     if a_scale.size == 1 or b_scale.size == 1:
         scales = [np.asarray(scales[0] * scales[1] / scales[2])]
     product = matmul_request(a, b, out, None, bias, None, a_zero_point, b_zero_point)
     if bias is not None:
         check_kind("matmul", "bias", product.arguments[3].dtype, "the result", _INT32)
-    return Request(
-        _requantize, (dtype,), (*product.arguments, point.reshape(()).astype(np.float64), *scales)
-    )
+    offset = point.reshape(()).astype(np.float64)
+    (result,) = run(_requantize, (dtype,), (*product.arguments, offset, *scales))
+    return cast(Array, result if out is None else out)
 
 
 def _requantize(ir: Builder, values: list[Any], dtype: DType) -> list[Value]:

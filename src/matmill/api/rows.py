@@ -10,12 +10,12 @@ from typing import Any, cast
 
 from matmill.arguments import as_array, as_output, deferrable
 from matmill.compiler.builder import Builder
-from matmill.expr.folds import Ranking
+from matmill.expr.reductions import Ranking
 from matmill.formats.elements import Array
 from matmill.ir import operators as op
 from matmill.ir.graph import Number, Value
 from matmill.program.calls import run
-from matmill.program.drafts import Request
+from matmill.program.drafts import Build
 from matmill.typing import ArrayLike
 
 #: A request's one float, whose value the graph does not depend on.
@@ -25,7 +25,7 @@ _FACTOR = Number(0, 0.0)
 @deferrable
 def softmax(x: ArrayLike, axis: int = -1) -> Array:
     """exp(x), scaled so that it sums to 1 along `axis`."""
-    return _results("softmax", softmax_request(x, axis))[0]
+    return _results("softmax", _softmax, (operator.index(axis),), [as_array(x)])[0]
 
 
 @deferrable
@@ -33,13 +33,14 @@ def layer_norm(
     x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, eps: float = 1e-5
 ) -> Array:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
-    return _results("layer_norm", layer_norm_request(x, weight, bias, eps))[0]
+    arrays = as_array(x), _optional(weight), _optional(bias)
+    return _results("layer_norm", _layer_norm, (), arrays, float(eps))[0]
 
 
 @deferrable
 def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, eps: float = 1e-6) -> Array:
     """x / sqrt(mean(x**2) + eps) * weight, over the last axis."""
-    return _results("rms_norm", rms_norm_request(x, weight, eps))[0]
+    return _results("rms_norm", _rms_norm, (), (as_array(x), _optional(weight)), float(eps))[0]
 
 
 @deferrable
@@ -49,7 +50,7 @@ def topk(x: ArrayLike, k: int, *, largest: bool = True) -> tuple[Array, Array]:
     The best comes first. A tie goes to the lower index, and NaN counts as the largest. Under
     `fuse`, `topk(q @ w, k)` never stores the scores.
     """
-    values, indices = _results("topk", topk_request(x, k, largest=largest))
+    values, indices = _results("topk", _topk, (operator.index(k), bool(largest)), [as_array(x)])
     return values, indices
 
 
@@ -79,56 +80,24 @@ def attention(
             not read. They are read at run time, so new ones need no new plan.
         out: Where to store the result. It may overlap the inputs.
     """
-    request = attention_request(
-        q, k, v, mask=mask, causal=causal, scale=scale, lengths=lengths, out=out
-    )
-    (result,) = _results("attention", request)
-    return result if out is None else cast(Array, out)
-
-
-def softmax_request(x: Any, axis: int = -1) -> Request:
-    return Request(_softmax, (operator.index(axis),), (as_array(x),))
-
-
-def layer_norm_request(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Request:
-    arrays = as_array(x), _optional(weight), _optional(bias)
-    return Request(_layer_norm, (), arrays, (float(eps),))
-
-
-def rms_norm_request(x: Any, weight: Any = None, eps: float = 1e-6) -> Request:
-    return Request(_rms_norm, (), (as_array(x), _optional(weight)), (float(eps),))
-
-
-def topk_request(x: Any, k: int, *, largest: bool = True) -> Request:
-    array = as_array(x)
-    return Request(_topk, (operator.index(k), bool(largest)), (array,))
-
-
-def attention_request(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    mask: Any = None,
-    causal: bool = False,
-    scale: float | None = None,
-    lengths: Any = None,
-    out: Any = None,
-) -> Request:
     arrays = as_array(q), as_array(k), as_array(v), _optional(mask), _optional(lengths)
     target = None if out is None else as_output("attention", out)
     numbers = () if scale is None else (float(scale),)
-    return Request(_attention, (bool(causal), bool(numbers)), (*arrays, target), numbers)
+    options = bool(causal), bool(numbers)
+    (result,) = _results("attention", _attention, options, (*arrays, target), *numbers)
+    return result if out is None else cast(Array, out)
 
 
 def _optional(x: Any) -> Array | None:
     return None if x is None else as_array(x)
 
 
-def _results(function: str, request: Request) -> Sequence[Array]:
-    results: Sequence[Array] | None = run(*request)
+def _results(
+    function: str, build: Build, options: Any, arrays: Any, *numbers: float
+) -> list[Array]:
+    results: list[Array] | None = run(build, options, arrays, numbers)
     if results is None:
-        types = ", ".join(str(x.dtype) for x in request.arguments if x is not None)
+        types = ", ".join(str(x.dtype) for x in arrays if x is not None)
         raise TypeError(f"{function}: it has no kernel for {types}")
     return results
 

@@ -7,13 +7,7 @@ import numpy as np
 from rich.console import Console
 
 import matmill as mm
-from matmill.cli.display import (
-    duration,
-    relative_error,
-    table_of,
-    with_progress,
-)
-from matmill.cli.timing import machine, race
+from matmill.cli.display import duration, machine, race, relative_error, table_of, with_progress
 
 
 class _Case(NamedTuple):
@@ -43,27 +37,20 @@ _TOLERANCES = {"float64": 1e-13, "float32": 1e-5, "float16": 1e-3, "bfloat16": 1
 
 
 def compare_with_numpy(console: Console) -> None:
-    table = table_of(
-        ["type", "m x k x n", "b"], ["NumPy", "matmill", "speed-up", "error"], machine()
-    )
+    figures = ["NumPy", "matmill", "speed-up", "error"]
+    table = table_of(["type", "m x k x n", "b"], figures, machine())
     rng = np.random.default_rng(0)
     for dtype, m, k, n, packed, batch in with_progress(console, _CASES, "Timing"):
-        a, b = (
-            (rng.standard_normal((*batch, *shape), np.float32) * 2).astype(dtype)
-            for shape in ((m, k), (k, n))
-        )
+        a, b = (rng.standard_normal((*batch, *shape), np.float32) for shape in ((m, k), (k, n)))
+        a, b = (2 * a).astype(dtype), (2 * b).astype(dtype)
         ours = partial(mm.matmul, a, mm.pack(b) if packed else b)
         shape = "".join(f"{count} of " for count in batch) + f"{m} x {k} x {n}"
         error = relative_error(ours(), a.astype(np.float64) @ b.astype(np.float64))
         if not error <= _TOLERANCES.get(dtype, 0):
             raise ValueError(f"the {dtype} product {shape} is wrong by {error:.1e}")
         numpy_time, our_time = race([partial(np.matmul, a, b), ours], rounds=3)
-        figures = (
-            duration(numpy_time),
-            duration(our_time),
-            f"{numpy_time / our_time:.1f}x",
-            f"{error:.0e}",
-        )
+        speed_up = f"{numpy_time / our_time:.1f}x"
+        figures = [duration(numpy_time), duration(our_time), speed_up, f"{error:.0e}"]
         table.add_row(dtype, shape, "packed" if packed else "plain", *figures)
     table.caption = "The error is relative to the float64 product."
     console.print(table)

@@ -5,21 +5,14 @@ import math
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.filesize import decimal
 
 import matmill as mm
-from matmill.cli.display import (
-    duration,
-    is_matrix,
-    printable,
-    relative_error,
-    table_of,
-    with_progress,
-)
-from matmill.cli.timing import machine, race
+from matmill.cli import display
 from matmill.formats.catalog import FORMATS
 from matmill.formats.elements import Array
 from matmill.weights.files.mapping import Weights
@@ -35,13 +28,15 @@ def compare_formats(console: Console, path: Path, rows: int) -> None:
         raise ValueError(f"--rows is {rows}, but must be from 1 to {_MOST_ROWS}")
     tensors = mm.load(path)
     groups = _matrices_by_shape(tensors)
-    table = table_of(["matrix", "format"], ["time", "speed-up", "size", "error"], machine())
-    for names in with_progress(console, groups[:_MOST_SHAPES], "Timing"):
+    table = display.table_of(
+        ["matrix", "format"], ["time", "speed-up", "size", "error"], display.machine()
+    )
+    for names in display.with_progress(console, groups[:_MOST_SHAPES], "Timing"):
         weight = tensors[names[0]]
         if isinstance(weight, mm.Packed):
             weight = (weight.T if weight.side == "rhs" else weight).unpack()
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        labels = [printable(names[0]), f"{weight.shape}{others}"]
+        labels = [display.printable(names[0]), f"{weight.shape}{others}"]
         for figures in _measure(weight, rows):
             table.add_row(labels.pop(0) if labels else "", *figures)
         table.add_section()
@@ -59,7 +54,7 @@ def _matrices_by_shape(tensors: Weights) -> list[list[str]]:
     groups = defaultdict(list)
     for name in sorted(tensors):
         with contextlib.suppress(ValueError):  # A type that is not supported.
-            if is_matrix(tensor := tensors[name]):
+            if display.is_matrix(tensor := tensors[name]):
                 groups[tensor.shape].append(name)
     if not groups:
         raise ValueError(f"{tensors.path} holds no matrix of floats")
@@ -70,17 +65,16 @@ def _measure(weight: Array, rows: int) -> list[list[str]]:
     """A row of the table for NumPy in float32, and one for each format."""
     x = np.random.default_rng(0).standard_normal((rows, weight.shape[1]), np.float32)
     exact = x.astype(np.float64) @ weight[:_CHECKED_CHANNELS].T.astype(np.float64)
-    operands = {"NumPy": weight.astype(np.float32).T} | {
-        name: mm.pack(weight.T, name) for name in FORMATS
-    }
-    times = race([partial(np.matmul, x, w) for w in operands.values()], rounds=2)
+    operands: dict[str, Any] = {"NumPy": weight.astype(np.float32).T}
+    operands |= {name: mm.pack(weight.T, name) for name in FORMATS}
+    times = display.race([partial(np.matmul, x, w) for w in operands.values()], rounds=2)
     return [
         [
             name,
-            duration(seconds),
+            display.duration(seconds),
             f"{times[0] / seconds:.1f}x",
             decimal(w.nbytes),
-            f"{relative_error((x @ w)[:, :_CHECKED_CHANNELS], exact):.0e}",
+            f"{display.relative_error((x @ w)[:, :_CHECKED_CHANNELS], exact):.0e}",
         ]
         for (name, w), seconds in zip(operands.items(), times, strict=True)
     ]

@@ -1,20 +1,22 @@
-"""`matmill pack`: a model's weights in, a file of packed weights out."""
+"""`matmill pack`: choose a model's tensors, pack them, and write them to a file."""
 
+import argparse
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from rich.console import Console
 from rich.filesize import decimal
 
 import matmill as mm
-from matmill.cli.choice import Choice, matches
 from matmill.cli.display import printable, relative_error, table_of, with_progress
+from matmill.formats.catalog import FORMATS
 from matmill.formats.elements import is_real
-from matmill.typing import Format, Side
+from matmill.typing import Format, Narrowing, Side
 from matmill.weights.files import settings
 from matmill.weights.files.checkpoints import Checkpoint, Layer, Reader, naming
 from matmill.weights.files.container import Member
@@ -25,6 +27,51 @@ from matmill.weights.files.shards import numbered_like
 #: The error is measured on this many output channels, evenly spread.
 _CHECKED_CHANNELS = 512
 _FLOAT8 = "float8, which is packed only as a matrix of E4M3 or E5M2 with its scales"
+
+
+class FormatRule(NamedTuple):
+    #: None for all the tensors that no pattern matches.
+    pattern: str | None
+    format: Format
+
+
+def format_rule(text: str) -> FormatRule:
+    """Parse "FORMAT" or "PATTERN=FORMAT"."""
+    pattern, equals, format = text.rpartition("=")
+    if format.lower() not in FORMATS:
+        listed = ", ".join(FORMATS)
+        raise argparse.ArgumentTypeError(f"invalid choice: {format!r} (choose from {listed})")
+    return FormatRule(pattern if equals else None, cast(Format, format.lower()))
+
+
+def matches(names: Sequence[str], pattern: str) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+class Choice(NamedTuple):
+    """A matrix that is made of several stored tensors goes by its own name and by its codes'."""
+
+    formats: Sequence[FormatRule]
+    activations: Narrowing | None
+    include: Sequence[str]
+    exclude: Sequence[str]
+    #: Whether plain matrices are stored (n, k), as PyTorch's Linear has them, or else (k, n).
+    transposed: bool
+
+    def why_not(self, names: Sequence[str]) -> str | None:
+        if any(matches(names, pattern) for pattern in self.exclude):
+            return "excluded by --exclude"
+        if not any(matches(names, pattern) for pattern in self.include or ["*"]):
+            return "not matched by --include"
+        return None
+
+    def format_by_pattern(self, names: Sequence[str]) -> Format | None:
+        found = [x.format for x in self.formats if x.pattern and matches(names, x.pattern)]
+        return found[-1] if found else None
+
+    @property
+    def default_format(self) -> Format | None:
+        return next((x.format for x in reversed(self.formats) if x.pattern is None), None)
 
 
 class _Task(NamedTuple):
@@ -81,7 +128,7 @@ def convert(console: Console, source: Path, destination: Path, choice: Choice) -
 
 
 def _tasks(tensors: Weights, layers: list[Layer], choice: Choice) -> dict[str, _Task]:
-    """By their names. What must be refused is refused here, before the work."""
+    """The tensors to write, by name. Bad options are refused here, before any work."""
     tasks = {name: _Task([name], choice.why_not([name])) for name in tensors}
     for name, members, prepare in layers:
         reason = choice.why_not([name, members[0]])
@@ -113,7 +160,7 @@ def _why_unsuitable(tensor: Any) -> str | None:
 
 
 def _format(name: str, task: _Task, tensor: Any, choice: Choice) -> Format | None:
-    """None keeps the values. Those of GPTQ and AWQ yield only to a pattern."""
+    """The format of a tensor, or None to keep its values. Only a pattern changes GPTQ or AWQ."""
     is_imported = task.read and isinstance(tensor, mm.Packed)
     default = None if is_imported else choice.default_format
     return choice.format_by_pattern([name, task.members[0]]) or default

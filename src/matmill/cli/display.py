@@ -1,6 +1,8 @@
-"""What the commands have in common: progress, tables and the figures in them."""
+"""What the commands share: timing, progress and tables."""
 
-from collections.abc import Iterable, Sequence
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,9 +11,14 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
+from matmill.cpu.runtime.threads import get_num_threads
 from matmill.formats.elements import Array, is_real
+from matmill.targets import host, selection
 
 T = TypeVar("T")
+# The spinning workers of whoever ran last would slow the next contestant.
+_PAUSE = 0.12
+_SAMPLE = 0.05
 
 
 def printable(text: str) -> str:
@@ -45,3 +52,23 @@ def table_of(labels: Sequence[str], figures: Sequence[str], title: str | None = 
     for figure in figures:
         table.add_column(figure, justify="right", no_wrap=True)
     return table
+
+
+def race(contestants: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """Each contestant's median seconds for a call. They take turns."""
+    samples = [[_sample(run) for run in contestants] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def _sample(run: Callable[[], object]) -> float:
+    time.sleep(_PAUSE)
+    times: list[float] = []
+    deadline = time.perf_counter() + _SAMPLE
+    while (start := time.perf_counter()) < deadline or not times:
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def machine() -> str:
+    return f"{host.name()}, {selection.current().name}, {get_num_threads()} thread(s)"

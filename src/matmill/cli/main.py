@@ -1,16 +1,55 @@
-"""The command line."""
+"""The command line, with its two short commands: `info` and `run`."""
 
 import argparse
+import runpy
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import llvmlite
+import llvmlite.binding as llvm
+import numpy as np
 from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
 
 import matmill
-from matmill.cli import bench, compare, convert, info, run
-from matmill.cli.choice import Choice, format_rule
+from matmill.cli import bench, compare, convert
+from matmill.cli.convert import Choice, format_rule
 from matmill.cli.display import printable
 from matmill.formats.catalog import ACTIVATIONS, FORMATS
+from matmill.frontends.ufunc_patch import patch_numpy
+from matmill.jit import disk_cache
+from matmill.targets import host, selection
+
+
+def show(console: Console) -> None:
+    caches, kernels = host.caches(), disk_cache.files()
+    llvm_version = ".".join(map(str, llvm.llvm_version_info))
+    cached = f"{len(kernels)} kernels, {decimal(sum(path.stat().st_size for path in kernels))}"
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    table.add_row("matmill", matmill.__version__)
+    libraries = f"NumPy {np.__version__}, llvmlite {llvmlite.__version__}, LLVM {llvm_version}"
+    table.add_row("built on", libraries)
+    table.add_row("CPU", host.name())
+    table.add_row("caches", f"L1 {caches.l1 >> 10} KiB, L2 {caches.l2 >> 10} KiB")
+    table.add_row("target", selection.current().name)
+    table.add_row("can run", ", ".join(target.name for target in selection.runnable()))
+    table.add_row("threads", str(matmill.get_num_threads()))
+    table.add_row("kernel cache", f"{disk_cache.directory()} ({cached})")
+    console.print(table)
+
+
+def run_patched(program: Sequence[str]) -> None:
+    """The patch stays to the end, for the program's other threads and its exit handlers."""
+    script = Path(program[0])
+    sys.argv = list(program)
+    if not sys.flags.safe_path:  # In place of our own folder. `runpy` adds a folder or an archive.
+        sys.path[0] = str(script.resolve().parent)
+    patch_numpy()
+    runpy.run_path(program[0], run_name="__main__")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,12 +60,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error("run: name a script")
         if not Path(given.program[0]).exists():
             parser.exit(1, f"matmill: there is no {printable(given.program[0])}\n")
-        run.run_patched(given.program)
+        run_patched(given.program)
         return
     console = Console(markup=False, emoji=False, highlight=False)
     try:
         if given.command == "info":
-            info.show(console)
+            show(console)
         elif given.command == "pack":
             patterns = given.include, given.exclude
             choice = Choice(given.format, given.activations, *patterns, given.layout == "nk")
@@ -56,30 +95,17 @@ def _parser() -> argparse.ArgumentParser:
     add("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and then its own arguments")
 
     add = commands.add_parser("pack", help="pack the matrices of a model").add_argument
-    add(
-        "source",
-        metavar="IN",
-        type=Path,
-        help="a safetensors file or index, a GGUF file or shard, or a folder",
-    )
+    about = "a safetensors file or index, a GGUF file or shard, or a folder"
+    add("source", metavar="IN", type=Path, help=about)
     add("destination", metavar="OUT", type=Path, help="the file to write, for matmill.load")
-    add(
-        "--format",
-        action="append",
-        default=[],
-        type=format_rule,
-        metavar="[PATTERN=]FORMAT",
-        help=f"one of {', '.join(FORMATS)}; may be repeated with patterns, such as '*embed*=q8_0'. "
-        "Without one, a matrix keeps its values",
-    )
+    about = f"one of {', '.join(FORMATS)}; may be repeated with patterns, such as '*embed*=q8_0'. "
+    about += "Without one, a matrix keeps its values"
+    usage = "[PATTERN=]FORMAT"
+    add("--format", action="append", default=[], type=format_rule, metavar=usage, help=about)
     add("--activations", choices=ACTIVATIONS, help="how far inputs may be narrowed")
     for option, meaning in (("--include", "pack only"), ("--exclude", "copy as they are")):
         text = f"{meaning} the tensors whose names match, such as '*.mlp.*'; may be repeated"
         add(option, action="append", default=[], metavar="PATTERN", help=text)
-    add(
-        "--layout",
-        choices=("nk", "kn"),
-        default="nk",
-        help="how plain matrices are stored: (n, k) as in PyTorch's Linear (default), or (k, n)",
-    )
+    about = "how plain matrices are stored: (n, k) as in PyTorch's Linear (default), or (k, n)"
+    add("--layout", choices=("nk", "kn"), default="nk", help=about)
     return parser

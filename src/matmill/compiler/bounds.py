@@ -1,22 +1,21 @@
-"""The check that a program touches no memory but its own. Every graph passes it before it runs.
+"""Checks that a program touches only its own memory. Every graph passes this before it runs.
 
 Kernels trust their strides. A front end that got one wrong would otherwise corrupt the heap.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 
 from matmill.compiler.buffers import Node, Tensor
 from matmill.compiler.ops.packed_parts import part_of
 from matmill.compiler.ops.views import broadcasts
-from matmill.expr.folds import Fold
+from matmill.expr.reductions import Reduction
 from matmill.layout.axes import Gather, Shape
 from matmill.layout.overlap import bounds
 from matmill.layout.sizes import UNBOUNDED, same, same_shapes
+from matmill.lazy import remembered
 
-_MOST_REMEMBERED = 4096
-_span = lru_cache(_MOST_REMEMBERED)(bounds)
+_span = remembered(bounds)
 
 
 class OutOfBounds(RuntimeError):
@@ -92,14 +91,13 @@ def _shapes_agree(node: Node) -> bool:
             return _picks(table, indices, node.detail, node.shape, node.dtype.itemsize)
         case "put", (table, indices, source):
             is_alike = source.dtype == table.dtype
-            return is_alike and _picks(
-                table, indices, node.detail, source.shape, source.dtype.itemsize
-            )
+            picked = source.shape, source.dtype.itemsize
+            return is_alike and _picks(table, indices, node.detail, *picked)
         case "channels", (packed, indices):
             return _limit_of(indices) <= part_of(packed).header.stored_shape[0]
         case "product", (a, b, *_):
             return same(a.shape[-1], b.shape[-min(b.ndim, 2)])
-    if node.working and type(node.detail) is not Fold and node.operation != "convolution":
+    if node.working and type(node.detail) is not Reduction and node.operation != "convolution":
         return all(_broadcasts(x.shape, node.shape) for x in node.inputs)
     return True
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from matmill.formats.elements import Array, DType, element_of
@@ -16,6 +17,7 @@ from matmill.layout.overlap import SAME_START, bounds
 _LITERAL_ALIGNMENT = 8
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
     """One piece of memory and what fills it, or else one effect on memory.
 
@@ -27,7 +29,7 @@ class Node:
     | a function of an `Expression` | its operands | that term's detail |
     | "product" | a, b, and its `extras` | `ProductOptions` |
     | "convolution" | x, its packed weight, and perhaps Winograd's | `ConvolutionOptions` |
-    | a fold of an `Expression` | what it takes in | `Fold` |
+    | a reduction of an `Expression` | what it takes in | `Reduction` |
     | "attention" | q, k, v, the scale, and any mask and checked lengths | `AttentionOptions` |
     | "store" | destination, source | |
     | "check" | indices | `Bounds` |
@@ -40,30 +42,19 @@ class Node:
     A node reads memory as it is at the node's place in the graph.
     """
 
-    __slots__ = (
-        "detail", "dtype", "inputs", "number", "operation", "packed_bytes", "shape", "strides",
-        "successor", "working",
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        number: int,
-        operation: str,
-        inputs: tuple["Tensor", ...],
-        shape: Shape,
-        strides: Strides,
-        dtype: DType,
-        detail: Any,
-        working: Type | None,
-    ) -> None:
-        self.number, self.operation, self.inputs, self.detail = number, operation, inputs, detail
-        self.shape, self.strides, self.dtype = shape, strides, dtype
-        #: The type in which it is computed, if it is part of an expression and so can be fused.
-        self.working = working
-        #: The node that takes its place, once all of it has been overwritten.
-        self.successor: Node | None = None
-        #: The size of its memory, if it is a packed input, whose shape does not tell.
-        self.packed_bytes: int | None = None
+    number: int
+    operation: str
+    inputs: tuple["Tensor", ...]
+    shape: Shape
+    strides: Strides
+    dtype: DType
+    detail: Any
+    #: The type in which it is computed, if it is part of an expression and so can be fused.
+    working: Type | None = None
+    #: The node that takes its place, once all of it has been overwritten.
+    successor: "Node | None" = None
+    #: The size of its memory, if it is a packed input, whose shape does not tell.
+    packed_bytes: int | None = None
 
     @property
     def nbytes(self) -> int:
@@ -108,14 +99,8 @@ class Tensor(NamedTuple):
 
     def view(self, shape: Shape, strides: Strides, offset: int = 0) -> "Tensor":
         """Other elements of the same memory. `offset` counts from this tensor's first."""
-        return Tensor(
-            self.node,
-            shape,
-            squeezed(shape, strides),
-            self.dtype,
-            self.offset + offset,
-            self.writeable,
-        )
+        strides = squeezed(shape, strides)
+        return Tensor(self.node, shape, strides, self.dtype, self.offset + offset, self.writeable)
 
 
 class ArrayType(NamedTuple):
@@ -130,7 +115,7 @@ ArgumentType: TypeAlias = ArrayType | Header
 
 
 def squeezed(shape: Shape, strides: Strides) -> Strides:
-    """With stride 0 where the length is 1."""
+    """The strides, with 0 for each axis of length 1."""
     if 1 not in shape:
         return strides
     return tuple([0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)])
@@ -213,21 +198,18 @@ class BufferGraph:
         return Tensor(node, shape, strides, dtype)
 
     def written_inputs(self, first: int = 0) -> set[Node]:
-        """Those that the nodes from the `first` on store into."""
+        """The inputs that are stored into, by the nodes from `first` on."""
         written = [x.inputs[0].node for x in self.nodes[first:] if x.operation in ("store", "put")]
         return {node for node in written if node.operation == "input"}
 
     def is_written_after(self, start: Node, *nodes: Node) -> bool:
         """Whether a later node than `start` has changed the memory of any of `nodes`."""
-        written = {
-            self.memory_of(later.inputs[0].node)
-            for later in self.nodes[start.number + 1 :]
-            if later.operation in ("store", "put")
-        }
+        stores = (x for x in self.nodes[start.number + 1 :] if x.operation in ("store", "put"))
+        written = {self.memory_of(store.inputs[0].node) for store in stores}
         return any(node.successor or self.memory_of(node) in written for node in nodes)
 
     def memory_of(self, node: Node) -> Node | None:
-        """The same for any two nodes that may share memory: None for inputs that overlap."""
+        """A key that is equal for nodes that may share memory. Overlapping inputs have None."""
         while node.operation == "pick":
             node = node.inputs[0].node
         shared = self.overlaps and node.operation == "input" and self._overlap_of(node)
@@ -236,9 +218,8 @@ class BufferGraph:
     def may_overlap(self, a: Tensor, b: Tensor) -> bool:
         if a.node is not b.node:
             return self.memory_of(a.node) is self.memory_of(b.node)
-        (a_low, a_high), (b_low, b_high) = (
-            bounds(x.shape, x.strides, x.dtype.itemsize, x.offset) for x in (a, b)
-        )
+        a_low, a_high = bounds(a.shape, a.strides, a.dtype.itemsize, a.offset)
+        b_low, b_high = bounds(b.shape, b.strides, b.dtype.itemsize, b.offset)
         return a_low < b_high and b_low < a_high
 
     def start_together(self, a: Tensor, b: Tensor) -> bool:
@@ -252,13 +233,10 @@ class BufferGraph:
 
     def in_step(self, a: Tensor, b: Tensor) -> bool:
         """Whether an element of `a` can meet no other element of `b` than its counterpart."""
-        if (a.shape, a.strides, a.offset, a.dtype.itemsize) != (
-            b.shape, b.strides, b.offset, b.dtype.itemsize
-        ):  # fmt: skip
+        of_a, of_b = ((x.shape, x.strides, x.offset, x.dtype.itemsize) for x in (a, b))
+        if of_a != of_b:
             return False
-        return (
-            a.node is b.node or self._overlap_of(a.node) == self._overlap_of(b.node) == SAME_START
-        )
+        return a.node is b.node or all(self._overlap_of(x.node) == SAME_START for x in (a, b))
 
     def _of_complex(
         self, operation: str, inputs: tuple[Tensor, ...], working: Type | None
@@ -288,17 +266,8 @@ class BufferGraph:
         number: int = node.detail
         return self.overlaps[number] if number < self.arity else 0
 
-    def _append(
-        self,
-        operation: str,
-        inputs: tuple[Tensor, ...],
-        shape: Shape,
-        strides: Strides,
-        dtype: DType,
-        detail: Any,
-        working: Type | None = None,
-    ) -> Node:
-        node = Node(len(self.nodes), operation, inputs, shape, strides, dtype, detail, working)
+    def _append(self, *fields: Any) -> Node:
+        node = Node(len(self.nodes), *fields)
         self.nodes.append(node)
         return node
 
@@ -310,5 +279,5 @@ def current(tensor: Tensor) -> Tensor:
 
 
 def _is_zero(offset: int) -> bool:
-    """At every size, so that a slice's start needs no guard."""
+    """Whether it is zero at every size, so that the start of a slice needs no guard."""
     return type(offset) is int and not offset

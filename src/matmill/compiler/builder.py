@@ -1,4 +1,4 @@
-"""What a front end builds the IR with.
+"""The builder with which front ends make the IR.
 
 Each operation is lowered at once, for the call at hand. That gives its types and its errors, so no
 operator needs a second function for those.
@@ -44,7 +44,7 @@ class Builder:
         return result
 
     def add_any(self, operator: op.Operator, *inputs: Operand) -> tuple[Value, ...]:
-        """For an operator with no result, or with several."""
+        """Add an operator that has no result, or several."""
         outputs = tuple(map(self._value, self.example.apply(operator, inputs)))
         self.graph.operations.append(Operation(operator, inputs, outputs))
         return outputs

@@ -9,21 +9,21 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from matmill.compiler.buffers import Node, Tensor
-from matmill.compiler.fusion import Part
+from matmill.compiler.fusion import FusionGroup
 from matmill.layout.axes import Strides, dense_strides
 
 #: Fewer channels do not fill the vectors of the work that lies between two convolutions.
 _FEWEST_CHANNELS = 16
 
 
-class Turn(NamedTuple):
+class ChannelsLast(NamedTuple):
     """A node of (anything, channels, pixels) in C order, which lies with the last two exchanged."""
 
     channels: int
     pixels: int
 
     def view(self, x: Tensor) -> tuple[Strides, int] | None:
-        """Its strides and offset, unless it runs across the end of an axis, as a reshape may."""
+        """The strides and offset of `x`, or None if it runs across the end of an axis."""
         size, start = x.dtype.itemsize, self._split(x.offset // x.dtype.itemsize)
         steps = [self._split(stride // size) for stride in x.strides]
         for axis, length in enumerate(self, start=1):
@@ -49,16 +49,16 @@ class Turn(NamedTuple):
         return (outer * self.pixels + pixel) * self.channels + channel
 
 
-def turned_nodes(
-    nodes: Sequence[Node], parts: Iterable[Part], results: Iterable[Node]
-) -> dict[Node, Turn]:
-    """Those that lie on a way from one convolution to another."""
+def channels_last_nodes(
+    nodes: Sequence[Node], groups: Iterable[FusionGroup], results: Iterable[Node]
+) -> dict[Node, ChannelsLast]:
+    """The nodes on a path between two convolutions that can keep their channels last."""
     if not any(node.operation == "convolution" for node in nodes):
         return {}
     turns, fixed = _after_convolutions(nodes), set(results)
-    for part in parts:
-        is_free = not (part.fold or part.frame) and all(map(_takes_any_order, part.nodes))
-        for node in (*part.nodes, *part.stores):
+    for group in groups:
+        is_free = not (group.reduction or group.frame) and all(map(_takes_any_order, group.nodes))
+        for node in (*group.nodes, *group.stores):
             for x in node.inputs:
                 if x.node in turns and not (is_free and turns[x.node].view(x)):
                     fixed.add(x.node)
@@ -74,11 +74,11 @@ def turned_nodes(
     return {node: turn for node, turn in turns.items() if node in wanted and node not in fixed}
 
 
-def _after_convolutions(nodes: Sequence[Node]) -> dict[Node, Turn]:
-    turns: dict[Node, Turn] = {}
+def _after_convolutions(nodes: Sequence[Node]) -> dict[Node, ChannelsLast]:
+    turns: dict[Node, ChannelsLast] = {}
 
     def consider(node: Node, axis: int) -> None:
-        turn = Turn(node.shape[axis], math.prod(node.shape[axis:][1:]))
+        turn = ChannelsLast(node.shape[axis], math.prod(node.shape[axis:][1:]))
         is_dense = node.strides == dense_strides(node.shape, node.dtype.itemsize)
         is_free = not node.is_given and node.dtype.kind != "c"  # Its parts have views of their own.
         if is_dense and is_free and turn.channels >= _FEWEST_CHANNELS and turn.pixels > 1:

@@ -1,31 +1,30 @@
-"""From the IR to a buffer graph. Each operator has one function, which also infers its shapes."""
+"""Lowers the IR to a buffer graph. Each operator has one function, which also infers its shapes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from matmill.compiler.buffers import ArgumentType, BufferGraph, Tensor
-from matmill.compiler.operands import as_tensor
+from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.ops import (
     attention,
     complex_numbers,
+    contraction,
     convolution,
     elementwise,
     indexing,
     normalization,
-    packed_contraction,
     packed_joins,
     packed_parts,
     pooling,
     powers,
     products,
     reductions,
-    resizing,
     statistics,
     stores,
     views,
 )
+from matmill.compiler.ops.elementwise import as_tensor
 from matmill.formats.elements import DType
 from matmill.ir import operators as op
 from matmill.ir.graph import Formula, Graph, Number, Operand, Unsupported, Value
@@ -53,7 +52,7 @@ LOWERINGS: dict[type, Callable[..., Any]] = {
     op.Constant: _constant,
     op.FromNumber: as_tensor,
     op.Iota: elementwise.iota,
-    op.EmptyLike: stores.empty_like,
+    op.FullLike: stores.full_like,
     op.Elementwise: elementwise.elementwise,
     op.AsType: stores.astype,
     op.Clip: elementwise.clip,
@@ -67,10 +66,10 @@ LOWERINGS: dict[type, Callable[..., Any]] = {
     op.LayerNorm: normalization.layer_norm,
     op.RmsNorm: normalization.rms_norm,
     op.Pool: pooling.pool,
-    op.ResizeNearest: resizing.nearest,
+    op.ResizeNearest: pooling.nearest,
     op.MatMul: products.matmul,
     op.MatMulOperator: products.operator_product,
-    op.Einsum: packed_contraction.einsum,
+    op.Einsum: contraction.einsum,
     op.Conv: convolution.convolve,
     op.Attention: attention.attention,
     op.Transpose: views.transpose,
@@ -96,7 +95,7 @@ LOWERINGS: dict[type, Callable[..., Any]] = {
 
 
 class Environment:
-    """What the values and the symbols of a graph stand for in one buffer graph."""
+    """Maps the values and symbols of the IR to the tensors and sizes of one buffer graph."""
 
     def __init__(self, buffers: BufferGraph, integers: Sequence[int]) -> None:
         self.buffers, self.integers = buffers, integers
@@ -139,12 +138,9 @@ class Environment:
 
 
 def lower(
-    graph: Graph,
-    buffers: BufferGraph,
-    arguments: Sequence[ArgumentType | None],
-    integers: Sequence[int],
+    graph: Graph, buffers: BufferGraph, arguments: Any, integers: Sequence[int]
 ) -> Environment:
-    """It raises `Unsupported` if the graph is not for arguments of these types."""
+    """Lower a graph for arguments of these types, or raise `Unsupported`."""
     environment = Environment(buffers, integers)
     tensors = environment.tensors
     for number, (value, argument) in enumerate(zip(graph.inputs, arguments, strict=True)):

@@ -1,4 +1,4 @@
-"""Placing intermediates, so that those whose lives do not meet share memory."""
+"""Plans the arena: intermediates whose lifetimes do not overlap share memory."""
 
 import bisect
 import heapq
@@ -52,7 +52,7 @@ def _most_alive(buffers: Sequence[Buffer]) -> int:
 
 
 def _place_in_order(temporaries: Sequence[Buffer]) -> None:
-    """As an allocator would: each in the lowest gap of the arena at the time of its birth."""
+    """First fit: put each buffer in the lowest gap that is free when it is first written."""
     gaps = [(0, FOR_EVER * len(temporaries))]
     living: list[tuple[int, int, int]] = []
     for buffer in sorted(temporaries, key=lambda x: x.first):
@@ -78,12 +78,10 @@ def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:
 
 
 def _place_largest_first(temporaries: Sequence[Buffer], results: Sequence[Buffer]) -> bool:
-    """It tells whether those that lie in a result also fit there at this call's sizes."""
+    """Place by size. Return whether those that borrow a result fit it at this call's sizes."""
     lenders = sorted(results, key=lambda result: -result.most)[:_MOST_LENDERS]
-    regions = [
-        *(_Region(x.result, x.size, x.first) for x in lenders),
-        _Region(None, FOR_EVER, FOR_EVER),
-    ]
+    regions = [_Region(x.result, x.size, x.first) for x in lenders]
+    regions.append(_Region(None, FOR_EVER, FOR_EVER))
     # Among equals the last goes first: a chain then alternates backwards from its result.
     for buffer in sorted(temporaries, key=lambda x: (-x.most, -x.last)):
         for region in regions:
@@ -119,7 +117,7 @@ class _Region:
         self._residents: defaultdict[int, list[Buffer]] = defaultdict(list)
 
     def suits(self, buffer: Buffer) -> bool:
-        """In memory that shrinks, others must shrink too, and no rounding may stop them."""
+        """Whether the buffer fits at every size. In a region that shrinks, it must shrink too."""
         shrinks = type(buffer.size) is Dim and bounds_of(buffer.size % CACHE_LINE) == (0, 0)
         return buffer.most <= self.size and (shrinks or not self._is_symbolic)
 
@@ -127,12 +125,8 @@ class _Region:
         """Put it in the lowest gap that is free for all its life, if there is one."""
         first, last = buffer.first, buffer.last
         periods = [self._residents[i] for i in range(first // _PERIOD, last // _PERIOD + 1)]
-        occupied = {
-            (other.offset, other.most)
-            for residents in periods
-            for other in residents
-            if other.first <= last and first <= other.last
-        }
+        others = itertools.chain.from_iterable(periods)
+        occupied = {(x.offset, x.most) for x in others if x.first <= last and first <= x.last}
         offset = 0
         for start, size in sorted(occupied):
             if offset + buffer.most <= start:

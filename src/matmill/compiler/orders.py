@@ -5,7 +5,6 @@ miniatures of the operands.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from matmill.compiler.buffers import Tensor
 from matmill.layout.axes import Shape, Strides, dense_strides
 from matmill.layout.sizes import same_shapes
-
-_MOST_REMEMBERED = 1024
+from matmill.lazy import remembered
 
 
 class Layout(NamedTuple):
@@ -23,7 +21,12 @@ class Layout(NamedTuple):
     strides: Strides
 
 
-@lru_cache(_MOST_REMEMBERED)
+_Operands = Sequence[Tensor | Layout]
+#: A NumPy function of a list of arrays, whose result's layout is imitated.
+_Model = Callable[..., Any]
+
+
+@remembered
 def is_c_ordered(strides: Strides) -> bool:
     """Whether no axis takes longer steps than one before it."""
     steps = [abs(stride) for stride in strides if stride]
@@ -31,7 +34,7 @@ def is_c_ordered(strides: Strides) -> bool:
 
 
 def strides_like(shape: Shape, model: Strides, itemsize: int) -> Strides:
-    """For a new array whose axes lie in the order of `model`'s."""
+    """Dense strides whose axes lie in the order of `model`'s."""
     order = sorted(range(len(shape)), key=lambda axis: -abs(model[axis]))
     strides = dense_strides(tuple(shape[axis] for axis in order), itemsize)
     return tuple(strides[order.index(axis)] for axis in range(len(shape)))
@@ -46,13 +49,9 @@ def strides_in_order_a(x: Tensor, shape: Shape) -> Strides | None:
 
 
 def numpys_strides(
-    shape: Shape,
-    itemsize: int,
-    operands: Sequence[Tensor | Layout],
-    function: Callable[..., Any],
-    *options: Hashable,
+    shape: Shape, itemsize: int, operands: _Operands, function: _Model, *options: Hashable
 ) -> Strides | None:
-    """Those of `function(operands, *options)`, which has `shape`, or None for C order."""
+    """The strides that NumPy gives `function(operands, *options)`, or None for C order."""
     if len(shape) < 2 or 0 in shape:
         return None
     layouts = tuple([_in_miniature(x.shape, x.strides) for x in operands])
@@ -60,13 +59,9 @@ def numpys_strides(
 
 
 def following_strides(
-    shape: Shape,
-    itemsize: int,
-    operands: Sequence[Tensor | Layout],
-    function: Callable[..., Any],
-    *options: Hashable,
+    shape: Shape, itemsize: int, operands: _Operands, function: _Model, *options: Hashable
 ) -> Strides | None:
-    """The same, for a function that keeps to C order if its operands do."""
+    """`numpys_strides`, for a function that keeps to C order if its operands do."""
     for x in operands:
         if not is_c_ordered(x.strides):
             return numpys_strides(shape, itemsize, operands, function, *options)
@@ -84,22 +79,17 @@ def innermost(x: Tensor) -> int:
     return min(moving, key=lambda axis: abs(x.strides[axis]), default=x.ndim - 1)
 
 
-@lru_cache(_MOST_REMEMBERED)
+@remembered
 def _in_miniature(shape: Shape, strides: Strides) -> tuple[Shape, Strides]:
     small = tuple(2 if length > 1 else int(length) for length in shape)
     dense = strides_like(small, strides, 1)
     return small, tuple(new * bool(old) for new, old in zip(dense, strides, strict=True))
 
 
-@lru_cache(_MOST_REMEMBERED)
-def _miniature_strides(
-    layouts: tuple[tuple[Shape, Strides], ...],
-    function: Callable[..., Any],
-    options: tuple[Hashable, ...],
-) -> Strides:
+@remembered
+def _miniature_strides(layouts: Any, function: _Model, options: tuple[Hashable, ...]) -> Strides:
     arrays = [
-        as_strided(np.zeros(sum(strides) + 1, np.uint8), shape, strides)
-        for shape, strides in layouts
+        as_strided(np.zeros(sum(steps) + 1, np.uint8), shape, steps) for shape, steps in layouts
     ]
     strides: Strides = function(arrays, *options).strides
     return strides

@@ -1,20 +1,18 @@
-"""A whole graph as a program: its parts planned, and its intermediates placed."""
+"""Turns a buffer graph into steps: it partitions, plans each group, and places intermediates."""
 
 from collections.abc import Iterable, Sequence
 
 from matmill.compiler.bounds import check_bounds
 from matmill.compiler.buffers import BufferGraph, Node, Tensor
 from matmill.compiler.fusion import needed_nodes, partition
-from matmill.compiler.jobs.actions import Action, Machine
+from matmill.compiler.jobs.actions import Action, Machine, Storage
 from matmill.compiler.jobs.attention import lower_attention
-from matmill.compiler.jobs.fused import lower_part
+from matmill.compiler.jobs.fused import lower_group
 from matmill.compiler.jobs.moves import lower_move
 from matmill.compiler.jobs.sharing import SMALL_BYTES, share_inputs
-from matmill.compiler.jobs.storage import Storage
 from matmill.compiler.memory import FOR_EVER, Buffer, place, unfused_peak
 from matmill.compiler.ops.packed_parts import origin_of
-from matmill.cpu.runtime.code import LITERALS_OFFSET, Step
-from matmill.cpu.runtime.records import FIRST_ARGUMENT, PROGRAM_ARGUMENT
+from matmill.cpu.runtime.code import FIRST_ARGUMENT, LITERALS_OFFSET, PROGRAM_ARGUMENT, Step
 from matmill.jit.records import WORD
 from matmill.layout.axes import CACHE_LINE
 from matmill.layout.sizes import largest, maximum
@@ -35,22 +33,22 @@ class Lowered:
         self.results = results = [node for node in dict.fromkeys(viewed) if not node.is_given]
         self.graph, nodes = graph, needed_nodes(graph, results)
         check_bounds(nodes, outputs)
-        parts, stored = partition(graph, nodes, results)
-        _check_limits(len(parts), stored)
-        storage = Storage(nodes, parts, results)
+        groups, stored = partition(graph, nodes, results)
+        _check_limits(len(groups), stored)
+        storage = Storage(nodes, groups, results)
         self._has_picks = any(node.operation == "pick" for node in nodes)
         packed = {x.node: x.header.nbytes for node in nodes for x in node.inputs if x.header}
         machine = machine.for_weights(sum(packed.values()))
         actions: list[Action] = []
-        for part in parts:
-            if part.nodes[0].working:
-                actions += lower_part(part, stored, storage, machine)
-            elif part.nodes[0].operation == "attention":
-                actions += lower_attention(part, storage, machine)
+        for group in groups:
+            if group.nodes[0].working:
+                actions += lower_group(group, stored, storage, machine)
+            elif group.nodes[0].operation == "attention":
+                actions += lower_attention(group, storage, machine)
             else:
-                actions += lower_move(part.nodes[0], storage, machine)
+                actions += lower_move(group.nodes[0], storage, machine)
 
-        shares = sum(part.products for part in parts) > 1 or machine.threads > 1
+        shares = sum(group.products for group in groups) > 1 or machine.threads > 1
         self.actions = share_inputs(graph, actions, only_small=False) if shares else actions
         self._place()
         if any(type(x) is Buffer and x.most > SMALL_BYTES for x in self._buffers):
@@ -64,7 +62,7 @@ class Lowered:
         return FIRST_ARGUMENT + self.graph.arity + len(self.graph.numbers) + len(self.results)
 
     def steps(self) -> tuple[list[Step], int]:
-        """With their kernels compiled, and the size of the array that is to be the arena, or 0."""
+        """Compile the kernels. Return the steps and the size of the arena, which may be 0."""
         arena, steps, shared_bytes = self.arena_argument, [], 0
         first_result = arena - len(self.results)
 

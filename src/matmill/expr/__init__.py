@@ -1,1 +1,1 @@
-"""Element-wise expressions: what happens to sums between the dot kernel and memory."""
+"""Element-wise expressions: what happens to sums between the microkernel and memory."""

@@ -2,36 +2,31 @@
 
 import math
 
-from matmill.expr import transcendental, trigonometry
-from matmill.jit.complex_lanes import (
-    complex_of,
-    conjugated,
-    duplicated,
-    imag,
-    plus_i_times,
-    real,
-    times_i,
-)
+from matmill.expr import transcendental
+from matmill.jit import complex_lanes
+from matmill.jit.complex_lanes import imag, real
 from matmill.jit.values import Value
 
 
 def multiply(a: Value, b: Value) -> Value:
-    """In four multiplications, each rounded, so that z * conj(z) is exactly real."""
-    by_real, by_imag = ((duplicated(a, part) * b.parts).as_complex() for part in range(2))
-    return plus_i_times(by_real, by_imag)
+    """Use four multiplications, each rounded, so that z * conj(z) is exactly real."""
+    by_real, by_imag = (
+        (complex_lanes.duplicated(a, part) * b.parts).as_complex() for part in range(2)
+    )
+    return complex_lanes.plus_i_times(by_real, by_imag)
 
 
 def divide(a: Value, b: Value) -> Value:
-    """By Smith's method, which squares nothing and so does not overflow early."""
+    """Divide by Smith's method, which squares nothing and so does not overflow early."""
     is_wide = abs(real(b)) >= abs(imag(b))
     # Otherwise both are turned by a right angle, which leaves the quotient as it is.
-    a, b = (is_wide.select(x, -times_i(x)) for x in (a, b))
+    a, b = (is_wide.select(x, -complex_lanes.times_i(x)) for x in (a, b))
     is_zero = b == 0
     ratio = is_zero.select(0.0, imag(b) / real(b))
     scale = 1.0 / is_zero.select(0.0, real(b) + imag(b) * ratio)
-    turned = complex_of(real(a) + imag(a) * ratio, imag(a) - real(a) * ratio)
+    turned = complex_lanes.complex_of(real(a) + imag(a) * ratio, imag(a) - real(a) * ratio)
     top = is_zero.select(a, turned)
-    return complex_of(real(top) * scale, imag(top) * scale)
+    return complex_lanes.complex_of(real(top) * scale, imag(top) * scale)
 
 
 def reciprocal(z: Value) -> Value:
@@ -59,13 +54,15 @@ def exp(z: Value) -> Value:
     more = is_large.select(power, 1.0)
     has_no_angle = ~(abs(y) < math.inf)
     # As in C, a length of zero or infinity stands even then.
-    cosine = (has_no_angle & (abs(x) == math.inf)).select(1.0, trigonometry.cos(y))
-    sine = (has_no_angle & (x == -math.inf)).select(0.0, trigonometry.sin(y))
-    return complex_of(power * cosine * more, (y == 0.0).select(y, power * sine * more))
+    cosine = (has_no_angle & (abs(x) == math.inf)).select(1.0, transcendental.cos(y))
+    sine = (has_no_angle & (x == -math.inf)).select(0.0, transcendental.sin(y))
+    return complex_lanes.complex_of(
+        power * cosine * more, (y == 0.0).select(y, power * sine * more)
+    )
 
 
 def conjugate(x: Value) -> Value:
-    return conjugated(x) if x.type.is_complex else x
+    return complex_lanes.conjugated(x) if x.type.is_complex else x
 
 
 def _both(like: Value, number: float) -> Value:

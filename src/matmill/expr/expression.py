@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from matmill.expr import rounding
-from matmill.expr.folds import FOLDS
 from matmill.expr.functions import FUNCTIONS, function_for
+from matmill.expr.reductions import REDUCTIONS
 from matmill.jit.function import Function
 from matmill.jit.types import Type, boolean, f32, i32
 from matmill.jit.values import Value
@@ -16,7 +16,7 @@ class Term(NamedTuple):
     """One value: an "input", a "constant", or a function of earlier terms.
 
     Besides the rows of `FUNCTIONS` there are four whose operands differ in type: "cast",
-    "saturate", "where" and "rescale". And there are the `FOLDS`, which only their kernels emit.
+    "saturate", "where" and "rescale". There are also the `REDUCTIONS`, which their kernels emit.
     """
 
     name: str
@@ -76,8 +76,8 @@ class Expression(NamedTuple):
         return self._replace(terms=tuple(terms))
 
     @property
-    def folds(self) -> list[int]:
-        return [position for position, term in enumerate(self.terms) if term.name in FOLDS]
+    def reductions(self) -> list[int]:
+        return [position for position, term in enumerate(self.terms) if term.name in REDUCTIONS]
 
     def needed_for(self, wanted: Collection[int], known: Collection[int] = ()) -> list[int]:
         """The terms that `wanted` are made of, in order, down to and including the known ones."""
@@ -154,7 +154,7 @@ class ExpressionBuilder:
             type = boolean if row.tests else row.gives(type)
         return self.add(Term(function, type, tuple(map(self.cast, arguments, types)), detail))
 
-    def fold(self, name: str, type: Type, *arguments: int) -> int:
+    def reduction(self, name: str, type: Type, *arguments: int) -> int:
         return self.add(Term(name, type, arguments))
 
     def build(self, *results: int) -> Expression:

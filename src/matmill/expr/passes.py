@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from matmill.expr.expression import Expression, ExpressionBuilder
-from matmill.expr.folds import TOTALS
+from matmill.expr.reductions import TOTALS
 
 #: A value that costs this much is kept for a later pass, and a cheaper one is computed again.
 _WORTH_KEEPING = 10
@@ -41,7 +41,7 @@ def passes(expression: Expression, per_row: set[int], results: list[int]) -> lis
         depths.append(max((depths[x] for x in term.arguments), default=0) + (term.name in TOTALS))
     found = []
     for depth in range(1, max(depths) + 1):
-        totals = [position for position in expression.folds if depths[position] == depth]
+        totals = [position for position in expression.reductions if depths[position] == depth]
         found.append(Pass(totals, [terms[total].arguments[0] for total in totals], []))
     found.append(Pass([], results, []))
 
@@ -63,7 +63,7 @@ def passes(expression: Expression, per_row: set[int], results: list[int]) -> lis
 
 
 def cheapened(expression: Expression, uniform: Collection[int]) -> Expression:
-    """With what is known of a row's totals put to use."""
+    """Simplify an expression, using what is known of a row's totals."""
     terms, per_row = expression.terms, constant_in_rows(expression, uniform)
     builder, places = ExpressionBuilder(), list[int]()
     for position, term in enumerate(terms):

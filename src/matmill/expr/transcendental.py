@@ -1,4 +1,4 @@
-"""exp, log, powers, tanh and the activations, as vector code for float32 and float64."""
+"""exp, log, powers, tanh, sin, cos and the activations, as vector code for floats."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,17 @@ from typing import NamedTuple, cast
 
 from matmill.expr import coefficients, rounding
 from matmill.jit.function import Function
-from matmill.jit.types import f64, i32
+from matmill.jit.records import WORD
+from matmill.jit.types import Type, f64, i32, i64, u64
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import pick_floats
+
+#: Below this, the count of quarter turns has 20 bits, and its products with `HALF_PI` are exact.
+_LARGE = 2.0**20
+#: Adding this to a float64 rounds it to a whole number, and leaves that in the low bits.
+_SHIFTER = 1.5 * 2.0**52
+#: A large angle's quarter turns, modulo 4. No float64 comes within 2**-62 of a whole number.
+_TURNS, _FRACTION_BITS = Type("uint", 192), 190
 
 
 class _Format(NamedTuple):
@@ -67,7 +75,7 @@ def log1p(x: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """As C's pow. An integer exponent must not be negative."""
+    """C's pow. An integer exponent must not be negative."""
     if x.type.is_integer:
         return _by_squaring(x, y)
     if x.type.bits == 32:
@@ -123,7 +131,7 @@ def gelu(x: Value) -> Value:
 
 
 def _gelu_in_pieces(x: Value) -> Value:
-    """With half the multiply-adds. The last piece is zero."""
+    """GELU by a piecewise polynomial, with half the multiply-adds. The last piece is zero."""
     a, whole = abs(x).at_most(_LAST_PIECE / _PIECES_PER_UNIT), 1.5 * 2.0**23
     shifted = a.multiply_add(_PIECES_PER_UNIT, whole)
     fraction = a.multiply_add(_PIECES_PER_UNIT, whole - shifted)
@@ -143,7 +151,7 @@ def _by_squaring(x: Value, y: Value) -> Value:
 
 
 def _long_power(x: Value, y: Value) -> Value:
-    """In float64, for x >= 0. The logarithm has two parts, since y magnifies its error."""
+    """x ** y in float64, for x >= 0. The logarithm has two parts, since y magnifies its error."""
     ln2_high, ln2_low = _FORMATS[64].ln2
     n, f = _split(x)
     s = f / (f + 2.0)
@@ -251,3 +259,64 @@ def _long_polynomial(x: Value, terms: Sequence[float]) -> Value:
 
 def _bits(x: Value) -> Value:
     return x.bitcast(x.type.scalar.as_kind("int"))
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0)
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 1)
+
+
+def _sine(x: Value, more_quarters: int) -> Value:
+    quarters, rest = _reduce_angle(x.cast(f64), x.type.bits)
+    quarters, r = quarters.cast(i32) + more_quarters, rest.cast(x.type.scalar)
+    square = r * r
+    sine = (r * square).multiply_add(polynomial(square, coefficients.SINE[x.type.bits]), r)
+    cosine = polynomial(square, (1.0, *coefficients.COSINE[x.type.bits]))
+    result = (quarters & 1 == 0).select(sine.apply("copysign", r), cosine)
+    return (quarters & 2 == 0).select(result, -result)
+
+
+def _reduce_angle(x: Value, bits: int) -> tuple[Value, Value]:
+    """n in its low bits, and r, where x = n pi / 2 + r."""
+    fn = cast(Function, x.code)
+    shifted = x.multiply_add(2 / math.pi, _SHIFTER)
+    n, r = shifted - _SHIFTER, x
+    for part in coefficients.HALF_PI[bits]:
+        r = n.multiply_add(-part, r)
+    quarters, rest = fn.variable(shifted.bitcast(i64)), fn.variable(r)
+
+    with fn.when(_is_large(x).reduce("or")):
+        angles, counts, rests = (fn.stack(x.type.size) for _ in range(3))
+        for memory, vector in ((angles, x), (counts, quarters.value), (rests, r)):
+            memory.store(vector)
+        with fn.loop(x.type.size, step=WORD) as lane:
+            angle = (angles + lane).load(f64)
+            with fn.when(_is_large(angle)):
+                for memory, value in zip((counts, rests), _reduce_large(fn, angle), strict=True):
+                    (memory + lane).store(value)
+        quarters.value, rest.value = counts.load(quarters.value.type), rests.load(x.type)
+    return quarters.value, rest.value
+
+
+def _is_large(x: Value) -> Value:
+    return (abs(x) >= _LARGE) & (abs(x) < math.inf)
+
+
+def _reduce_large(fn: Function, x: Value) -> tuple[Value, Value]:
+    """Payne and Hanek's method: of the digits of 2 / pi, only a window matters modulo 4."""
+    words = coefficients.TWO_OVER_PI
+    digits = fn.stack(WORD * (len(words) + 1))
+    digits.store(fn.table(u64, (*words, 0)))
+    bits = abs(x).bitcast(i64)
+    significand, exponent = bits & (1 << 52) - 1 | 1 << 52, (bits >> 52) - 1075
+    unwanted = 64 * len(words) - _FRACTION_BITS - exponent
+    window = (digits + (unwanted + 7) // 8).load(_TURNS)
+    turns = window * (significand << (-unwanted & 7)).cast(_TURNS)
+
+    quarters = (turns + (1 << _FRACTION_BITS - 1) >> _FRACTION_BITS).cast(i64)
+    high, low = (turns >> _FRACTION_BITS - 64).cast(i64), (turns >> _FRACTION_BITS - 128).cast(u64)
+    rest = low.cast(f64).multiply_add(2.0**-64, high.cast(f64)) * (math.pi * 2.0**-65)
+    return (x < 0.0).select(-quarters, quarters), (x < 0.0).select(-rest, rest)

@@ -81,7 +81,7 @@ class Blocks(NamedTuple):
 
     @property
     def levels(self) -> Sequence[int]:
-        """Each code's, from 0 to 255."""
+        """The level of each code, from 0 to 255."""
         return [value + self.zero for value in self.values] or range(1 << self.bits)
 
     @property
@@ -153,7 +153,7 @@ class Blocks(NamedTuple):
         return round_up(lines, WIDTH) * self.line_bytes(depth)
 
     def step_stride(self, lines: int = WIDTH) -> int:
-        """From one block to the next."""
+        """The bytes from one block to the next."""
         return WIDTH * self.step_bytes
 
     def pieces(self, step: int) -> Sequence[Piece]:
@@ -182,7 +182,7 @@ class Blocks(NamedTuple):
         return block + (index * (WIDTH * type.size) + line * type.size + WIDTH * start)
 
     def groups_from(self, first: Operand) -> list[Group]:
-        """Those that share a run with the `first`."""
+        """The groups that share a run with the `first`."""
         return [Group(first, place) for place in range(self.groups_in_run)]
 
     def each_group(self, fn: Function) -> Iterator[Group]:
@@ -191,7 +191,7 @@ class Blocks(NamedTuple):
             yield from self.groups_from(first)
 
     def words(self, steps: Sequence[Value]) -> list[Value]:
-        """Those of a run, from a word of four codes for each of its steps."""
+        """The words of a run, from a word of four codes for each of its steps."""
         parts: list[list[Value]] = [[] for _ in range(self.run * self.stored_bits // 32)]
         for step, codes in enumerate(steps):
             below = 0
@@ -231,6 +231,6 @@ class CodedRows(NamedTuple):
 
 
 def moved_bits(words: Value, source: int, target: int, bits: int) -> Value:
-    """So many bits of each byte, moved from one place in it to another. The others are zero."""
+    """Move some bits within each byte. All other bits become zero."""
     moved = words >> source - target if source >= target else words << target - source
     return moved & ((1 << bits) - 1 << target) * EACH_BYTE

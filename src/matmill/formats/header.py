@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 from matmill.formats import catalog
 from matmill.formats.blocks import LONGEST_GROUP, Blocks
+from matmill.formats.catalog import GGML
 from matmill.formats.elements import DTYPES, Array, DType, is_factor
-from matmill.formats.interchange import GGML
 from matmill.formats.panels import SLACK, Panels
 from matmill.jit.types import c64, c128, f16, f32
 from matmill.layout.axes import Shape, round_up
@@ -46,7 +46,7 @@ class Header(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        """That of the values."""
+        """The type of the values."""
         return DTYPES[f32 if catalog.has_scales(self.format) else self.layout.element]
 
     @property
@@ -72,7 +72,7 @@ class Header(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """In a buffer of its own."""
+        """The size in a buffer of its own."""
         numbers = self.has_sums + (self.format == "int8")
         return round_up(self.data_end, _ALIGNMENT) + numbers * self._per_lines + SLACK
 
@@ -89,7 +89,7 @@ class Header(NamedTuple):
         return round_up(PER_LINE * math.prod(self.stored_shape[:-1]), _ALIGNMENT)
 
     def with_lines(self, lines: int) -> "Header":
-        """For a buffer of its own."""
+        """The header of a separate buffer with this many lines."""
         *batch, _, depth = self.stored_shape
         return self._replace(shape=lines_first((*batch, lines, depth), self.side), apart=None)
 
@@ -149,11 +149,8 @@ def _layout(element_name: str, format: str, width: int, group: int) -> Layout | 
     element = _ELEMENTS.get(element_name)
     if format in GGML or (format in catalog.GROUP_FORMATS and 0 < group <= LONGEST_GROUP):
         blocks = GGML[format].blocks if format in GGML else catalog.group_blocks(format, group)
-        return (
-            blocks
-            if (element, width, group) == (blocks.element, blocks.width, blocks.step_depth)
-            else None
-        )
+        fits = (element, width, group) == (blocks.element, blocks.width, blocks.step_depth)
+        return blocks if fits else None
     if element is None or (format and catalog.ELEMENT_FORMATS.get(format) != element):
         return None
     groups = {8: (1, 2, 4, 8), 16: (1, 2)}.get(element.bits, (1,))

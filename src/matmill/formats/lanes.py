@@ -33,7 +33,7 @@ class Lanes(NamedTuple):
         return scale & 15 if self.format.in_nibbles else scale
 
     def group_scale_twice(self, group: Operand) -> Value:
-        """The same as a pair of int16 in each lane."""
+        """The group's scale as a pair of int16 in each lane."""
         scale = self._load("group scale", group)
         pairs = scale.shuffle([byte // 4 for byte in range(4 * self.lanes)]).settled().bitcast(i16)
         return pairs & 15 if self.format.in_nibbles else pairs >> 8
@@ -42,7 +42,7 @@ class Lanes(NamedTuple):
         return self._load("minimum", 0).cast(f32)
 
     def group_minimum(self, group: Operand) -> Value:
-        """The same for the block's minimum."""
+        """The integer factor of the block's minimum, for one group."""
         if self.format.in_nibbles:
             both = self._load("group scale", group).cast(i32)
             # LLVM would shift the bytes, which takes a mask too.

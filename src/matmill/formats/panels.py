@@ -41,7 +41,7 @@ class Panels(NamedTuple):
         return lines * self.line_bytes(depth)
 
     def step_stride(self, lines: int) -> int:
-        """From one step to the next, in a panel of so many lines."""
+        """The bytes from one step to the next, in a panel of so many lines."""
         return lines * self.step_bytes
 
     def operand(
@@ -69,12 +69,8 @@ class Panels(NamedTuple):
         lines, depth = shape
         first = line - line % self.width
         steps = (depth + (self.step_depth - 1)) // self.step_depth
-        index = (
-            first * steps
-            + k // self.step_depth * (lines - first).at_most(self.width)
-            + line
-            - first
-        )
+        across = (lines - first).at_most(self.width)
+        index = first * steps + k // self.step_depth * across + line - first
         if self.step_depth == 1:
             return (matrix + index * self.step_bytes).load(self.element.vector(lanes))
         word = Type("uint", self.element.bits * self.step_depth)

@@ -12,7 +12,7 @@ _ALL = slice(None)
 OUT_OF_RANGE = "index {index} is out of range for a stack of {length}"
 
 
-class Index(NamedTuple):
+class PartIndex(NamedTuple):
     """An entry for each leading axis that is dropped, a slice of the next, and some channels."""
 
     picks: tuple[Any, ...]
@@ -20,7 +20,7 @@ class Index(NamedTuple):
     channels: range
 
 
-def parse_index(header: Header, index: Any) -> Index:
+def parse_index(header: Header, index: Any) -> PartIndex:
     """The picks are as they were given, since they may be known only at run time."""
     if len(header.shape) == 1:
         raise IndexError("a packed vector cannot be indexed: unpack() it first")
@@ -42,7 +42,7 @@ def parse_index(header: Header, index: Any) -> Index:
     stack, *rest = batch[count:] or [_ALL]
     if not (_is_run(stack) and all(map(_takes_all, rest, lengths[count + 1 :]))):
         raise IndexError("a packed stack takes integers, and then one slice without a step")
-    return Index(tuple(batch[:count]), stack, _as_range(channels, lines))
+    return PartIndex(tuple(batch[:count]), stack, _as_range(channels, lines))
 
 
 def _for_each_axis(index: Any, shape: Shape) -> list[Any]:
@@ -102,7 +102,7 @@ class Part(NamedTuple):
     offset: int = 0
 
     def entry(self, number: int) -> "Part":
-        """Of a stack."""
+        """One entry of a stack."""
         return self._shaped(self.header.shape[1:]).moved(Spacing.of(self.header), number)
 
     def entries(self, wanted: slice) -> "Part":
@@ -136,7 +136,6 @@ class Part(NamedTuple):
         whole, header = self.header, self.header._replace(shape=shape)
         shorter = whole.data_offset - header.data_offset
         if whole.has_sums:
-            header = header._replace(
-                apart=(whole.sums_offset - shorter, whole.scales_offset - shorter)
-            )
+            apart = whole.sums_offset - shorter, whole.scales_offset - shorter
+            header = header._replace(apart=apart)
         return Part(header, self.offset + shorter)

@@ -55,7 +55,7 @@ class Strided(NamedTuple):
         store_vector(fn, address, self._reversed(raw) if self.swapped else raw, count, step)
 
     def _load_alternate(self, fn: Function, address: Value, lanes: int, count: Count) -> Value:
-        """It reads the gaps too, but nothing after the last element."""
+        """Load every other element. It reads the gaps too, but nothing after the last element."""
         type = self._raw.vector(lanes)
         if count is not None:
             both = load_vector(fn, address, type.vector(2 * lanes), (2 * count - 1).at_least(0))
@@ -64,7 +64,7 @@ class Strided(NamedTuple):
         return low.shuffle([2 * lane + (2 * lane >= lanes) for lane in range(lanes)], high)
 
     def _reversed(self, raw: Value) -> Value:
-        """With the bytes of each number, or of each part, in the other order."""
+        """Swap the byte order of each number, or of each part of a complex one."""
         return raw.bitcast(self.element.part.as_kind("uint")).apply("bswap").bitcast(self._raw)
 
     @property

@@ -25,7 +25,7 @@ def points_for(tile: int) -> list[int]:
 
 
 def divisors(tile: int) -> list[float]:
-    """Of Lagrange's polynomials through a tile's finite points."""
+    """The divisors of Lagrange's polynomials through a tile's finite points."""
     finite = _finite(tile)
     return [math.prod(p - q for q in finite if q != p) for p in finite]
 

@@ -1,1 +1,1 @@
-"""Other people's worlds: NumPy functions and Dask arrays."""
+"""Front ends: they turn NumPy functions, PyTorch graphs and Dask arrays into programs."""

@@ -25,9 +25,8 @@ def lazy_matmul(
         raise TypeError("matmul: a product of Dask arrays is lazy, and so cannot have an out")
     a, b, bias, zero_points = _kept(a), _kept(b), _kept(bias), tuple(map(_kept, zero_points))
     a, b = (x if is_lazy(x) else as_operand(x) for x in (a, b))
-    request = matmul_request(
-        _stand_in(a), _stand_in(b), None, dtype, _stand_in(bias), activation, *zero_points
-    )
+    a_like, b_like, bias_like = map(_stand_in, (a, b, bias))
+    request = matmul_request(a_like, b_like, None, dtype, bias_like, activation, *zero_points)
     result, (*_, plain_bias, a_points, b_points) = checked_result(request)[1], request.arguments
     if a_points is not None and a_points.ndim == 1:
         a_points = a_points[:, None]
@@ -43,28 +42,20 @@ def lazy_matmul(
         operands.append((points, [x if x in axes else f"{x} of {name}" for x in labels]))
 
     # A Packed is one block, which is one key of the graph and so goes to each worker once.
-    whole = {
-        label: length
-        for x, labels in operands
-        if isinstance(x, Packed)
-        for label, length in zip(labels, x.shape, strict=True)
-    }
+    packed = [zip(labels, x.shape, strict=True) for x, labels in operands if isinstance(x, Packed)]
+    whole = {label: length for axes_of_one in packed for label, length in axes_of_one}
     arguments, chunked = [], set[str]()
     for x, labels in operands:
         if x is None or isinstance(x, Packed):
             arguments += [x and dask.delayed(x, traverse=False), None]
             continue
         x = da.asarray(x)
-        if joined := {
-            i: -1 for i, label in enumerate(labels) if whole.get(label, 1) > 1 < x.numblocks[i]
-        }:
+        cut = [i for i, label in enumerate(labels) if whole.get(label, 1) > 1 < x.numblocks[i]]
+        if joined := dict.fromkeys(cut, -1):
             x = x.rechunk({**dict.fromkeys(range(x.ndim), "auto"), **joined})
         arguments += [x, labels]
-        chunked.update(
-            label
-            for label, n in zip(labels, x.shape, strict=True)
-            if n != 1 or whole.get(label, 1) == 1
-        )
+        lengths = zip(labels, x.shape, strict=True)
+        chunked.update(label for label, n in lengths if n != 1 or whole.get(label, 1) == 1)
     parts = da.blockwise(
         _multiply,
         [*axes, _DEPTH],
@@ -109,5 +100,5 @@ def _last(labels: list[Any], count: int) -> list[Any]:
 
 
 def _kept(x: Any) -> Any:
-    """For later, when a tensor's memory may have moved. Older Dasks make no copy of their own."""
+    """A copy for later, when a tensor's memory may have moved. Older Dasks make none."""
     return as_array(x).copy("K") if is_tensor(x) else x

@@ -61,7 +61,7 @@ def _set_patched(wanted: bool) -> bool:
 
 
 class _Loop:
-    """Ours for one type. It lives for ever, since a thread may be in it when it is removed."""
+    """Our loop for one type. It is never freed, since a thread may be in it when it is removed."""
 
     def __init__(self, char: str) -> None:
         runtime = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
@@ -85,9 +85,8 @@ class _Loop:
             self._replace(self._original, None)
 
     def _replace(self, loop: object, old: object) -> None:
-        unwrap = ctypes.PYFUNCTYPE(
-            ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_void_p
-        )
+        table_type = ctypes.POINTER(ctypes.c_void_p)
+        unwrap = ctypes.PYFUNCTYPE(table_type, ctypes.py_object, ctypes.c_void_p)
         capsule = importlib.import_module("numpy._core._multiarray_umath")._UFUNC_API
         table = unwrap(function_address("PyCapsule_GetPointer"))(capsule, None)
         replace = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)
@@ -108,10 +107,7 @@ def _multiply(dtype: DType, offer: int) -> bool:
     if strides_overlap((count, m, n), out_strides, dtype.itemsize):
         return False
     result = at_address(out, (count, m, n), out_strides, dtype)
-    matmul(
-        at_address(a, (count, m, k), a_strides, dtype),
-        at_address(b, (count, k, n), b_strides, dtype),
-        result,
-    )
+    lhs = at_address(a, (count, m, k), a_strides, dtype)
+    matmul(lhs, at_address(b, (count, k, n), b_strides, dtype), result)
     # Only NumPy's own loop can tell whether to warn of an overflow, or of an invalid value.
     return dtype.kind != "f" or bool(np.isfinite(result).all())

@@ -50,14 +50,9 @@ def plan_permute(
     if out is not None:
         source = _fit_for("permute", source, given)
     axes = checked_axes(axes, len(source.shape))
-    shape, strides = (
-        tuple(values[axis] for axis in axes) for values in (source.shape, source.strides)
-    )
-    result = (
-        source.empty(shape, ordered_strides(shape, source.itemsize, order))
-        if out is None
-        else given
-    )
+    shape, strides = (tuple(x[axis] for axis in axes) for x in (source.shape, source.strides))
+    ordered = ordered_strides(shape, source.itemsize, order)
+    result = source.empty(shape, ordered) if out is None else given
     if result.shape != shape:
         raise ValueError(f"permute: out has shape {result.shape}, but the result has shape {shape}")
     return result.native, _copies("permute", source, strides, result)
@@ -75,8 +70,7 @@ def _on_one_device(function: str, source: Any, destination: Any) -> tuple[Reside
     if (
         first is None
         or second is None
-        or type(first) is not type(second)
-        or first.device != second.device
+        or (type(first), first.device) != (type(second), second.device)
     ):
         kinds = f"{type(source).__name__} and {type(destination).__name__}"
         raise TypeError(f"{function}: the arrays must be of one kind and on one GPU, not {kinds}")

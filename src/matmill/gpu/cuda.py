@@ -11,7 +11,7 @@ import numpy as np
 
 from matmill.arguments import announce_write
 from matmill.formats.elements import DType
-from matmill.gpu.generator import Kernel
+from matmill.gpu.generator import GpuKernel
 from matmill.gpu.launch import Launch, Limits, plan_launch
 from matmill.gpu.ptx import ptx
 from matmill.gpu.resident import Resident, require
@@ -43,7 +43,7 @@ class _CudaArray(Resident):
         """The library's current stream on this array's device."""
 
     def may_overlap(self, other: Self) -> bool:
-        """By addresses, since DLPack gives the same memory a new owner."""
+        """Compare addresses, since DLPack gives the same memory a new owner."""
         (low, high), (other_low, other_high) = (x.bounds(x.address) for x in (self, other))
         return low < other_high and other_low < high
 
@@ -90,9 +90,8 @@ class TorchArray(_CudaArray):
         announce_write(function, self._array, name)
 
     def empty(self, shape: Shape, strides: Strides) -> Self:
-        return type(self)(
-            self._array.new_empty_strided(shape, [s // self.itemsize for s in strides])
-        )
+        steps = [stride // self.itemsize for stride in strides]
+        return type(self)(self._array.new_empty_strided(shape, steps))
 
     def converted(self, dtype: Any) -> Self:
         torch = sys.modules["torch"]
@@ -126,9 +125,8 @@ class CupyArray(_CudaArray):
     def empty(self, shape: Shape, strides: Strides) -> Self:
         cupy = sys.modules["cupy"]
         with self._array.device:
-            return type(self)(
-                cupy.ndarray(shape, self.dtype, cupy.empty(shape, self.dtype).data, strides)
-            )
+            memory = cupy.empty(shape, self.dtype).data
+            return type(self)(cupy.ndarray(shape, self.dtype, memory, strides))
 
     def converted(self, dtype: Any) -> Self:
         with self._array.device:
@@ -155,6 +153,6 @@ def _context(device: int) -> Any:
 
 
 @cache
-def _function(device: int, kernel: Kernel) -> Any:
+def _function(device: int, kernel: GpuKernel) -> Any:
     module = _call("cuModuleLoadData", ptx(kernel).encode() + b"\0")
     return _call("cuModuleGetFunction", module, SYMBOL.encode())

@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from matmill.gpu.generator import THREADS, Kernel
-from matmill.gpu.tile_shapes import TileShape, tiles_for
+from matmill.gpu.generator import THREADS, GpuKernel, TileShape, tiles_for
 from matmill.layout.axes import ceil_div
 from matmill.layout.permutation import Permutation
 
@@ -21,15 +20,14 @@ class Limits(NamedTuple):
 
 class Launch(NamedTuple):
     permutation: Permutation
-    kernel: Kernel
+    kernel: GpuKernel
     grid: tuple[int, int, int]
     parameters: tuple[int, ...]
 
     def __str__(self) -> str:
         kernel = f"tiles of {self.kernel.tile}" if self.kernel.tile else "the general kernel"
-        return (
-            f"{self.permutation}: {kernel}, grid {self.grid}, {32 << self.kernel.wide}-bit indices"
-        )
+        bits = 32 << self.kernel.wide
+        return f"{self.permutation}: {kernel}, grid {self.grid}, {bits}-bit indices"
 
 
 def plan_launch(
@@ -45,9 +43,8 @@ def plan_launch(
     strides = [stride for axis in outer if axis is not across for stride in axis.strides]
     access = math.gcd(_LARGEST_ACCESS, alignment, *starts, *strides, inner.length * size)
     if inner.strides == permutation.sizes and access > size and across is None:
-        return plan_launch(
-            permutation.widened(access // size)._replace(offsets=(0, 0)), starts, alignment, limits
-        )
+        wider = permutation.widened(access // size)._replace(offsets=(0, 0))
+        return plan_launch(wider, starts, alignment, limits)
 
     axes, tile, count = list(reversed(permutation.axes)), None, permutation.items
     if across:
@@ -61,15 +58,12 @@ def plan_launch(
         axes, count = [inner, across, *batch], count * math.prod(axis.length for axis in batch)
 
     numbers = [n for length, (a, b) in axes for n in (length, a // size, b // size)]
-    reach = max(
-        starts[i] + sum(axis.length * abs(axis.strides[i]) for axis in axes) for i in range(2)
-    )
-    grid = _folded(count if tile else ceil_div(count, THREADS), limits.grid)
+    reach = max(starts[i] + sum(x.length * abs(x.strides[i]) for x in axes) for i in range(2))
+    grid = _reduced(count if tile else ceil_div(count, THREADS), limits.grid)
     indices = max(reach // size, math.prod(grid) * (1 if tile else THREADS))
-    kernel = Kernel(size, len(axes), tile, wide=indices + THREADS >= 1 << 31)
-    return Launch(
-        permutation, kernel, grid, (count, starts[0] // size, starts[1] // size, *numbers)
-    )
+    kernel = GpuKernel(size, len(axes), tile, wide=indices + THREADS >= 1 << 31)
+    parameters = count, starts[0] // size, starts[1] // size, *numbers
+    return Launch(permutation, kernel, grid, parameters)
 
 
 def _fits(tile: TileShape, size: int, limits: Limits) -> bool:
@@ -77,7 +71,7 @@ def _fits(tile: TileShape, size: int, limits: Limits) -> bool:
     return math.prod(tile.threads) <= limits.threads and shared_bytes <= limits.shared_bytes
 
 
-def _folded(blocks: int, most: tuple[int, int, int]) -> tuple[int, int, int]:
+def _reduced(blocks: int, most: tuple[int, int, int]) -> tuple[int, int, int]:
     if blocks > math.prod(most):
         raise ValueError(
             f"permute: {blocks} blocks are more than the device's grid of {most} holds"

@@ -4,19 +4,44 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from matmill.gpu.generator import Kernel
-from matmill.jit import nvptx
+from llvmlite import ir
+
+from matmill.gpu.generator import GpuKernel
 from matmill.jit.compiler import assembly
 from matmill.jit.function import Function, Signature
 from matmill.jit.isa import Isa
-from matmill.jit.types import Type, i32, i64, pointer
+from matmill.jit.types import Type, i8, i32, i64, llvm_type, pointer
 from matmill.jit.values import Value
+
+#: The driver compiles this PTX for any GPU since Volta.
+ISA = Isa("nvptx64", ("sm_70", "ptx70"))
+_SHARED_SPACE = 3
+
+
+def begin_kernel(fn: Function, shared_bytes: int) -> Value:
+    """Make `fn` an entry point, and give the address of its block's shared memory."""
+    fn.builder.function.calling_convention = "ptx_kernel"
+    array = ir.ArrayType(llvm_type(i8), shared_bytes)
+    memory = ir.GlobalVariable(fn.module, array, "tile", _SHARED_SPACE)
+    memory.linkage, memory.align = "internal", 16
+    memory.initializer = ir.Constant(array, ir.Undefined)
+    return Value(fn, fn.builder.addrspacecast(memory, llvm_type(pointer)), pointer)
+
+
+def special_register(fn: Function, name: str) -> Value:
+    return fn.intrinsic(f"nvvm.read.ptx.sreg.{name}", i32)
+
+
+def barrier(fn: Function) -> None:
+    fn.intrinsic("nvvm.barrier0", None)
 
 
 class LlvmDevice:
     """kernel(source, destination, *parameters), all parameters as 64-bit integers."""
 
-    def __init__(self, fn: Function, kernel: Kernel, place: Sequence[Value], shared: Value) -> None:
+    def __init__(
+        self, fn: Function, kernel: GpuKernel, place: Sequence[Value], shared: Value
+    ) -> None:
         """`place` is the thread's x and y, the block's x, y and z, and the grid's x and y."""
         self._fn, self._size, self._shared = fn, kernel.size, shared
         self._word = Type("uint", 8 * min(kernel.size, 8))
@@ -44,7 +69,7 @@ class LlvmDevice:
         self._at(self._shared, index).store(item, align=self._size)
 
     def barrier(self) -> None:
-        nvptx.barrier(self._fn)
+        barrier(self._fn)
 
     def _read(self, base: Value, index: Value, width: int) -> Value:
         type = self._word.vector(width * self._size // self._word.size)
@@ -55,11 +80,11 @@ class LlvmDevice:
 
 
 class PtxKernel(NamedTuple):
-    kernel: Kernel
+    kernel: GpuKernel
 
     @property
     def target(self) -> Isa:
-        return nvptx.ISA
+        return ISA
 
     @property
     def signature(self) -> Signature:
@@ -67,13 +92,12 @@ class PtxKernel(NamedTuple):
 
     def generate(self, fn: Function) -> None:
         kernel, names = self.kernel, "tid.x tid.y ctaid.x ctaid.y ctaid.z nctaid.x nctaid.y"
-        shared = nvptx.begin_kernel(
-            fn, kernel.tile.shared_items * kernel.size if kernel.tile else 1
-        )
-        place = [nvptx.special_register(fn, name) for name in names.split()]
+        shared_bytes = kernel.tile.shared_items * kernel.size if kernel.tile else 1
+        shared = begin_kernel(fn, shared_bytes)
+        place = [special_register(fn, name) for name in names.split()]
         kernel.generate(LlvmDevice(fn, kernel, place, shared))
 
 
 @cache
-def ptx(kernel: Kernel) -> str:
-    return assembly(PtxKernel(kernel))
+def ptx(kernel: GpuKernel) -> str:
+    return assembly(PtxKernel(kernel), PtxKernel(kernel).signature)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from matmill.gpu.generator import Kernel
+from matmill.gpu.generator import GpuKernel
 from matmill.gpu.launch import Launch, Limits, plan_launch
 from matmill.gpu.resident import Resident, require
 from matmill.gpu.wgsl import wgsl
@@ -80,9 +80,8 @@ class Array(Resident):
             shared_item=4,
         )
         sizes = self.buffer.size, destination.buffer.size
-        launch = plan_launch(
-            permutation, (self.offset, destination.offset), math.gcd(*sizes), limits
-        )
+        offsets = self.offset, destination.offset
+        launch = plan_launch(permutation, offsets, math.gcd(*sizes), limits)
         if launch.kernel.wide or max(sizes) > most["max-storage-buffer-binding-size"]:
             raise ValueError(
                 f"permute: a buffer of {max(sizes)} bytes is too large for this device"
@@ -114,9 +113,8 @@ def upload(array: ArrayLike, device: Any = None) -> Array:
     values = np.asarray(array, order="C")
     result = Array(device, _new_buffer(device, values.nbytes), values.shape, values.dtype)
     content = values.reshape(-1).view(np.uint8)
-    device.queue.write_buffer(
-        result.buffer, 0, np.pad(content, (0, result.buffer.size - content.size))
-    )
+    padded = np.pad(content, (0, result.buffer.size - content.size))
+    device.queue.write_buffer(result.buffer, 0, padded)
     return result
 
 
@@ -127,8 +125,7 @@ def _new_buffer(device: Any, size: int) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _pipeline(device: Any, kernel: Kernel) -> Any:
+def _pipeline(device: Any, kernel: GpuKernel) -> Any:
     module = device.create_shader_module(code=wgsl(kernel))
-    return device.create_compute_pipeline(
-        layout="auto", compute={"module": module, "entry_point": "main"}
-    )
+    compute = {"module": module, "entry_point": "main"}
+    return device.create_compute_pipeline(layout="auto", compute=compute)

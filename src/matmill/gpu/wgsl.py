@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from matmill.gpu.generator import Kernel
+from matmill.gpu.generator import GpuKernel
 
 _ITEM_TYPES = {1: "u32", 2: "u32", 4: "u32", 8: "vec2<u32>", 16: "vec4<u32>"}
 
@@ -29,14 +29,13 @@ class _Name:
 class _Device:
     """Buffers hold 32-bit words, so smaller items are masked in and out, atomically."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: GpuKernel) -> None:
         self.lines: list[str] = []
         self._bits = 8 * kernel.size
         self.thread = self.let("i32(thread.x)"), self.let("i32(thread.y)")
         self.block = self.let("i32(block.x + grid.x * (block.y + grid.y * block.z))")
-        self.parameters: Sequence[_Name] = [
-            self.let(f"parameters[{i}]") for i in range(kernel.parameters)
-        ]
+        names = (f"parameters[{i}]" for i in range(kernel.parameters))
+        self.parameters: Sequence[_Name] = list(map(self.let, names))
 
     def let(self, expression: str) -> _Name:
         name = _Name(self, f"v{len(self.lines)}")
@@ -47,9 +46,7 @@ class _Device:
         if self._bits >= 32:
             return [self.let(f"source[{index + lane}]") for lane in range(width)]
         places = [self._place(index + lane) for lane in range(width)]
-        return [
-            self.let(f"extractBits(source[{word}], {bit}, {self._bits}u)") for word, bit in places
-        ]
+        return [self.let(f"extractBits(source[{at}], {bit}, {self._bits}u)") for at, bit in places]
 
     def store(self, index: _Name, items: Sequence[_Name]) -> None:
         for lane, item in enumerate(items):
@@ -82,7 +79,7 @@ class _Device:
         return index // per_word, f"u32({index % per_word * self._bits})"
 
 
-def wgsl(kernel: Kernel) -> str:
+def wgsl(kernel: GpuKernel) -> str:
     device, item = _Device(kernel), _ITEM_TYPES[kernel.size]
     kernel.generate(device)
     body = "\n    ".join(device.lines)

@@ -55,7 +55,7 @@ class Value:
         return self.dtype, self.ndim, self.header is not None
 
     def assume_shape(self, shape: Shape) -> None:
-        """For a front end that has formulas of its own for the lengths."""
+        """Use a front end's own formulas for the lengths."""
         self._shape = shape
 
     def as_returned(self) -> "Value":
@@ -93,7 +93,7 @@ class Operation(NamedTuple):
 
 
 class Graph:
-    """Its arguments are arrays, integers that sizes may depend on, and other numbers.
+    """A function of arrays, of integers that sizes may depend on, and of other numbers.
 
     The source of a symbol is (a value's number, an axis), or (None, an integer's place).
     """
@@ -133,7 +133,7 @@ class Graph:
 
 
 def _spelt(x: Operand) -> Any:
-    """As text, 1 differs from 1.0 and True, and 0.0 from -0.0."""
+    """A hashable form of an operand, in which 1 differs from 1.0 and True, and 0.0 from -0.0."""
     if type(x) is Value:
         return x.number, x.scalar
     if type(x) is Dim:

@@ -7,7 +7,7 @@ Axes count from 0. Where nothing else is said, shapes, errors and layouts are Nu
 from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from matmill.expr.folds import Ranking
+from matmill.expr.reductions import Ranking
 from matmill.formats.elements import DType
 from matmill.ir.subscripts import Equation
 from matmill.jit.types import Type
@@ -52,8 +52,8 @@ class Iota(NamedTuple):
     """(length) 0, 1, 2 and so on, as int64."""
 
 
-class EmptyLike(NamedTuple):
-    """(x)"""
+class FullLike(NamedTuple):
+    """(x, value or None) Without a value it is not filled."""
 
     dtype: DType
     order: Literal["A", "K"] = "K"
@@ -106,13 +106,13 @@ class ComplexPart(NamedTuple):
 
 # Along axes
 
-Reduction: TypeAlias = Literal["sum", "mean", "max", "min", "any", "all", "var", "std", "norm"]
+Reducer: TypeAlias = Literal["sum", "mean", "max", "min", "any", "all", "var", "std", "norm"]
 
 
 class Reduce(NamedTuple):
     """(x) Halves are reduced in float32, and rounded once."""
 
-    function: Reduction
+    function: Reducer
     axes: tuple[int, ...]
     dtype: DType
     keepdims: bool

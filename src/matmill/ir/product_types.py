@@ -5,15 +5,8 @@ from typing import Any, Protocol, get_args
 import numpy as np
 
 from matmill.arguments import as_array, check_choice
-from matmill.formats.elements import (
-    BFLOAT16,
-    Array,
-    DType,
-    element_of,
-    has_element,
-    is_factor,
-    is_real,
-)
+from matmill.formats import elements
+from matmill.formats.elements import Array, DType
 from matmill.formats.header import Header
 from matmill.typing import Activation
 
@@ -36,10 +29,10 @@ def natural_dtype(a: Typed, b: Typed, zero_points: bool = False) -> DType:
     named = [bool(operand.header and operand.header.format) for operand in (a, b)]
     if named[0] != named[1]:
         other = (b if named[0] else a).dtype
-        if is_factor(other):
+        if elements.is_factor(other):
             return _FLOAT32 if other.kind in "iu" else other.newbyteorder("=")
-    if a.dtype.newbyteorder("=") == b.dtype.newbyteorder("=") == BFLOAT16:
-        return BFLOAT16
+    if a.dtype.newbyteorder("=") == b.dtype.newbyteorder("=") == elements.BFLOAT16:
+        return elements.BFLOAT16
     if are_bytes(a, b) and (packed or zero_points):
         return np.dtype(np.int32)
     return np.matmul.resolve_dtypes((a.dtype, b.dtype, None))[2]
@@ -61,7 +54,7 @@ def as_zero_point(name: str, value: Any, dtype: DType) -> Array:
     if points.dtype.kind not in "iu" and type(value) is not int:
         raise TypeError(f"matmul: {name} must be integers, not {points.dtype}")
     if points.dtype != dtype and points.size:
-        low, high = element_of(dtype).bounds
+        low, high = elements.element_of(dtype).bounds
         for extreme in (int(points.min()), int(points.max())) if points.ndim else (int(points),):
             if not low <= extreme <= high:
                 raise ValueError(f"matmul: {name} has {extreme}, outside the range of {dtype}")
@@ -74,27 +67,21 @@ def check_activation(function: str, activation: str | None) -> None:
 
 
 def result_dtype(
-    a: Typed,
-    b: Typed,
-    asked: DType | None,
-    bias: Typed | None,
-    activation: str | None,
-    zero_points: bool,
+    a: Typed, b: Typed, asked: Any, bias: Typed | None, activation: str | None, zero_points: bool
 ) -> DType:
     """The type of a product's result, checked against the call's other arguments."""
     check_activation("matmul", activation)
     natural = natural_dtype(a, b, zero_points)
     result = natural if asked is None else asked
-    check_kind(
-        "matmul", "the product", a.dtype if are_integers(a, b) else natural, "the result", result
-    )
+    summed = a.dtype if are_integers(a, b) else natural
+    check_kind("matmul", "the product", summed, "the result", result)
     if bias is not None:
         check_kind("matmul", "bias", bias.dtype, "the result", result)
     if zero_points and not (are_integers(a, b) and has_kernels(a, b, result, bias)):
         raise TypeError(
             f"matmul: zero points are for integers, not {a.dtype} @ {b.dtype} -> {result}"
         )
-    suits = is_real(result) or (activation == "relu" and result.kind != "c")
+    suits = elements.is_real(result) or (activation == "relu" and result.kind != "c")
     if activation and not (suits and has_kernels(a, b, result, bias)):
         raise TypeError(
             f"matmul: activation {activation!r} is not for {a.dtype} @ {b.dtype} -> {result}"
@@ -103,8 +90,10 @@ def result_dtype(
 
 
 def has_kernels(a: Typed, b: Typed, result: DType, bias: Typed | None) -> bool:
-    numbers = is_factor(a.dtype) and is_factor(b.dtype) and is_factor(result)
-    return numbers and (bias is None or has_element(bias.dtype))
+    numbers = (
+        elements.is_factor(a.dtype) and elements.is_factor(b.dtype) and elements.is_factor(result)
+    )
+    return numbers and (bias is None or elements.has_element(bias.dtype))
 
 
 def check_kind(
@@ -113,7 +102,7 @@ def check_kind(
     """Refuse to make an integer of a float, or a real number of a complex one."""
     ranks = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3, "O": 4}
     source_rank, target_rank = (
-        2 if is_real(t) else ranks.get(t.kind, -1) for t in (source, target)
+        2 if elements.is_real(t) else ranks.get(t.kind, -1) for t in (source, target)
     )
     if not 0 <= source_rank <= target_rank:
         raise TypeError(

@@ -72,7 +72,7 @@ def common_float(dtypes: Sequence[DType]) -> DType:
 
 @cache
 def typing(operation: str, dtype: DType, common: DType) -> Typing:
-    """For an operation in the type `common` that gives `dtype`."""
+    """The types of an operation that is done in `common` and gives `dtype`."""
     if not (has_element(dtype) and has_element(common)):
         raise Unsupported
     working = arithmetic(element_of(common))
@@ -102,7 +102,7 @@ def ufunc_operator(function: np.ufunc, *kinds: Hashable) -> Elementwise:
 
 
 def cast_operator(dtype: DType) -> Elementwise:
-    """As `astype`."""
+    """The operator that converts as `astype` does."""
     if not has_element(dtype):
         raise Unsupported
     return Elementwise("cast", Typing(dtype, element_of(dtype), dtype))

@@ -1,11 +1,10 @@
-"""From the ways of writing a contraction to plain labels, and the order in which to take it."""
+"""Parses the subscripts of a contraction, and chooses the order of its products."""
 
 import importlib
 import operator
 import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +12,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from matmill.layout.axes import Shape, broadcast_shapes
 from matmill.layout.sizes import largest, same, same_shapes
+from matmill.lazy import remembered
 
 Labels = tuple[int, ...]
 #: The subscripts of `einsum`, or the axes that `tensordot` sums in each operand.
 Spelling = str | tuple[Labels, Labels]
 
 MOST_OPERANDS = 64
-_MOST_REMEMBERED = 256
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _NO_MEMORY_LIMIT = 1 << 62
 #: With more operands, trying every order takes too long.
@@ -67,13 +66,14 @@ def split_operands(given: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
 
 
 def summed_axes(axes: Any, a_rank: int, b_rank: int) -> tuple[Labels, Labels]:
-    """From `tensordot`'s argument."""
+    """The axes of a and of b that `tensordot`'s argument names."""
     if not isinstance(axes, Iterable):
         count = operator.index(axes)
         axes = range(-count, 0), range(count)
+    of_a, of_b = (tuple(x) if isinstance(x, Iterable) else x for x in axes)
     of_a, of_b = (
-        normalize_axis_tuple(tuple(given) if isinstance(given, Iterable) else given, rank, "axes")
-        for given, rank in zip(axes, (a_rank, b_rank), strict=True)
+        normalize_axis_tuple(of_a, a_rank, "axes"),
+        normalize_axis_tuple(of_b, b_rank, "axes"),
     )
     return of_a, of_b
 
@@ -103,7 +103,7 @@ def _as_subscripts(sublists: Sequence[Iterable[Any]], output: Iterable[Any] | No
     return ",".join(map(text, sublists)) + ("" if output is None else f"->{text(output)}")
 
 
-@lru_cache(_MOST_REMEMBERED)
+@remembered
 def _parse(subscripts: str, ranks: tuple[int, ...]) -> Equation:
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     terms = left.split(",")
@@ -146,9 +146,7 @@ def choose_path(
     if optimize is True:
         optimize = ("optimal" if count <= _MOST_FOR_OPTIMAL else "greedy", _NO_MEMORY_LIMIT)
     letters = dict(zip(lengths, _LETTERS, strict=False))
-    *terms, output = (
-        "".join(map(letters.__getitem__, x)) for x in (*equation.inputs, equation.output)
-    )
+    *terms, output = ("".join(letters[i] for i in x) for x in (*equation.inputs, equation.output))
     text = f"{','.join(terms)}->{output}"
     arrays = [np.broadcast_to(0.0, [largest(lengths[i]) for i in x]) for x in equation.inputs]
     name = optimize[0] if isinstance(optimize, list | tuple) and optimize else optimize
@@ -157,9 +155,8 @@ def choose_path(
         path = np.einsum_path(text, *arrays, optimize=given)[0][1:]
     else:
         try:
-            path = importlib.import_module("opt_einsum").contract_path(
-                text, *arrays, optimize=optimize
-            )[0]
+            contract_path = importlib.import_module("opt_einsum").contract_path
+            path = contract_path(text, *arrays, optimize=optimize)[0]
         except (ImportError, KeyError):
             raise ValueError(
                 f"einsum: optimize is {optimize!r}, but must be True, False, 'greedy', 'optimal', "

@@ -35,9 +35,8 @@ class Atomic(Record):
     def _modify(self, operation: str, value: Operand) -> Value:
         code = self.address.code
         operand = code.coerce(value, i64).ir
-        return Value(
-            code, code.builder.atomic_rmw(operation, self.address.ir, operand, "seq_cst"), i64
-        )
+        former = code.builder.atomic_rmw(operation, self.address.ir, operand, "seq_cst")
+        return Value(code, former, i64)
 
 
 def pause(fn: Function) -> None:

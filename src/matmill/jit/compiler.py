@@ -27,11 +27,8 @@ class Kernel(Protocol):
     @property
     def target(self) -> HasIsa: ...
 
-    @property
-    def signature(self) -> Signature: ...
-
     def generate(self, fn: Function) -> Value | None:
-        """Emit the body, and give the value to return."""
+        """Emit the body, and give the value to return. It is decorated with `signed`."""
 
 
 _serial = itertools.count()
@@ -84,13 +81,14 @@ def object_code(kernel: Kernel) -> bytes:
         return bytes(_machine(kernel.target.isa).emit_object(_optimized(kernel)))
 
 
-def assembly(kernel: Kernel) -> str:
+def assembly(kernel: Kernel, signature: Signature | None = None) -> str:
+    """`signature` is for a kernel whose parameters depend on its fields."""
     with _lock:
-        return str(_machine(kernel.target.isa).emit_assembly(_optimized(kernel)))
+        return str(_machine(kernel.target.isa).emit_assembly(_optimized(kernel, signature)))
 
 
-def _optimized(kernel: Kernel) -> Any:
-    fn = Function(kernel.target.isa, kernel.signature)
+def _optimized(kernel: Kernel, signature: Signature | None = None) -> Any:
+    fn = Function(kernel.target.isa, signature or vars(kernel.generate)["signature"])
     fn.leave(kernel.generate(fn))
     machine = _machine(kernel.target.isa)
     module = llvm.parse_assembly(str(fn.module))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from llvmlite import ir
 
@@ -11,6 +11,7 @@ from matmill.jit.types import Type, boolean, i8, i64, llvm_type, pointer
 from matmill.jit.values import Emitter, Operand, Value
 
 SYMBOL = "kernel"
+G = TypeVar("G", bound=Callable[..., Any])
 
 
 class Signature(NamedTuple):
@@ -20,6 +21,16 @@ class Signature(NamedTuple):
     @property
     def llvm(self) -> Any:
         return ir.FunctionType(llvm_type(self.returns), [llvm_type(p) for p in self.parameters])
+
+
+def signed(signature: Signature) -> Callable[[G], G]:
+    """Give a kernel's `generate` the signature of the function that it emits."""
+
+    def mark(generate: G) -> G:
+        vars(generate)["signature"] = signature
+        return generate
+
+    return mark
 
 
 class Variable:

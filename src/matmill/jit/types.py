@@ -49,7 +49,7 @@ class Type(NamedTuple):
 
     @property
     def part(self) -> "Type":
-        """That of a real or imaginary part. Any other type is its own."""
+        """The type of a real or imaginary part. A real type is its own."""
         return Type("float", self.bits // 2, self.lanes) if self.is_complex else self
 
     @property

@@ -183,9 +183,8 @@ class Value:
         """
         type, register = llvm_type(self.type), "v" if self.code.isa.arch == "x86_64" else "w"
         signature = ir.FunctionType(type, [type])
-        same = self.code.builder.asm(
-            signature, "", f"={register},0", [self.ir], side_effect=in_order
-        )
+        constraints = f"={register},0"
+        same = self.code.builder.asm(signature, "", constraints, [self.ir], side_effect=in_order)
         return Value(self.code, same, self.type)
 
     # Comparison
@@ -263,9 +262,8 @@ class Value:
 
     def bitcast(self, scalar: Type) -> Value:
         """The same bits as lanes of `scalar`, however many that makes."""
-        return self._convert(
-            "bitcast", scalar.vector(self.type.bits * self.type.lanes // scalar.bits)
-        )
+        lanes = self.type.bits * self.type.lanes // scalar.bits
+        return self._convert("bitcast", scalar.vector(lanes))
 
     @property
     def parts(self) -> Value:
@@ -279,9 +277,8 @@ class Value:
     def _convert(self, name: str, target: Type) -> Value:
         if llvm_type(target) == llvm_type(self.type):
             return Value(self.code, self.ir, target)
-        return Value(
-            self.code, getattr(self.code.builder, name)(self.ir, llvm_type(target)), target
-        )
+        converted = getattr(self.code.builder, name)(self.ir, llvm_type(target))
+        return Value(self.code, converted, target)
 
     # Lanes
 
@@ -305,13 +302,11 @@ class Value:
             return scalar
         if self.type.is_complex:
             lanes = self.type.lanes
-            return self.shuffle(
-                [i + lanes * (i == lane) for i in range(lanes)], scalar.splat(lanes)
-            )
+            mask = [i + lanes * (i == lane) for i in range(lanes)]
+            return self.shuffle(mask, scalar.splat(lanes))
         index = self.code.constant(i32, lane).ir
-        return Value(
-            self.code, self.code.builder.insert_element(self.ir, scalar.ir, index), self.type
-        )
+        inserted = self.code.builder.insert_element(self.ir, scalar.ir, index)
+        return Value(self.code, inserted, self.type)
 
     def splat(self, lanes: int) -> Value:
         """This scalar in every lane."""

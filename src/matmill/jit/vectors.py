@@ -10,13 +10,10 @@ from matmill.jit.values import Operand, Value
 Count = Value | None
 
 
-def sweep(
-    fn: Function,
-    length: Value,
-    lanes: int,
-    body: Callable[[Value, Count], None],
-    start: Operand = 0,
-) -> None:
+_Body = Callable[[Value, Count], None]
+
+
+def sweep(fn: Function, length: Value, lanes: int, body: _Body, start: Operand = 0) -> None:
     """Emit `body(index, count)` for the whole vectors in `length`, and again for the rest."""
     whole = length - length % lanes
     with fn.loop(whole, start=start, step=lanes) as index:
@@ -27,11 +24,7 @@ def sweep(
 
 
 def sweep_abreast(
-    fn: Function,
-    length: Value,
-    lanes: int,
-    abreast: int,
-    body: Callable[[Value, int, Count], None],
+    fn: Function, length: Value, lanes: int, abreast: int, body: Callable[[Value, int, Count], None]
 ) -> None:
     """`sweep`, with `body(index, lanes, count)` first on vectors `abreast` times as long."""
     done: Operand = 0
@@ -211,13 +204,12 @@ def interleave_any(vectors: Sequence[Value]) -> Value:
     while len(parts) > 2:
         pairs = zip(parts[0::2], [*parts[1::2], parts[-1]], strict=False)
         parts = [a.shuffle(range(2 * a.type.lanes), b) for a, b in pairs]
-    return parts[0].shuffle(
-        [i % count * lanes + i // count for i in range(count * lanes)], parts[1]
-    )
+    mask = [i % count * lanes + i // count for i in range(count * lanes)]
+    return parts[0].shuffle(mask, parts[1])
 
 
 def concatenate(vectors: Sequence[Value]) -> Value:
-    """Of a power of two of vectors."""
+    """Join vectors end to end. Their number is a power of two."""
     if len(vectors) == 1:
         return vectors[0]
     low, high = concatenate(vectors[: len(vectors) // 2]), concatenate(vectors[len(vectors) // 2 :])
@@ -231,20 +223,14 @@ def transpose(rows: Sequence[Value], squares: int = 1) -> list[Value]:
     pieces, and the later ones exchange whole pieces.
     """
     n = len(rows)
-    width = rows[0].type.lanes // (
-        n * squares
-    )  # Lanes of one item, which may be wider than any type.
+    width = rows[0].type.lanes // (n * squares)  # Of one item, which may be wider than any type.
     piece = min(n, max(128 // (rows[0].type.bits * width), 1))
     rows = list(rows)
 
     def exchange(distance: int, *masks: list[int]) -> None:
         # In a mask, the second vector's items follow the first's n.
         places = (
-            [
-                (item // n * squares + square) * n + item % n
-                for square in range(squares)
-                for item in mask
-            ]
+            [(x // n * squares + square) * n + x % n for square in range(squares) for x in mask]
             for mask in masks
         )
         low, high = ([item * width + i for item in mask for i in range(width)] for mask in places)

@@ -1,17 +1,16 @@
 """Loops over strided arrays, and how to make them fewer."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
 from matmill.layout.sizes import Dim, largest, same
+from matmill.lazy import remembered
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 
 CACHE_LINE = 64
-_MOST_REMEMBERED = 1024
 
 
 class Axis(NamedTuple):
@@ -89,7 +88,7 @@ def compact_strides(shape: Shape, itemsize: int) -> Strides:
     return tuple(reversed(strides))
 
 
-@lru_cache(_MOST_REMEMBERED)
+@remembered
 def dense_strides(shape: Shape, itemsize: int) -> Strides:
     """`compact_strides`, with 0 for an axis of length 1."""
     return broadcast_strides(shape, compact_strides(shape, itemsize), len(shape))
@@ -116,11 +115,8 @@ def reshaped_strides(shape: Shape, strides: Strides, new: Shape) -> Strides | No
 
 def ordered_strides(shape: Shape, itemsize: int, order: str) -> Strides:
     """The strides of a new array in order "C" or "F"."""
-    return (
-        compact_strides(shape, itemsize)
-        if order == "C"
-        else compact_strides(shape[::-1], itemsize)[::-1]
-    )
+    step = 1 if order == "C" else -1
+    return compact_strides(shape[::step], itemsize)[::step]
 
 
 def broadcast_strides(shape: Shape, strides: Strides, rank: int) -> Strides:

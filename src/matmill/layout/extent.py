@@ -6,7 +6,7 @@ from matmill.layout.axes import ceil_div
 
 
 class Extent(NamedTuple):
-    """Padding that is negative leaves part of the input out."""
+    """One axis of a convolution. Negative padding leaves part of the input out."""
 
     length: int
     taps: int = 1
@@ -30,7 +30,7 @@ class Extent(NamedTuple):
         return self == Extent(self.length)
 
     def inside(self, tap: int) -> int:
-        """For how many outputs that tap reads the input, and not its padding."""
+        """The number of outputs for which this tap reads the input, and not its padding."""
         start = tap * self.dilation - self.before
         first = max(ceil_div(-start, self.stride), 0)
         return max(min(ceil_div(self.length - start, self.stride), self.outputs) - first, 0)
@@ -38,8 +38,8 @@ class Extent(NamedTuple):
     def with_taps(self, first: int, count: int) -> "Extent":
         """The same outputs, from some of the taps."""
         dropped_after = self.taps - first - count
-        return self._replace(
-            taps=count,
-            before=self.before - first * self.dilation,
-            after=self.after - dropped_after * self.dilation,
+        before, after = (
+            self.before - first * self.dilation,
+            self.after - dropped_after * self.dilation,
         )
+        return self._replace(taps=count, before=before, after=after)

@@ -44,6 +44,9 @@ def _collides(array: NDArray[Any]) -> bool:
     return False
 
 
+_DType = np.dtype[Any]
+
+
 class _Interface:
     """Makes NumPy lay an array over any address, and keeps its owner alive."""
 
@@ -57,13 +60,8 @@ class _Interface:
         owner: object = None,
     ) -> None:
         self.owner = owner
-        self.__array_interface__ = {
-            "data": (address, not writeable),
-            "shape": shape,
-            "strides": strides,
-            "typestr": f"|V{itemsize}",
-            "version": 3,
-        }
+        layout = {"shape": shape, "strides": strides, "typestr": f"|V{itemsize}"}
+        self.__array_interface__ = {"data": (address, not writeable), "version": 3, **layout}
 
 
 def phantom(shape: Shape, strides: Strides) -> NDArray[Any]:
@@ -71,24 +69,13 @@ def phantom(shape: Shape, strides: Strides) -> NDArray[Any]:
     return np.asarray(_Interface(_PHANTOM_ADDRESS, shape, strides, 0, True))
 
 
-def phantom_offset(view: NDArray[Any]) -> int:
-    """How far a view of a phantom starts from the phantom."""
-    return int(view.__array_interface__["data"][0]) - _PHANTOM_ADDRESS
-
-
 def strided(
-    base: NDArray[Any],
-    shape: Shape,
-    strides: Strides,
-    dtype: np.dtype[Any],
-    offset: int,
-    writeable: bool,
+    base: NDArray[Any], shape: Shape, strides: Strides, dtype: _DType, offset: int, writeable: bool
 ) -> NDArray[Any]:
     """A view of checked elements of `base`. `offset` counts from its first."""
     address = base.__array_interface__["data"][0] + offset
-    return np.asarray(_Interface(address, shape, strides, dtype.itemsize, writeable, base)).view(
-        dtype
-    )
+    interface = _Interface(address, shape, strides, dtype.itemsize, writeable, base)
+    return np.asarray(interface).view(dtype)
 
 
 def at_address(address: int, shape: Shape, strides: Strides, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -99,9 +86,8 @@ def at_address(address: int, shape: Shape, strides: Strides, dtype: np.dtype[Any
 def twin(array: NDArray[Any]) -> NDArray[Any]:
     """A copy with the very same strides."""
     low, high = bounds(array.shape, array.strides, array.itemsize)
-    copy = strided(
-        np.empty(high - low, np.uint8), array.shape, array.strides, array.dtype, -low, True
-    )
+    memory = np.empty(high - low, np.uint8)
+    copy = strided(memory, array.shape, array.strides, array.dtype, -low, True)
     copy[...] = array
     return copy
 

@@ -48,7 +48,7 @@ class Permutation(NamedTuple):
         return next(dense, None) if self.axes[-1].strides[1] == self.sizes[1] else None
 
     def widened(self, factor: int) -> "Permutation":
-        """With `factor` items as one, out of an innermost axis that is dense in both arrays."""
+        """Treat `factor` items as one, out of an innermost axis that is dense in both arrays."""
         sizes = (self.sizes[0] * factor, self.sizes[1] * factor)
         axes = merge_axes([*self.axes[:-1], Axis(self.axes[-1].length // factor, sizes)])
         return Permutation(tuple(axes) or (Axis(1, sizes),), self.offsets, sizes)

@@ -31,12 +31,8 @@ UNBOUNDED = 1 << 63
 LARGEST_OFFSET = 1 << 31
 #: No plan is made for a bound that is so many times too large, as that of a difference can be.
 _LOOSEST = 16
-_FUNCTIONS: dict[Kind, Callable[[int, int], int]] = {
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
-    "min": min,
-    "max": max,
-}
+_FUNCTIONS: dict[Kind, Callable[[int, int], int]] = {"min": min, "max": max}
+_FUNCTIONS |= {"floordiv": operator.floordiv, "mod": operator.mod}
 
 
 def range_of(size: int) -> Interval:
@@ -124,12 +120,7 @@ class Dim(_Integer):
     )  # fmt: skip
 
     def __init__(
-        self,
-        scope: Scope,
-        kind: Kind,
-        operands: tuple[Any, ...],
-        example: int,
-        terms: Terms | None = None,
+        self, scope: Scope, kind: Kind, operands: Any, example: int, terms: Terms | None = None
     ) -> None:
         self.scope, self.kind, self.operands, self.hint = scope, kind, operands, example
         self.number = len(scope.dims)
@@ -299,7 +290,7 @@ class Dim(_Integer):
         return self.kind, *(x.structure() if type(x) is Dim else x for x in self.operands)
 
     def substituted(self, value_of: Callable[[Any], int]) -> int:
-        """With each symbol replaced. `value_of` is given that symbol's source."""
+        """Replace each symbol by `value_of(its source)`."""
         if self.kind == "symbol":
             return value_of(*self.operands)
         if self.kind == "polynomial":
@@ -313,13 +304,13 @@ class Dim(_Integer):
 
 
 def require(condition: bool) -> None:
-    """For a comparison that is made for the sake of its guard. It must hold for the hints."""
+    """Mark a comparison that is made only for its guard. It must hold for the hints."""
     if not condition:
         raise ArithmeticError("the sizes of this call break what a plan for their range assumes")
 
 
 def hint(size: Any) -> Any:
-    """Its value in the call that is being compiled. Nothing but a message may depend on this."""
+    """The value in the call that is being compiled. Nothing but a message may depend on it."""
     return size.hint if type(size) is Dim else size
 
 
@@ -430,10 +421,8 @@ def _divided(scope: Scope, kind: Kind, a: Any, b: Any) -> Any:
     if (whole := low // bounds_of(b)[low >= 0]) == high // bounds_of(b)[high < 0]:
         return quotient + whole if kind == "floordiv" else rest - whole * b
     common = math.gcd(*_terms_of(rest).values(), *_terms_of(b).values())
-    rest, b = (
-        scope.polynomial({monomial: x // common for monomial, x in _terms_of(size).items()})
-        for size in (rest, b)
-    )
+    reduced = ({term: x // common for term, x in _terms_of(size).items()} for size in (rest, b))
+    rest, b = map(scope.polynomial, reduced)
     atom = scope.atom(kind, rest, b)
     return quotient + atom if kind == "floordiv" else atom * common
 

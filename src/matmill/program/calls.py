@@ -1,4 +1,4 @@
-"""The one way through: find the program for a call, or compile it.
+"""Finds the program for a call in the cache, or compiles it.
 
 A call looks for a program for its exact layouts, and then for one for its range of sizes.
 """
@@ -6,6 +6,7 @@ A call looks for a program for its exact layouts, and then for one for its range
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -24,12 +25,17 @@ from matmill.layout.sizes import UNBOUNDED
 from matmill.program import cache, natives
 from matmill.program.drafts import ERRORS, Build, Draft, Request, built
 from matmill.program.executable import Call, Executable, step_seconds
-from matmill.program.families import Family, Signature, exact_signature
+from matmill.program.families import CallSignature, Family, exact_signature
 from matmill.weights.packed import Packed
 
 #: Guards cut a range into a few pieces. A call may have to try them all.
 _MOST_PIECES = 32
 _entries, _tick = cache.entries, cache.tick
+_is_intercepting = ContextVar("matmill_is_intercepting", default=False)
+
+
+class _Intercepted(Exception):
+    """Carries a request from `run` to `request_of`."""
 
 
 class Report(NamedTuple):
@@ -102,18 +108,31 @@ def run(
     integers: tuple[int, ...] = (),
 ) -> Any:
     """The results of a `Request`, or None if it is `Unsupported`."""
+    if _is_intercepting.get():
+        raise _Intercepted(Request(source, options, arguments, numbers, integers))
     call = prepared(source, options, arguments, numbers, integers)
     return call and call.run(call.bind(arguments, numbers))
 
 
+def request_of(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Request:
+    """The request that a function of the API passes to `run`. Nothing is computed."""
+    token = _is_intercepting.set(True)
+    try:
+        function(*arguments, **options)
+    except _Intercepted as interception:
+        return Request(*interception.args[0])
+    finally:
+        _is_intercepting.reset(token)
+    raise TypeError(f"explain: this call of {function.__name__} runs no program")
+
+
 def report(request: Request) -> Report:
-    """For the call's exact sizes. It compiles nothing, and raises `Unsupported`."""
+    """Plan a call at its exact sizes, without compiling. It may raise `Unsupported`."""
     signature = exact_signature(request.arguments, request.integers)
     draft = Draft(request, signature, b"")
     written = np.array(draft.written, np.int64)
-    if draft.written and (
-        overlaps := natives.overlaps(this_thread.scratch, written, *request.arguments)
-    ):
+    overlaps = draft.written and natives.overlaps(this_thread.scratch, written, *request.arguments)
+    if overlaps:
         draft = Draft(request, signature, overlaps)
     plans = [action.planned.plan for action in draft.lowered.actions]
     return Report(plans, lambda: step_seconds(draft))
@@ -183,25 +202,24 @@ def _add_piece(range_key: Hashable, piece: _Piece, held: object) -> None:
 
 
 def _family_of(request: Request, ranges: bytes, words: list[int], held: list[str]) -> Family:
-    """Any two single calls may be unrelated, so those are a family only within one range."""
+    """Find the call's family. Single calls may be unrelated, so theirs is only one range."""
     kinds: Hashable = ranges
     if type(request.source) is not FunctionType:
-        kinds = (
-            *held,
-            *((x.dtype, x.ndim) if type(x) is np.ndarray else x is None for x in request.arguments),
+        types = (
+            (x.dtype, x.ndim) if type(x) is np.ndarray else x is None for x in request.arguments
         )
+        kinds = *held, *types
     key = request.source, request.options, kinds
-    family: Family = _entries.get(key) or cache.remember(
-        key, Family(request.arguments, words, held)
-    )
+    family: Family | None = _entries.get(key)
+    family = family or cache.remember(key, Family(request.arguments, words, held))
     family.stamp = _tick()
     return family
 
 
 def _compile_piece(
-    request: Request, family: Family, signature: Signature, overlaps: bytes
+    request: Request, family: Family, signature: CallSignature, overlaps: bytes
 ) -> _Piece | None:
-    """None if it takes exact sizes to make this call, or to tell why that fails."""
+    """Compile for a range. None if the call needs exact sizes, to run or to tell its error."""
     try:
         executable = Executable(_symbolic_draft(request, family, signature, overlaps))
     except OtherSizes:
@@ -213,7 +231,7 @@ def _compile_piece(
 
 
 def _symbolic_draft(
-    request: Request, family: Family, signature: Signature, overlaps: bytes
+    request: Request, family: Family, signature: CallSignature, overlaps: bytes
 ) -> Draft:
     if isinstance(request.source, Graph):
         return Draft(request, signature, overlaps)
@@ -234,5 +252,5 @@ def _compile_exactly(request: Request, overlaps: bytes) -> Call | None:
 
 
 def keys_of(arguments: Sequence[Any]) -> list[str]:
-    """Those that a fingerprint of the arguments knows by their addresses."""
+    """The keys of the `Packed` arguments, which a fingerprint knows by their addresses."""
     return [x._key for x in arguments if type(x) is Packed]

@@ -1,4 +1,4 @@
-"""A request as planned steps. Nothing is compiled yet."""
+"""Lowers a request to planned steps, without compiling any kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,11 +10,10 @@ from matmill.compiler.builder import Builder
 from matmill.compiler.jobs.actions import this_machine
 from matmill.compiler.lowering import lower
 from matmill.compiler.pipeline import Lowered
-from matmill.cpu.runtime.fingerprint import TWIN
-from matmill.cpu.runtime.overlaps import MOST_ARGUMENTS
+from matmill.cpu.runtime.fingerprint import MOST_ARGUMENTS, TWIN
 from matmill.ir.graph import Graph, Number, Operand, Unsupported
 from matmill.program import natives
-from matmill.program.families import Signature, argument_type, first_words
+from matmill.program.families import CallSignature, argument_type, first_words
 
 #: build(ir, values, *options) adds a call's operations to the IR, and gives its results. The
 #: values are those of the arrays, and then the integers.
@@ -36,10 +35,10 @@ class Request(NamedTuple):
 
 
 class Draft:
-    """It raises `Unsupported` if no program can make the call."""
+    """The planned steps of a request. Making one raises `Unsupported` if no program can."""
 
     def __init__(
-        self, request: Request, signature: Signature, overlaps: bytes, graph: Graph | None = None
+        self, request: Request, signature: CallSignature, overlaps: bytes, graph: Any = None
     ) -> None:
         """Without a `graph`, the signature has exact sizes, and the request's source is used."""
         if len(request.arguments) > MOST_ARGUMENTS:

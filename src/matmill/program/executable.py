@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from matmill.cpu.gate.plan import Mixing
+from matmill.cpu.gate.plan import GatePlan
 from matmill.cpu.runtime.code import LITERALS_OFFSET, assemble
 from matmill.cpu.runtime.memory import this_thread
 from matmill.cpu.runtime.patches import formulas_for
 from matmill.cpu.runtime.pool import runner
-from matmill.cpu.transpose.plan import Tiling
+from matmill.cpu.transpose.plan import TransposePlan
 from matmill.jit.records import pack_words
 from matmill.layout.overlap import twin
 from matmill.program import results
@@ -22,13 +22,13 @@ from matmill.weights.packed import Packed
 
 _BYTE = np.dtype(np.uint8)
 #: The plans that run at the speed of memory. Their last array is the one that they write.
-_MOVES = (Tiling, Mixing)
+_MOVES = (TransposePlan, GatePlan)
 #: About what the Python objects for one result or number take.
 _READER_BYTES = 400
 
 
 class Executable:
-    """It runs on any arguments that pass its guards."""
+    """A compiled program. It runs on any arguments that pass its guards."""
 
     def __init__(self, draft: Draft) -> None:
         buffers, lowered, signature = draft.buffers, draft.lowered, draft.signature
@@ -47,9 +47,8 @@ class Executable:
         literals = bytes(buffers.literals)
         self.code = assemble(steps, literals + pack_words(exports.sizes), lowered.arena_argument)
         #: It gives the exported sizes of some code.
-        self.sizes_in = struct.Struct(
-            f"={LITERALS_OFFSET + len(literals)}x{len(exports.sizes)}q"
-        ).unpack_from
+        layout = f"={LITERALS_OFFSET + len(literals)}x{len(exports.sizes)}q"
+        self.sizes_in = struct.Struct(layout).unpack_from
         scope, expected = signature.scope, signature.expected
         self.formulas = formulas_for(scope, expected, self.code, len(literals)) if expected else b""
         objects = len(self.readers) + len(self.numbers)
@@ -65,7 +64,7 @@ class Call:
         self.executable, self.code, self.sizes = executable, code, executable.sizes_in(code)
 
     def bind(self, arguments: Sequence[Any], numbers: Sequence[Any] = ()) -> list[Any]:
-        """All that the program takes. A number that does not fit its type raises here."""
+        """All the arrays that the program takes. It raises if a number overflows its type."""
         executable, sizes, bound = self.executable, self.sizes, [*arguments]
         for scalar, dtype in executable.numbers:
             bound.append(np.asarray(scalar(numbers, sizes), dtype))

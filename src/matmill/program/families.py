@@ -20,7 +20,7 @@ from matmill.weights.packed import Packed
 _BYTES_PER_WORD = 40
 
 
-class Signature(NamedTuple):
+class CallSignature(NamedTuple):
     """A call's arguments, as a program is compiled for them."""
 
     arguments: list[ArgumentType | None]
@@ -38,8 +38,8 @@ def argument_type(x: Any) -> ArgumentType | None:
     return None if x is None else ArrayType(x.shape, x.strides, x.dtype, x.flags.writeable)
 
 
-def exact_signature(arguments: Sequence[Any], integers: Sequence[int]) -> Signature:
-    return Signature(list(map(argument_type, arguments)), integers, Scope(), {})
+def exact_signature(arguments: Sequence[Any], integers: Sequence[int]) -> CallSignature:
+    return CallSignature(list(map(argument_type, arguments)), integers, Scope(), {})
 
 
 def first_words(arguments: Sequence[Any]) -> list[int]:
@@ -61,12 +61,10 @@ class Family(cache.Entry):
     def __init__(self, arguments: Sequence[Any], words: Sequence[int], held: object) -> None:
         super().__init__(held, len(words) * 2 * _BYTES_PER_WORD)
         self._first, self._starts = words, first_words(arguments)
-        self._lengths = [
-            start + ARRAY_WORDS + 2 * axis
-            for x, start in zip(arguments, self._starts, strict=False)
-            if type(x) is np.ndarray
-            for axis in range(x.ndim)
+        arrays = [
+            (x, at) for x, at in zip(arguments, self._starts, strict=False) if type(x) is np.ndarray
         ]
+        self._lengths = [at + ARRAY_WORDS + 2 * axis for x, at in arrays for axis in range(x.ndim)]
         #: The places of the sizes that have changed. A group's have always changed by as much.
         self._groups: list[list[int]] = []
         #: The IR, once a range has needed it.
@@ -74,8 +72,8 @@ class Family(cache.Entry):
         #: Those of the latest call that had to be compiled.
         self.latest_ranges = b""
 
-    def signature(self, arguments: Sequence[Any], words: Sequence[int]) -> Signature | None:
-        """With a symbol for each group. None if this call needs no symbol."""
+    def signature(self, arguments: Sequence[Any], words: Sequence[int]) -> CallSignature | None:
+        """The call's sizes, with a symbol for each group. None if it needs no symbol."""
         end, scope, sizes = self._starts[-1], Scope(), list(words)
         if words == self._first or any(abs(x) > LARGEST_OFFSET for x in words[end:]):
             return None
@@ -89,7 +87,7 @@ class Family(cache.Entry):
         for number, (x, start) in enumerate(zip(types, self._starts, strict=False)):
             if isinstance(x, ArrayType):
                 types[number] = self._array_type(x, start + ARRAY_WORDS, scope, expected)
-        return Signature(types, sizes[end:], scope, expected) if scope.symbols else None
+        return CallSignature(types, sizes[end:], scope, expected) if scope.symbols else None
 
     def _regrouped(self, words: Sequence[int]) -> list[list[int]]:
         before = {place: group[0] for group in self._groups for place in group}

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from matmill.cpu.runtime.fingerprint import Fingerprint, describer
-from matmill.cpu.runtime.objects import Objects
-from matmill.cpu.runtime.overlaps import Overlaps
+from matmill.cpu.runtime.cpython import Objects
+from matmill.cpu.runtime.fingerprint import Fingerprint, Overlaps, describer
 from matmill.cpu.runtime.patches import patcher
 from matmill.jit.compiler import BASELINE
 from matmill.weights.packed import Packed

@@ -1,4 +1,4 @@
-"""From the memory that a program fills to the arrays that its caller gets."""
+"""Makes the arrays that a caller gets from the memory that a program fills."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -41,7 +41,7 @@ class Exports:
 
 
 def allocation(node: Node, is_moved: bool, exports: Exports) -> Allocation:
-    """In the node's own shape if it lies in C order, and otherwise flat."""
+    """How to allocate a result: in the node's own shape if that is in C order, and else flat."""
     if type(node.detail) is Header:
         return lambda shape, dtype: aligned_bytes(*shape), exports.add(node.shape), node.dtype
     shape = node.shape if _is_dense(node) else (math.prod(node.shape),)
@@ -101,7 +101,7 @@ def readers(draft: Draft, exports: Exports) -> list[Reader]:
 
 
 def _view_reader(x: Tensor, number: int, exports: Exports) -> Reader:
-    """Its node's memory is the argument at `number`."""
+    """A function that makes a view of the argument at `number`."""
     dtype, writeable = x.dtype, x.writeable
     shape, strides, offset = map(exports.add, (x.shape, x.strides, [x.offset]))
     if x.node.is_given or not writeable:

@@ -13,7 +13,7 @@ AVX2 = Target(
     unroll=4,  # A step is 20 instructions in 6 cycles, which leaves no room for the loop's own.
     dots=x86.PAIRS,
     code_dots=x86.CODES,
-    tame_dot=x86.TAME,
+    saturating_dot=x86.SATURATING,
 )
 
 AVX2_VNNI = AVX2.extended("avx2-vnni", ["avxvnni"], dots=x86.VNNI, code_dots=x86.VNNI[:1])

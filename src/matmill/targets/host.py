@@ -71,21 +71,16 @@ def _linux_caches() -> dict[str, int]:
     sizes = {}
     for index in (_CPUS / "cpu0/cache").glob("index*"):
         level, size = _read(index / "level"), _read(index / "size")
-        if (
-            level in ("1", "2", "3")
-            and size.endswith("K")
-            and _read(index / "type") != "Instruction"
-        ):
+        is_data = _read(index / "type") != "Instruction"
+        if level in ("1", "2", "3") and size.endswith("K") and is_data:
             sizes[f"l{level}"] = int(size[:-1]) << 10
     return sizes
 
 
 def _apple_caches() -> dict[str, int]:
     """Level 0 has the fast cores. The plain names tell of the slow ones, or of an Intel Mac."""
-    l1, l2, l3 = (
-        _sysctl(f"hw.perflevel0.{name}cachesize") or _sysctl(f"hw.{name}cachesize")
-        for name in ("l1d", "l2", "l3")
-    )
+    names = ("l1dcachesize", "l2cachesize", "l3cachesize")
+    l1, l2, l3 = (_sysctl(f"hw.perflevel0.{name}") or _sysctl(f"hw.{name}") for name in names)
     return {"l1": l1, "l2": l2 // (_sysctl("hw.perflevel0.cpusperl2") or 1), "l3": l3}
 
 
@@ -103,10 +98,8 @@ def cores() -> int:
     if sys.platform != "linux":
         apples = _sysctl("hw.physicalcpu") if sys.platform == "darwin" else 0
         return apples or len(_windows_records(_RELATION_CORE)) or os.cpu_count() or 1
-    siblings = {
-        _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in os.sched_getaffinity(0)
-    }
+    cpus = os.sched_getaffinity(0)
+    siblings = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
     return min([len(siblings), *cgroup_quotas(_CGROUPS, _read(Path("/proc/self/cgroup")))])
 
 
@@ -149,7 +142,7 @@ def _read(path: Path) -> str:
 
 
 def _windows_records(relation: int) -> list[bytes]:
-    """Each has its own length in its second word."""
+    """Split Windows's list of records, each of which has its length in its second word."""
     records: list[bytes] = []
     if sys.platform == "win32":
         ask, size = ctypes.windll.kernel32.GetLogicalProcessorInformationEx, ctypes.c_ulong()

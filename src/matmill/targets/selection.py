@@ -20,11 +20,8 @@ TARGETS = (
 
 
 def runnable() -> list[Target]:
-    return [
-        target
-        for target in TARGETS
-        if target.isa.arch == HOST_ARCH and host.features().issuperset(target.isa.features)
-    ]
+    native = (target for target in TARGETS if target.isa.arch == HOST_ARCH)
+    return [target for target in native if host.features().issuperset(target.isa.features)]
 
 
 @cache

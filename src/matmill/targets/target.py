@@ -77,7 +77,7 @@ class Target:
     #: For block formats: four int8 activations, none of them -128, by four codes.
     code_dots: tuple[Dot, ...]
     #: A dot that beats `dots` on rows of int8 that `kernels.tamed` has prepared.
-    tame_dot: Dot | None = None
+    saturating_dot: Dot | None = None
     #: For some of `dots`, the instruction of a matrix unit that takes the same operands.
     matrix_dots: Mapping[Dot, str] = field(default_factory=dict)
 
@@ -93,7 +93,7 @@ class Target:
             isa=Isa(self.isa.arch, (*self.isa.features, *features)),
             dots=(*dots, *self.dots),
             code_dots=(*code_dots, *self.code_dots),
-            tame_dot=None,  # An extension brings a better dot for bytes.
+            saturating_dot=None,  # An extension brings a better dot for bytes.
         )
 
     def lanes(self, type: Type) -> int:

@@ -11,7 +11,7 @@ def _pmaddwd(sum: Value, x: Value, w: Value) -> Value:
 
 
 def _pairs(x: Value, w: Value) -> Value:
-    """They saturate at 16 bits, which they reach only if w is above 128."""
+    """Multiply and add pairs. They saturate at 16 bits, which they reach only if w is above 128."""
     name = "x86.avx2.pmadd.ub.sw" if x.type.size == 32 else "x86.avx512.pmaddubs.w.512"
     return x.code.intrinsic(name, i16.vector(x.type.lanes // 2), w, x)
 
@@ -22,7 +22,7 @@ def _pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
 
 
 def _signed_pairs(x: Value, w: Value) -> Value:
-    """With the sign of w moved onto x."""
+    """`_pairs`, with the sign of w moved onto x."""
     if x.type.size == 32:
         return _pairs(x.code.intrinsic("x86.avx2.psign.b", x.type, x, w), abs(w))
     return _pairs((w < 0).select(-x, x), abs(w))
@@ -34,7 +34,7 @@ def _signed_pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
 
 
 def _offset_pmaddubsw(sum: Value, x: Value, w: Value) -> Value:
-    """With 128 added to w."""
+    """The byte dot, with 128 added to w."""
     return _pmaddubsw(sum, x, (w ^ -128).bitcast(u8))
 
 
@@ -45,18 +45,9 @@ def _vnni(name: str, sum: Value, first: Value, second: Value) -> Value:
 
 #: Bytes are widened first, since vpmaddubsw would saturate.
 PAIRS = (Dot("vpmaddwd", i16, i16, i32, 2, _pmaddwd, cycles=1.4),)
+_UNSIGNED, _SIGNED = Halves(_pairs, _pmaddwd), Halves(_signed_pairs, _pmaddwd)
 CODES = (
-    Dot(
-        "vpmaddubsw",
-        i8,
-        u8,
-        i32,
-        4,
-        _pmaddubsw,
-        code_bits=7,
-        halves=Halves(_pairs, _pmaddwd),
-        cycles=2,
-    ),
+    Dot("vpmaddubsw", i8, u8, i32, 4, _pmaddubsw, code_bits=7, halves=_UNSIGNED, cycles=2),
     Dot(
         "signed vpmaddubsw",
         i8,
@@ -65,11 +56,11 @@ CODES = (
         4,
         _signed_pmaddubsw,
         temporaries=3,
-        halves=Halves(_signed_pairs, _pmaddwd),
+        halves=_SIGNED,
         cycles=3,
     ),
 )
-TAME = Dot("tamed vpmaddubsw", i8, i8, i32, 4, _offset_pmaddubsw, temporaries=3, cycles=2)
+SATURATING = Dot("offset vpmaddubsw", i8, i8, i32, 4, _offset_pmaddubsw, temporaries=3, cycles=2)
 VNNI = (
     Dot("vpdpbusd, unsigned rhs", i8, u8, i32, 4, lambda s, x, w: _vnni("vpdpbusd", s, w, x)),
     Dot("vpdpbusd", u8, i8, i32, 4, lambda s, x, w: _vnni("vpdpbusd", s, x, w)),

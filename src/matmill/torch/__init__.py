@@ -11,19 +11,11 @@ from matmill.torch.layers import PackedConv, PackedEmbedding, PackedLinear
 from matmill.torch.optimize import optimize
 from matmill.torch.pickles import unpickle
 
-__all__ = [
-    "PackedConv",
-    "PackedEmbedding",
-    "PackedLinear",
-    "explain",
-    "load",
-    "optimize",
-    "save",
-    "unpickle",
-]
+__all__ = ["PackedConv", "PackedEmbedding", "PackedLinear"]
+__all__ += ["explain", "load", "optimize", "save", "unpickle"]
 
 
 if TYPE_CHECKING:
-    from matmill.frontends.torch.watching import explain
+    from matmill.frontends.torch.explain import explain
 else:  # The backend of torch.compile builds on this package.
-    __getattr__ = on_demand(globals(), {"explain": "matmill.frontends.torch.watching"})
+    __getattr__ = on_demand(globals(), {"explain": "matmill.frontends.torch.explain"})

@@ -1,4 +1,4 @@
-"""Between PyTorch and matmill: the same memory, and the same threads."""
+"""Shares memory and threads between PyTorch and matmill."""
 
 from collections.abc import Callable
 from functools import cache
@@ -16,9 +16,7 @@ T = TypeVar("T")
 
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
 #: The types that both have kernels for.
-NUMPY_TYPES: dict[torch.dtype, DType] = {
-    getattr(torch, name): np.dtype(name) for name in _NAMES.split()
-}
+NUMPY_TYPES: dict[torch.dtype, DType] = {getattr(torch, x): np.dtype(x) for x in _NAMES.split()}
 TORCH_TYPES = {dtype: own for own, dtype in NUMPY_TYPES.items()}
 
 _from_numpy, _bfloat16, _get_torch_threads = torch.from_numpy, torch.bfloat16, torch.get_num_threads

@@ -87,7 +87,7 @@ class _Judge(TorchDispatchMode):
 
 
 def _safer(values: Tensor, weight: Weight) -> Iterator[Weight]:
-    """From the fastest on."""
+    """Safer forms of a weight, the fastest first."""
     recipe = weight.recipe
     if recipe.form.layout == "conv":
         yield recipe._replace(format=None).follow(values)

@@ -18,7 +18,7 @@ from matmill.torch.arrays import as_tensor
 from matmill.torch.layers import install
 from matmill.torch.places import places_in
 from matmill.torch.shortcuts import is_whole
-from matmill.torch.sources import ABOUT, Saved, Source, source_for
+from matmill.torch.sources import ABOUT, Saved, TensorSource, source_for
 from matmill.torch.tensors import PackedTensor, as_parameter
 from matmill.torch.weights import Form, Recipe, Weight, unpacked
 from matmill.weights.files import native
@@ -84,9 +84,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     """
     slots = list(_slots("load", model))
     prefix, names = getattr(model, "base_model_prefix", ""), [slot.name for slot in slots]
-    has_channels_last = any(
-        place.form.layout == "kn" and place.key == "weight" for place in places_in(model)
-    )
+    has_channels_last = any(x.form.layout == "kn" and x.key == "weight" for x in places_in(model))
     source = source_for(load_file(path), prefix, names, channel_axis=int(has_channels_last))
     found = _find(slots, source)
     stored = {members: source.read(members) for members in dict.fromkeys(found.values())}
@@ -124,14 +122,14 @@ def _are_codes(stored: Any, slot: _Slot) -> bool:
     return is_weight and not is_real(stored.dtype)
 
 
-def _find(slots: list[_Slot], source: Source) -> dict[str, tuple[str, ...]]:
+def _find(slots: list[_Slot], source: TensorSource) -> dict[str, tuple[str, ...]]:
     """The file's names for each of the model's. Of tied tensors it need have only one."""
     own = {slot.name: members for slot in slots if (members := source.members(slot.name))}
     tied = {id(slot.tensor): own[slot.name] for slot in reversed(slots) if slot.name in own}
     return {x.name: tied[id(x.tensor)] for x in slots if id(x.tensor) in tied} | own
 
 
-def _check(source: Source, missing: list[str], faults: list[str], unused: list[str]) -> None:
+def _check(source: TensorSource, missing: list[str], faults: list[str], unused: list[str]) -> None:
     spare = f"the model has no place for {some_of(unused)}"
     problems = [f"it lacks {some_of(missing)}"] if missing else []
     problems += faults[:3] + [f"{len(faults) - 3} more do not fit"] * (len(faults) > 3)
@@ -143,9 +141,11 @@ def _check(source: Source, missing: list[str], faults: list[str], unused: list[s
 
 
 class _Maker:
-    """Of the model's tensors, from the file's."""
+    """Makes the model's tensors from the file's."""
 
-    def __init__(self, model: nn.Module, source: Source, pairs: list[tuple[_Slot, Any]]) -> None:
+    def __init__(
+        self, model: nn.Module, source: TensorSource, pairs: list[tuple[_Slot, Any]]
+    ) -> None:
         self._source = source
         self._forms = {(id(x.module), x.key): x.form for x in places_in(model)}
         # `matmill pack` takes a stored matrix for (n, k) unless it is told otherwise, and does not
@@ -185,7 +185,7 @@ class _Maker:
         return PackedTensor(Recipe(wanted, format, stored.activations).follow(values), dtype)
 
     def _form(self, member: str, stored: Packed) -> Form:
-        """That of the tensor which `stored` is the packed form of."""
+        """The form of the tensor that `stored` was packed from."""
         if stored.side != "rhs" or stored.ndim < 2:
             raise ValueError(f"load: {member!r} is not packed as a layer's weight")
         *batch, k, n = stored.shape
@@ -204,7 +204,7 @@ class _Maker:
 
 
 def _recomputed(model: nn.Module, slots: list[_Slot]) -> dict[str, Any]:
-    """Those of the derived buffers on the meta device that `transformers` can compute again."""
+    """Recompute the derived buffers on the meta device, where `transformers` can."""
     initialize, found = getattr(model, "_init_weights", None), {}
     for name, module, key, tensor in slots:
         if not (initialize and tensor.is_meta):
@@ -212,9 +212,8 @@ def _recomputed(model: nn.Module, slots: list[_Slot]) -> dict[str, Any]:
         results = []
         for filler in (0, 1):  # What it leaves alone differs between the two.
             twin = copy.copy(module)
-            twin._modules = {
-                x: y and copy.deepcopy(y).to("meta") for x, y in module._modules.items()
-            }
+            children = module._modules.items()
+            twin._modules = {x: y and copy.deepcopy(y).to("meta") for x, y in children}
             twin._parameters = {
                 x: y if y is None else nn.Parameter(torch.empty(y.shape, device="meta"))
                 for x, y in module._parameters.items()

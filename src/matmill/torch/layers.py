@@ -153,10 +153,8 @@ class _Multiplying(PackedLayer):
         packed = weight._weight.packed
         if get_torch_threads() < get_num_threads():
             return multiplied(input, packed, bias)
-        x, addend = (
-            tensor_as_array(input),
-            None if bias is None else weight._weight.bias_array(bias),
-        )
+        x = tensor_as_array(input)
+        addend = None if bias is None else weight._weight.bias_array(bias)
         return as_tensor(matmul(x, packed, dtype=x.dtype, bias=addend))
 
 

@@ -86,12 +86,8 @@ def _convolve(
 def _fake_convolve(
     x: Tensor, codes: Tensor, shape: Sequence[int], bias: Tensor | None, *steps: Sequence[int]
 ) -> Tensor:
-    sizes = [
-        (length + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
-        for length, taps, stride, padding, dilation in zip(
-            x.shape[2:], shape[2:], *steps, strict=True
-        )
-    ]
+    axes = zip(x.shape[2:], shape[2:], *steps, strict=True)
+    sizes = [(n + 2 * pad - gap * (taps - 1) - 1) // step + 1 for n, taps, step, pad, gap in axes]
     order = torch.channels_last if _has_channels_last(x, shape) else torch.contiguous_format
     return torch.empty((x.shape[0], shape[0], *sizes), dtype=x.dtype, memory_format=order)
 

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from matmill.arguments import check_choice
-from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS, has_scales
-from matmill.formats.interchange import GGML
+from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS, GGML, has_scales
 from matmill.torch.calibration import calibrated
 from matmill.torch.layers import install
-from matmill.torch.places import Place, places_in
+from matmill.torch.places import WeightPlace, places_in
 from matmill.torch.tensors import PackedTensor, as_parameter
 from matmill.torch.weights import Form, Recipe, Weight
 from matmill.typing import Format, Narrowing
@@ -33,7 +32,7 @@ class _Change(NamedTuple):
 
     values: Tensor
     weight: Weight
-    places: list[Place]
+    places: list[WeightPlace]
 
 
 def optimize(
@@ -80,12 +79,9 @@ def optimize(
 
 
 def _recipes(
-    model: nn.Module,
-    places: list[Place],
-    format: Format | Chooser | None,
-    activations: Narrowing | None,
-) -> Iterator[tuple[Place, Recipe]]:
-    """For each place that is to be packed."""
+    model: nn.Module, places: list[WeightPlace], format: Any, activations: Narrowing | None
+) -> Iterator[tuple[WeightPlace, Recipe]]:
+    """Each place that is to be packed, with its recipe."""
     has_few_bits = isinstance(format, str) and format in GGML and GGML[format].blocks.bits < 8
     outputs = _output_weights(model, places) if has_few_bits or format == "int8" else set()
     for place in places:
@@ -118,8 +114,8 @@ def _is_large(form: Form) -> bool:
     return form.groups == 1 and outputs >= _FEWEST_OUTPUTS and math.prod(patch) >= _SHORTEST_PATCH
 
 
-def _output_weights(model: nn.Module, places: list[Place]) -> set[int]:
-    """Those that score a vocabulary. Their errors go straight into the probabilities."""
+def _output_weights(model: nn.Module, places: list[WeightPlace]) -> set[int]:
+    """The weights that score a vocabulary. Their errors go straight into the probabilities."""
     tables = [place for place in places if place.is_table]
     found = {id(place.parameter) for place in tables}
     for module in model.modules():
@@ -131,7 +127,7 @@ def _output_weights(model: nn.Module, places: list[Place]) -> set[int]:
     return found
 
 
-def _packed(chosen: dict[Place, Recipe]) -> list[_Change]:
+def _packed(chosen: dict[WeightPlace, Recipe]) -> list[_Change]:
     changes: dict[tuple[int, Form], _Change] = {}
     kept = set()
     for place, recipe in chosen.items():
@@ -152,7 +148,7 @@ def _packed(chosen: dict[Place, Recipe]) -> list[_Change]:
 
 
 def _weight_for(values: Tensor, recipe: Recipe) -> Weight:
-    """One that is packed already keeps its format, unless another is named."""
+    """Pack a parameter. One that is packed already keeps its format, unless another is named."""
     if type(values) is PackedTensor and values._weight.form == recipe.form:
         old: Weight = values._weight
         if recipe.format in (None, old.recipe.format):
@@ -160,11 +156,12 @@ def _weight_for(values: Tensor, recipe: Recipe) -> Weight:
     return recipe.follow(values)
 
 
-def _warn_of_the_rest(model: nn.Module, left: list[Place]) -> None:
+def _warn_of_the_rest(model: nn.Module, left: list[WeightPlace]) -> None:
     """Tables that are only looked up do not count, nor layers that the caller has skipped."""
     excused = {id(place.parameter) for place in left}
+    parameters = model.named_parameters()
     weights: dict[str, Tensor] = {
-        name: x for name, x in model.named_parameters() if x.ndim > 1 and id(x) not in excused
+        name: x for name, x in parameters if x.ndim > 1 and id(x) not in excused
     }
     tables = {id(x.parameter) for x in left if x.is_table}
     total = sum(x.numel() for x in model.parameters() if x.ndim > 1 and id(x) not in tables)

@@ -15,7 +15,7 @@ _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weig
 _EXPERTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 
-class Place(NamedTuple):
+class WeightPlace(NamedTuple):
     """A module's parameter."""
 
     path: str
@@ -34,17 +34,17 @@ class Place(NamedTuple):
         return isinstance(self.module, nn.Embedding)
 
 
-def places_in(model: nn.Module) -> Iterator[Place]:
+def places_in(model: nn.Module) -> Iterator[WeightPlace]:
     for path, module in model.named_modules():
         for key, layout in _layouts(module).items():
             values: Any = module._parameters.get(key)
             if type(values) in (nn.Parameter, PackedTensor) and values.is_floating_point():
                 groups = getattr(module, "groups", 1) if layout == "conv" else 1
-                yield Place(path, module, key, Form(layout, tuple(values.shape), groups))
+                yield WeightPlace(path, module, key, Form(layout, tuple(values.shape), groups))
 
 
 def _layouts(module: Any) -> dict[str, str]:
-    """By the parameters' names. A subclass may do anything with its weight, so it keeps it."""
+    """The layouts of a module's weights, by name. A subclass may do anything, so it has none."""
     kind = original_class(module)
     if isinstance(module, nn.Embedding):
         return {"weight": "nk"} if module.max_norm is None else {}

@@ -1,6 +1,6 @@
 """The operators that read a packed weight as it is. Each gives None if it cannot."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -67,17 +67,8 @@ def _embedding(w: Tensor, indices: Tensor, *for_gradients: Any) -> Any:
     return operators.look_up(indices, weight.codes, w.shape[1], w.dtype)
 
 
-def _convolution(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Any:
+def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    stride, padding, dilation, transposed, _, groups = options
     weight = weight_of(w)
     if not weight or weight_of(x) or transposed or not is_whole(w, weight):
         return None

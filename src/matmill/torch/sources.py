@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from matmill.api.joins import concatenate, reorder_channels
+from matmill.api.channels import concatenate, reorder_channels
 from matmill.torch.weights import self_describing
 from matmill.weights.files.checkpoints import Checkpoint, naming
 from matmill.weights.files.mapping import Weights
@@ -15,7 +15,7 @@ ABOUT = "torch"
 _ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")
 
 
-class Source:
+class TensorSource:
     """A file, in which each of a model's tensors is found by its name."""
 
     #: Whether a tensor that the model has no use for shows the file to be another model's.
@@ -39,7 +39,7 @@ class Source:
         return sorted(self.file.keys() - set(used))
 
 
-class StateDict(Source):
+class StateDict(TensorSource):
     """A checkpoint, or what `matmill pack` has made of one. Its importers read quantized layers."""
 
     def __init__(self, file: Weights, prefix: str, names: Iterable[str], channel_axis: int) -> None:
@@ -62,7 +62,7 @@ class StateDict(Source):
             return layer.prepare()()
 
 
-class Saved(Source):
+class Saved(TensorSource):
     """A file from `matmill.torch.save`."""
 
     is_exact = True
@@ -85,7 +85,7 @@ class Saved(Source):
         return super().members(self._aliases.get(name, name))
 
 
-class FromGguf(Source):
+class FromGguf(TensorSource):
     """A GGUF file, or what `matmill pack` has made of one."""
 
     is_exact = True
@@ -141,7 +141,7 @@ class FromGguf(Source):
         return int(text)
 
 
-def source_for(file: Weights, prefix: str, names: Iterable[str], channel_axis: int) -> Source:
+def source_for(file: Weights, prefix: str, names: Iterable[str], channel_axis: int) -> TensorSource:
     metadata: Mapping[str, Any] = file.metadata
     if ABOUT in metadata:
         return Saved(file)

@@ -1,19 +1,20 @@
-"""`PackedTensor`: a packed weight among a model's parameters."""
+"""`PackedTensor`, a packed weight among a model's parameters, and snapshots of its values."""
 
 import copy
 import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from matmill.torch.pickles import unpickle, unpickles
 from matmill.torch.shortcuts import SHORTCUTS, dense, is_whole
-from matmill.torch.snapshots import Snapshot, refuse_write
 from matmill.torch.weights import Codes, Form, Weight, dense_steps, packed_in
 
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 aten = torch.ops.aten
 
 #: Views that change the values, and not which of them are seen.
@@ -25,8 +26,51 @@ _READERS = frozenset("numpy tolist __array__".split())
 _ADDRESSES = frozenset("data_ptr const_data_ptr __dlpack__".split())
 
 
+def refuse_write() -> NoReturn:
+    raise RuntimeError(
+        "a packed weight cannot change in place: assign to the layer's weight, or change a clone()"
+    )
+
+
+class Snapshot(torch.Tensor):
+    """A read-only copy of a weight. A write to it could not reach the model, and so raises."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        if not all(issubclass(cls, kind) for kind in types):
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            given = [x for x in tree_leaves((arguments, options)) if type(x) is cls]
+            versions = [x._version for x in given]
+            result = function(*arguments, **options or {})
+            if versions != [x._version for x in given]:
+                refuse_write()
+            return tree_map(lambda x: _guarded(x, given), result, is_leaf=_is_size)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy belongs to no model, so it is a plain tensor."""
+        return self.as_subclass(torch.Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.clone()
+
+
+def _is_size(x: Any) -> bool:
+    return type(x) is torch.Size
+
+
+def _guarded(result: Any, sources: list[Snapshot]) -> Any:
+    if type(result) is np.ndarray and not result.flags.owndata:
+        result.flags.writeable = False
+    if type(result) is torch.Tensor and any(_is_alias(result, x) for x in sources):
+        return result.as_subclass(Snapshot)
+    return result
+
+
 class PackedTensor(Tensor):
-    """It reads as the values that the kernels multiply by. Any view of it is one of these too.
+    """A tensor that reads as the values that the kernels multiply by. So do its views.
 
     Products, look-ups and convolutions use it as it is, and other operators unpack it. The only
     write that it takes is one of all its values, which are then packed.
@@ -89,7 +133,7 @@ class PackedTensor(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        """That there is one also keeps `nn.Transformer` off its fast path, which would unpack."""
+        """Having this method also keeps `nn.Transformer` off its fast path, which would unpack."""
         if torch._C._get_tracing_state():
             raise RuntimeError(
                 "torch.jit.trace, and the ONNX export that uses it, cannot record a packed weight: "
@@ -229,7 +273,7 @@ def _dispatch(operator: Any, arguments: Sequence[Any], options: dict[str, Any]) 
 
 
 def _only_retypes(tensor: Tensor, dtype: torch.dtype | None = None, **rest: Any) -> bool:
-    """As autocast does before each product."""
+    """Whether the call only changes the type, as autocast does before each product."""
     return dtype is not None and dtype.is_floating_point and not rest
 
 

@@ -104,7 +104,7 @@ class Weight:
         return weakref.WeakValueDictionary()
 
     def mirror(self, dtype: torch.dtype) -> torch.Tensor:
-        """Its values in plain memory, which is filled again whenever it is repacked."""
+        """The values in plain memory, which is filled again whenever the weight is repacked."""
         with torch.inference_mode(False), _disable_current_modes():
             memory = unpacked(self.packed, self.form.layout, dtype)
         self._mirrors[id(memory)] = memory
@@ -119,7 +119,7 @@ class Weight:
         return unpickle, ("weight", self.form, self.packed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """For released pickles. Those of the first have the parts of the form."""
+        """Read released pickles too. Those of the first release have the parts of the form."""
         form = state.get("form") or Form(state["_layout"], tuple(state["shape"]))
         self.form, self.packed = form, state["packed"]
         share_threads()

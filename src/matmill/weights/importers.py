@@ -5,13 +5,12 @@ import operator
 import numpy as np
 
 from matmill.arguments import as_array, check_choice, deferrable
-from matmill.compiler.jobs.factors import plain_factor
+from matmill.compiler.jobs.actions import plain_factor
 from matmill.cpu.pack.plan import choose_panels
 from matmill.formats.blocks import LONGEST_GROUP, WIDTH, Blocks
-from matmill.formats.catalog import ACTIVATIONS, group_blocks
+from matmill.formats.catalog import ACTIVATIONS, GGML, group_blocks, unpacked_codes
 from matmill.formats.elements import Array, is_real
 from matmill.formats.header import Header
-from matmill.formats.interchange import GGML, unpacked_codes
 from matmill.jit.types import i8
 from matmill.layout.axes import ceil_div, round_up
 from matmill.targets import selection

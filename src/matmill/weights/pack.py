@@ -9,15 +9,22 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill.arguments import as_array, as_bytes, check_choice, deferrable
-from matmill.compiler.jobs.factors import plain_factor
+from matmill.compiler.jobs.actions import plain_factor
 from matmill.cpu.gemm.problem import Factor
 from matmill.cpu.pack.plan import choose_panels
 from matmill.cpu.pack.records import LARGEST_CODE
 from matmill.formats.blocks import WIDTH
-from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS, SIDES, has_scales
+from matmill.formats.catalog import (
+    ACTIVATIONS,
+    ELEMENT_FORMATS,
+    FORMATS,
+    GGML,
+    SIDES,
+    Interchange,
+    has_scales,
+)
 from matmill.formats.elements import DTYPES, Array, DType, element_of, is_factor
 from matmill.formats.header import Header, lines_first
-from matmill.formats.interchange import GGML, Interchange
 from matmill.layout.axes import Shape, round_up
 from matmill.targets import selection
 from matmill.typing import ArrayLike, Format, Narrowing, Side
@@ -79,12 +86,7 @@ def packed_nbytes(
 
 
 def _header(
-    function: str,
-    shape: Shape,
-    dtype: DType,
-    format: str | None,
-    side: str,
-    activations: str | None,
+    function: str, shape: Shape, dtype: DType, format: Any, side: str, activations: Any
 ) -> Header:
     if isinstance(format, str) and format in GGML and format not in FORMATS:
         raise ValueError(f"{function}: {format!r} can only be imported, with from_blocks or load")
@@ -112,9 +114,8 @@ def _quantize_blocks(header: Header, kind: Interchange, array: Array, out: Array
     import gguf
 
     *batch, lines, depth = header.stored_shape
-    array = (
-        array.reshape(header.stored_shape) if header.side == "lhs" or array.ndim == 1 else array.mT
-    )
+    is_stored_so = header.side == "lhs" or array.ndim == 1
+    array = array.reshape(header.stored_shape) if is_stored_so else array.mT
     memory, offset = storage.begin(header), header.data_offset
     at_once = round_up(1 + _QUANTIZED_AT_ONCE // max(depth, 1), WIDTH)
     for index in np.ndindex(*batch) if depth else ():
@@ -137,11 +138,11 @@ def _quantize_blocks(header: Header, kind: Interchange, array: Array, out: Array
 
 
 def _check_fits(array: Array, source: Factor, header: Header, format: str) -> None:
-    """That rounding makes no infinity. One that is there already stays, as in a mask."""
+    """Check that rounding makes no new infinity. One that is there stays, as in a mask."""
     dtype = DTYPES[header.layout.element]
     if np.can_cast(array.dtype, dtype):
         return
-    # A survey is quick, but good only to float32's precision, and blind beside a NaN.
+    # The absmax kernel is quick, but good only to float32's precision, and blind beside a NaN.
     scales = storage.measure_scales(array, source, header.stored_shape)
     largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
     if (scales < largest / LARGEST_CODE * 0.99).all():

@@ -13,10 +13,10 @@ from numpy.typing import DTypeLike
 
 from matmill import hooks
 from matmill.arguments import Deferred, as_array, as_bytes, check_choice
-from matmill.compiler.jobs.factors import packed_factor
+from matmill.compiler.jobs.actions import prepacked_factor
 from matmill.cpu.pack.plan import choose_panels
+from matmill.cpu.runtime.cpython import Wrapper
 from matmill.cpu.runtime.memory import aligned_bytes
-from matmill.cpu.runtime.objects import Wrapper
 from matmill.formats.catalog import ACTIVATIONS
 from matmill.formats.elements import Array, DType
 from matmill.formats.header import Header, parse_header
@@ -54,7 +54,7 @@ class Packed(Wrapper):
         self._key = sys.intern(repr((header, self._file and self._file.identity)))
 
     def _memory(self) -> Array:
-        """Its bytes, for reading them outside a program."""
+        """The bytes, for reading them outside a program."""
         if self._file:
             self._file.check()
         return self._bytes
@@ -110,7 +110,7 @@ class Packed(Wrapper):
         return values.astype(self.dtype if dtype is None else dtype, copy=False)
 
     def channels(self, indices: ArrayLike, dtype: DTypeLike | None = None) -> Array:
-        """Those columns (rows, on the left), shaped (*indices.shape, k): an embedding look-up."""
+        """Look up columns (rows, on the left) as an embedding does, shaped (*indices.shape, k)."""
         rows: Array = hooks.channels(self, indices, dtype)
         return rows
 
@@ -155,9 +155,8 @@ class Packed(Wrapper):
             if all(type(x) in (Packed, np.ndarray) or np.isscalar(x) for x in inputs):
                 raise TypeError(f"{ufunc.__name__}: {_NOT_AN_ARRAY}")
             return NotImplemented
-        return hooks.matmul(
-            inputs[0], inputs[1], *options.get("out", ()), dtype=options.get("dtype")
-        )
+        given = *inputs[:2], *options.get("out", ())
+        return hooks.matmul(*given, dtype=options.get("dtype"))
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
         raise TypeError(_NOT_AN_ARRAY)
@@ -209,7 +208,7 @@ def for_this_machine(packed: Packed) -> Packed:
         new = old._replace(layout=panels)
     if new != old:
         scales = storage.scales_of(old, packed._bytes) if old.format == "int8" else None
-        source = packed_factor(old)
+        source = prepacked_factor(old)
         return Packed(storage.write_panels(new, packed._bytes, source, scales=scales), new)
     if packed._bytes.ctypes.data % CACHE_LINE:
         memory = aligned_bytes(old.nbytes)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 
 from matmill import hooks
-from matmill.compiler.jobs.factors import plain_factor
+from matmill.compiler.jobs.actions import plain_factor
 from matmill.compiler.ops.filters import method_as_packed, plain_method
 from matmill.formats import winograd
 from matmill.formats.elements import DTYPES, Array, arithmetic, element_of

@@ -5,35 +5,31 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from matmill.compiler.jobs.factors import packed_factor, plain_factor
-from matmill.cpu.gemm.problem import Factor, Surveyed
-from matmill.cpu.pack.encoder import encode_sweep
-from matmill.cpu.pack.plan import Sweep, Transfer
-from matmill.cpu.runtime.code import Step, assemble
+from matmill.compiler.jobs.actions import plain_factor, prepacked_factor
+from matmill.cpu.gemm.problem import Factor, Statistic
+from matmill.cpu.pack.driver import encode_pack
+from matmill.cpu.pack.plan import PackPlan, Transfer
+from matmill.cpu.runtime.code import FIRST_ARGUMENT, Step, assemble
 from matmill.cpu.runtime.memory import aligned_bytes, this_thread
 from matmill.cpu.runtime.pool import runner
-from matmill.cpu.runtime.records import FIRST_ARGUMENT
 from matmill.cpu.runtime.threads import get_num_threads
 from matmill.formats.blocks import WIDTH, Blocks
+from matmill.formats.catalog import Interchange
 from matmill.formats.elements import DTYPES, Array
 from matmill.formats.header import PER_LINE, Header
-from matmill.formats.interchange import Interchange
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32, i32
 from matmill.layout.axes import Shape, round_up
 from matmill.targets import selection
 
 
-def run_sweep(sweep: Sweep, source: Array, destination: Array, scales: Array | None = None) -> None:
+def run_sweep(
+    sweep: PackPlan, source: Array, destination: Array, scales: Array | None = None
+) -> None:
     bindings = [word for number in range(3) for word in (FIRST_ARGUMENT + number, 0)]
-    code = assemble([Step(encode_sweep(sweep), bindings)])
-    runner()(
-        code.content,
-        this_thread.scratch,
-        source,
-        destination,
-        destination if scales is None else scales,
-    )
+    code = assemble([Step(encode_pack(sweep), bindings)])
+    scales = destination if scales is None else scales
+    runner()(code.content, this_thread.scratch, source, destination, scales)
 
 
 def scales_of(header: Header, memory: Array) -> Array:
@@ -44,7 +40,7 @@ def scales_of(header: Header, memory: Array) -> Array:
 def measure_scales(array: Array, source: Factor, shape: Shape) -> Array:
     scales = np.ones(shape[:-1], np.float32)
     if all(shape):
-        run_sweep(_transfer(source, shape).survey(f32, 0), array, scales)
+        run_sweep(_transfer(source, shape).measure(f32, 0), array, scales)
     return scales
 
 
@@ -61,11 +57,11 @@ def write_panels(
     assert isinstance(header.layout, Panels)
     memory, shape = begin(header, memory), header.stored_shape
     if all(shape):
-        source = source._replace(surveyed=Surveyed(f32, 0) if quantize else None)
+        source = source._replace(statistic=Statistic(f32, 0) if quantize else None)
         for sweep in _transfer(source, shape).copy(header.layout, header.data_offset):
             run_sweep(sweep, array, memory, scales)
         if header.has_sums:
-            sweep = _transfer(packed_factor(header), shape).survey(i32, header.sums_offset)
+            sweep = _transfer(prepacked_factor(header), shape).measure(i32, header.sums_offset)
             run_sweep(sweep, memory, memory)
     if scales is not None:
         scales_of(header, memory)[...] = scales
@@ -110,12 +106,11 @@ def serialized(header: Header, memory: Array) -> Iterator[Array]:
 
 def read_lines(header: Header, memory: Array) -> Array:
     """The values, with shape (*batch, lines, depth)."""
-    layout, transfer = header.layout, _transfer(packed_factor(header), header.stored_shape)
+    layout, transfer = header.layout, _transfer(prepacked_factor(header), header.stored_shape)
     *batch, lines, depth = shape = header.stored_shape
     if isinstance(layout, Blocks):
-        padded = np.empty(
-            (*batch, round_up(depth, layout.step_depth), round_up(lines, WIDTH)), "f4"
-        )
+        room = (*batch, round_up(depth, layout.step_depth), round_up(lines, WIDTH))
+        padded = np.empty(room, np.float32)
         if padded.size:
             run_sweep(transfer.expand(layout), memory, padded)
         return padded[..., :depth, :lines].mT

@@ -1,1 +1,1 @@
-"""Each fusion group as planned jobs."""
+"""Turns each fusion group into planned jobs."""

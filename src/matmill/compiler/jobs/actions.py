@@ -1,34 +1,36 @@
-"""What lowering yields: plans for one machine, and the memory on which each is to run."""
+"""The planned steps of a program, and the layouts and locations of their operands."""
 
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
-from matmill.compiler.buffers import Node
+from matmill.compiler.buffers import Node, Tensor
+from matmill.compiler.fusion import FusionGroup
+from matmill.compiler.layouts import channels_last_nodes
 from matmill.compiler.memory import Buffer
 from matmill.compiler.ops.packed_parts import origin_of
 from matmill.cpu.attention.encoder import encode_attention
 from matmill.cpu.attention.plan import AttentionPlan
 from matmill.cpu.conv.encoder import encode_convolution
 from matmill.cpu.conv.plan import ConvolutionPlan
-from matmill.cpu.gate.encoder import encode_mixing
-from matmill.cpu.gate.plan import Mixing
-from matmill.cpu.gather.encoder import encode_lookup
-from matmill.cpu.gather.plan import Lookup
+from matmill.cpu.gate.plan import GatePlan, encode_gate
+from matmill.cpu.gather.plan import GatherPlan, encode_gather
 from matmill.cpu.gemm.encoder import encode_product
 from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.gemm.planner import plan_product
-from matmill.cpu.gemm.problem import Problem
-from matmill.cpu.mirror.encoder import encode_mirroring
-from matmill.cpu.mirror.plan import Mirroring
-from matmill.cpu.pack.encoder import encode_sweep
+from matmill.cpu.gemm.problem import Factor, Problem, View
+from matmill.cpu.mirror.plan import MirrorPlan, encode_mirror
+from matmill.cpu.pack.driver import encode_pack
+from matmill.cpu.pack.plan import SOURCE_SLOT
 from matmill.cpu.report import AnyPlan
 from matmill.cpu.runtime.code import ErrorCallback
 from matmill.cpu.runtime.grid import EncodedJob
 from matmill.cpu.runtime.job import FIRST_SLOT
 from matmill.cpu.runtime.threads import get_num_threads
-from matmill.cpu.transpose.encoder import encode_tiling
-from matmill.cpu.transpose.plan import Tiling
+from matmill.cpu.transpose.plan import TransposePlan, encode_transpose
+from matmill.formats.elements import Array, DType, element_of
+from matmill.formats.header import Header, lines_first
+from matmill.layout.axes import Shape, Strides, compact_strides
 from matmill.lazy import lazy
 from matmill.targets import host, selection
 from matmill.targets.host import Caches
@@ -38,19 +40,46 @@ from matmill.targets.target import Target
 MOST_PLANS = 1024
 
 
+class Spec(NamedTuple):
+    """All that a plan may know of a tensor."""
+
+    shape: Shape
+    strides: Strides
+    dtype: DType
+    header: Header | None = None
+
+
+def plain_factor(array: Spec | Array, side: str, slot: int = SOURCE_SLOT) -> Factor:
+    """One side of a product, with strides for (*batch, lines)."""
+    *lines, depth_stride = lines_first(array.strides, side, 0)
+    if lines_first(array.shape, side)[-1] <= 1:
+        depth_stride = array.dtype.itemsize
+    view = View(slot, element_of(array.dtype), tuple(lines), not array.dtype.isnative)
+    return Factor(view, depth_stride)
+
+
+def prepacked_factor(header: Header, slot: int = SOURCE_SLOT) -> Factor:
+    *batch, lines, depth = header.stored_shape
+    layout = header.layout
+    matrices = compact_strides(tuple(batch), layout.matrix_bytes(lines, depth))
+    strides = (*matrices, layout.line_bytes(depth))
+    view = View(slot, layout.element, strides, offset=header.data_offset)
+    return Factor(view, layout.element.size, layout)
+
+
 @dataclass(frozen=True, eq=False)  # There is one of each, so it is hashed by its address.
 class Machine:
     target: Target
     caches: Caches
     threads: int
-    #: Whether packed operands have left the caches by the time that they are used again.
+    #: Whether prepacked operands have left the caches by the time that they are used again.
     is_cold: bool = field(default=False, kw_only=True)
 
     def plan(self, problem: Problem) -> Plan:
         return plan_product(problem, self.target, self.caches, self.threads, self.is_cold)
 
     def for_weights(self, nbytes: int) -> "Machine":
-        """As it is to a program that reads so many packed bytes in each call."""
+        """The machine as a program sees it that reads `nbytes` of prepacked weights per call."""
         room = self.caches.l3 if self.caches.is_l3_quick else self.caches.l2 * self.threads
         return self._cold if nbytes > room and self.threads > 1 else self
 
@@ -63,12 +92,12 @@ _machine = cache(Machine)
 
 
 def this_machine() -> Machine:
-    """With the current limit on threads."""
+    """The current target, caches and limit on threads."""
     return _machine(selection.current(), host.caches(), get_num_threads())
 
 
 class Planned:
-    """A plan for so many arrays. Nothing is compiled until its job is asked for."""
+    """A plan and the number of its arrays. Its kernels are compiled when `job` is first called."""
 
     __slots__ = ("_job", "arrays", "plan")
 
@@ -89,16 +118,16 @@ class Planned:
                 return encode_attention(attention, FIRST_SLOT + self.arrays)
             case ConvolutionPlan() as convolution:
                 return encode_convolution(convolution)
-            case Tiling() as tiling:
-                return encode_tiling(tiling)
-            case Lookup() as lookup:
-                return encode_lookup(lookup)
-            case Mirroring() as mirroring:
-                return encode_mirroring(mirroring)
-            case Mixing() as mixing:
-                return encode_mixing(mixing)
+            case TransposePlan() as tiling:
+                return encode_transpose(tiling)
+            case GatherPlan() as lookup:
+                return encode_gather(lookup)
+            case MirrorPlan() as mirroring:
+                return encode_mirror(mirroring)
+            case GatePlan() as gate:
+                return encode_gate(gate)
             case sweep:
-                return encode_sweep(sweep)
+                return encode_pack(sweep)
 
 
 #: A node's memory or a buffer that no node stands for, and an offset into it.
@@ -121,11 +150,11 @@ class Action(NamedTuple):
 
     @property
     def owners(self) -> list[Node | Buffer]:
-        """Of all the memory that it uses."""
+        """The nodes and buffers whose memory it uses."""
         return [owner for owner, _ in self.locations] + [index for _, _, index in self.moves]
 
     def without_picks(self) -> "Action":
-        """The same, with each "pick" node as the memory of its stack, and a move."""
+        """This action, with each "pick" node replaced by its stack and a run-time offset."""
         locations, moves = [], []
         for number, (owner, offset) in enumerate(self.locations):
             if isinstance(owner, Node):
@@ -134,3 +163,22 @@ class Action(NamedTuple):
                 offset += start
             locations.append((owner, offset))
         return self._replace(locations=locations, moves=tuple(moves))
+
+
+class Storage:
+    def __init__(self, nodes: list[Node], groups: list[FusionGroup], results: list[Node]) -> None:
+        self._turns = channels_last_nodes(nodes, groups, results)
+
+    def spec(self, x: Tensor) -> Spec:
+        x = self._turned(x)
+        return Spec(x.shape, x.strides, x.dtype, x.header)
+
+    def location(self, x: Tensor) -> Location:
+        return x.node, self._turned(x).offset
+
+    def _turned(self, x: Tensor) -> Tensor:
+        if x.node not in self._turns:
+            return x
+        view = self._turns[x.node].view(x)
+        assert view
+        return x._replace(strides=view[0], offset=view[1])

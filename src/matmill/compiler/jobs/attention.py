@@ -1,11 +1,9 @@
-"""An attention node as jobs."""
+"""Plans the jobs of an attention node."""
 
 from functools import lru_cache
 
-from matmill.compiler.fusion import Part
-from matmill.compiler.jobs.actions import MOST_PLANS, Action, Machine, Planned
-from matmill.compiler.jobs.factors import Spec
-from matmill.compiler.jobs.storage import Storage
+from matmill.compiler.fusion import FusionGroup
+from matmill.compiler.jobs.actions import MOST_PLANS, Action, Machine, Planned, Spec, Storage
 from matmill.compiler.memory import Buffer
 from matmill.compiler.ops.attention import AttentionOptions
 from matmill.cpu.attention.plan import AttentionProblem, plan_attention
@@ -14,11 +12,11 @@ from matmill.cpu.runtime.job import FIRST_SLOT
 from matmill.formats.elements import element_of
 
 
-def lower_attention(part: Part, storage: Storage, machine: Machine) -> list[Action]:
-    (node,) = part.nodes
+def lower_attention(group: FusionGroup, storage: Storage, machine: Machine) -> list[Action]:
+    (node,) = group.nodes
     if 0 in node.shape:
         return []
-    stored = [store.inputs[0] for store in part.stores]
+    stored = [store.inputs[0] for store in group.stores]
     out = stored[0] if stored else node.whole
     arrays = (out, *node.inputs)
     steps, parts_bytes = _plan(tuple(map(storage.spec, arrays)), node.detail, machine)

@@ -1,20 +1,19 @@
-"""The nodes that only move values, as jobs: stores, look-ups and packing."""
+"""Plans the jobs that only move values: stores, gathers and packing."""
 
 from functools import lru_cache, partial
 from typing import NoReturn
 
 from matmill.compiler.buffers import Node, Tensor
 from matmill.compiler.fusion import FEW_ITEMS
-from matmill.compiler.jobs.actions import MOST_PLANS, Action, Machine, Planned
-from matmill.compiler.jobs.factors import Spec, packed_factor, plain_factor
-from matmill.compiler.jobs.fused import Recipe, plan_recipe
-from matmill.compiler.jobs.storage import Storage
+from matmill.compiler.jobs import actions
+from matmill.compiler.jobs.actions import Action, Machine, Planned, Spec, Storage
+from matmill.compiler.jobs.fused import GroupKey, plan_group
 from matmill.compiler.ops.indexing import Bounds
 from matmill.compiler.ops.products import Frame
-from matmill.cpu.gather.plan import plan_channels, plan_check, plan_pick
+from matmill.cpu.gather.plan import plan_channels, plan_check, plan_gather
 from matmill.cpu.pack.plan import Transfer
 from matmill.cpu.runtime.code import ErrorCallback
-from matmill.cpu.transpose.plan import plan_tiling
+from matmill.cpu.transpose.plan import plan_transpose
 from matmill.formats.elements import DType, element_of, has_element, is_real
 from matmill.formats.header import Header
 from matmill.formats.panels import Panels
@@ -37,9 +36,8 @@ def lower_move(node: Node, storage: Storage, machine: Machine) -> list[Action]:
         return []
     match node.operation, inputs:
         case "store", (destination, source):
-            return [
-                action(_plan_store(spec(destination), spec(source), machine), source, destination)
-            ]
+            planned = _plan_store(spec(destination), spec(source), machine)
+            return [action(planned, source, destination)]
         case "check", (indices,):
             check = action(_plan_check(indices.size, node.detail), indices, indices, own)
             length, *error = node.detail
@@ -47,92 +45,88 @@ def lower_move(node: Node, storage: Storage, machine: Machine) -> list[Action]:
         case (("take" | "put"), (table, indices, *source)):
             picked = source[0] if source else own
             specs = spec(table), spec(indices), spec(picked)
-            planned = _plan_pick(*specs, node.detail, bool(source), machine)
+            planned = _plan_gather(*specs, node.detail, bool(source), machine)
             return [action(planned, table, indices, picked)]
-        case "channels", (packed, indices):
-            planned = _plan_channels(packed.header, indices.size, node.shape[-1], machine)
-            return [action(planned, packed, indices, own)]
+        case "channels", (prepacked, indices):
+            planned = _plan_channels(prepacked.header, indices.size, node.shape[-1], machine)
+            return [action(planned, prepacked, indices, own)]
     (matrices,) = inputs
-    copies, surveys = _plan_pack(spec(matrices), node.detail, machine)
-    return [action(x, matrices, own, own) for x in copies] + [
-        action(x, own, own, own) for x in surveys
-    ]
+    copies, statistics = _plan_pack(spec(matrices), node.detail, machine)
+    measuring = [action(x, own, own, own) for x in statistics]
+    return [action(x, matrices, own, own) for x in copies] + measuring
 
 
 def moves_in_tiles(destination: DType, source: DType) -> bool:
-    """Whether the mover can copy from the one type to the other."""
+    """Whether the transpose kernel can copy from the one type to the other."""
     if source == destination:
         return not source.hasobject and source.itemsize in (1, 2, 4, 8, 16)
     converts = is_real(destination) and (is_real(source) or source.char in "bB")
     return converts and source.isnative and destination.isnative
 
 
-@lru_cache(MOST_PLANS)
+@lru_cache(actions.MOST_PLANS)
 def _plan_store(destination: Spec, source: Spec, machine: Machine) -> Planned:
     read, written = source.dtype, destination.dtype
     sizes = read.itemsize, written.itemsize
     permutation = plan_permutation(source.shape, source.strides, destination.strides, sizes)
     is_fill = not any(source.strides)
-    if has_element(read) and (
-        typical(permutation.items) <= FEW_ITEMS or is_fill or not moves_in_tiles(written, read)
-    ):
-        return plan_recipe(
-            Recipe(Frame.of(source.shape), (source,), (), ((0, destination),)), machine
-        )
+    is_small = typical(permutation.items) <= FEW_ITEMS
+    if has_element(read) and (is_small or is_fill or not moves_in_tiles(written, read)):
+        key = GroupKey(Frame.of(source.shape), (source,), (), ((0, destination),))
+        return plan_group(key, machine)
     conversion = None if read == written else (element_of(read), element_of(written))
-    return Planned(
-        plan_tiling(permutation, conversion, machine.target, machine.caches, machine.threads), 2
-    )
+    plan = plan_transpose(permutation, conversion, machine.target, machine.caches, machine.threads)
+    return Planned(plan, 2)
 
 
-@lru_cache(MOST_PLANS)
+@lru_cache(actions.MOST_PLANS)
 def _plan_check(count: int, bounds: Bounds) -> Planned:
     return Planned(plan_check(count, bounds.length, bounds.error is IndexError), 3)
 
 
-@lru_cache(MOST_PLANS)
-def _plan_pick(
-    table: Spec,
-    indices: Spec,
-    picked: Spec,
-    axis: int,
-    into_table: bool,
-    machine: Machine,
+@lru_cache(actions.MOST_PLANS)
+def _plan_gather(
+    table: Spec, indices: Spec, picked: Spec, axis: int, into_table: bool, machine: Machine
 ) -> Planned:
     before, after = table.strides[:axis], table.strides[axis + 1 :]
     of_table = (*before, *[0] * len(indices.shape), *after)
     of_indices = (*[0] * len(before), *indices.strides, *[0] * len(after))
     axes = list(map(Axis, picked.shape, zip(of_table, of_indices, picked.strides, strict=True)))
     indexed, size = (table.shape[axis], table.strides[axis]), table.dtype.itemsize
-    plan = plan_pick(axes, indexed, size, into_table, machine.target, machine.threads)
+    plan = plan_gather(axes, indexed, size, into_table, machine.target, machine.threads)
     return Planned(plan.in_order() if into_table else plan, 3)
 
 
-@lru_cache(MOST_PLANS)
+@lru_cache(actions.MOST_PLANS)
 def _plan_channels(header: Header, count: int, row_length: int, machine: Machine) -> Planned:
     element = element_of(header.dtype)
     lines, depth = header.stored_shape
     rows = Axis(count, (0, WORD, row_length * element.size))
-    factor = packed_factor(header)
-    return Planned(
-        plan_channels(factor, (lines, depth), rows, element, machine.target, machine.threads), 3
-    )
+    factor = actions.prepacked_factor(header)
+    plan = plan_channels(factor, (lines, depth), rows, element, machine.target, machine.threads)
+    return Planned(plan, 3)
 
 
-@lru_cache(MOST_PLANS)
+@lru_cache(actions.MOST_PLANS)
 def _plan_pack(
     matrices: Spec, header: Header, machine: Machine
 ) -> tuple[list[Planned], list[Planned]]:
-    """The copies into panels, and then the survey of those if the layout keeps the lines' sums."""
+    """Plan the copies into panels, and then the row sums if the layout keeps those."""
     assert isinstance(header.layout, Panels)
-    packed = matrices.header
-    source = packed_factor(packed) if packed else plain_factor(matrices, header.side)
+    prepacked = matrices.header
+    source = (
+        actions.prepacked_factor(prepacked)
+        if prepacked
+        else actions.plain_factor(matrices, header.side)
+    )
     transfer = Transfer(source, header.stored_shape, machine.target, machine.threads)
     copies = [Planned(sweep, 3) for sweep in transfer.copy(header.layout, header.data_offset)]
     if not header.has_sums:
         return copies, []
-    survey = transfer._replace(source=packed_factor(header)).survey(i32, header.sums_offset)
-    return copies, [Planned(survey, 3)]
+    measure = transfer._replace(source=actions.prepacked_factor(header)).measure(
+        i32, header.sums_offset
+    )
+    return copies, [Planned(measure, 3)]
 
 
 def _raise(message: str, error: type[Exception], failure: bytes) -> NoReturn:

@@ -1,16 +1,16 @@
-"""From operands to a `Problem`. Zero points and scales become steps of its expression."""
+"""Builds a GEMM `Problem` from operands. Zero points and scales become part of its epilogue."""
 
 import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from matmill.compiler.buffers import Tensor
-from matmill.compiler.jobs.factors import Spec, packed_factor, plain_factor
+from matmill.compiler.jobs.actions import Spec, plain_factor, prepacked_factor
 from matmill.compiler.ops.products import Frame, ProductOptions
 from matmill.cpu.gemm.kernels.outliers import most_outliers
-from matmill.cpu.gemm.problem import DEPTH_SLOT, Factor, Problem, Product, Surveyed, View
+from matmill.cpu.gemm.problem import DEPTH_SLOT, Factor, Problem, Product, Statistic, View
 from matmill.expr.expression import ExpressionBuilder
-from matmill.expr.folds import Fold
+from matmill.expr.reductions import Reduction
 from matmill.formats.blocks import Blocks
 from matmill.formats.catalog import has_scales
 from matmill.formats.elements import DType, arithmetic, element_of, flipped
@@ -24,7 +24,7 @@ from matmill.targets.target import Target
 #: The longest sums that always fit int32: of bytes less zero points, and of quantized activations.
 _EXACT_BYTES = 1 << 15
 _EXACT_QUANTIZED = 1 << 17
-#: A shorter sum saves less by the faster dot than the survey of the other operand costs.
+#: A shorter sum saves less by the faster dot than the statistic of the other operand costs.
 _WORTH_FLIPPING = 16
 
 
@@ -45,16 +45,16 @@ class _Side:
     ) -> None:
         self.operand, self.slot, gather, conjugated = argument
         self.side, self.rank, self._extras = side, rank, extras
-        self.packed = self.operand.header
-        if self.packed:
-            factor = packed_factor(self.packed, self.slot)
+        self.prepacked = self.operand.header
+        if self.prepacked:
+            factor = prepacked_factor(self.prepacked, self.slot)
         else:
             factor = plain_factor(self.operand, side, self.slot)
         view = factor.view._replace(strides=self._spread(factor.view.strides))
         self.factor: Factor = factor._replace(view=view, gather=gather, conjugated=conjugated)
 
     def per_line(self, name: str, element: Type, offset: int) -> View:
-        """The numbers that a packed operand keeps for its lines, there or else among the extras."""
+        """A prepacked operand's sums or scales, from its own bytes or else from the extras."""
         strides = compact_strides(lines_first(self.operand.shape, self.side)[:-1], element.size)
         apart = self._extras.get(f"{'a' if self.side == 'lhs' else 'b'}_{name}")
         slot, offset = (apart.slot, 0) if apart else (self.slot, offset)
@@ -75,7 +75,7 @@ class ProblemBuilder:
         self._rank = len(frame.full_shape)
         self._products: list[Product] = []
         self._views: list[View] = []
-        #: For each input of the expression, in order of creation: 0 for sums, 1 surveys, 2 views.
+        #: The kind of each input of the expression: 0 for sums, 1 for statistics, 2 for views.
         self._kinds: list[int] = []
 
     def view(self, argument: Argument, frame: Frame | None = None) -> View:
@@ -87,7 +87,7 @@ class ProblemBuilder:
         return self._operand(self.view(argument, frame))
 
     def matmul(self, inputs: Sequence[Argument], result: DType, options: ProductOptions) -> int:
-        """All that a product node computes."""
+        """Add a product node, with its bias and activation."""
         sides = zip(inputs, options.gathers, options.conjugates, strict=False)
         a, b = (Argument(x.spec, x.slot, gather, flag) for x, gather, flag in sides)
         extras, activation = dict(zip(options.extras, inputs[2:], strict=True)), options.activation
@@ -98,7 +98,7 @@ class ProblemBuilder:
         return self.expression.apply(activation, working, value) if activation else value
 
     def sums(self, type: Type) -> int:
-        """Those that the job itself makes: a product's, or a convolution's."""
+        """Add the accumulators of the job's product or convolution as an input."""
         return self._input(0, type)
 
     def _product(
@@ -107,11 +107,11 @@ class ProblemBuilder:
         """`a @ b`. Float sums stay as wide as they are; integer ones take the result's type."""
         lhs, rhs = _Side(a, "lhs", self._rank, extras), _Side(b, "rhs", self._rank, extras)
         zero_points = extras.get("a_zero_point"), extras.get("b_zero_point")
-        # A plan puts the packed operand on the right, where it stays as it is.
-        other, weights = (rhs, lhs) if lhs.packed and not rhs.packed else (lhs, rhs)
+        # A plan puts the prepacked operand on the right, where it stays as it is.
+        other, weights = (rhs, lhs) if lhs.prepacked and not rhs.prepacked else (lhs, rhs)
         depth, sums = a.spec.shape[-1], sums_type(a.spec, b.spec, result, any(zero_points))
-        mode = weights.packed.activations if weights.packed else "exact"
-        scaled = weights.packed is not None and has_scales(weights.packed.format)
+        mode = weights.prepacked.activations if weights.prepacked else "exact"
+        scaled = weights.prepacked is not None and has_scales(weights.prepacked.format)
         in_blocks = isinstance(weights.factor.layout, Blocks)
         final = arithmetic(element_of(result)) if sums.is_integer else sums
         narrowed, scales = (None if mode == "exact" else bf16), []
@@ -119,16 +119,16 @@ class ProblemBuilder:
         if scaled and mode == "int8" and in_blocks:
             narrowed, sums = i8, f32
         elif scaled and mode == "int8" and depth <= _EXACT_QUANTIZED:
-            scales, sums = [self._survey(other, f32, outliers=most_outliers(depth))], i32
-        if weights.packed and scaled and not in_blocks:
-            view = weights.per_line("scales", f32, weights.packed.scales_offset)
+            scales, sums = [self._measure(other, f32, outliers=most_outliers(depth))], i32
+        if weights.prepacked and scaled and not in_blocks:
+            view = weights.per_line("scales", f32, weights.prepacked.scales_offset)
             scales.append(self._operand(view))
 
         value = self.sums(sums)
         if sums.is_integer:
             # Of two plain operands the larger is moved, since the other must then be summed.
             is_taller = operator.ge(*map(typical, self.frame.full_shape[-2:]))
-            movable = other if weights.packed else lhs if is_taller else rhs
+            movable = other if weights.prepacked else lhs if is_taller else rhs
             value = self._corrected(value, (lhs, rhs), movable, zero_points)
         self._products.append(Product(lhs.factor, rhs.factor, depth, sums, narrowed))
         for scale in scales:
@@ -136,14 +136,16 @@ class ProblemBuilder:
         is_promoted = result.kind == "c" and not final.is_complex
         return self.expression.cast(value, final.as_complex if is_promoted else final)
 
-    def problem(self, values: list[int], outputs: list[View], fold: Fold | None) -> Problem:
+    def problem(
+        self, values: list[int], outputs: list[View], reduction: Reduction | None
+    ) -> Problem:
         order = sorted(range(len(self._kinds)), key=self._kinds.__getitem__)
-        expression = self.expression.build(*values).renumbered(
-            [order.index(i) for i in range(len(order))]
-        )
+        numbers = [order.index(i) for i in range(len(order))]
+        expression = self.expression.build(*values).renumbered(numbers)
         products, operands = tuple(self._products), tuple(self._views)
-        fold = fold and fold._replace(axis=self.frame.full_axis(fold.axis))
-        return Problem(self.frame.full_shape, products, operands, tuple(outputs), expression, fold)
+        reduction = reduction and reduction._replace(axis=self.frame.full_axis(reduction.axis))
+        shape = self.frame.full_shape
+        return Problem(shape, products, operands, tuple(outputs), expression, reduction)
 
     def _corrected(
         self,
@@ -171,8 +173,8 @@ class ProblemBuilder:
         if self._gains_by_flipping(movable, other, sums, largest(sides[0].operand.shape[-1])):
             shift = 128 if movable.factor.element == i8 else -128
             movable.factor = movable.factor._replace(flips=True)
-            if points == [None, None] and not other.packed:  # The dot kernel can add this.
-                return expression.apply("add", sums, value, self._survey(other, sums, -shift))
+            if points == [None, None] and not other.prepacked:  # The microkernel can add this.
+                return expression.apply("add", sums, value, self._measure(other, sums, -shift))
             point, more = points[moved], expression.constant(shift, sums)
             points[moved] = more if point is None else expression.apply("add", sums, point, more)
 
@@ -184,19 +186,19 @@ class ProblemBuilder:
 
     def _gains_by_flipping(self, movable: _Side, other: _Side, sums: Type, depth: int) -> bool:
         element, partner = movable.factor.element, other.factor.element
-        if element.bits != 8 or (depth < _WORTH_FLIPPING and not other.packed):
+        if element.bits != 8 or (depth < _WORTH_FLIPPING and not other.prepacked):
             return False
         plain, moved = (self.target.dot(x, partner, sums) for x in (element, flipped(element)))
         return moved.depth > plain.depth
 
     def _line_sums(self, side: _Side, sums: Type) -> int:
-        if side.packed and side.packed.has_sums and sums == i32:
-            return self._operand(side.per_line("sums", i32, side.packed.sums_offset))
-        return self._survey(side, sums)
+        if side.prepacked and side.prepacked.has_sums and sums == i32:
+            return self._operand(side.per_line("sums", i32, side.prepacked.sums_offset))
+        return self._measure(side, sums)
 
-    def _survey(self, side: _Side, result: Type, times: int = 1, outliers: int = 0) -> int:
-        surveyed = Surveyed(result, self._kinds.count(1), times, outliers)
-        side.factor = side.factor._replace(surveyed=surveyed)
+    def _measure(self, side: _Side, result: Type, times: int = 1, outliers: int = 0) -> int:
+        statistic = Statistic(result, self._kinds.count(1), times, outliers)
+        side.factor = side.factor._replace(statistic=statistic)
         return self._input(1, result)
 
     def _operand(self, view: View) -> int:

@@ -1,4 +1,4 @@
-"""An input that several products or many threads read is staged, and quantized, once."""
+"""Packs and quantizes an input once, if several products or many threads read it."""
 
 import dataclasses
 import math
@@ -14,18 +14,18 @@ from matmill.cpu.gemm.shared import Shared, shared_factor
 from matmill.cpu.runtime.job import FIRST_SLOT
 from matmill.layout.sizes import typical
 
-#: Staged rows of up to this size stay in the L2 cache. Larger ones pay only if they have shrunk.
+#: Packed rows of up to this size stay in the L2 cache. Larger ones pay only if they have shrunk.
 SMALL_BYTES = 256 << 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # Hashing the factor itself would be slow.
-class _Staging:
+class _Packing:
     factor: Shared
     steps: list[Planned]
 
 
 class _Use(NamedTuple):
-    staging: _Staging
+    packing: _Packing
     source: Location
     #: How often the source's memory has been overwritten so far.
     version: int
@@ -37,7 +37,7 @@ class _Reader(NamedTuple):
     product: int
     side: int
     slot: int
-    staging: _Staging
+    packing: _Packing
     #: Whether the plan counts on that.
     insists: bool
 
@@ -49,9 +49,9 @@ def share_inputs(graph: BufferGraph, actions: list[Action], only_small: bool) ->
         uses.append([])
         for reader in _readers(action.planned):
             node, _ = source = action.locations[reader.slot - FIRST_SLOT]
-            is_too_large = only_small and typical(reader.staging.factor.nbytes) > SMALL_BYTES
+            is_too_large = only_small and typical(reader.packing.factor.nbytes) > SMALL_BYTES
             if isinstance(node, Node) and (reader.insists or not is_too_large):
-                use = _Use(reader.staging, source, versions[graph.memory_of(node)])
+                use = _Use(reader.packing, source, versions[graph.memory_of(node)])
                 uses[-1].append((reader, use))
         for node in action.stores_into:
             versions[graph.memory_of(node)] += 1
@@ -62,10 +62,10 @@ def share_inputs(graph: BufferGraph, actions: list[Action], only_small: bool) ->
     for action, own in zip(actions, uses, strict=True):
         if shared := [(reader, use) for reader, use in own if reader.insists or counts[use] > 1]:
             for reader, use in shared:
-                # Weights that many layers use are staged for each, or all would be kept at once.
+                # Weights that many layers use are packed for each, or all would be kept at once.
                 if use not in buffers or reader.side:
-                    buffers[use] = Buffer(use.staging.factor.room)
-                    result += _stage(use, buffers[use])
+                    buffers[use] = Buffer(use.packing.factor.room)
+                    result += _pack(use, buffers[use])
                 action = action._replace(locations=[*action.locations, (buffers[use], 0)])
             factors = [reader[:2] for reader, _ in shared]
             action = action._replace(planned=_reading_shared(action.planned, *factors))
@@ -73,9 +73,9 @@ def share_inputs(graph: BufferGraph, actions: list[Action], only_small: bool) ->
     return result
 
 
-def _stage(use: _Use, buffer: Buffer) -> list[Action]:
-    locations = [use.source, (buffer, 0), (buffer, use.staging.factor.survey_offset)]
-    return [Action(planned, locations) for planned in use.staging.steps]
+def _pack(use: _Use, buffer: Buffer) -> list[Action]:
+    locations = [use.source, (buffer, 0), (buffer, use.packing.factor.statistic_offset)]
+    return [Action(planned, locations) for planned in use.packing.steps]
 
 
 @lru_cache(MOST_PLANS)
@@ -92,20 +92,19 @@ def _readers(planned: Planned) -> list[_Reader]:
             if is_wanted and (factor := shared_factor(plan, number, side)):
                 size, items = typical(factor.nbytes), typical(math.prod(factor.transfer.shape))
                 if insists or size <= SMALL_BYTES or size < items * view.element.size:
-                    found.append(_Reader(number, side, view.slot, _staging(factor), insists))
+                    found.append(_Reader(number, side, view.slot, _packing(factor), insists))
     return found
 
 
 @lru_cache(MOST_PLANS)
-def _staging(factor: Shared) -> _Staging:
-    return _Staging(factor, [Planned(sweep, 3) for sweep in factor.sweeps()])
+def _packing(factor: Shared) -> _Packing:
+    return _Packing(factor, [Planned(sweep, 3) for sweep in factor.sweeps()])
 
 
 @lru_cache(MOST_PLANS)
 def _reading_shared(planned: Planned, *factors: tuple[int, int]) -> Planned:
-    """The same plan, with one more array for each of those products' sides."""
+    """The plan, changed to read these (product, side) factors from extra arrays."""
     assert isinstance(planned.plan, Plan)
     slots = tuple((*x, slot) for slot, x in enumerate(factors, FIRST_SLOT + planned.arrays))
-    return Planned(
-        dataclasses.replace(planned.plan, staged_before=slots), planned.arrays + len(slots)
-    )
+    plan = dataclasses.replace(planned.plan, packed_before=slots)
+    return Planned(plan, planned.arrays + len(slots))

@@ -1,1 +1,1 @@
-"""Each operator of the IR as nodes of a buffer graph."""
+"""The lowering of each operator of the IR."""

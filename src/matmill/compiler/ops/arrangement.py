@@ -1,16 +1,15 @@
-"""The steps of a contraction. For each pair, the cheapest of a few arrangements is chosen."""
+"""Arranges a contraction as pairwise products, and chooses the cheapest layout for each."""
 
 import itertools
 import math
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from matmill.compiler.jobs.actions import Machine
-from matmill.compiler.jobs.factors import Spec
-from matmill.compiler.jobs.fused import Recipe, plan_recipe
+from matmill.compiler.jobs.actions import Machine, Spec
+from matmill.compiler.jobs.fused import GroupKey, plan_group
 from matmill.compiler.ops.products import Frame, ProductOptions, are_mirrored
 from matmill.cpu.gate.kernel import LONGEST
-from matmill.cpu.gate.plan import FEWEST_ELEMENTS, Mixing
+from matmill.cpu.gate.plan import FEWEST_ELEMENTS, GatePlan
 from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.report import AnyPlan
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
@@ -37,7 +36,7 @@ class Labelled(NamedTuple):
     strides: dict[int, int]
 
     def order(self, labels: Sequence[int]) -> Labels:
-        """Some labels as they lie in this array, outermost first."""
+        """These labels in this array's memory order, outermost first."""
         return tuple(sorted(labels, key=lambda label: -abs(self.strides[label])))
 
 
@@ -78,9 +77,7 @@ class Arrangement:
         self._output = tuple(label for label in equation.output if lengths[label] > 1)
         self._out = None if out is None else _term(self.result, equation.output, out)
 
-        terms = [
-            _term(i, *pair) for i, pair in enumerate(zip(equation.inputs, operands, strict=True))
-        ]
+        terms = list(map(_term, itertools.count(), equation.inputs, operands))
         for step in path:
             chosen = [terms.pop(index) for index in sorted(step, reverse=True)]
             while len(chosen) > 1 or (chosen[0].number != self.result and not terms):
@@ -88,9 +85,7 @@ class Arrangement:
                 chosen.append(self._contract(a, b, [*terms, *chosen]))
             terms += chosen
         #: The result's strides, if it is for us to choose them.
-        self.strides = tuple(
-            terms[0].strides.get(label, dtype.itemsize) for label in equation.output
-        )
+        self.strides = tuple(terms[0].strides.get(x, dtype.itemsize) for x in equation.output)
 
     def _ones(self) -> Labelled:
         return Labelled(self._one, self.dtype, {})
@@ -113,22 +108,17 @@ class Arrangement:
         final = None if others else self._out or self._compact(self.result, dtype, self._output)
         if not summed:
             result = final or self._new(natural)
-            return (
-                self._itemwise(result, a) if b.number == self._one else self._itemwise(result, a, b)
-            )
+            return self._itemwise(result, *([a] if b.number == self._one else [a, b]))
 
         labels = batch, rows, columns, tuple(summed)
         # A product may be computed as its transpose, which then stores the other way round.
         turned = self._compact(-1, dtype, (*batch, *columns, *rows))
         layouts = final, natural, turned if rows and columns else None
         choice = a, b, labels, [layout for layout in layouts if layout]
-        pairing, new_a, new_b, result = (
-            self._as_gate(*choice) or self._as_triangle(*choice) or self._cheapest(*choice)
-        )
-        a, b = (
-            old if new is old else self._itemwise(self._new(new), old)
-            for old, new in ((a, new_a), (b, new_b))
-        )
+        chosen = self._as_gate(*choice) or self._as_triangle(*choice) or self._cheapest(*choice)
+        pairing, new_a, new_b, result = chosen
+        a = a if new_a is a else self._itemwise(self._new(new_a), a)
+        b = b if new_b is b else self._itemwise(self._new(new_b), b)
         if result is not final:
             is_result = final and not self._out
             result = result._replace(number=self.result) if is_result else self._new(result)
@@ -145,7 +135,7 @@ class Arrangement:
         for result in layouts:
             pairing = next(self._products((a, b, result), labels, in_any_runs=True))
             pairing = pairing._replace(is_gate=any(pairing.options.gathers))
-            if isinstance(self._plan(pairing), Mixing):
+            if isinstance(self._plan(pairing), GatePlan):
                 return pairing, a, b, result
         return None
 
@@ -163,25 +153,17 @@ class Arrangement:
         return None
 
     def _cheapest(
-        self,
-        a: Labelled,
-        b: Labelled,
-        labels: tuple[Labels, ...],
-        layouts: list[Labelled],
+        self, a: Labelled, b: Labelled, labels: tuple[Labels, ...], layouts: list[Labelled]
     ) -> tuple[Pairing, Labelled, Labelled, Labelled]:
-        """Of operands in place or permuted first, and each layout, the wanted one first."""
+        """Price each result layout, with the operands in place or permuted, and take the best."""
         least = math.inf
         batch, rows, columns, summed = labels
         for result in layouts:
             for depth in dict.fromkeys((a.order(summed), b.order(summed))):
                 new_a = self._compact(-1, a.dtype, (*batch, *result.order(rows), *depth))
-                new_bs = [
-                    self._compact(-1, b.dtype, (*batch, *order))
-                    for order in (
-                        (*depth, *result.order(columns)),
-                        (*result.order(columns), *depth),
-                    )
-                ]
+                across = result.order(columns)
+                orders = (*batch, *depth, *across), (*batch, *across, *depth)
+                new_bs = [self._compact(-1, b.dtype, order) for order in orders]
                 for lhs, rhs in itertools.product((a, new_a), (b, *new_bs)):
                     copied = [new for new, old in ((lhs, a), (rhs, b)) if new is not old]
                     if layouts[0] is self._out and result is not self._out:
@@ -189,26 +171,25 @@ class Arrangement:
                     cycles = sum(map(self._copy_cycles, copied))
                     # A result in C order is worth a little.
                     handicap = 1 if result is layouts[0] else 1.03
-                    for pairing in self._products(
-                        (lhs, rhs, result), (batch, rows, columns, depth)
-                    ):
-                        if (
-                            cycles < least
-                            and (total := handicap * (cycles + self._cycles(pairing))) < least
-                        ):
+                    groups = batch, rows, columns, depth
+                    for pairing in self._products((lhs, rhs, result), groups):
+                        total = (
+                            handicap * (cycles + self._cycles(pairing)) if cycles < least else least
+                        )
+                        if total < least:
                             least, best = total, (pairing, lhs, rhs, result)
         return best
 
     def _cycles(self, pairing: Pairing) -> float:
         plan = self._plan(pairing)
-        is_scattered = isinstance(plan, Plan) and plan.finish and largest(plan.problem.matrices) > 1
+        is_scattered = type(plan) is Plan and plan.epilogue and largest(plan.problem.matrices) > 1
         return plan.cycles * (_SCATTERED if is_scattered else 1)
 
     def _plan(self, pairing: Pairing) -> AnyPlan:
         (a, b, result), options = pairing.specs, pairing.options
         term = ("product", (0, 1), options, result.dtype, arithmetic(element_of(result.dtype)))
-        recipe = Recipe(options.frame, (a, b), (term,), ((2, result),))
-        return plan_recipe(recipe, self.machine).plan
+        recipe = GroupKey(options.frame, (a, b), (term,), ((2, result),))
+        return plan_group(recipe, self.machine).plan
 
     def _products(
         self,
@@ -216,35 +197,28 @@ class Arrangement:
         labels: tuple[Labels, ...],
         in_any_runs: bool = False,
     ) -> Iterator[Pairing]:
-        """One axis of m and one of n make the matrices. The others join the batch."""
+        """Each way to choose one axis as m and one as n. The other axes join the batch."""
         a, b, result = terms
         batch, rows, columns = (self._axes(result.order(group), terms) for group in labels[:3])
         depths = [self._axes(labels[3], [term]) for term in (a, b)]
         narrow = min(a.dtype.itemsize, b.dtype.itemsize) <= 2
         gathers = []
         for *outer, (run, _) in depths:
-            if (
-                outer
-                and not in_any_runs
-                and (smallest(run) < _SHORTEST_RUN or (narrow and run % 8))
-            ):
+            is_gathered = outer and not in_any_runs
+            if is_gathered and (smallest(run) < _SHORTEST_RUN or (narrow and run % 8)):
                 return
             if outer and not in_any_runs and is_symbolic([run, *(axis.length for axis in outer)]):
                 return  # A table of its runs would tie the program to one size.
             gathers.append(Gather(run, tuple((n, s) for n, (s,) in outer)) if outer else None)
         k = math.prod(axis.length for axis in depths[0])
         for row, column in itertools.product(_inner_choices(rows, 0), _inner_choices(columns, 1)):
-            outer_axes = [
-                axis for axis in (*batch, *rows, *columns) if axis is not row and axis is not column
-            ]
+            outer_axes = [x for x in (*batch, *rows, *columns) if x is not row and x is not column]
             lengths, *strides = zip(*((n, *s) for n, s in (*outer_axes, row, column)), strict=True)
             a_strides = (*strides[0][:-1], depths[0][-1].strides[0])
             b_strides = (*strides[1][:-2], depths[1][-1].strides[0], strides[1][-1])
-            specs = (
-                Spec((*lengths[:-1], k), a_strides, a.dtype),
-                Spec((*lengths[:-2], k, lengths[-1]), b_strides, b.dtype),
-                Spec(lengths, strides[2], result.dtype),
-            )
+            lhs = Spec((*lengths[:-1], k), a_strides, a.dtype)
+            rhs = Spec((*lengths[:-2], k, lengths[-1]), b_strides, b.dtype)
+            specs = lhs, rhs, Spec(lengths, strides[2], result.dtype)
             yield Pairing((), specs, (gathers[0], gathers[1]))
 
     def _itemwise(self, result: Labelled, *factors: Labelled) -> Labelled:

@@ -1,12 +1,12 @@
-"""The attention node: its shapes, its type and its errors."""
+"""Checks the operands of attention, and adds its node."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor, current
-from matmill.compiler.operands import as_factor, as_tensor
 from matmill.compiler.ops import elementwise, indexing, stores
+from matmill.compiler.ops.elementwise import as_factor, as_tensor
 from matmill.compiler.ops.views import broadcast, broadcasts, check_plain, indexed
 from matmill.formats.elements import DTYPES, arithmetic, element_of, is_real
 from matmill.ir.product_types import check_kind
@@ -25,26 +25,16 @@ class AttentionOptions(NamedTuple):
     has_lengths: bool
 
 
-def attention(
-    graph: BufferGraph,
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any,
-    scale: Any,
-    lengths: Any,
-    out: Any,
-    causal: bool,
-) -> Tensor:
+def attention(graph: BufferGraph, q: Any, k: Any, v: Any, *optional: Any, causal: bool) -> Tensor:
     """`matmill.attention`"""
+    mask, scale, lengths, out = optional
     batch = _checked_batch(check_plain(q), check_plain(k), check_plain(v))
     (heads, queries, depth), keys = q.shape[-3:], k.shape[-2]
     k, v = _without_repeated_heads(graph, k, v)
     shape, dtype = (*batch, heads, queries, v.shape[-1]), common_float([q.dtype, k.dtype, v.dtype])
     working = DTYPES[arithmetic(element_of(dtype))]
-    scale = as_factor(
-        graph, "scale", max(int(depth), 1) ** -0.5 if scale is None else scale, working
-    )
+    scale = max(int(depth), 1) ** -0.5 if scale is None else scale
+    scale = as_factor(graph, "scale", scale, working)
     inputs = [broadcast(x, (*batch, *x.shape[-3:])) for x in (q, k, v)]
     inputs.append(scale if scale.dtype == working else elementwise.cast(graph, scale, working))
     if mask is not None:
@@ -85,11 +75,8 @@ def _before_repeating(graph: BufferGraph, x: Tensor) -> Tensor | None:
     (*batch, groups, repeats, keys, depth), size = source.shape, x.dtype.itemsize
     merged = (*batch, groups * repeats, keys, depth)
     is_whole_copy = copy.strides == dense_strides(source.shape, size) and copy.offset == x.offset
-    is_merged = x.strides == dense_strides(merged, size) and x.shape == (
-        *merged[:-2],
-        x.shape[-2],
-        depth,
-    )
+    first_keys = (*merged[:-2], x.shape[-2], depth)
+    is_merged = x.strides == dense_strides(merged, size) and x.shape == first_keys
     if not (is_whole_copy and is_merged and x.shape[-2] <= keys) or source.strides[-3]:
         return None
     if graph.is_written_after(copying, x.node, source.node):

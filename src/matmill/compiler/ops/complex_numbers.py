@@ -1,4 +1,4 @@
-"""The parts of complex arrays, and conjugates that a product reads without their being made."""
+"""Real and imaginary parts as views, and conjugates that a product applies as it reads."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from matmill.layout.axes import Gather
 
 
 def part_dtype(dtype: DType) -> DType:
-    """In the same byte order. A real type is its own."""
+    """The type of the real part, in the same byte order."""
     return np.empty(0, dtype).real.dtype
 
 

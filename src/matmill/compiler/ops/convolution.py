@@ -1,26 +1,83 @@
-"""A convolution as nodes: one for its sums, and element-wise ones for the rest."""
+"""Convolution: its shapes, a node for its sums, and element-wise nodes for the rest."""
 
 import math
+import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.jobs.factors import Spec
+from matmill.compiler.jobs.actions import Spec
 from matmill.compiler.jobs.product import sums_type
 from matmill.compiler.ops import elementwise, filters, indexing, stores
-from matmill.compiler.ops.geometry import check_weight, extents
 from matmill.cpu.conv.planner import LONGEST_PATCH
-from matmill.cpu.conv.problem import Method
+from matmill.cpu.conv.problem import ConvMethod
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_number, is_real
+from matmill.ir.operators import Conv
 from matmill.ir.product_types import are_bytes, are_integers, result_dtype
 from matmill.layout.axes import Shape
 from matmill.layout.extent import Extent
 from matmill.layout.sizes import same, same_shapes
 from matmill.targets import selection
 
+_LARGEST_OPTION = 1 << 31
+_RANKS = (1, 2, 3)
 
-class Weight(NamedTuple):
+
+def check_weight(shape: Shape, groups: int) -> None:
+    if len(shape) - 2 not in _RANKS or 0 in (shape[0], *shape[2:]):
+        raise ValueError(f"conv: w has shape {shape}, but must be (out, in / groups, *kernel)")
+    if groups < 1 or shape[0] % groups:
+        raise ValueError(f"conv: groups is {groups}, but must divide w's {shape[0]} outputs")
+
+
+def extents(
+    lengths: Shape, kernel: Shape, stride: Any, padding: Any, dilation: Any
+) -> tuple[Extent, ...]:
+    """The `Extent` of each axis of the kernel."""
+    rank = len(kernel)
+    return _extents(
+        lengths,
+        kernel,
+        _per_axis("stride", stride, rank, 1),
+        padding if isinstance(padding, str) else _per_axis("padding", padding, rank, 0),
+        _per_axis("dilation", dilation, rank, 1),
+    )
+
+
+def _extents(
+    lengths: Shape, kernel: Shape, strides: Shape, padding: Shape | str, dilations: Shape
+) -> tuple[Extent, ...]:
+    if not isinstance(padding, str):
+        pads = [(amount, amount) for amount in padding]
+    elif padding == "valid" or (padding == "same" and set(strides) == {1}):
+        totals = [(n - 1) * d * (padding == "same") for n, d in zip(kernel, dilations, strict=True)]
+        pads = [(total // 2, total - total // 2) for total in totals]
+    else:
+        raise ValueError(f"conv: padding is {padding!r}, but may be 'valid', or 'same' at stride 1")
+    axes = zip(lengths, kernel, strides, dilations, *zip(*pads, strict=True), strict=True)
+    result = tuple(map(Extent._make, axes))
+    if any(extent.outputs < 1 for extent in result):
+        reach = tuple(extent.reach for extent in result)
+        raise ValueError(
+            f"conv: the kernel spreads over {reach}, more than the padded input {lengths}"
+        )
+    return result
+
+
+def _per_axis(name: str, value: Any, rank: int, least: int) -> Shape:
+    if type(value) is int and least <= value < _LARGEST_OPTION:
+        return (value,) * rank
+    values = tuple(map(operator.index, value if isinstance(value, Iterable) else [value]))
+    if len(values) not in (1, rank) or not all(least <= v < _LARGEST_OPTION for v in values):
+        raise ValueError(
+            f"conv: {name} is {value!r}, but must be 1 or {rank} numbers from {least} up"
+        )
+    return values * (rank // len(values))
+
+
+class ConvWeight(NamedTuple):
     """An array, or else the matrices of a `PackedConv`."""
 
     values: Tensor
@@ -33,26 +90,14 @@ class ConvolutionOptions(NamedTuple):
 
     extents: tuple[Extent, ...]
     channel_axis: int
-    method: Method
+    method: ConvMethod
 
 
-def convolve(
-    graph: BufferGraph,
-    x: Tensor,
-    weights: tuple[Tensor, ...],
-    bias: Tensor | None,
-    packing: tuple[Shape, str] | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
-    activation: str | None,
-    channels_last: bool,
-    dtype: DType | None,
-) -> Tensor:
+def convolve(graph: BufferGraph, x: Tensor, weights: Any, bias: Any, **attributes: Any) -> Tensor:
     """`matmill.conv`. Only the batch and the image may be symbolic."""
+    packing, *steps, groups, activation, channels_last, dtype = Conv(**attributes)
     w = weights[0]._replace(shape=tuple(map(int, weights[0].shape)))
-    weight = Weight(w, *weights[1:])
+    weight = ConvWeight(w, *weights[1:])
     if packing is None:
         check_weight(w.shape, groups)
         if not is_number(w.dtype):
@@ -70,7 +115,7 @@ def convolve(
     if not same(x.shape[axis], channels * groups):
         raise ValueError(f"conv: x has {x.shape[axis]} channels, but w is for {channels * groups}")
     lengths = (*x.shape[len(batch) : axis], *x.shape[axis + 1 :])
-    sliding = (*map(Extent, batch), *extents(lengths, tuple(kernel), stride, padding, dilation))
+    sliding = (*map(Extent, batch), *extents(lengths, tuple(kernel), *steps))
     if bias is not None and not same_shapes(bias.shape, (outputs,)):
         raise ValueError(f"conv: bias has shape {bias.shape}, but must have {(outputs,)}")
 
@@ -103,15 +148,14 @@ class _Call:
         pixels = [extent.outputs for extent in options.extents]
         self.shape = (*pixels[:axis], method.groups * method.outputs, *pixels[axis:])
 
-    def sums(self, x: Tensor, weight: Weight, shape: Shape) -> Tensor:
+    def sums(self, x: Tensor, weight: ConvWeight, shape: Shape) -> Tensor:
         if not x.size:
             return indexing.zeros(self.graph, self.shape, self.dtype)
         w, target, plain = weight.values, selection.current(), self.options.method
         method, is_short = None, math.prod(shape[1:]) <= LONGEST_PATCH
         for candidate in filter(None, (weight.values, weight.arranged)) if is_short else ():
-            if found := filters.method_as_packed(
-                candidate.header, element_of(x.dtype), plain, target
-            ):
+            found = filters.method_as_packed(candidate.header, element_of(x.dtype), plain, target)
+            if found:
                 w, method = candidate, found
         if method:
             inputs = x, w, *self._for_winograd(weight.transformed, method)
@@ -129,8 +173,8 @@ class _Call:
         after = len(self.shape) - 1 - self.options.channel_axis
         return vector.view((*vector.shape, *[1] * after), (*vector.strides, *[0] * after))
 
-    def _for_winograd(self, transformed: Tensor | None, method: Method) -> list[Tensor]:
-        """That weight, if there is one for the type that is multiplied."""
+    def _for_winograd(self, transformed: Tensor | None, method: ConvMethod) -> list[Tensor]:
+        """The transformed weight, if there is one for the type that is multiplied."""
         plain = self.options.method
         if transformed and transformed.header and method.dot == plain.dot:
             return [transformed] * (transformed.header.layout == plain.layout)
@@ -159,7 +203,7 @@ class _Call:
         return halves
 
     def _some_channels(self, x: Tensor, first: int, count: int) -> Tensor:
-        """Those of each group."""
+        """A slice of the channels of each group."""
         axis, groups = self.options.channel_axis, self.options.method.groups
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         grouped = stores.reshape(self.graph, x, (*before, groups, -1, *after))

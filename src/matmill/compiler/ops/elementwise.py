@@ -1,45 +1,85 @@
-"""Element-wise nodes, with NumPy's rules for their types."""
+"""Element-wise operators, with NumPy's rules for scalars, broadcasting and types."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor, current
-from matmill.compiler.operands import as_tensor, common_shape
 from matmill.compiler.ops.views import indexed
 from matmill.compiler.orders import Layout, following_strides, ufunc_result
 from matmill.formats.elements import DType, element_of
+from matmill.ir import promotion
+from matmill.ir.graph import Number
 from matmill.ir.operators import Typing
-from matmill.ir.promotion import INDEX, cast_operator, kind_of, typing, ufunc_operator
-from matmill.layout.axes import Shape, Strides, ceil_div, dense_strides
+from matmill.layout.axes import Shape, Strides, broadcast_shapes, ceil_div, dense_strides
 from matmill.layout.sizes import Dim, largest
+from matmill.lazy import remembered
 
-_MOST_REMEMBERED = 4096
 #: The items of an iota that a program holds in its own bytes, which each call may have to copy.
 _LONGEST_LITERAL = 1024
+
+
+def as_tensor(graph: BufferGraph, x: Any, dtype: DType) -> Tensor:
+    """An operand of a checked kind. A Python number takes `dtype`, or raises OverflowError."""
+    if type(x) is Tensor:
+        return x
+    if type(x) is Dim:
+        return _size_as(graph, x, dtype)
+    value = promotion.value_of(x)
+    array = np.asarray(value, dtype if type(value) in promotion.PYTHON_NUMBERS else None)
+    return graph.number(x.name, array.dtype) if type(x) is Number else graph.literal(array)
+
+
+def _size_as(graph: BufferGraph, size: Dim, dtype: DType) -> Tensor:
+    element = element_of(dtype)
+    if element.is_integer and not element.bounds[0] <= size <= element.bounds[1]:
+        raise OverflowError(f"Python integer {size} out of bounds for {dtype}")
+    word = graph.size(size)
+    return (
+        word if dtype == promotion.INDEX else graph.add("cast", (word,), (), dtype, working=element)
+    )
+
+
+def as_factor(graph: BufferGraph, name: str, x: Any, dtype: DType) -> Tensor:
+    """A scalar that has no say in a result's type. Only a tensor keeps its own."""
+    promotion.refuse_complex(x)
+    if type(x) is Tensor:
+        if x.shape:
+            raise ValueError(f"{name} has shape {x.shape}, but must be a scalar")
+        return x
+    if type(x) is Dim:
+        return _size_as(graph, x, dtype)
+    return graph.number(x.name, dtype) if type(x) is Number else graph.literal(np.asarray(x, dtype))
+
+
+def common_shape(operation: str, operands: Sequence[Layout]) -> Shape:
+    shape = operands[0].shape
+    for x in operands:
+        if x.shape and x.shape != shape:
+            if (both := broadcast_shapes(shape, x.shape)) is None:
+                listed = " and ".join(str(x.shape) for x in operands)
+                raise ValueError(f"{operation}: operands of shapes {listed} do not broadcast")
+            shape = both
+    return shape
 
 
 def apply(
     graph: BufferGraph, operation: str, types: Typing, operands: Sequence[Any], detail: str = ""
 ) -> Tensor:
-    inputs = tuple(
-        [x if type(x) is Tensor else as_tensor(graph, x, types.numbers) for x in operands]
-    )
+    inputs = tuple([as_tensor(graph, x, types.numbers) for x in operands])
     shape, strides = _result_layout(operation, types.dtype.itemsize, *[x[1:3] for x in inputs])
     return graph.add(operation, inputs, shape, types.dtype, strides, detail, types.working)
 
 
-@lru_cache(_MOST_REMEMBERED)
+@remembered
 def _result_layout(
     operation: str, itemsize: int, *layouts: tuple[Shape, Strides]
 ) -> tuple[Shape, Strides]:
     operands = [Layout(*layout) for layout in layouts]
     shape = common_shape(operation, operands)
-    return shape, following_strides(shape, itemsize, operands, ufunc_result) or dense_strides(
-        shape, itemsize
-    )
+    strides = following_strides(shape, itemsize, operands, ufunc_result)
+    return shape, strides or dense_strides(shape, itemsize)
 
 
 def apply_before_view(
@@ -51,10 +91,8 @@ def apply_before_view(
         return apply(graph, operation, types, operands, detail)
     node = current(x).node
     whole = node.whole
-    inputs = tuple(
-        whole if type(y) is Tensor and y.shape else as_tensor(graph, y, types.numbers)
-        for y in operands
-    )
+    tensors = (as_tensor(graph, y, types.numbers) for y in operands)
+    inputs = tuple(whole if y.shape else y for y in tensors)
 
     def scaled(strides: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(stride // x.dtype.itemsize * types.dtype.itemsize for stride in strides)
@@ -72,13 +110,13 @@ def _rearranges(x: Tensor) -> bool:
 
 
 def ufunc(graph: BufferGraph, function: np.ufunc, *operands: Any) -> Tensor:
-    operation, types, *_ = ufunc_operator(function, *map(kind_of, operands))
+    operation, types, *_ = promotion.ufunc_operator(function, *map(promotion.kind_of, operands))
     return apply(graph, operation, types, operands)
 
 
 def step(graph: BufferGraph, operation: str, dtype: DType, *operands: Any) -> Tensor:
-    """Within a composite, which has settled on one type."""
-    return apply(graph, operation, typing(operation, dtype, dtype), operands)
+    """One step of a composite operator, computed in `dtype`."""
+    return apply(graph, operation, promotion.typing(operation, dtype, dtype), operands)
 
 
 def elementwise(
@@ -92,13 +130,12 @@ def clip(graph: BufferGraph, x: Any, low: Any, high: Any, dtype: DType) -> Tenso
     for operation, bound in (("maximum", low), ("minimum", high)):
         if bound is None:
             continue
-        if dtype.kind in "iu" and type(bound) in (
-            int,
-            Dim,
-        ):  # One beyond the range leaves that side open.
+        if dtype.kind in "iu" and type(bound) in (int, Dim):  # Out of range, it does not clip.
             least, most = element_of(dtype).bounds
             bound = max(bound, least) if operation == "maximum" else min(bound, most)
-        x = apply_before_view(graph, operation, typing(operation, dtype, dtype), (x, bound))
+        x = apply_before_view(
+            graph, operation, promotion.typing(operation, dtype, dtype), (x, bound)
+        )
     result: Tensor = x
     if len(arrays) < 3:
         return result
@@ -108,18 +145,20 @@ def clip(graph: BufferGraph, x: Any, low: Any, high: Any, dtype: DType) -> Tenso
 
 
 def cast(graph: BufferGraph, x: Tensor, dtype: DType) -> Tensor:
-    """As `astype`."""
-    kind_of(x)
-    return apply_before_view(graph, "cast", cast_operator(dtype).types, [x])
+    """Convert as `astype` does."""
+    promotion.kind_of(x)
+    return apply_before_view(graph, "cast", promotion.cast_operator(dtype).types, [x])
 
 
 def iota(graph: BufferGraph, length: int) -> Tensor:
     """A long one is the sums of two short ones, so that no program holds much memory."""
     most = largest(length)
     if most <= _LONGEST_LITERAL:
-        numbers = graph.literal(np.arange(most, dtype=INDEX))
+        numbers = graph.literal(np.arange(most, dtype=promotion.INDEX))
     else:
         rows = iota(graph, ceil_div(length, _LONGEST_LITERAL))
-        starts = step(graph, "multiply", INDEX, indexed(rows, (..., None)), _LONGEST_LITERAL)
-        numbers = step(graph, "add", INDEX, starts, iota(graph, _LONGEST_LITERAL))
-    return numbers.view((length,), (INDEX.itemsize,))
+        starts = step(
+            graph, "multiply", promotion.INDEX, indexed(rows, (..., None)), _LONGEST_LITERAL
+        )
+        numbers = step(graph, "add", promotion.INDEX, starts, iota(graph, _LONGEST_LITERAL))
+    return numbers.view((length,), (promotion.INDEX.itemsize,))

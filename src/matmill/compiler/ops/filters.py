@@ -1,4 +1,4 @@
-"""A convolution's weight as its kernels read it. One that lies otherwise is copied first."""
+"""Finds a way to read a convolution's weight in place, or else repacks it."""
 
 import math
 
@@ -7,7 +7,7 @@ import numpy as np
 from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.ops import stores
 from matmill.compiler.ops.views import transposed
-from matmill.cpu.conv.problem import Method
+from matmill.cpu.conv.problem import ConvMethod
 from matmill.formats.elements import DTYPES
 from matmill.formats.header import Header
 from matmill.formats.panels import Panels
@@ -20,15 +20,15 @@ _BYTE = np.dtype(np.uint8)
 _FEWEST_QUANTIZED = 16
 
 
-def plain_method(shape: Shape, groups: int, sums: Type, target: Target) -> Method:
-    """For weights that are converted to the type of the sums, which suits every form."""
+def plain_method(shape: Shape, groups: int, sums: Type, target: Target) -> ConvMethod:
+    """The method for weights that are converted to the accumulator's type. Every form takes it."""
     layout = Panels(sums, target.lanes(sums) * target.panel_vectors)
-    return Method(groups, shape[1], shape[0] // groups, layout, MULTIPLY_ADD[sums])
+    return ConvMethod(groups, shape[1], shape[0] // groups, layout, MULTIPLY_ADD[sums])
 
 
 def method_as_packed(
-    header: Header | None, x: Type, plain: Method, target: Target
-) -> Method | None:
+    header: Header | None, x: Type, plain: ConvMethod, target: Target
+) -> ConvMethod | None:
     """The method that reads those panels where they lie, if there is one."""
     if not (header and isinstance(header.layout, Panels) and header.shape[-1] == plain.lines):
         return None
@@ -49,7 +49,7 @@ def method_as_packed(
     return plain._replace(layout=layout, dot=dot, quantizes=quantizes)
 
 
-def method_for_copy(x: Type, w: Type, plain: Method, target: Target) -> Method:
+def method_for_copy(x: Type, w: Type, plain: ConvMethod, target: Target) -> ConvMethod:
     dot = target.dot(x, w, plain.sums, matrix=False)
     if plain.is_narrow or plain.is_depthwise or plain.channels % dot.depth:
         return plain
@@ -67,7 +67,7 @@ def taps_first(graph: BufferGraph, w: Tensor, shape: Shape, sums: Type) -> Tenso
     return rows.view(lengths, compact_strides(lengths, sums.size))
 
 
-def in_panels(graph: BufferGraph, w: Tensor, method: Method) -> Tensor:
+def in_panels(graph: BufferGraph, w: Tensor, method: ConvMethod) -> Tensor:
     """A copy of what `taps_first` gave, in the method's layout."""
     (element, width, step), (_, *kernel, channels) = method.layout, w.shape
     matrices, depth, lines = w.shape[0] // method.lines, math.prod(w.shape[1:]), method.lines
@@ -87,7 +87,7 @@ def in_panels(graph: BufferGraph, w: Tensor, method: Method) -> Tensor:
 
 
 def scales_of(w: Tensor) -> Tensor | None:
-    """One for each output channel, if the weight has them."""
+    """The scale of each output channel, if the weight has scales."""
     if not (w.header and w.header.format == "int8"):
         return None
     scales = Tensor(w.node, (), (), DTYPES[f32], w.header.scales_offset, False)

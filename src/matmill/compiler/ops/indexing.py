@@ -42,7 +42,7 @@ class _Index(NamedTuple):
 def get_item(graph: BufferGraph, x: Tensor, entries: tuple[Any, ...]) -> Tensor:
     if _is_basic(entries):
         return indexed(x, entries)
-    return _take(graph, *_parse(x, entries), as_indexing=True)
+    return _take(graph, _parse(x, entries), as_indexing=True)
 
 
 def set_item(
@@ -81,9 +81,8 @@ def _check_order_is_moot(graph: BufferGraph, written: Tensor, read: Tensor) -> N
         return
     if written.node is not read.node or written.dtype != read.dtype:
         raise Unsupported
-    writing, reading = (
-        int(x.offset) + int(x.strides[-1]) * np.arange(int(length)) for x in (written, read)
-    )
+    places = np.arange(int(length))
+    writing, reading = (int(x.offset) + int(x.strides[-1]) * places for x in (written, read))
     _, writes, reads = np.intersect1d(writing, reading, return_indices=True)
     goes_forwards = step > 0 and written.offset <= read.offset
     if (writes < reads if goes_forwards else writes != reads).any():
@@ -97,18 +96,12 @@ def zeros(graph: BufferGraph, shape: Shape, dtype: DType) -> Tensor:
 
 
 def take(graph: BufferGraph, table: Tensor, indices: Tensor, axis: int) -> Tensor:
-    return _take(graph, table, axis, indices, axis)
+    return _take(graph, _Index(table, axis, indices, axis))
 
 
-def _take(
-    graph: BufferGraph,
-    table: Tensor,
-    axis: int,
-    indices: Tensor,
-    original_axis: int,
-    as_indexing: bool = False,
-) -> Tensor:
-    """In C order, unless it is laid out `as_indexing` does it."""
+def _take(graph: BufferGraph, index: _Index, as_indexing: bool = False) -> Tensor:
+    """Gather in C order, or with `as_indexing` in the order that NumPy's indexing gives."""
+    table, axis, indices, original_axis = index
     kind_of(table)
     safe = _checked_for(graph, indices, original_axis, table.shape[axis])
     shape = (*table.shape[:axis], *safe.shape, *table.shape[axis + 1 :])
@@ -143,12 +136,9 @@ def channels(graph: BufferGraph, packed: Tensor, indices: Tensor, dtype: DType) 
 
 
 def as_signed(graph: BufferGraph, indices: Tensor) -> Tensor:
-    """For a `Packed`. NumPy's own cast makes the largest uint64 count from the end."""
-    return (
-        elementwise.step(graph, "saturate", INDEX, indices)
-        if indices.dtype == np.uint64
-        else indices
-    )
+    """Saturate uint64 indices. NumPy's cast would make the largest count from the end."""
+    is_unsigned = indices.dtype == np.uint64
+    return elementwise.step(graph, "saturate", INDEX, indices) if is_unsigned else indices
 
 
 def _checked_for(graph: BufferGraph, indices: Tensor, axis: int, length: int) -> Tensor:
@@ -163,12 +153,9 @@ def check_indices(
 
 
 def checked(graph: BufferGraph, indices: Tensor, bounds: Bounds) -> Tensor:
-    """The same indices are checked once, until their memory is written."""
-    if (
-        indices.node.operation == "check"
-        and indices.is_whole
-        and indices.node.detail.length == bounds.length
-    ):
+    """Check indices at run time. The result is reused until their memory is written."""
+    is_checked = indices.node.operation == "check" and indices.is_whole
+    if is_checked and indices.node.detail.length == bounds.length:
         return indices
     known = graph.derived.setdefault(graph.memory_of(current(indices).node), {})
     if (key := (current(indices), bounds)) not in known:

@@ -1,4 +1,4 @@
-"""softmax and the norms, made of reductions and element-wise nodes."""
+"""Softmax, layer norm and RMS norm, as reductions and element-wise nodes."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.operands import as_factor
 from matmill.compiler.ops import elementwise, reductions, stores
+from matmill.compiler.ops.elementwise import as_factor
 from matmill.compiler.ops.views import broadcasts, check_plain
 from matmill.compiler.orders import innermost, strides_like
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
@@ -33,9 +33,8 @@ def layer_norm(graph: BufferGraph, x: Any, weight: Any, bias: Any, eps: Any) -> 
     # What rounding left of the mean. Without it, a constant row would not give zeros.
     drift = rows.mean(centred)
     squares = rows.mean(rows.step(np.square, centred))
-    variance = rows.step(
-        np.maximum, rows.step(np.subtract, squares, rows.step(np.square, drift)), 0
-    )
+    spread = rows.step(np.subtract, squares, rows.step(np.square, drift))
+    variance = rows.step(np.maximum, spread, 0)
     return rows.normalized(rows.step(np.subtract, centred, drift), variance, eps, weight, bias)
 
 
@@ -45,7 +44,7 @@ def rms_norm(graph: BufferGraph, x: Any, weight: Any, eps: Any) -> Tensor:
 
 
 class _Rows:
-    """`x` in the type to compute in, and with its rows innermost, so that their bits never vary."""
+    """Holds `x` in the working type, with its rows innermost, so that layouts change no bits."""
 
     def __init__(self, graph: BufferGraph, function: str, x: Any, axis: Any, **others: Any) -> None:
         refuse_complex(check_plain(x))
@@ -91,9 +90,8 @@ class _Rows:
         x = self._as(x, self.dtype)
         if innermost(x) == innermost(self.given):
             return x
-        return stores.copy(
-            self.graph, x, strides_like(x.shape, self.given.strides, self.dtype.itemsize)
-        )
+        strides = strides_like(x.shape, self.given.strides, self.dtype.itemsize)
+        return stores.copy(self.graph, x, strides)
 
     def _as(self, x: Tensor, dtype: DType) -> Tensor:
         types = cast_operator(dtype).types

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.compiler import operands
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops import indexing, stores
+from matmill.compiler.ops import elementwise, indexing, stores
 from matmill.compiler.ops.packed_parts import as_tensor, line_numbers, part_of, pick
 from matmill.cpu.pack.plan import choose_panels
 from matmill.formats.blocks import Blocks
@@ -38,7 +37,7 @@ def _entry(graph: BufferGraph, stack: Tensor, entry: Any) -> Tensor:
         number = matrix_number(value_of(entry), length)
         if type(entry) not in (Number, Dim):
             return as_tensor(stack.node, part_of(stack).entry(number))
-        entry = operands.as_tensor(graph, entry, INDEX)
+        entry = elementwise.as_tensor(graph, entry, INDEX)
     if entry.shape:
         raise IndexError("a matrix of a packed stack is picked by one integer, not by ndarray")
     if entry.dtype.kind not in "iu":
@@ -73,18 +72,16 @@ def concatenate(graph: BufferGraph, *packed: Tensor) -> Tensor:
 
 
 def reordered(graph: BufferGraph, x: Tensor, order: Sequence[int]) -> Tensor:
-    """With each `len(order)` neighbouring channels in that order. They must come out even."""
+    """Permute each group of `len(order)` neighbouring channels. The groups must divide them."""
     header = part_of(x).header
     (lines, _), width = header.stored_shape[-2:], header.layout.width
     result, period = _new(graph, header.with_lines(lines)), math.lcm(width, len(order))
     numbers = zip(*(line_numbers(graph, y).values() for y in (x, result)), strict=True)
-    for old, new in (
-        [stores.reshape(graph, y, (-1, len(order))) for y in pair] for pair in numbers
-    ):
+    runs = ([stores.reshape(graph, y, (-1, len(order))) for y in pair] for pair in numbers)
+    for old, new in runs:
         for place, taken in enumerate(order):
-            stores.store(
-                graph, stores.narrowed(new, 1, place, 1), stores.narrowed(old, 1, taken, 1)
-            )
+            written = stores.narrowed(new, 1, place, 1)
+            stores.store(graph, written, stores.narrowed(old, 1, taken, 1))
     periods = min(_in_full_panels(x), lines) // period
     repeated = [_Run(line, 1, periods, period // width) for line in range(period) if periods]
     for run in (*repeated, *(_Run(line, 1) for line in range(periods * period, lines))):
@@ -125,7 +122,7 @@ def _traits(header: Header) -> dict[str, object]:
 
 
 def _new(graph: BufferGraph, header: Header) -> Tensor:
-    """With zeros in the lines that fill its last panel."""
+    """Allocate a packed operand, with zeros in the lines that pad its last panel."""
     memory = graph.add("empty", (), (header.nbytes,), _BYTE, detail=header)
     result, lines = as_tensor(memory.node, Part(header)), header.stored_shape[-2]
     if isinstance(header.layout, Blocks) and (rest := lines % header.layout.width):
@@ -150,7 +147,7 @@ def _copy(graph: BufferGraph, source: Tensor, wanted: range, result: Tensor, fir
 
 
 def _in_layout(graph: BufferGraph, x: Tensor, layout: Layout) -> Tensor:
-    """Only its panels count."""
+    """Repack the panels in `layout`. The sums and scales are not copied."""
     header = part_of(x).header
     if header.layout == layout:
         return x

@@ -15,7 +15,7 @@ from matmill.layout.axes import dense_strides
 _BYTE = np.dtype(np.uint8)
 
 
-class Origin(NamedTuple):
+class PickOrigin(NamedTuple):
     """Where the memory of a "pick" node is: in another's, and moved by each checked index."""
 
     node: Node
@@ -23,12 +23,12 @@ class Origin(NamedTuple):
     moves: tuple[tuple[Node, Spacing], ...]
 
 
-def origin_of(node: Node) -> Origin:
+def origin_of(node: Node) -> PickOrigin:
     if node.operation != "pick":
-        return Origin(node, 0, ())
+        return PickOrigin(node, 0, ())
     stack, index = node.inputs
     root, offset, moves = origin_of(stack.node)
-    return Origin(root, offset + stack.offset, (*moves, (index.node, node.detail)))
+    return PickOrigin(root, offset + stack.offset, (*moves, (index.node, node.detail)))
 
 
 def part_of(x: Tensor) -> Part:
@@ -65,7 +65,7 @@ def line_numbers(graph: BufferGraph, x: Tensor) -> dict[str, Tensor]:
 
 
 def _following_lines(graph: BufferGraph, node: Node) -> Node:
-    """The same picks, for memory that moves as the lines' numbers do."""
+    """Repeat the picks of `node` for the sums and scales, which have other strides."""
     if node.operation != "pick":
         return node
     (stack, checked), stride = node.inputs, node.detail.per_line

@@ -1,4 +1,4 @@
-"""Pooling: a total over a few short axes of a view."""
+"""Pooling as a reduction of windows, and resizing as a gather."""
 
 import itertools
 import math
@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops import elementwise, reductions, stores
-from matmill.compiler.ops.reductions import folded_shape
+from matmill.compiler.ops import elementwise, indexing, reductions, stores
+from matmill.compiler.ops.reductions import reduced_shape
 from matmill.compiler.ops.views import broadcast, transposed
-from matmill.expr.folds import TOTALS
+from matmill.expr.reductions import TOTALS
 from matmill.formats.elements import DTYPES, arithmetic, element_of
 from matmill.ir.graph import Unsupported
-from matmill.ir.operators import Typing
+from matmill.ir.operators import Pool, Typing
+from matmill.ir.promotion import INDEX
 from matmill.jit.types import Type
 from matmill.layout.axes import Shape
 from matmill.layout.extent import Extent
@@ -23,32 +24,24 @@ from matmill.layout.sizes import Dim, is_symbolic
 
 #: A longer window fills vectors by itself, and one with more values would take many jobs.
 _WIDEST_WINDOW, _LARGEST_WINDOW = 16, 128
+#: By these, all of PyTorch's formulas agree at every length.
+_EXACT_FACTORS = (1, 2, 4, 8)
 
 
-def pool(
-    graph: BufferGraph,
-    x: Tensor,
-    outputs: Shape,
-    function: str,
-    kernel: Shape | None,
-    stride: Shape,
-    padding: Shape,
-    dilation: Shape,
-    ceil_mode: bool,
-    counts_padding: bool,
-    divisor: Any,
-) -> Tensor:
+def pool(graph: BufferGraph, x: Tensor, outputs: Shape, **attributes: Any) -> Tensor:
+    function, kernel, stride, padding, dilation, ceil_mode, counts_padding, divisor = Pool(
+        **attributes
+    )
     rank, working = len(outputs), arithmetic(element_of(x.dtype))
     if kernel is None:
-        if not all(
-            n and not length % n for length, n in zip(x.shape[-rank:], outputs, strict=True)
-        ):
+        pairs = zip(x.shape[-rank:], outputs, strict=True)
+        if not all(n and not length % n for length, n in pairs):
             raise Unsupported
         kernel = stride = tuple(map(operator.floordiv, x.shape[-rank:], outputs))
         padding, dilation = (0,) * rank, (1,) * rank
 
     def pooled(name: str, x: Tensor, beyond: float, before: Shape) -> Tensor:
-        """With `beyond` for what a window has outside of `x`."""
+        """Reduce each window. `beyond` is the value of the padding."""
         extents = list(map(Extent, x.shape[-rank:], kernel, stride, dilation, before, padding))
         windows = _windows(graph, x, extents, outputs, beyond, ceil_mode)
         totals = total(graph, name, windows, range(x.ndim, windows.ndim), working)
@@ -64,24 +57,20 @@ def pool(
         counted = [amount * counts_padding for amount in padding]
         plane = tuple(n + 2 * amount for n, amount in zip(x.shape[-rank:], counted, strict=True))
         ones = broadcast(graph.literal(np.ones((), sums.dtype)), plane)
-        divisor = pooled("sum", ones, 0, (0,) * rank if counts_padding else padding)
+        counts = pooled("sum", ones, 0, (0,) * rank if counts_padding else padding)
+        return elementwise.step(graph, "divide", x.dtype, sums, counts)
     return elementwise.step(graph, "divide", x.dtype, sums, divisor)
 
 
 def _windows(
-    graph: BufferGraph,
-    x: Tensor,
-    extents: Sequence[Extent],
-    outputs: Shape,
-    beyond: float,
-    ceil_mode: bool,
+    graph: BufferGraph, x: Tensor, extents: list[Extent], outputs: Shape, beyond: float, ceil: bool
 ) -> Tensor:
     """A view with one more axis for each extent, of a padded copy if need be."""
     rank = len(extents)
     widths = [(0, 0)] * (x.ndim - rank)
     for extent, count in zip(extents, outputs, strict=True):
         after = (count - 1) * extent.stride + extent.reach - extent.before - extent.length
-        most = extent.after + ceil_mode * (extent.stride - 1)
+        most = extent.after + ceil * (extent.stride - 1)
         widths.append((extent.before, most if type(after) is Dim else max(after, 0)))
     x = stores.pad(graph, x, widths, beyond) if any(map(any, widths)) else x
     axes = list(zip(x.strides[-rank:], extents, strict=True))
@@ -110,8 +99,8 @@ def _are_windows(x: Tensor, axes: Sequence[int]) -> bool:
 def _of_shifted_views(
     graph: BufferGraph, name: str, x: Tensor, axes: Sequence[int], working: Type
 ) -> Tensor:
-    """As element-wise work on shifted views, whose lanes run across the windows."""
-    shape, dtype = folded_shape(x.shape, axes), DTYPES[working]
+    """Reduce windows as element-wise work on shifted views, with lanes across the windows."""
+    shape, dtype = reduced_shape(x.shape, axes), DTYPES[working]
     types = Typing(dtype, working, dtype)
     offsets = itertools.product(*([i * x.strides[a] for i in range(x.shape[a])] for a in axes))
     result, *others = (x.view(shape, x.strides, sum(offset)) for offset in offsets)
@@ -120,3 +109,28 @@ def _of_shifted_views(
     for other in others:
         result = elementwise.apply(graph, TOTALS[name], types, (result, other))
     return result
+
+
+def nearest(graph: BufferGraph, x: Tensor, count: int, axis: int, factor: float | None) -> Tensor:
+    length = x.shape[axis]
+    times = next((n for n in _EXACT_FACTORS if count == n * length and factor in (None, n)), None)
+    if times and type(length) is Dim:
+        places = elementwise.iota(graph, count)
+        sources = elementwise.step(graph, "right_shift", INDEX, places, times.bit_length() - 1)
+    else:
+        sources = graph.literal(_nearest_sources(int(length), int(count), factor))
+    return indexing.take(graph, x, sources, axis)
+
+
+def _nearest_sources(length: int, count: int, factor: float | None) -> Any:
+    """PyTorch's kernels have several formulas. It takes over where those disagree."""
+    found = []
+    real: Any
+    for real in (np.float32, np.float64):
+        step = real(1 / factor) if factor else real(length) / real(count)
+        found.append(np.minimum(np.arange(count, dtype=real) * step, length - 1).astype(INDEX))
+    if count in (length, 2 * length):
+        found.append(np.arange(count) * length // count)
+    if not all(np.array_equal(found[0], other) for other in found):
+        raise Unsupported
+    return found[0]

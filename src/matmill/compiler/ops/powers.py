@@ -1,4 +1,4 @@
-"""`x ** y`"""
+"""Lowers `x ** y`. Small constant exponents become products and roots."""
 
 from typing import Any
 

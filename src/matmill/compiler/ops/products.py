@@ -1,33 +1,27 @@
 """Product nodes: their shapes and types, and the errors of `np.matmul`."""
 
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor, current
-from matmill.compiler.operands import as_tensor
 from matmill.compiler.ops.complex_numbers import part, part_dtype, unconjugated
-from matmill.compiler.ops.elementwise import cast
+from matmill.compiler.ops.elementwise import as_tensor, cast
 from matmill.compiler.ops.packed_parts import line_numbers
 from matmill.compiler.ops.stores import check_writeable, store
 from matmill.compiler.ops.views import broadcasts, check_plain
 from matmill.compiler.orders import following_strides
 from matmill.formats.catalog import has_scales
-from matmill.formats.elements import (
-    DType,
-    arithmetic,
-    element_of,
-    has_element,
-)
+from matmill.formats.elements import DType, arithmetic, element_of, has_element
 from matmill.formats.header import Header, lines_first
 from matmill.ir.graph import Number, Unsupported
 from matmill.ir.product_types import as_zero_point, check_kind, has_kernels, result_dtype
 from matmill.ir.promotion import kind_of, result_type, value_of
 from matmill.layout.axes import Gather, Shape, Strides, broadcast_shapes
 from matmill.layout.sizes import Dim, same, same_shapes, typical
+from matmill.lazy import remembered
 
-_MOST_REMEMBERED = 1024
 #: In shorter rows, starting each one costs more than a tile's scattered stores.
 _WIDE = 128
 #: With fewer rows or a shorter sum, a second triangle is computed as quickly as it is copied.
@@ -43,7 +37,7 @@ class Frame(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape) -> "Frame":
-        """For a result with no product."""
+        """The frame of an element-wise result."""
         return cls(shape, len(shape) < 2, not shape)
 
     @property
@@ -113,24 +107,16 @@ def product(
 def _with_one_depth(inputs: tuple[Tensor, ...], depth: int) -> tuple[Tensor, ...]:
     """Two formulas are equal by a guard. Plans go by that of `a`, so it gets a constant one."""
     a, *others = inputs
-    return (
-        (a._replace(shape=(*a.shape[:-1], depth)), *others)
-        if type(depth) is int and not a.header
-        else inputs
-    )
+    is_constant = type(depth) is int and not a.header
+    return (a._replace(shape=(*a.shape[:-1], depth)), *others) if is_constant else inputs
 
 
 def _part_by_part(
-    graph: BufferGraph,
-    inputs: tuple[Tensor, ...],
-    dtype: DType,
-    options: ProductOptions,
-    strides: Strides | None,
+    graph: BufferGraph, inputs: Any, dtype: DType, options: ProductOptions, strides: Strides | None
 ) -> Tensor:
     """A complex array by real weights, which stay as they are packed. It is never narrowed."""
     a, b = (
-        x._replace(header=x.header._replace(activations="exact")) if x.header else x
-        for x in inputs[:2]
+        x._replace(header=x.header and x.header._replace(activations="exact")) for x in inputs[:2]
     )
     bias = inputs[2:]
     shape, real, bare = options.frame.shape, part_dtype(dtype), options._replace(extras=())
@@ -190,16 +176,12 @@ def matmul(
     extras = {}
     if bias is not None:
         extras["bias"] = _as_bias(graph, bias)
-    for name, points, operand in (
-        ("a_zero_point", a_zero_point, a),
-        ("b_zero_point", b_zero_point, b),
-    ):
+    for name, points, x in (("a_zero_point", a_zero_point, a), ("b_zero_point", b_zero_point, b)):
         if points is not None:
-            extras[name] = _zero_points(graph, name, points, operand.dtype)
+            extras[name] = _zero_points(graph, name, points, x.dtype)
     frame, stored_type = checked_product(a, b, out, dtype, activation, extras)
-    if not has_kernels(a, b, stored_type, extras.get("bias")) or not (
-        out is None or has_element(out.dtype)
-    ):
+    can_store = out is None or has_element(out.dtype)
+    if not (can_store and has_kernels(a, b, stored_type, extras.get("bias"))):
         raise Unsupported
     options = ProductOptions(frame, activation, tuple(extras))
     result = product(graph, (a, b, *extras.values()), stored_type, options)
@@ -221,7 +203,7 @@ def _without_memory(x: Tensor) -> tuple[Any, ...]:
     return None, x.shape, x.strides, x.dtype, 0, False, x.header
 
 
-@lru_cache(_MOST_REMEMBERED)
+@remembered
 def _operator_result(*operands: tuple[Any, ...]) -> tuple[DType, ProductOptions, Strides | None]:
     a, b = map(Tensor._make, operands)
     is_numpys = not (a.header or b.header)
@@ -229,9 +211,8 @@ def _operator_result(*operands: tuple[Any, ...]) -> tuple[DType, ProductOptions,
     frame, dtype = checked_product(a, b, None, asked, None, {})
     if must_unpack_one(a.header, b.header) or not has_kernels(a, b, dtype, None):
         raise Unsupported
-    strides = (
-        following_strides(frame.shape, dtype.itemsize, (a, b), _multiplied) if is_numpys else None
-    )
+    size = dtype.itemsize
+    strides = following_strides(frame.shape, size, (a, b), _multiplied) if is_numpys else None
     return dtype, ProductOptions(frame), strides
 
 
@@ -279,9 +260,8 @@ def _zero_points(graph: BufferGraph, name: str, points: Any, dtype: DType) -> Te
             raise Unsupported
         if type(points) is Dim:
             return as_tensor(graph, points, dtype)
-        return (
-            graph.number(points.name, dtype) if type(points) is Number else graph.literal(checked)
-        )
+        is_number = type(points) is Number
+        return graph.number(points.name, dtype) if is_number else graph.literal(checked)
     if points.dtype != dtype or dtype.kind not in "iu" or points.header:
         raise Unsupported  # Their values would have to be checked.
     result: Tensor = as_column(points) if name == "a_zero_point" else points
@@ -328,7 +308,7 @@ def product_frame(function: str, a: Tensor, b: Tensor) -> Frame:
 
 
 def check_extras(frame: Frame, shapes: dict[str, Shape]) -> None:
-    """That a bias, and what belongs to `a_` or to `b_`, broadcast as they must."""
+    """Check that the bias and the zero points broadcast against the result."""
     *batch, m, n = frame.full_shape
     for name, shape in shapes.items():
         wanted = {"a_": (*batch, m, 1), "b_": (*batch, 1, n)}.get(name[:2], frame.shape)

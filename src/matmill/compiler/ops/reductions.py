@@ -1,4 +1,4 @@
-"""Fold nodes: totals and the best values along axes. Each result keeps those axes."""
+"""Reduction and top-k nodes. Each result keeps the reduced axes."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from matmill.compiler.buffers import BufferGraph, Tensor, current
 from matmill.compiler.ops import elementwise, indexing, stores
 from matmill.compiler.orders import following_strides, innermost
-from matmill.expr.folds import BEST_INDEX, BEST_VALUE, Fold, Ranking
+from matmill.expr.reductions import BEST_INDEX, BEST_VALUE, Ranking, Reduction
 from matmill.formats.elements import DTYPES, arithmetic, element_of
 from matmill.ir.promotion import INDEX, refuse_complex
 from matmill.jit.types import Type, boolean, i32
@@ -19,15 +19,15 @@ from matmill.layout.axes import Shape, ceil_div
 _LONGEST_ROW = 1 << 15
 # Longer axes are cut into segments of a fixed length, so that threads do not change a sum's bits.
 _ROW_SEGMENT, _COLUMN_SEGMENT = 1 << 13, 1 << 8
-#: An innermost axis that is shorter than this is not the first to be folded.
+#: An innermost axis that is shorter than this is not the first to be reduced.
 _SHORT = 32
 #: Each thread keeps a tree of so many, and a tree that leaves the caches is slower than a sort.
 _MOST_SELECTED = 1 << 24
 
 
 def total(graph: BufferGraph, name: str, x: Tensor, axes: Sequence[int], working: Type) -> Tensor:
-    """One of `TOTALS`, of the type `working`. Where there are no values it is zero."""
-    dtype, shape = DTYPES[working], folded_shape(x.shape, axes)
+    """Reduce by one of `TOTALS`, in the type `working`. An empty reduction gives zero."""
+    dtype, shape = DTYPES[working], reduced_shape(x.shape, axes)
     if not x.size:
         return indexing.zeros(graph, shape, dtype)
     if not _is_computed(x):
@@ -39,7 +39,7 @@ def total(graph: BufferGraph, name: str, x: Tensor, axes: Sequence[int], working
         inner = innermost(x)
         is_first = inner in left and (len(left) == 1 or x.shape[inner] >= _SHORT)
         axis = inner if is_first else max(left, key=x.shape.__getitem__)
-        x = _fold_once(graph, name, x, axis, working)
+        x = _reduce_once(graph, name, x, axis, working)
         left = [axis for axis in left if x.shape[axis] > 1]
     return x
 
@@ -54,9 +54,9 @@ def best(
         return graph.add("empty", (), shape, dtype), graph.add("empty", (), shape, INDEX)
     element = element_of(dtype)
     working = i32 if element == boolean or i32.holds(element) else arithmetic(element)
-    fold = Fold("best", axis, count, ranking)
-    indices = graph.add(BEST_INDEX, (x,), shape, INDEX, None, fold, working)
-    return graph.add(BEST_VALUE, (indices,), shape, dtype, None, fold, working), indices
+    reduction = Reduction("best", axis, count, ranking)
+    indices = graph.add(BEST_INDEX, (x,), shape, INDEX, None, reduction, working)
+    return graph.add(BEST_VALUE, (indices,), shape, dtype, None, reduction, working), indices
 
 
 def flat_best_index(graph: BufferGraph, x: Tensor, ranking: Ranking) -> Tensor:
@@ -65,9 +65,8 @@ def flat_best_index(graph: BufferGraph, x: Tensor, ranking: Ranking) -> Tensor:
     if not x.size:
         raise ValueError("attempt to get the best index of an empty sequence")
     if len(long) > 1 and _is_computed(x):  # Row by row, so that x need not be stored.
-        values, columns = (
-            stores.reshape(graph, each, [-1]) for each in best(graph, x, long[-1], 1, ranking)
-        )
+        in_rows = best(graph, x, long[-1], 1, ranking)
+        values, columns = (stores.reshape(graph, each, [-1]) for each in in_rows)
         _, row = best(graph, values, 0, 1, ranking)
         start = elementwise.ufunc(graph, np.multiply, row, x.shape[long[-1]])
         return elementwise.ufunc(graph, np.add, start, indexing.take(graph, columns, row, 0))
@@ -88,7 +87,7 @@ def top_k(
 
 
 def cumsum(graph: BufferGraph, x: Tensor, axis: int) -> Tensor:
-    """Each round adds the sums from twice as far back."""
+    """A parallel prefix sum: each round adds the sums from twice as far back."""
     dtype, reach = x.dtype, 1
     working = DTYPES[arithmetic(element_of(dtype))]
     x = x if dtype == working else elementwise.cast(graph, x, working)
@@ -100,7 +99,7 @@ def cumsum(graph: BufferGraph, x: Tensor, axis: int) -> Tensor:
     return x if dtype == working else elementwise.cast(graph, x, dtype)
 
 
-def folded_shape(shape: Shape, axes: Sequence[int]) -> Shape:
+def reduced_shape(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
 
 
@@ -108,20 +107,20 @@ def count_along(shape: Shape, axes: Sequence[int]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-def _fold_once(graph: BufferGraph, name: str, x: Tensor, axis: int, working: Type) -> Tensor:
+def _reduce_once(graph: BufferGraph, name: str, x: Tensor, axis: int, working: Type) -> Tensor:
     length, dtype = x.shape[axis], DTYPES[working]
     if innermost(x) != axis:
-        fold = Fold("columns", axis, _COLUMN_SEGMENT)
+        reduction = Reduction("columns", axis, _COLUMN_SEGMENT)
     elif length <= _LONGEST_ROW:
-        fold = Fold("rows", axis, length)
+        reduction = Reduction("rows", axis, length)
     elif name == "sum":
-        fold = Fold("segments", axis, _ROW_SEGMENT)
+        reduction = Reduction("segments", axis, _ROW_SEGMENT)
     else:  # A selection can follow any product.
         values, _ = best(graph, x, axis, 1, Ranking(largest=name == "max", nan_wins=True))
         return elementwise.cast(graph, values, dtype)
-    shape = _with_length(x.shape, axis, ceil_div(length, fold.size))
+    shape = _with_length(x.shape, axis, ceil_div(length, reduction.size))
     strides = following_strides(shape, dtype.itemsize, [x], _copied)
-    return graph.add(name, (x,), shape, dtype, strides, fold, working)
+    return graph.add(name, (x,), shape, dtype, strides, reduction, working)
 
 
 def _copied(arrays: list[Any]) -> Any:
@@ -129,7 +128,7 @@ def _copied(arrays: list[Any]) -> Any:
 
 
 def _is_computed(x: Tensor) -> bool:
-    """Whether a fold might join the job that computes it. That of a view could not."""
+    """Whether a reduction might join the job that computes it. That of a view could not."""
     return x.is_whole and current(x).node.working is not None
 
 

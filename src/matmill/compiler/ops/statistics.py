@@ -1,4 +1,4 @@
-"""Sums, means, variances and their kin, made of totals and element-wise nodes."""
+"""Sum, mean, variance, norm, any and all, as reductions and element-wise nodes."""
 
 from typing import Any
 
@@ -9,23 +9,15 @@ from matmill.compiler.ops import complex_numbers, elementwise, pooling, reductio
 from matmill.compiler.ops.views import transposed
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_real
 from matmill.ir.graph import Unsupported
-from matmill.ir.operators import Reduction, Typing
+from matmill.ir.operators import Reduce, Typing
 from matmill.ir.promotion import BOOL, cast_operator
 from matmill.jit.types import i32
 
 _UFUNCS = {"max": "maximum", "min": "minimum"}
 
 
-def reduce(
-    graph: BufferGraph,
-    x: Tensor,
-    function: Reduction,
-    axes: tuple[int, ...],
-    dtype: DType,
-    keepdims: bool,
-    correction: float,
-    is_compensated: bool,
-) -> Tensor:
+def reduce(graph: BufferGraph, x: Tensor, **attributes: Any) -> Tensor:
+    function, axes, dtype, keepdims, correction, is_compensated = Reduce(**attributes)
     steps = _Steps(graph, x, axes, dtype)
     match function:
         case "max" | "min" if not steps.count:
@@ -51,7 +43,7 @@ def reduce(
 
 
 class _Steps:
-    """Those of one reduction, in the type that its result is computed in."""
+    """Adds the nodes of one reduction, in the type that its result is computed in."""
 
     def __init__(self, graph: BufferGraph, x: Tensor, axes: tuple[int, ...], dtype: DType) -> None:
         self.graph, self.axes, self.dtype = graph, axes, dtype

@@ -1,4 +1,4 @@
-"""Writing into memory that is there already, and what is made of that: copies and joins."""
+"""Stores into existing memory, and the operators made of stores: copies, joins and padding."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from matmill.compiler.buffers import BufferGraph, Tensor, current, squeezed
-from matmill.compiler.operands import as_tensor
 from matmill.compiler.ops import elementwise
+from matmill.compiler.ops.elementwise import as_tensor
 from matmill.compiler.ops.views import broadcast, broadcasts, check_plain, reshaping
 from matmill.compiler.orders import following_strides, strides_in_order_a, strides_like
 from matmill.formats.elements import DType, element_of, has_element
@@ -48,33 +48,24 @@ def assigned(graph: BufferGraph, value: Any, shape: Shape, dtype: DType) -> Tens
 
 
 def store(graph: BufferGraph, destination: Tensor, source: Tensor) -> None:
-    """Between tensors of one shape, converting as `astype` does, as if all were read first."""
+    """Copy between tensors of one shape, converting as `astype` does. All is read first."""
     original, destination, source = destination.node, current(destination), current(source)
     if not destination.size or source[:5] == destination[:5]:
         return
-    if (
-        destination.node.working
-        and destination.is_whole
-        and source.strides == destination.strides
-        and source.dtype == destination.dtype
-    ):
-        original.successor = copy(
-            graph, source, source.strides
-        ).node  # It stays a value, which can be fused.
+    is_value = destination.node.working and destination.is_whole
+    if is_value and source.strides == destination.strides and source.dtype == destination.dtype:
+        original.successor = copy(graph, source, source.strides).node  # It can still be fused.
         return
     if graph.may_overlap(source, destination):
-        source = copy(
-            graph, source, strides_like(source.shape, source.strides, source.dtype.itemsize)
-        )
+        strides = strides_like(source.shape, source.strides, source.dtype.itemsize)
+        source = copy(graph, source, strides)
     stores_anywhere = source.node.working or source.node.operation == "attention"
     if stores_anywhere and (axes := axes_of_node(source)) is not None:
         # The source's own job can then store it.
         shape = source.node.shape
         strides = tuple(0 if axis is None else destination.strides[axis] for axis in axes)
-        source, destination = (
-            source.view(shape, source.node.strides),
-            destination.view(shape, strides),
-        )
+        source = source.view(shape, source.node.strides)
+        destination = destination.view(shape, strides)
     graph.add("store", (destination, source), (), destination.dtype)
 
 
@@ -103,7 +94,7 @@ def copy(
 
 
 def ordered_copy(graph: BufferGraph, x: Tensor, dtype: DType, order: str) -> Tensor:
-    """In one of NumPy's orders "C", "F" and "K"."""
+    """Copy in one of NumPy's orders "C", "F" and "K"."""
     if order == "C":
         return copy(graph, x, None, dtype)
     model = x.strides if order == "K" else tuple(range(x.ndim))
@@ -111,7 +102,7 @@ def ordered_copy(graph: BufferGraph, x: Tensor, dtype: DType, order: str) -> Ten
 
 
 def astype(graph: BufferGraph, x: Tensor, dtype: DType) -> Tensor:
-    """It lays out a broadcast array otherwise than a ufunc would."""
+    """A cast with the layout of `astype`, which differs from a ufunc's for broadcast arrays."""
     result = elementwise.cast(graph, x, dtype)
     if any(n > 1 and not stride for n, stride in zip(x.shape, x.strides, strict=True)):
         return copy(graph, result, strides_like(x.shape, x.strides, dtype.itemsize))
@@ -135,10 +126,13 @@ def ravel(graph: BufferGraph, x: Tensor) -> Tensor:
     return reshape(graph, x if is_dense else copy(graph, x), [x.size])
 
 
-def empty_like(graph: BufferGraph, x: Tensor, dtype: DType, order: str) -> Tensor:
+def full_like(graph: BufferGraph, x: Tensor, value: Any, dtype: DType, order: str) -> Tensor:
     like = strides_like(x.shape, x.strides, dtype.itemsize)
     strides = strides_in_order_a(x, x.shape) if order == "A" else like
-    return graph.add("empty", (), x.shape, dtype, strides)
+    if value is None:
+        return graph.add("empty", (), x.shape, dtype, strides)
+    source = assigned(graph, value, x.shape, dtype)
+    return graph.add("cast", (source,), x.shape, dtype, strides, working=element_of(dtype))
 
 
 def materialize(
@@ -152,9 +146,8 @@ def materialize(
     own = strides_like(x.shape, wanted, x.dtype.itemsize)
     if not same_shapes(wanted, own):
         raise Unsupported  # A node's memory has no gaps.
-    is_ready = (
-        not (is_shared or x.node.is_given) and x.is_whole and x.writeable and x.strides == own
-    )
+    is_own = not (is_shared or x.node.is_given)
+    is_ready = is_own and x.is_whole and x.writeable and x.strides == own
     return x if is_ready else copy(graph, x, own)
 
 
@@ -166,9 +159,8 @@ def concatenate(graph: BufferGraph, *arrays: Tensor, axis: int) -> Tensor:
     axis = normalize_axis_index(axis, len(first))
     before, after = first[:axis], first[axis + 1 :]
     for x in arrays:
-        if x.ndim != len(first) or not same_shapes(
-            x.shape[:axis] + x.shape[axis + 1 :], before + after
-        ):
+        others = x.shape[:axis] + x.shape[axis + 1 :]
+        if x.ndim != len(first) or not same_shapes(others, before + after):
             raise ValueError(f"concatenate: shapes {first} and {x.shape} differ off axis {axis}")
     shape = (*before, sum(x.shape[axis] for x in arrays), *after)
     strides = following_strides(shape, dtype.itemsize, arrays, np.concatenate, axis)
@@ -185,7 +177,7 @@ def _joined(*arrays: Any) -> Any:
 
 
 def pad(graph: BufferGraph, x: Tensor, widths: Sequence[Sequence[int]], value: Any) -> Tensor:
-    """With (before, after) for each axis."""
+    """Pad with a constant. `widths` has (before, after) for each axis."""
     kind_of(check_plain(x))
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, widths, strict=True))
     result = inner = graph.add("empty", (), shape, x.dtype, strides_in_order_a(x, shape))
@@ -200,6 +192,5 @@ def pad(graph: BufferGraph, x: Tensor, widths: Sequence[Sequence[int]], value: A
 
 def narrowed(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     """A checked slice along one axis."""
-    return x.view(
-        (*x.shape[:axis], length, *x.shape[axis + 1 :]), x.strides, start * x.strides[axis]
-    )
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    return x.view(shape, x.strides, start * x.strides[axis])

@@ -1,8 +1,7 @@
-"""Views, which are only other strides."""
+"""Views: operators that change only shapes and strides."""
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 from matmill.compiler.buffers import BufferGraph, Tensor
@@ -17,8 +16,8 @@ from matmill.layout.axes import (
     reshaped_strides,
 )
 from matmill.layout.sizes import same, same_shapes
+from matmill.lazy import remembered
 
-_MOST_REMEMBERED = 1024
 #: As in NumPy.
 _MOST_AXES = 64
 
@@ -91,7 +90,7 @@ def has_ellipsis(index: tuple[Any, ...]) -> bool:
 
 
 def transposed(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """With checked axes."""
+    """Permute the axes, which must be checked already."""
     shape, strides = tuple([x.shape[i] for i in axes]), tuple([x.strides[i] for i in axes])
     return Tensor(x.node, shape, strides, x.dtype, x.offset, x.writeable)
 
@@ -127,7 +126,7 @@ def broadcast_to(graph: BufferGraph, x: Tensor, shape: Shape) -> Tensor:
 
 def windows(graph: BufferGraph, x: Tensor, size: int, axis: int, step: int) -> Tensor:
     if not 0 <= size <= x.shape[axis]:
-        raise ValueError(f"a window of {size} does not fit an axis of {x.shape[axis]}")
+        raise ValueError(f"window {size} is negative, or larger than input of {x.shape[axis]}")
     shape, strides = list(x.shape), list(x.strides)
     shape[axis], strides[axis] = (shape[axis] - size) // step + 1, strides[axis] * step
     return x.view((*shape, size), (*strides, x.strides[axis]))._replace(writeable=size <= step)
@@ -135,14 +134,12 @@ def windows(graph: BufferGraph, x: Tensor, size: int, axis: int, step: int) -> T
 
 def diagonal(graph: BufferGraph, x: Tensor, equation: Equation) -> Tensor:
     (labels,), lengths = equation.inputs, equation.lengths([x.shape])
-    strides = [
-        sum(stride for own, stride in zip(labels, x.strides, strict=True) if own == label)
-        for label in equation.output
-    ]
+    axes = list(zip(labels, x.strides, strict=True))
+    strides = [sum(stride for own, stride in axes if own == label) for label in equation.output]
     return x.view(tuple(lengths[label] for label in equation.output), tuple(strides))
 
 
-@lru_cache(_MOST_REMEMBERED)
+@remembered
 def reshaping(shape: Shape, strides: Strides, *lengths: int) -> tuple[Shape, Strides | None]:
     """The shape that `lengths` ask for, and its strides if it can be a view."""
     new = _with_unknown_filled(lengths, math.prod(shape))

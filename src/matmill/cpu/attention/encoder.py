@@ -1,14 +1,15 @@
-"""An attention's plan as a job."""
+"""Encodes the plan of an attention as a job."""
 
 import math
+from collections.abc import Sequence
 
-from matmill.cpu.attention.lane_softmax import SPARE_LINES
 from matmill.cpu.attention.panel_driver import PanelAttender
 from matmill.cpu.attention.plan import AttentionPlan
 from matmill.cpu.attention.records import KEY_BLOCK, Area, Attending, Multiplying, RowStrides
-from matmill.cpu.gemm.kernels.outer import OuterDot
+from matmill.cpu.attention.softmax import SPARE_LINES
+from matmill.cpu.gemm.kernels.outer import OuterKernel
 from matmill.cpu.gemm.problem import View
-from matmill.cpu.pack.records import Staging
+from matmill.cpu.pack.records import Packing
 from matmill.cpu.runtime.grid import EncodedJob, Grid, address_or_null
 from matmill.cpu.runtime.job import JOB_SLOT, Address, Integer
 from matmill.jit.compiler import Kernel, address_of
@@ -23,7 +24,7 @@ def encode_attention(plan: AttentionPlan, free_slot: int) -> EncodedJob:
     """`free_slot` brings the array for the parts, if threads share the keys."""
     problem = plan.problem
     in_panels = isinstance(plan.driver, PanelAttender)
-    sizes, scoring, mixing = _for_panels(plan) if in_panels else _for_tiles(plan)
+    sizes, scoring, weighing = _for_panels(plan) if in_panels else _for_tiles(plan)
     areas, offset = {}, 0
     for name, (count, pitch) in sizes.items():
         areas[name] = Area.pack(offset=offset, pitch=pitch)
@@ -44,7 +45,7 @@ def encode_attention(plan: AttentionPlan, free_slot: int) -> EncodedJob:
         mask=_row_strides(problem.mask),
         out=_row_strides(problem.out),
         scoring=scoring,
-        mixing=mixing,
+        weighing=weighing,
         **areas,
     )
     return _grid(plan, free_slot).job(plan.driver, details, plan.cycles, plan.threads)
@@ -67,8 +68,8 @@ def _grid(plan: AttentionPlan, free_slot: int) -> Grid:
 
 def _for_tiles(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:
     """Each product prefetches what the other reads next."""
-    assert plan.stage_k
-    problem, size, width = plan.problem, plan.driver.working.size, plan.stage_k.destination.width
+    assert plan.k_packer
+    problem, size, width = plan.problem, plan.driver.working.size, plan.k_packer.destination.width
     sizes = {
         "scaled_q": (plan.block_rows, padded_pitch(problem.depth * size)),
         "panel": (max(problem.depth, KEY_BLOCK), width * size),
@@ -78,8 +79,8 @@ def _for_tiles(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:
     k, v, step = problem.k.strides[-2:], problem.v.strides[-2:], width * size
     of_v = width * largest(v[0]) // max(problem.depth, 1)
     of_k = width * largest(k[0]) // problem.value_depth
-    scoring = _product(plan.stage_k, k, plan.score_dots, of_v, step_stride=step)
-    return sizes, scoring, _product(plan.stage_v, v[::-1], plan.value_dots, of_k, step_stride=step)
+    scoring = _product(plan.k_packer, k, plan.score_dots, of_v, step_stride=step)
+    return sizes, scoring, _product(plan.v_packer, v[::-1], plan.value_dots, of_k, step_stride=step)
 
 
 def _read_in_order(plan: AttentionPlan) -> int:
@@ -100,22 +101,24 @@ def _for_panels(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:
         "parts": (tiles + 1, (2 + problem.value_depth + SPARE_LINES) * line),
     }
 
-    def product(view: View, depth: int, stage: Kernel | None, dots: tuple[OuterDot, ...]) -> bytes:
+    def product(
+        view: View, depth: int, packer: Kernel | None, dots: tuple[OuterKernel, ...]
+    ) -> bytes:
         strides, item = view.strides[-2:], view.element.size
         ahead = ceil_div(dots[-1].rows * item, tiles) * (strides[0] == depth * item)
-        return _product(stage, strides, dots, ahead, panel_stride=pitch)
+        return _product(packer, strides, dots, ahead, panel_stride=pitch)
 
-    scoring = product(problem.k, problem.depth, plan.stage_k, plan.score_dots)
-    return sizes, scoring, product(problem.v, problem.value_depth, plan.stage_v, plan.value_dots)
+    scoring = product(problem.k, problem.depth, plan.k_packer, plan.score_dots)
+    return sizes, scoring, product(problem.v, problem.value_depth, plan.v_packer, plan.value_dots)
 
 
 def _product(
-    stage: Kernel | None, strides: Strides, dots: tuple[OuterDot, ...], ahead: int, **staged: int
+    packer: Kernel | None, strides: Strides, dots: Sequence[OuterKernel], ahead: int, **packed: int
 ) -> bytes:
-    kernel = address_or_null(stage)
+    kernel = address_or_null(packer)
     return Multiplying.pack(
-        staging=Staging.pack(
-            kernel=kernel, line_stride=strides[0], depth_stride=strides[1], **staged
+        packing=Packing.pack(
+            kernel=kernel, line_stride=strides[0], depth_stride=strides[1], **packed
         ),
         dots=b"".join(Address.pack(value=address_of(dot)) for dot in dots),
         heights=b"".join(Integer.pack(value=dot.rows) for dot in dots),

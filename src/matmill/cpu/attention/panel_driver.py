@@ -1,6 +1,6 @@
 """Attention for many rows, computed as its transpose: a tile of rows is a panel, a row a lane.
 
-So k and v are each an lhs, which the dot kernel reads where it lies, and the softmax runs down the
+So k and v are each an lhs, which the microkernel reads where it lies, and the softmax runs down the
 lanes. Each sum has the order that it has in `attender`, so the two give the same bits.
 """
 
@@ -9,15 +9,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from matmill.cpu.attention import records as abi
-from matmill.cpu.attention.lane_softmax import Lane, LaneWeighing
 from matmill.cpu.attention.records import KEY_BLOCK, Multiplying, RowStrides
 from matmill.cpu.attention.rows import AttendedRows
-from matmill.cpu.gemm.kernels.tile import DOT
-from matmill.cpu.pack.records import STAGE
-from matmill.cpu.runtime.item import Item
-from matmill.cpu.runtime.job import WORK, Address
+from matmill.cpu.attention.softmax import Lane, LaneWeighing
+from matmill.cpu.gemm.kernels.tile import MICROKERNEL
+from matmill.cpu.pack.records import PACK
+from matmill.cpu.runtime.job import WORK, Address, Item
 from matmill.formats.strided import Strided
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.records import WORD
 from matmill.jit.types import Type, i32
 from matmill.jit.values import Value
@@ -31,10 +30,7 @@ class PanelAttender(NamedTuple):
     mask: Strided | None
     out: Strided
 
-    @property
-    def signature(self) -> Signature:
-        return WORK
-
+    @signed(WORK)
     def generate(self, fn: Function) -> None:
         item = Item(fn)
         with item.each():
@@ -50,7 +46,7 @@ class _Matrix(NamedTuple):
 
 
 class _Panels(AttendedRows):
-    """Each area has a panel for each tile. `parts` has one more, for the current block."""
+    """The scratch of one item. Each area has a panel per tile, and `parts` has one more."""
 
     def __init__(self, kernel: PanelAttender, item: Item) -> None:
         super().__init__(item, kernel.target, kernel.working, kernel.mask)
@@ -71,7 +67,7 @@ class _Panels(AttendedRows):
         with fn.loop(self.blocks * KEY_BLOCK, step=KEY_BLOCK) as first_key:
             keys = self._count_keys(first_key)
             k = self._block(abi.K, job.scoring, (first_key, keys, 0, job.depth), 0)
-            v = self._block(abi.V, job.mixing, (first_key, keys, 0, job.value_depth), 1)
+            v = self._block(abi.V, job.weighing, (first_key, keys, 0, job.value_depth), 1)
             with fn.loop(self.tiles) as tile:
                 self._take_block(tile, first_key, keys, k, v)
 
@@ -96,28 +92,28 @@ class _Panels(AttendedRows):
                 mask = Lane(self.mask, starts, job.mask.step)
             self.steps.weigh(scores + offset, keys, self._seen(first), mask, part + offset)
 
-        self._look_ahead(abi.V, job.mixing, first_key + most, most * tile // self.tiles)
+        self._look_ahead(abi.V, job.weighing, first_key + most, most * tile // self.tiles)
         turned, values = _Matrix(v.start, v.step, v.key_stride), part + 2 * self.pitch
-        self._multiply(job.mixing, tile, turned, (job.value_depth, keys), scores, values)
+        self._multiply(job.weighing, tile, turned, (job.value_depth, keys), scores, values)
         with fn.when(first_key > 0), self._vectors_of(tile) as (_, offset):
             self.steps.join(total + offset, part + offset, job.value_depth)
 
     def _block(
         self, operand: int, product: Multiplying, window: tuple[Value | int, ...], area: int
     ) -> _Matrix:
-        staging, source = product.staging, self.item.address(operand)
-        copy, is_staged = self._area(self.job.panel, area), staging.kernel != 0
-        with self.fn.when(is_staged):
-            self.fn.call(staging.kernel, STAGE, staging.address, source, *window, copy, 0)
+        packing, source = product.packing, self.item.address(operand)
+        copy, is_packed = self._area(self.job.panel, area), packing.kernel != 0
+        with self.fn.when(is_packed):
+            self.fn.call(packing.kernel, PACK, packing.address, source, *window, copy, 0)
         return _Matrix(
-            is_staged.select(copy, source + staging.line_stride * window[0]),
-            is_staged.select(staging.panel_stride, staging.line_stride),
-            is_staged.select(self.vector.scalar.size, staging.depth_stride),
+            is_packed.select(copy, source + packing.line_stride * window[0]),
+            is_packed.select(packing.panel_stride, packing.line_stride),
+            is_packed.select(self.vector.scalar.size, packing.depth_stride),
         )
 
     def _look_ahead(self, operand: int, product: Multiplying, block: Value, share: Value) -> None:
         """Each tile prefetches its share of the next block."""
-        start = self.item.address(operand) + (block + share) * product.staging.line_stride
+        start = self.item.address(operand) + (block + share) * product.packing.line_stride
         self.call.ahead.start, self.call.ahead.stride = start, product.ahead
 
     def _multiply(
@@ -139,11 +135,11 @@ class _Panels(AttendedRows):
         for rows, first, pitch in ((call.lhs, start, stride), (call.out, out, self.pitch)):
             rows.start, rows.stride, rows.next = first, is_short.select(0, pitch), pitch * height
         call.tiles, call.ahead.next = lines // height, product.ahead * depth
-        fn.call(kernel, DOT, call.address)
+        fn.call(kernel, MICROKERNEL, call.address)
         with fn.when(lines % height != 0):
             call.lhs.start, call.tiles = start + (lines - height) * stride, 1
             call.out.start = out + (lines - height) * self.pitch
-            fn.call(kernel, DOT, call.address)
+            fn.call(kernel, MICROKERNEL, call.address)
 
     def _rows_in(self, tile: Value) -> Value:
         return (self.count - tile * self.job.tile_rows).at_most(self.job.tile_rows)
@@ -157,7 +153,7 @@ class _Panels(AttendedRows):
     def _starts(
         self, operand: int, strides: RowStrides, first: Value, offset: Value | int = 0
     ) -> Address:
-        """Those of a vector's rows. Lanes without a row repeat the last."""
+        """The address of each lane's row. Lanes without a row repeat the last."""
         with self.fn.loop(self.lanes) as lane:
             number = (first + lane).at_most(self.count - 1)
             self.starts[lane].value = self._start(operand, strides, number) + offset

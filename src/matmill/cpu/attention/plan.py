@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from matmill.cpu.attention.panel_driver import PanelAttender
 from matmill.cpu.attention.records import KEY_BLOCK, MOST_ROWS, PART_VALUES, WIDTHS
 from matmill.cpu.attention.tile_driver import Attender
-from matmill.cpu.gemm.kernels.outer import OuterDot
+from matmill.cpu.gemm.kernels.outer import OuterKernel
 from matmill.cpu.gemm.problem import Factor, View
 from matmill.cpu.pack.blocks import Expand
-from matmill.cpu.pack.elements import Stage
-from matmill.cpu.pack.selection import plan_stage
-from matmill.cpu.runtime.tasks import threads_for
+from matmill.cpu.pack.elements import Packer
+from matmill.cpu.pack.plan import plan_packer
+from matmill.cpu.runtime.job import threads_for
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.types import f32
@@ -61,9 +61,8 @@ class AttentionProblem(NamedTuple):
         heads, queries, keys = map(largest, (self.heads, self.queries, self.keys))
         lengths = tuple(map(largest, self.outer)), heads, queries, keys
         views: list[Any] = [view and view.at_largest() for view in self[7:]]
-        return AttentionProblem(
-            *lengths, int(self.depth), int(self.value_depth), self.causal, *views
-        )
+        depths = int(self.depth), int(self.value_depth)
+        return AttentionProblem(*lengths, *depths, self.causal, *views)
 
 
 class AttentionPlan(NamedTuple):
@@ -73,10 +72,10 @@ class AttentionPlan(NamedTuple):
     block_rows: int
     shares: int
     #: By their vectors: 1, 2, 4 and so on, or for panels of rows 1, 2, 3.
-    score_dots: tuple[OuterDot, ...]
-    value_dots: tuple[OuterDot, ...]
-    stage_k: Stage | Expand | None
-    stage_v: Stage | Expand | None
+    score_dots: tuple[OuterKernel, ...]
+    value_dots: tuple[OuterKernel, ...]
+    k_packer: Packer | Expand | None
+    v_packer: Packer | Expand | None
     cycles: float
     threads: int
 
@@ -101,7 +100,7 @@ class AttentionPlan(NamedTuple):
 
 
 def plan_attention(problem: AttentionProblem, target: Target, limit: int) -> list[AttentionPlan]:
-    """One job, or else the shares and then their join."""
+    """Plan one job, or else a job for shares of the keys and one that joins them."""
     planned = problem.at_largest()
     real = problem._replace(depth=planned.depth, value_depth=planned.value_depth)
     return [plan._replace(problem=real) for plan in _plans(planned, target, limit)]
@@ -140,20 +139,18 @@ def _in_panels(
     tiles = ceil_div(vectors, across)
     block_tiles = even_share(tiles, max(1, min(MOST_ROWS // (across * lanes), tiles // tasks)))
 
-    def stage(view: View) -> Stage | Expand | None:
+    def packer(view: View) -> Packer | Expand | None:
         collides = block_tiles > 1 and view.strides[-2] % _COLLIDING == 0
         if view.element == working and not (view.swapped or collides):
             return None
         factor = Factor(view, view.strides[-1])
-        return plan_stage(factor, view.strides[-2], Panels(working, 1), target)
+        return plan_packer(factor, view.strides[-2], Panels(working, 1), target)
 
     # The step along lhs is given at run time. With a constant one, LLVM gathers all the loads of
     # an unrolled turn at its start, and spills them.
     dot, rhs = MULTIPLY_ADD[working], Panels(working, 0)
-    dots = tuple(
-        OuterDot(target, dot, rhs, 8 if 9 * n < registers else 4, n, dense_lhs=False, prefetches=1)
-        for n in range(1, across + 1)
-    )
+    shapes = [(8 if 9 * n < registers else 4, n) for n in range(1, across + 1)]
+    dots = tuple(OuterKernel(target, dot, rhs, *x, dense_lhs=False, prefetches=1) for x in shapes)
     return AttentionPlan(
         problem,
         PanelAttender(target, working, *_accesses(problem)),
@@ -162,8 +159,8 @@ def _in_panels(
         shares=1,
         score_dots=dots,
         value_dots=dots,
-        stage_k=stage(problem.k),
-        stage_v=stage(problem.v),
+        k_packer=packer(problem.k),
+        v_packer=packer(problem.v),
         cycles=cycles,
         threads=threads,
     )
@@ -184,24 +181,21 @@ def _in_tiles(
     widths = [1 << power for power in range(WIDTHS) if 1 << power <= max(fitting, 1)]
     panels = Panels(working, widths[-1] * lanes)
     k, v, tiles = problem.k, problem.v, block_rows // tile_rows
-    v_in_place = (
-        not v.swapped
-        and v.strides[-1] == v.element.size
-        and problem.value_depth % lanes == 0
-        and (tiles <= 2 or (v.element == working and problem.keys <= 32))
-    )
+    is_dense = not v.swapped and v.strides[-1] == v.element.size
+    is_read_little = tiles <= 2 or (v.element == working and problem.keys <= 32)
+    v_in_place = is_dense and problem.value_depth % lanes == 0 and is_read_little
 
     # One or two rows would ask for lines faster than memory sends them, and wait.
     looks_ahead = tiles == 1 and tile_rows > 2
 
-    def dots(rhs: Panels, columns: int, prefetches: int) -> tuple[OuterDot, ...]:
+    def dots(rhs: Panels, columns: int, prefetches: int) -> tuple[OuterKernel, ...]:
         dot, vectors = MULTIPLY_ADD[working], max(ceil_div(columns, lanes), 1)
-        kernel = OuterDot(target, dot, rhs, tile_rows, 1, prefetches=prefetches * looks_ahead)
+        kernel = OuterKernel(target, dot, rhs, tile_rows, 1, prefetches=prefetches * looks_ahead)
         return tuple(kernel._replace(vectors=width) for width in widths if width <= vectors)
 
-    stage_k = plan_stage(Factor(k, k.strides[-1]), k.strides[-2], panels, target)
-    if isinstance(stage_k, Stage) and k.strides[-2] == problem.depth * k.strides[-1]:
-        stage_k = stage_k._replace(reads_on=True)
+    k_packer = plan_packer(Factor(k, k.strides[-1]), k.strides[-2], panels, target)
+    if isinstance(k_packer, Packer) and k.strides[-2] == problem.depth * k.strides[-1]:
+        k_packer = k_packer._replace(reads_on=True)
     lines = ceil_div(panels.width * max(k.element.size, v.element.size), CACHE_LINE)
     return AttentionPlan(
         problem,
@@ -213,17 +207,17 @@ def _in_tiles(
         value_dots=dots(
             Panels(v.element if v_in_place else working, 0), problem.value_depth, lines
         ),
-        stage_k=stage_k,
-        stage_v=None
+        k_packer=k_packer,
+        v_packer=None
         if v_in_place
-        else plan_stage(Factor(v, v.strides[-2]), v.strides[-1], panels, target),
+        else plan_packer(Factor(v, v.strides[-2]), v.strides[-1], panels, target),
         cycles=cycles,
         threads=threads,
     )
 
 
 def _accesses(problem: AttentionProblem) -> tuple[Strided, Strided | None, Strided]:
-    """Of q, the mask and the result."""
+    """How the kernel reads q and the mask, and writes the result."""
 
     def access(view: View, length: int) -> Strided:
         stride = view.strides[-1] if length > 1 else view.element.size

@@ -7,7 +7,7 @@ Keys are taken in blocks of a fixed length. Each gives a row a *part*, and the p
 order, whichever thread made them. That is all there is to the promise of the same bits.
 """
 
-from matmill.cpu.pack.records import Staging
+from matmill.cpu.pack.records import Packing
 from matmill.cpu.runtime.job import Address, Integer
 from matmill.jit.records import Field, Nested, Record
 from matmill.layout.axes import CACHE_LINE
@@ -19,7 +19,7 @@ KEY_BLOCK = 256
 MOST_ROWS = 192
 #: A part is the largest score, the sum of the weights, and from here on the weighted values.
 PART_VALUES = CACHE_LINE
-#: How many widths of tile a product may have dot kernels for.
+#: How many widths of tile a product may have microkernels for.
 WIDTHS = 4
 
 
@@ -37,9 +37,9 @@ class Area(Record):
 
 
 class Multiplying(Record):
-    """One of the two products. Without a stage kernel, k or v is read in place."""
+    """One of the two products. Without a packing kernel, k or v is read in place."""
 
-    staging = Nested(Staging)
+    packing = Nested(Packing)
     dots = Nested(Address, WIDTHS)
     #: The rows of each one's tile.
     heights = Nested(Integer, WIDTHS)
@@ -70,7 +70,7 @@ class Attending(Record):
     mask = Nested(RowStrides)
     out = Nested(RowStrides)
     scoring = Nested(Multiplying)
-    mixing = Nested(Multiplying)
+    weighing = Nested(Multiplying)
     scaled_q = Nested(Area)
     panel = Nested(Area)
     scores = Nested(Area)

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from matmill.cpu.attention import records as abi
 from matmill.cpu.attention.records import KEY_BLOCK, MOST_ROWS, Area, Attending, RowStrides
 from matmill.cpu.attention.softmax import MaskRow, Weighing
-from matmill.cpu.gemm.kernels.tile import DotCall
-from matmill.cpu.runtime.item import Item
-from matmill.cpu.runtime.job import Integer
+from matmill.cpu.gemm.kernels.tile import KernelCall
+from matmill.cpu.runtime.job import Integer, Item
 from matmill.formats.strided import Strided
 from matmill.jit.records import WORD, Field, Record
 from matmill.jit.types import Type, i64
@@ -25,7 +24,7 @@ class _Row(Record):
 
 
 class AttendedRows:
-    """Rows that see no key fill the last tile."""
+    """The query rows of one item. Rows that see no key pad the last tile."""
 
     def __init__(self, item: Item, target: Target, working: Type, mask: Strided | None) -> None:
         self.mask, self.item, self.fn = mask, item, item.fn
@@ -37,7 +36,7 @@ class AttendedRows:
         self.rows = _Row(self.fn.stack(MOST_ROWS * _Row.size))
         #: For each tile, the most keys of the current block that one of its rows sees.
         self.depths = Integer(self.fn.stack(MOST_ROWS * WORD))
-        self.call = DotCall(self.fn.stack(DotCall.size))
+        self.call = KernelCall(self.fn.stack(KernelCall.size))
         self.call.warms = 0
         self._number_rows()
         self.blocks = ((self.rows[self.count - 1].limit + (KEY_BLOCK - 1)) // KEY_BLOCK).at_least(1)
@@ -51,10 +50,8 @@ class AttendedRows:
             row.query, row.head = query.value, head.value
             row.limit = (number < self.count).select((length - later).at_least(0), 0)
             is_last = head.value + 1 == job.heads
-            query.value, head.value = (
-                query.value + is_last.cast(i64),
-                is_last.select(0, head.value + 1),
-            )
+            query.value += is_last.cast(i64)
+            head.value = is_last.select(0, head.value + 1)
 
     def _count_keys(self, first_key: Value) -> Value:
         """Note what each row and each tile sees of a block, and give the most."""

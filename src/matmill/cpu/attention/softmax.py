@@ -1,19 +1,25 @@
-"""What attention does to one row between its two products, and after them."""
+"""The online softmax between attention's two products: for one row, and for a row in each lane."""
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 from matmill.cpu.attention.records import PART_VALUES
+from matmill.cpu.runtime.job import Address
 from matmill.expr.transcendental import decay
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function
-from matmill.jit.types import Type, boolean, i64, u32
+from matmill.jit.types import Type, boolean, i32, i64, u32
 from matmill.jit.values import Value
-from matmill.jit.vectors import Count, first_lanes, halved, sweep, sweep_abreast
+from matmill.jit.vectors import Count, first_lanes, halved, sweep, sweep_abreast, transpose
 
 #: The lowest finite float of so many bits. As the largest score, it leaves -inf a weight of zero.
 LOWEST = {32: -3.4028234663852886e38, 64: -1.7976931348623157e308}
+#: Maxima that are taken side by side, so that none waits for the one before.
+_CHAINS = 4
+#: Lines after the last key that a panel of scores has room for.
+SPARE_LINES = 16
 
 
 class MaskRow(NamedTuple):
@@ -26,7 +32,7 @@ class MaskRow(NamedTuple):
 
 
 class Weighing:
-    """A row of scores has room for whole vectors, and so has a part."""
+    """Emits the softmax of one row. Scores and partial results have room for whole vectors."""
 
     def __init__(self, fn: Function, vector: Type, abreast: int) -> None:
         self.fn, self.vector, self.abreast = fn, vector, abreast
@@ -41,9 +47,8 @@ class Weighing:
             count = left.value - first
             loaded = mask.load(fn, first, lanes, count)
             kept = loaded if mask.access.element == boolean else loaded.cast(self.type) != -math.inf
-            ends = (kept & first_lanes(fn, lanes, count)).select(
-                fn.table(u32, range(1, lanes + 1)), 0
-            )
+            is_kept = kept & first_lanes(fn, lanes, count)
+            ends = is_kept.select(fn.table(u32, range(1, lanes + 1)), 0)
             found.value = ends.reduce("umax").cast(i64)
             left.value = first + found.value
         return left.value
@@ -73,10 +78,8 @@ class Weighing:
     def weigh(self, scores: Value, keys: Value, padded: Value, part: Value) -> None:
         """Turn the scores into weights, with zeros up to `padded`, and note their sum."""
         fn, size, top = self.fn, self.type.size, part.load(self.type)
-        total, whole = (
-            fn.variable(fn.constant(self.vector, 0)),
-            keys + (self.lanes - 1) & -self.lanes,
-        )
+        total = fn.variable(fn.constant(self.vector, 0))
+        whole = keys + (self.lanes - 1) & -self.lanes
 
         def convert(key: Value, lanes: int) -> None:
             address = scores + key * size
@@ -115,7 +118,7 @@ class Weighing:
 
 
 def joining(old: Value, new: Value) -> tuple[Value, Callable[[Value, Value], Value]]:
-    """Of two parts' largest scores the larger, and what adds their sums.
+    """The larger of two partial maxima, and a function that adds their rescaled sums.
 
     A part with no weight changes no bit of the other.
     """
@@ -129,3 +132,108 @@ def divided(weight: Value) -> Callable[[Value], Value]:
     """What turns weighted values into their mean, or into zeros if there is no weight."""
     inverse, is_empty = 1.0 / weight, weight == 0.0
     return lambda values: is_empty.select(0.0, values * inverse)
+
+
+class Lane(NamedTuple):
+    """Rows in an array, one for each lane."""
+
+    access: Strided
+    starts: Address
+    step: Value
+
+
+class LaneWeighing:
+    """Emits the softmax of a row in each lane. The lines of a panel are `pitch` bytes apart.
+
+    A part's lines are the largest score, the sum of the weights, and the weighted values.
+    """
+
+    def __init__(self, fn: Function, vector: Type, abreast: int, pitch: Value) -> None:
+        self.fn, self.vector, self.pitch = fn, vector, pitch
+        self.type, self.lanes = vector.scalar, vector.lanes
+        self.abreast = min(abreast, vector.lanes)
+
+    def scale(self, q: Lane, depth: Value, scale: Value, panel: Value) -> None:
+        def store(line: Value, x: Value) -> None:
+            (panel + line * self.pitch).store(x * scale.splat(self.lanes))
+
+        self._each_line(q, depth, store)
+
+    def weigh(
+        self, scores: Value, keys: Value, seen: Value, mask: Lane | None, part: Value
+    ) -> None:
+        """Turn scores into weights, and start a part. `seen` has each lane's own count of keys."""
+        if mask:
+            self._apply(mask, scores, keys)
+        padded = (keys + (_CHAINS - 1)) & -_CHAINS
+        with self.fn.loop(padded, start=seen.reduce("smin").cast(i64)) as key:
+            address, is_seen = scores + key * self.pitch, seen > key.cast(i32).splat(self.lanes)
+            address.store(is_seen.select(address.load(self.vector), -math.inf))
+        top = self._top(scores, padded)
+        part.store(top)
+        (part + self.pitch).store(self._convert(scores, padded, top))
+
+    def join(self, total: Value, part: Value, length: Value) -> None:
+        top, add = joining(total.load(self.vector), part.load(self.vector))
+        total.store(top)
+        with self.fn.loop((length + 2) * self.pitch, start=self.pitch, step=self.pitch) as offset:
+            (total + offset).store(add(*((x + offset).load(self.vector) for x in (total, part))))
+
+    def deliver(self, total: Value, length: Value, out: Lane) -> None:
+        divide = divided((total + self.pitch).load(self.vector))
+
+        def store(first: Value, count: Count) -> None:
+            addresses = (total + (first + 2 + line) * self.pitch for line in range(self.lanes))
+            rows = transpose([divide(address.load(self.vector)) for address in addresses])
+            for lane, row in enumerate(rows):
+                start = out.starts[lane].value + first * out.step
+                out.access.store(self.fn, start, out.step, row, count)
+
+        sweep(self.fn, length, self.lanes, store)
+
+    def _apply(self, mask: Lane, scores: Value, keys: Value) -> None:
+        def apply(key: Value, x: Value) -> None:
+            address = scores + key * self.pitch
+            score = address.load(self.vector)
+            is_flag = mask.access.element == boolean
+            address.store((x != 0.0).select(score, -math.inf) if is_flag else score + x)
+
+        self._each_line(mask, keys, apply)
+
+    def _top(self, scores: Value, keys: Value) -> Value:
+        fn = self.fn
+        lowest = fn.constant(self.vector, LOWEST[self.type.bits])
+        tops = [fn.variable(lowest) for _ in range(_CHAINS)]
+        with fn.loop(keys * self.pitch, step=_CHAINS * self.pitch) as offset:
+            for line, top in enumerate(tops):
+                address = scores + offset + line * self.pitch
+                top.value = top.value.at_least(address.load(self.vector))
+        return reduce(Value.at_least, [top.value for top in tops])
+
+    def _convert(self, scores: Value, keys: Value, top: Value) -> Value:
+        """Give the weights' sums. Each key adds to the one that it would if keys were the lanes."""
+        fn, size, wide = self.fn, self.vector.size, self.type.vector(self.abreast * self.lanes)
+        sums = fn.stack(self.lanes * size)
+        sums.store(fn.constant(self.type.vector(self.lanes**2), 0))
+        with fn.loop(keys, step=self.abreast) as key:
+            addresses = [scores + (key + line) * self.pitch for line in range(self.abreast)]
+            lines = [address.load(self.vector) - top for address in addresses]
+            while len(lines) > 1:
+                pairs = zip(lines[0::2], lines[1::2], strict=True)
+                lines = [a.shuffle(range(2 * a.type.lanes), b) for a, b in pairs]
+            weights, own = decay(lines[0], flushes=True), sums + key % self.lanes * size
+            own.store(own.load(wide) + weights)
+            for line, address in enumerate(addresses):
+                address.store(weights.shuffle(range(line * self.lanes, (line + 1) * self.lanes)))
+        return halved(sums.load(self.type.vector(self.lanes**2)), self.lanes, Value.__add__)
+
+    def _each_line(self, rows: Lane, length: Value, use: Callable[[Value, Value], None]) -> None:
+        """Transpose the rows in squares. The lines after the last are zeros."""
+
+        def square(first: Value, count: Count) -> None:
+            starts = (rows.starts[lane].value + first * rows.step for lane in range(self.lanes))
+            loaded = [rows.access.load(self.fn, x, rows.step, self.lanes, count) for x in starts]
+            for line, x in enumerate(transpose([x.cast(self.type) for x in loaded])):
+                use(first + line, x)
+
+        sweep(self.fn, length, self.lanes, square)

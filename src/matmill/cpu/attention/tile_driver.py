@@ -1,4 +1,4 @@
-"""Attention for few rows: lanes run across the keys, which are staged as any rhs is."""
+"""Attention for few rows: lanes run across the keys, which are packed as any rhs is."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,11 @@ from typing import NamedTuple
 from matmill.cpu.attention import records as abi
 from matmill.cpu.attention.records import KEY_BLOCK, PART_VALUES
 from matmill.cpu.attention.rows import AttendedRows
-from matmill.cpu.gemm.kernels.tile import DOT, Rows
-from matmill.cpu.pack.records import STAGE
-from matmill.cpu.runtime.item import Item
-from matmill.cpu.runtime.job import WORK
+from matmill.cpu.gemm.kernels.tile import MICROKERNEL, Rows
+from matmill.cpu.pack.records import PACK
+from matmill.cpu.runtime.job import WORK, Item
 from matmill.formats.strided import Strided
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.types import Type, boolean, i64, u8
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count, sweep
@@ -29,10 +28,7 @@ class Attender(NamedTuple):
     #: Whether it only joins the parts that an earlier job has left.
     joins: bool = False
 
-    @property
-    def signature(self) -> Signature:
-        return WORK
-
+    @signed(WORK)
     def generate(self, fn: Function) -> None:
         item = Item(fn)
         with item.each():
@@ -93,46 +89,42 @@ class _Rows(AttendedRows):
         self._mix(first_key, keys, parts)
 
     def _score(self, first_key: Value, keys: Value) -> None:
-        fn, job, call, staging = self.fn, self.job, self.call, self.job.scoring.staging
+        fn, job, call, packing = self.fn, self.job, self.call, self.job.scoring.packing
         panel, tile = self._area(job.panel, 0), fn.variable(0)
-        call.rhs.start, call.rhs.stride, call.depth = panel, staging.step_stride, job.depth
+        call.rhs.start, call.rhs.stride, call.depth = panel, packing.step_stride, job.depth
         with self._panels(job.scoring, keys) as (key, count, kernel):
             window = first_key + key, count, 0, job.depth
-            fn.call(
-                staging.kernel, STAGE, staging.address, self.item.address(abi.K), *window, panel, 0
-            )
+            source = self.item.address(abi.K)
+            fn.call(packing.kernel, PACK, packing.address, source, *window, panel, 0)
             with fn.repeat(lambda: self.depths[tile.value].value <= key):
                 tile.value += 1
             self._aim(call.lhs, self._area(job.scaled_q, 0), job.scaled_q.pitch, tile.value)
             scores = self._area(job.scores, 0) + key * self.vector.scalar.size
             self._aim(call.out, scores, job.scores.pitch, tile.value)
-            values = (first_key + key) * job.mixing.staging.depth_stride
-            call.ahead.start, call.tiles = (
-                self.item.address(abi.V) + values,
-                self.tiles - tile.value,
-            )
-            fn.call(kernel, DOT, call.address)
+            values = (first_key + key) * job.weighing.packing.depth_stride
+            call.ahead.start = self.item.address(abi.V) + values
+            call.tiles = self.tiles - tile.value
+            fn.call(kernel, MICROKERNEL, call.address)
 
     def _mix(self, first_key: Value, keys: Value, parts: Value) -> None:
-        fn, job, call, staging = self.fn, self.job, self.call, self.job.mixing.staging
+        fn, job, call, packing = self.fn, self.job, self.call, self.job.weighing.packing
         values, panel = self.item.address(abi.V), self._area(job.panel, 0)
         with (
             fn.when(job.value_bytes != 0),
             fn.loop(first_key + keys, start=first_key) as key,
             fn.loop(job.value_bytes, step=CACHE_LINE) as offset,
         ):
-            (values + (key * staging.depth_stride + offset)).load(u8, volatile=True)
-        next_keys = (first_key + KEY_BLOCK) * job.scoring.staging.line_stride
+            (values + (key * packing.depth_stride + offset)).load(u8, volatile=True)
+        next_keys = (first_key + KEY_BLOCK) * job.scoring.packing.line_stride
         call.ahead.start = self.item.address(abi.K) + next_keys
-        with self._panels(job.mixing, job.value_depth) as (column, count, kernel):
-            call.rhs.start = values + (
-                first_key * staging.depth_stride + column * staging.line_stride
-            )
-            call.rhs.stride = staging.depth_stride
-            with fn.when(staging.kernel != 0):
+        with self._panels(job.weighing, job.value_depth) as (column, count, kernel):
+            offset = first_key * packing.depth_stride + column * packing.line_stride
+            call.rhs.start = values + offset
+            call.rhs.stride = packing.depth_stride
+            with fn.when(packing.kernel != 0):
                 window = column, count, first_key, keys
-                fn.call(staging.kernel, STAGE, staging.address, values, *window, panel, 0)
-                call.rhs.start, call.rhs.stride = panel, staging.step_stride
+                fn.call(packing.kernel, PACK, packing.address, values, *window, panel, 0)
+                call.rhs.start, call.rhs.stride = panel, packing.step_stride
             sums = parts + (column * self.vector.scalar.size + PART_VALUES)
             tile = fn.variable(0)
             with fn.repeat(lambda: tile.value < self.tiles):  # One call for tiles of equal depth.
@@ -147,8 +139,8 @@ class _Rows(AttendedRows):
                 self._aim(call.lhs, self._area(job.scores, 0), job.scores.pitch, first)
                 self._aim(call.out, sums, job.parts.pitch, first)
                 call.tiles = tile.value - first
-                fn.call(kernel, DOT, call.address)
-            call.ahead.start += job.mixing.ahead * keys
+                fn.call(kernel, MICROKERNEL, call.address)
+            call.ahead.start += job.weighing.ahead * keys
 
     def _join(self, total: Value, parts: Value) -> None:
         with self.fn.loop(self.count * self.job.parts.pitch, step=self.job.parts.pitch) as offset:

@@ -1,4 +1,4 @@
-"""A convolution's plan as a job."""
+"""Encodes the plan of a convolution as a job."""
 
 import itertools
 import math
@@ -6,24 +6,15 @@ from collections import Counter
 
 import numpy as np
 
-from matmill.cpu.conv.forms.depthwise import Depthwise
+from matmill.cpu.conv import records
+from matmill.cpu.conv.forms.across import Depthwise
 from matmill.cpu.conv.forms.planes import Planes
 from matmill.cpu.conv.forms.winograd import Winograd
 from matmill.cpu.conv.plan import ConvolutionPlan
-from matmill.cpu.conv.records import (
-    AXES,
-    COLUMNS,
-    ROWS,
-    Convolving,
-    Finishing,
-    Held,
-    Sliding,
-    Span,
-    Transforming,
-)
-from matmill.cpu.gemm.kernels.block import BlockStrides
+from matmill.cpu.conv.records import Convolving, EpilogueCall, HeldWindow, Sliding, Span
+from matmill.cpu.gemm.kernels.epilogue import BlockStrides
 from matmill.cpu.gemm.problem import View
-from matmill.cpu.pack.records import Staging
+from matmill.cpu.pack.records import Packing
 from matmill.cpu.runtime.grid import EncodedJob, Grid, address_or_null
 from matmill.cpu.runtime.job import JOB_SLOT, SCRATCH_BYTES, Job
 from matmill.formats.elements import Array
@@ -45,7 +36,7 @@ def encode_convolution(plan: ConvolutionPlan) -> EncodedJob:
 class _Encoder:
     def __init__(self, plan: ConvolutionPlan) -> None:
         self.plan, self.problem, self.method = plan, plan.problem, plan.problem.method
-        self.tables, self._scratch_used = b"", round_up(Held.size, CACHE_LINE)
+        self.tables, self._scratch_used = b"", round_up(HeldWindow.size, CACHE_LINE)
         #: Zero for an area that the plan's form does not have.
         self.offsets, self.pitches = Counter[str](), Counter[str]()
         for name, (count, pitch) in plan.areas.items():
@@ -56,10 +47,10 @@ class _Encoder:
 
     def grid(self) -> Grid:
         plan, problem, method, x = self.plan, self.problem, self.method, self.problem.x
-        grid, still, columns = Grid(plan.grid), (0,) * AXES, plan.block_columns
+        grid, still, columns = Grid(plan.grid), (0,) * records.AXES, plan.block_columns
         for axis, block in enumerate(plan.blocks):
             grid.counter(tuple(block * (other == axis) for other in range(len(plan.grid))))
-        grid.counter((*compact_strides(plan.grid[:AXES], 1), 0, 0))
+        grid.counter((*compact_strides(plan.grid[: records.AXES], 1), 0, 0))
         grid.counter((*still, 0, columns))
         grid.counter((*still, int(method.is_depthwise), columns))
 
@@ -81,20 +72,20 @@ class _Encoder:
     def details(self) -> bytes:
         plan, problem, method, layout = self.plan, self.problem, self.method, self.method.layout
         offsets, pitches, window = self.offsets, self.pitches, plan.window
-        staging = Staging.pack(
-            kernel=address_or_null(plan.stage),
+        packing = Packing.pack(
+            kernel=address_or_null(plan.packer),
             line_stride=problem.x.strides[-2] * (window.axes[-1].spacing if window else 1),
             depth_stride=problem.x.strides[-1],
             panel_stride=window.axes[-1].pitch if window else 0,
             step_stride=self._ahead(),
         )
         return Convolving.pack(
-            axes=b"".join(map(self._sliding, range(AXES))),
+            axes=b"".join(map(self._sliding, range(records.AXES))),
             channels=method.channels,
             columns=plan.columns,
             block_columns=plan.block_columns,
             channel_step=problem.x.strides[-1],
-            staging=staging,
+            packing=packing,
             joins=bool(window and window.joins),
             window=offsets["window"],
             window_bytes=pitches["window"],
@@ -115,17 +106,17 @@ class _Encoder:
             sums=offsets["sums"],
             sums_pitch=pitches["sums"],
             sum_bytes=method.sums.size,
-            finishing=self._finishing(),
+            epilogue=self._epilogue_call(),
             winograd=self._winograd(plan) if isinstance(plan, Winograd) else b"",
             **plan.details,
         )
 
     def _sliding(self, axis: int) -> bytes:
         extent, step = self.problem.extents[axis], self.problem.x.strides[axis]
-        staged = {"pitch": self.plan.pitches[axis]}
+        packed = {"pitch": self.plan.pitches[axis]}
         if self.plan.window:
             own = self.plan.window.axes[axis]
-            staged = own._asdict() | {"spans": self._allocate(own.segments * Span.size)}
+            packed = own._asdict() | {"spans": self._allocate(own.segments * Span.size)}
         return Sliding.pack(
             length=extent.length,
             stride=extent.stride,
@@ -136,11 +127,11 @@ class _Encoder:
             block=self.plan.blocks[axis],
             step=step,
             output_step=self.plan.output_step(axis),
-            **staged,
+            **packed,
         )
 
     def _ahead(self) -> int:
-        """From what the stage reads of a channel to what it soon will."""
+        """How many bytes ahead the packer prefetches within a channel."""
         window, (*_, down, across, _) = self.plan.window, self.problem.x.strides
         if window and not window.joins and window.axes[-2].positions > 1:
             return down * window.axes[-2].spacing
@@ -148,7 +139,7 @@ class _Encoder:
 
     def _taps(self) -> bytes:
         extents, window = self.problem.extents, self.plan.window
-        taps = np.indices([extent.taps for extent in extents], np.int64).reshape(AXES, -1)
+        taps = np.indices([extent.taps for extent in extents], np.int64).reshape(records.AXES, -1)
         distances = taps * np.array([[extent.dilation] for extent in extents])
         offsets: Array = (distances.T * self.problem.x.strides[:-1]).sum(axis=1)
         if window:
@@ -161,22 +152,22 @@ class _Encoder:
             table = np.column_stack([offsets, *distances[1:]])
         return pack_words(table.ravel().tolist())
 
-    def _finishing(self) -> bytes:
+    def _epilogue_call(self) -> bytes:
         plan, arrays, pitch = self.plan, self.problem.arrays, self.pitches["sums"]
-        rows, columns = plan.axis_in(ROWS), plan.axis_in(COLUMNS)
-        if isinstance(plan, Planes) and rows < AXES:
+        rows, columns = plan.axis_in(records.ROWS), plan.axis_in(records.COLUMNS)
+        if isinstance(plan, Planes) and rows < records.AXES:
             pitch = plan.pitches[rows]
         block_strides = [
             BlockStrides.pack(row=self.pitches["turned"] if plan.turn else pitch),
             *(BlockStrides.pack(row=x.strides[rows], column=x.strides[columns]) for x in arrays),
         ]
-        return Finishing.pack(
-            kernel=address_of(plan.finish),
+        return EpilogueCall.pack(
+            kernel=address_of(plan.epilogue),
             roles=_words(*plan.roles),
             block_strides=self._table(b"".join(block_strides)),
             strides=self._table(b"".join(_words(*x.strides) for x in arrays)),
             arrays=len(arrays),
-            turn=Staging.pack(
+            turn=Packing.pack(
                 kernel=address_or_null(plan.turn),
                 line_stride=self.method.sums.size,
                 depth_stride=pitch,
@@ -192,7 +183,7 @@ class _Encoder:
         matrices = [(i * across + j) * self.point_bytes for i, j in points]
         next_panel = method.layout.width * method.channels * method.sums.size
         to_points, from_points = map(address_of, plan.transforms)
-        return Transforming.pack(
+        return records.Transforming.pack(
             tile=_words(*plan.tile),
             to_points=to_points,
             from_points=from_points,

@@ -5,7 +5,7 @@ item is a *box* of pixels, for some *columns*: output channels of one group. Its
 it lies, or else from a *window*, which is a copy in scratch of just what the box reads.
 """
 
-from matmill.cpu.pack.records import Staging
+from matmill.cpu.pack.records import Packing
 from matmill.cpu.runtime.job import Address, Integer
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import pointer
@@ -13,8 +13,8 @@ from matmill.jit.types import pointer
 AXES = 4
 #: The grid's operands. Before them come four that count the box's first pixel, and the first three
 #: of these count too: the box, the column within its group, and the line of the weights' matrix.
-BOX, FIRST_COLUMN, FIRST_LINE, X, WEIGHTS, TRANSFORMED, FINISH_OPERANDS = range(AXES, AXES + 7)
-#: What an axis of a box is to the finish: a loop around it, or a factor of its rows or columns.
+BOX, FIRST_COLUMN, FIRST_LINE, X, WEIGHTS, TRANSFORMED, EPILOGUE_OPERANDS = range(AXES, AXES + 7)
+#: What an axis of a box is to the epilogue: a loop around it, or a factor of its rows or columns.
 LOOP, ROWS, COLUMNS = range(3)
 #: The pixels of a tile, at most. So many are tested against the padding in one vector.
 MOST_ROWS = 8
@@ -22,7 +22,7 @@ MOST_ROWS = 8
 LISTS = 2 + AXES - 1
 
 
-class Held(Record):
+class HeldWindow(Record):
     """At the start of scratch: the box and the input for which the rest was last filled."""
 
     box = Field()
@@ -83,7 +83,7 @@ class Runs(Record):
     runs = Nested(Run, 0)
 
 
-class Finishing(Record):
+class EpilogueCall(Record):
     kernel = Field(pointer)
     roles = Nested(Integer, AXES + 1)
     #: From the job to the kernel's `BlockStrides`, and to all strides of each of its arrays.
@@ -91,7 +91,7 @@ class Finishing(Record):
     strides = Field()
     arrays = Field()
     #: Transposes the sums to `turned`, if the result has its channels first.
-    turn = Nested(Staging)
+    turn = Nested(Packing)
     turned = Field()
 
 
@@ -129,7 +129,7 @@ class Convolving(Record):
     #: In bytes: to the next channel of x.
     channel_step = Field()
     #: Without a kernel there is no window. If it `joins`, all rows of an image are one copy.
-    staging = Nested(Staging)
+    packing = Nested(Packing)
     joins = Field()
     window = Field()
     window_bytes = Field()
@@ -160,5 +160,5 @@ class Convolving(Record):
     sums = Field()
     sums_pitch = Field()
     sum_bytes = Field()
-    finishing = Nested(Finishing)
+    epilogue = Nested(EpilogueCall)
     winograd = Nested(Transforming)

@@ -1,4 +1,4 @@
-"""A tiny matrix applied to some axes of a large array, as a gate is to a quantum state.
+"""The gate kernel. A quantum gate's k is tiny and strided, so it bypasses the microkernels.
 
 A *tile* is all the elements along those axes, at as many other places as a vector has lanes. It is
 read and written as whole vectors, and shuffled so that the lanes run along those other places.
@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
-from matmill.cpu.runtime.item import Item
-from matmill.cpu.runtime.job import WORK, Integer
+from matmill.cpu.runtime.job import WORK, Integer, Item
 from matmill.formats.strided import Strided
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.values import Value
 from matmill.targets.target import Dot, Target
@@ -32,7 +31,7 @@ class Offsets(Record):
     destination = Field()
 
 
-class Mix(Record):
+class GateJob(Record):
     """The `details` of a job. The `Offsets` of an item's tiles follow it."""
 
     tiles = Field()
@@ -45,7 +44,7 @@ class Mix(Record):
     elements = Nested(Integer, LONGEST * LONGEST)
 
 
-class Mixer(NamedTuple):
+class GateKernel(NamedTuple):
     target: Target
     #: Its lhs is the matrix.
     dot: Dot
@@ -54,14 +53,11 @@ class Mixer(NamedTuple):
     gathers: Picks
     scatters: Picks
 
-    @property
-    def signature(self) -> Signature:
-        return WORK
-
+    @signed(WORK)
     def generate(self, fn: Function) -> None:
         fn.align_spills()
         item = Item(fn)
-        mix, tiles = Mix(item.details), Offsets(item.details + Mix.size)
+        mix, tiles = GateJob(item.details), Offsets(item.details + GateJob.size)
         with item.each():
             with fn.loop(len(self.scatters) * len(self.gathers)) as index:
                 address = item.address(MATRIX) + mix.elements[index].value
@@ -74,7 +70,7 @@ class Mixer(NamedTuple):
                 tile = tiles[number]
                 self._mix(item, mix, source + tile.source, destination + tile.destination)
 
-    def _mix(self, item: Item, mix: Mix, source: Value, destination: Value) -> None:
+    def _mix(self, item: Item, mix: GateJob, source: Value, destination: Value) -> None:
         type = self.dot.accumulator.vector(self.target.lanes(self.dot.accumulator))
         sources = [source + mix.source_vectors[i].value for i in range(len(self.gathers))]
         places = [destination + mix.destination_vectors[i].value for i in range(len(self.scatters))]

@@ -1,16 +1,18 @@
-"""The plan for a product of a tiny matrix and a large array, if `Mixer` can do it."""
+"""Plans and encodes a product of a tiny matrix and a large array, for the gate kernel."""
 
 import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from matmill.cpu.gate.kernel import LONGEST, Mixer, Picks, shuffles
+from matmill.cpu.gate.kernel import LONGEST, GateJob, GateKernel, Offsets, Picks, shuffles
 from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.gemm.prices import Work, prices_for
 from matmill.cpu.gemm.problem import Factor, Problem, View
-from matmill.cpu.runtime.tasks import threads_for
+from matmill.cpu.runtime.grid import EncodedJob, Grid
+from matmill.cpu.runtime.job import threads_for
 from matmill.formats.strided import Strided
+from matmill.jit.records import pack_words
 from matmill.layout.axes import Axis, ceil_div, merge_axes
 from matmill.layout.sizes import Dim, largest, smallest
 from matmill.targets.complex_dots import complex_dot
@@ -29,8 +31,8 @@ _MOVE = 0.2
 _TINY, _SMALL = 16, 64
 
 
-class Mixing(NamedTuple):
-    driver: Mixer
+class GatePlan(NamedTuple):
+    driver: GateKernel
     #: Their slots and offsets count, and not their strides.
     views: tuple[View, View, View]
     #: The offsets of a tile's vectors in the source and the destination, and the matrix's elements.
@@ -45,32 +47,27 @@ class Mixing(NamedTuple):
     threads: int
 
 
-def is_better(mixing: Mixing, plan: Plan) -> bool:
+def is_better(gate: GatePlan, plan: Plan) -> bool:
     """Than an ordinary plan, whose estimate is too low for tiny products and narrow rows."""
-    elements = len(mixing.driver.gathers) * len(mixing.driver.scatters)
+    elements = len(gate.driver.gathers) * len(gate.driver.scatters)
     problem = plan.at_largest.problem
     (out,) = problem.outputs
     run = problem.rows if abs(out.strides[-2]) < abs(out.strides[-1]) else problem.columns
     is_narrow = 1 < run < plan.target.lanes(out.element)
     if elements <= _TINY and (problem.matrices > 1 or is_narrow):
         return True
-    return mixing.cycles * (1 if elements <= _SMALL else 2) < plan.cycles
+    return gate.cycles * (1 if elements <= _SMALL else 2) < plan.cycles
 
 
-def plan_mixing(
+def plan_gate(
     problem: Problem, target: Target, caches: Caches, thread_limit: int
-) -> Mixing | None:
+) -> GatePlan | None:
     """`problem` has one product."""
     ((lhs, rhs, depth, sums, _),), (out, *other_outputs) = problem.products, problem.outputs
     if other_outputs or len(problem.expression.terms) > 1:
         return None
-    if (
-        type(depth) is Dim
-        or not 2 <= depth <= LONGEST
-        or lhs.layout
-        or rhs.layout
-        or not sums.part.is_float
-    ):
+    is_short = type(depth) is not Dim and 2 <= depth <= LONGEST
+    if not is_short or lhs.layout or rhs.layout or not sums.part.is_float:
         return None
     for large, matrix in ((rhs, lhs), (lhs, rhs)):
         if all(view.element == sums and not view.swapped for view in (large.view, out)):
@@ -90,7 +87,7 @@ def _plan(
     target: Target,
     caches: Caches,
     thread_limit: int,
-) -> Mixing | None:
+) -> GatePlan | None:
     made = [axis for axis in axes if not axis.strides[SOURCE]]
     stacked = [axis for axis in axes if axis.strides[SOURCE] and axis.strides[MATRIX]]
     others = [axis for axis in axes if axis.strides[SOURCE] and not axis.strides[MATRIX]]
@@ -122,14 +119,14 @@ def _plan(
     places = read[1], _inverse(written[1])
     gathers, scatters = (_in_lots(lane_numbers, lanes) for lane_numbers in places)
     access = Strided(matrix.view.element, swapped=matrix.view.swapped)
-    driver = Mixer(target, dot, access, gathers, scatters)
+    driver = GateKernel(target, dot, access, gathers, scatters)
     elements = _sums(_offsets(made, MATRIX), _along_k(matrix, depth))
 
     tiles, cut, block = _item(free, step, _ITEM // max(depth, _items(made)))
     cycles = _cycles(driver, largest(_items(others) * _items(stacked)) / lanes, caches)
     views, offsets = (large.view, out, matrix.view), (read[0], written[0], elements)
     outer, threads = [*stacked, *free[:cut]], threads_for(cycles, thread_limit)
-    return Mixing(driver, views, offsets, tiles, outer, free[cut], block, cycles, threads)
+    return GatePlan(driver, views, offsets, tiles, outer, free[cut], block, cycles, threads)
 
 
 def _item(free: list[Axis], step: int, wanted: int) -> tuple[list[tuple[int, int]], int, int]:
@@ -148,7 +145,7 @@ def _item(free: list[Axis], step: int, wanted: int) -> tuple[list[tuple[int, int
         step = 1
 
 
-def _cycles(driver: Mixer, tiles: float, caches: Caches) -> float:
+def _cycles(driver: GateKernel, tiles: float, caches: Caches) -> float:
     rows, columns = len(driver.scatters), len(driver.gathers)
     turning = 2 * (shuffles(driver.gathers) + shuffles(driver.scatters))  # One port shuffles.
     read, written = (tiles * count * driver.target.vector_bytes for count in (columns, rows))
@@ -191,3 +188,23 @@ def _in_lots(numbers: list[int], size: int) -> Picks:
 
 def _items(axes: Sequence[Axis]) -> int:
     return math.prod(axis.length for axis in axes)
+
+
+def encode_gate(plan: GatePlan) -> EncodedJob:
+    cut, block = plan.cut, plan.block
+    grid = Grid([*(axis.length for axis in plan.outer), ceil_div(cut.length, block)])
+    grid.counter((*[0] * len(plan.outer), block))
+    for array, view in enumerate(plan.views):
+        strides = [axis.strides[array] for axis in plan.outer]
+        grid.operand(view.slot, view.offset, (*strides, block * cut.strides[array]))
+    source_vectors, destination_vectors, elements = map(pack_words, plan.offsets)
+    mix = GateJob.pack(
+        tiles=len(plan.tiles),
+        last_first=cut.length - block,
+        strides=Offsets.pack(source=cut.strides[SOURCE], destination=cut.strides[DESTINATION]),
+        source_vectors=source_vectors,
+        destination_vectors=destination_vectors,
+        elements=elements,
+    )
+    tiles = pack_words([offset for tile in plan.tiles for offset in tile])
+    return grid.job(plan.driver, mix + tiles, plan.cycles, plan.threads)

@@ -1,11 +1,10 @@
-"""Look-ups: checking indices, and copying what they pick."""
+"""The kernels that check indices, gather and scatter."""
 
 from typing import NamedTuple
 
-from matmill.cpu.pack.records import STAGE, Staging
-from matmill.cpu.runtime.item import Item
-from matmill.cpu.runtime.job import WORK, Integer
-from matmill.jit.function import Function, Signature
+from matmill.cpu.pack.records import PACK, Packing
+from matmill.cpu.runtime.job import WORK, Integer, Item
+from matmill.jit.function import Function, signed
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import Type, u8
@@ -17,9 +16,11 @@ from matmill.targets.target import Target
 FIRST_INDEX, TABLE, INDICES, PICKED = range(4)
 #: Bytes of the entries to come that are on their way. A short one takes a cache line or two.
 _AHEAD, _SHORT_ENTRY = 8192, 128
+#: An address, and the step from one item to the next.
+_Walk = tuple[Value, Value]
 
 
-class Picking(Record):
+class GatherJob(Record):
     """The `details` of a job. An item is a block of neighbouring indices."""
 
     indices = Field()
@@ -33,27 +34,24 @@ class Picking(Record):
     run = Field()
     table_step = Field()
     picked_step = Field()
-    #: What reads an entry, if the table is packed.
-    staging = Nested(Staging)
+    #: What reads an entry, if the table is prepacked.
+    packing = Nested(Packing)
 
     def in_item(self, item: Item) -> Value:
         return (self.indices - item.number(FIRST_INDEX)).at_most(self.block)
 
 
-class Checker(NamedTuple):
+class IndexChecker(NamedTuple):
     """Copies int64 indices, counted from the start. Nobody can change the copy while it is used."""
 
     target: Isa
     #: Whether a negative index counts from the end.
     wraps: bool
 
-    @property
-    def signature(self) -> Signature:
-        return WORK
-
+    @signed(WORK)
     def generate(self, fn: Function) -> None:
         item = Item(fn)
-        job, invocation = Picking(item.details), item.invocation
+        job, invocation = GatherJob(item.details), item.invocation
         entries = job.entries
         with item.each():
             given, checked = Integer(item.address(INDICES)), Integer(item.address(PICKED))
@@ -61,14 +59,12 @@ class Checker(NamedTuple):
                 index = given[number].value
                 position = (index < 0).select(index + entries, index) if self.wraps else index
                 checked[number].value = position
-                with (
-                    fn.when((position < 0) | (position >= entries)),
-                    fn.when(invocation.failed == 0),
-                ):
+                is_outside = (position < 0) | (position >= entries)
+                with fn.when(is_outside), fn.when(invocation.failed == 0):
                     invocation.failed, invocation.culprit = 1, index
 
 
-class Picker(NamedTuple):
+class GatherKernel(NamedTuple):
     """Copies entries out of a table, or into it, in the order of their checked indices."""
 
     target: Target
@@ -78,19 +74,16 @@ class Picker(NamedTuple):
     dense: bool
     into_table: bool
 
-    @property
-    def signature(self) -> Signature:
-        return WORK
-
+    @signed(WORK)
     def generate(self, fn: Function) -> None:
         item = Item(fn)
-        job = Picking(item.details)
+        job = GatherJob(item.details)
         ahead = job.run.like(_AHEAD) // (job.run * self.size).at_least(_SHORT_ENTRY) + 1
         with item.each(), fn.loop(job.in_item(item)) as number:
             later = (number + ahead).at_most(job.indices - item.number(FIRST_INDEX) - 1)
+            table, indices = item.address(TABLE), Integer(item.address(INDICES))
             entry, later_entry = (
-                item.address(TABLE) + Integer(item.address(INDICES))[x].value * job.entry_stride
-                for x in (number, later)
+                table + indices[x].value * job.entry_stride for x in (number, later)
             )
             picked = item.address(PICKED) + number * job.picked_stride
             sides = (entry, job.table_step), (picked, job.picked_step)
@@ -98,14 +91,9 @@ class Picker(NamedTuple):
             self._copy(fn, read, written, job.run, later_entry)
 
     def _copy(
-        self,
-        fn: Function,
-        read: tuple[Value, Value],
-        written: tuple[Value, Value],
-        run: Value,
-        later_entry: Value,
+        self, fn: Function, read: _Walk, written: _Walk, run: Value, later_entry: Value
     ) -> None:
-        """Each side is a start and a step."""
+        """Copy one run of items."""
         (source, step), (destination, stride) = read, written
         if self.dense:
             type = u8.vector(self.target.vector_bytes)
@@ -122,22 +110,18 @@ class Picker(NamedTuple):
             (destination + number * stride).store(value)
 
 
-class ChannelPicker(NamedTuple):
-    """Has a stage kernel write the line of a packed matrix that each checked index names."""
+class ChannelGather(NamedTuple):
+    """Gathers lines of a prepacked matrix, by calling a packing kernel for each index."""
 
     target: Isa
 
-    @property
-    def signature(self) -> Signature:
-        return WORK
-
+    @signed(WORK)
     def generate(self, fn: Function) -> None:
         item = Item(fn)
-        job = Picking(item.details)
-        staging = job.staging
+        job = GatherJob(item.details)
+        packing = job.packing
         with item.each(), fn.loop(job.in_item(item)) as number:
-            window = Integer(item.address(INDICES))[number].value, 1, 0, staging.depth
+            window = Integer(item.address(INDICES))[number].value, 1, 0, packing.depth
             destination = item.address(PICKED) + number * job.picked_stride
-            fn.call(
-                staging.kernel, STAGE, staging.address, item.address(TABLE), *window, destination, 0
-            )
+            table = item.address(TABLE)
+            fn.call(packing.kernel, PACK, packing.address, table, *window, destination, 0)

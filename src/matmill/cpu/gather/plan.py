@@ -1,19 +1,21 @@
-"""Plans for look-ups. Each job takes the table, the indices and what they pick, in that order."""
+"""Plans and encodes gathers and scatters. A job takes the table, the indices and the rows."""
 
 import math
 from typing import NamedTuple
 
-from matmill.cpu.gather.kernels import ChannelPicker, Checker, Picker
+from matmill.cpu.gather.kernels import ChannelGather, GatherJob, GatherKernel, IndexChecker
 from matmill.cpu.gemm.problem import Factor
 from matmill.cpu.pack.blocks import Expand
-from matmill.cpu.pack.elements import Stage
-from matmill.cpu.pack.selection import plan_stage
-from matmill.cpu.runtime.tasks import COLD_BYTES_PER_CYCLE, threads_for
+from matmill.cpu.pack.elements import Packer
+from matmill.cpu.pack.plan import plan_packer
+from matmill.cpu.pack.records import Packing
+from matmill.cpu.runtime.grid import EncodedJob, Grid
+from matmill.cpu.runtime.job import COLD_BYTES_PER_CYCLE, FIRST_SLOT, threads_for
 from matmill.formats.panels import Panels
-from matmill.jit.compiler import BASELINE
+from matmill.jit.compiler import BASELINE, address_of
 from matmill.jit.records import WORD
 from matmill.jit.types import Type
-from matmill.layout.axes import Axis, merge_axes
+from matmill.layout.axes import Axis, Shape, ceil_div, merge_axes
 from matmill.layout.sizes import largest
 from matmill.targets.target import Target
 
@@ -26,14 +28,14 @@ _ITEM_CYCLES = 2_000
 _CYCLES_PER_INDEX = 4
 
 
-class PackedTable(NamedTuple):
+class PrepackedTable(NamedTuple):
     factor: Factor
     depth: int
-    stage: Stage | Expand
+    packer: Packer | Expand
 
 
-class Lookup(NamedTuple):
-    driver: Checker | Picker | ChannelPicker
+class GatherPlan(NamedTuple):
+    driver: IndexChecker | GatherKernel | ChannelGather
     #: The length of the axis that is indexed, and its stride in the table.
     entries: int
     entry_stride: int
@@ -43,7 +45,7 @@ class Lookup(NamedTuple):
     run: Axis
     cycles_per_index: float
     thread_limit: int
-    packed: PackedTable | None = None
+    prepacked: PrepackedTable | None = None
 
     @property
     def block(self) -> int:
@@ -51,36 +53,35 @@ class Lookup(NamedTuple):
 
     @property
     def cycles(self) -> float:
-        return (
-            math.prod(largest(x.length) for x in (*self.outer, self.indices))
-            * self.cycles_per_index
-        )
+        indices = math.prod(largest(x.length) for x in (*self.outer, self.indices))
+        return indices * self.cycles_per_index
 
     @property
     def threads(self) -> int:
         return threads_for(self.cycles, self.thread_limit)
 
-    def in_order(self) -> "Lookup":
-        """So that the later of two stores to one entry wins. Threads may share only other axes."""
+    def in_order(self) -> "GatherPlan":
+        """Make the later of two stores to one entry win. Threads may share only other axes."""
         is_spread = any(axis.strides[INDICES] for axis in self.outer)
         items_share_entries = is_spread or largest(self.indices.length) > self.block
         return self._replace(thread_limit=1) if items_share_entries else self
 
 
-def plan_check(count: int, entries: int, wraps: bool) -> Lookup:
+def plan_check(count: int, entries: int, wraps: bool) -> GatherPlan:
     """On one thread, so that the first bad index is the one that is reported."""
     indices = Axis(count, (0, WORD, WORD))
-    return Lookup(Checker(BASELINE, wraps), entries, 0, (), indices, _STILL, _CYCLES_PER_INDEX, 1)
+    checker = IndexChecker(BASELINE, wraps)
+    return GatherPlan(checker, entries, 0, (), indices, _STILL, _CYCLES_PER_INDEX, 1)
 
 
-def plan_pick(
+def plan_gather(
     axes: list[Axis],
     indexed: tuple[int, int],
     size: int,
     into_table: bool,
     target: Target,
     thread_limit: int,
-) -> Lookup:
+) -> GatherPlan:
     """`axes` are those of what is picked, and `indexed` is the table's (length, stride)."""
     outer = merge_axes(axes)
     run = outer.pop() if outer and not outer[-1].strides[INDICES] else _STILL
@@ -89,24 +90,51 @@ def plan_pick(
     dense = run.strides[TABLE] == run.strides[PICKED] == size
     # A table that is large enough for threads to matter, as a key-value cache is, is seldom in L2.
     cycles = _CYCLES_PER_INDEX + largest(run.length) * (size / COLD_BYTES_PER_CYCLE if dense else 1)
-    driver = Picker(target, size, dense, into_table)
-    return Lookup(driver, *indexed, tuple(outer), indices, run, cycles, thread_limit)
+    driver = GatherKernel(target, size, dense, into_table)
+    return GatherPlan(driver, *indexed, tuple(outer), indices, run, cycles, thread_limit)
 
 
 def plan_channels(
-    factor: Factor,
-    shape: tuple[int, int],
-    rows: Axis,
-    element: Type,
-    target: Target,
-    thread_limit: int,
-) -> Lookup:
-    """Lines of a packed matrix of (lines, depth), as rows of `element`."""
+    factor: Factor, shape: Shape, rows: Axis, element: Type, target: Target, thread_limit: int
+) -> GatherPlan:
+    """Lines of a prepacked matrix of (lines, depth), as rows of `element`."""
     lines, depth = shape
-    stage = plan_stage(factor, factor.view.strides[-1], Panels(element, 1), target)
-    table = PackedTable(
-        factor, depth, stage._replace(exact=True) if isinstance(stage, Stage) else stage
-    )
+    packer = plan_packer(factor, factor.view.strides[-1], Panels(element, 1), target)
+    packer = packer._replace(exact=True) if isinstance(packer, Packer) else packer
+    table = PrepackedTable(factor, depth, packer)
     run = Axis(depth, (0, 0, element.size))
     cycles = _CYCLES_PER_INDEX + 2 * depth
-    return Lookup(ChannelPicker(BASELINE), lines, 0, (), rows, run, cycles, thread_limit, table)
+    return GatherPlan(ChannelGather(BASELINE), lines, 0, (), rows, run, cycles, thread_limit, table)
+
+
+def encode_gather(plan: GatherPlan) -> EncodedJob:
+    indices, run, block = plan.indices, plan.run, plan.block
+    grid = Grid([*(axis.length for axis in plan.outer), ceil_div(indices.length, block)])
+    grid.counter((*[0] * len(plan.outer), block))
+    packing, table_offset = b"", 0
+    if plan.prepacked:
+        factor, depth, packer = plan.prepacked
+        table_offset = factor.view.offset
+        packing = Packing.pack(
+            kernel=address_of(packer),
+            lines=plan.entries,
+            depth=depth,
+            line_stride=factor.view.strides[-1],
+            depth_stride=factor.depth_stride,
+            step_stride=run.strides[PICKED],
+        )
+    for array, offset in ((TABLE, table_offset), (INDICES, 0), (PICKED, 0)):
+        strides = (*(axis.strides[array] for axis in plan.outer), block * indices.strides[array])
+        grid.operand(FIRST_SLOT + array, offset, strides)
+    details = GatherJob.pack(
+        indices=indices.length,
+        block=block,
+        entries=plan.entries,
+        entry_stride=plan.entry_stride,
+        picked_stride=indices.strides[PICKED],
+        run=run.length,
+        table_step=run.strides[TABLE],
+        picked_step=run.strides[PICKED],
+        packing=packing,
+    )
+    return grid.job(plan.driver, details, plan.cycles, plan.threads)

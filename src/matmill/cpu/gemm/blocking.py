@@ -10,17 +10,17 @@ from matmill.cpu.runtime.job import SCRATCH_BYTES
 from matmill.layout.axes import ceil_div, even_share, round_up
 from matmill.targets.host import Caches
 
-#: Scratch for each of: staged lhs, staged rhs, and sums. The rest is for padding.
+#: Scratch for each of: packed lhs, packed rhs, and sums. The rest is for padding.
 SHARE = SCRATCH_BYTES // 3 - (256 << 10)
 #: Of that rest, for the rows' lists of outliers.
-_SURVEYS = 512 << 10
+_STATISTICS = 512 << 10
 _MOST_ROWS = 256
 _MOST_COLUMNS = 512
 #: Of a row that is streamed, or that has no product: long enough for the hardware's prefetcher.
 _LONG_ROW = 4096
 #: No item takes more cycles than this, so that Ctrl-C is noticed soon.
 LONGEST_ITEM = 100_000_000
-#: What a staged line may take beyond its values: whole vectors, and an odd number of cache lines.
+#: What a packed line may take beyond its values: whole vectors, and an odd number of cache lines.
 _PADDING = 192
 
 
@@ -33,12 +33,12 @@ class Blocking(NamedTuple):
     sideways: bool = False
     #: Whether each segment of k is an item of its own. A second job then adds them up.
     split: bool = False
-    #: For lhs and rhs: whether all of k stays staged, for the thread's next item.
+    #: For lhs and rhs: whether all of k stays packed, for the thread's next item.
     holds: tuple[bool, bool] = (False, False)
-    #: For lhs and rhs: whether an earlier job stages all of it, for every thread.
+    #: For lhs and rhs: whether an earlier job packs all of it, for every thread.
     shares: tuple[bool, bool] = (False, False)
-    #: How many blocks along a fold's axis one thread takes in turn, if it selects the best.
-    strip: int = 0
+    #: How many blocks along a reduction's axis one thread takes in turn, if it selects the best.
+    shard: int = 0
 
 
 def elementwise_blocks(problem: Problem) -> Blocking:
@@ -46,7 +46,7 @@ def elementwise_blocks(problem: Problem) -> Blocking:
     return Blocking(max(1, _LONG_ROW // columns), columns)
 
 
-class Cutter:
+class Blocker:
     """Makes blocks that are whole tiles, and that fit in scratch."""
 
     def __init__(self, problem: Problem, methods: Sequence[Method], turned: bool = True) -> None:
@@ -54,25 +54,25 @@ class Cutter:
         self.m, self.n = problem.rows, problem.columns
         #: Blocks may start at multiples of these.
         self.row_unit = self.column_unit = self.span_unit = 1
-        #: Bytes for one line of lhs and of rhs: of one chunk, and staged for all k.
+        #: Bytes for one line of lhs and of rhs: of one chunk, and packed for all k.
         self.chunk_bytes, self.whole_bytes = [0, 0], [0, 0]
         #: For the sums of one element: at most, and in this orientation.
         self.sum_bytes = self.own_sum_bytes = 0
         for product, method in zip(problem.products, methods, strict=True):
-            packed_rows = min(product.lhs.layout.width, 16) if product.lhs.layout else 1
-            self.row_unit = math.lcm(self.row_unit, method.tile_rows, packed_rows)
+            prepacked_rows = min(product.lhs.layout.width, 16) if product.lhs.layout else 1
+            self.row_unit = math.lcm(self.row_unit, method.tile_rows, prepacked_rows)
             self.column_unit = math.lcm(self.column_unit, method.tile_columns)
             self.span_unit = math.lcm(self.span_unit, method.tile_columns * method.span)
             chunks = ceil_div(max(product.depth, 1), method.chunk)
             for side, size in enumerate((method.lhs_bytes, method.rhs_bytes)):
                 self.chunk_bytes[side] += size
-                self.whole_bytes[side] += chunks * (size + _PADDING) if method.stages[side] else 0
+                self.whole_bytes[side] += chunks * (size + _PADDING) if method.packers[side] else 0
             # The sums, those of the current segment, and the transposed ones.
             copies = 1 + (method.segment < product.depth)
             self.sum_bytes += (copies + 1) * product.accumulator.size
             self.own_sum_bytes += (copies + turned) * product.accumulator.size
-        surveys = sum(x.planes * x.result.size for x, of_rows in problem.surveys if of_rows)
-        self._most_surveyed = _SURVEYS // surveys if surveys else self.m + self.row_unit
+        statistics = sum(x.planes * x.result.size for x, of_rows in problem.statistics if of_rows)
+        self._most_measured = _STATISTICS // statistics if statistics else self.m + self.row_unit
         self.square_unit = math.lcm(self.row_unit, self.span_unit)
 
     def for_one_thread(self, caches: Caches) -> list[Blocking]:
@@ -87,9 +87,9 @@ class Cutter:
         (product, *_), (method, *_) = self.problem.products, self.methods
         if method.is_one_stream and method.chunk < product.depth:
             return [self.blocks(self.m, self.span_unit, False, True)]
-        # Both sides are staged anew for each block, which from a slow L3 outweighs all else.
-        stages_all = self.problem.is_triangle and all(self.whole_bytes) and not caches.is_l3_quick
-        if stages_all and (squares := self._squares(room)):
+        # Both sides are packed anew for each block, which from a slow L3 outweighs all else.
+        packs_all = self.problem.is_triangle and all(self.whole_bytes) and not caches.is_l3_quick
+        if packs_all and (squares := self._squares(room)):
             return [squares]
         held_rows, held_columns = (SHARE // max(size, 1) for size in self.whole_bytes)
         few_rows = max(room // (min(self.n, _LONG_ROW) * self.sum_bytes), 2 * self.row_unit)
@@ -104,7 +104,7 @@ class Cutter:
         ]
         m, n = round_up(self.m, self.row_unit), round_up(self.n, self.span_unit)
         distinct = dict.fromkeys(
-            (min(x[0], m), min(x[1], n), x[2] and x[0] < m, x[3]) for x in shapes
+            (min(r, m), min(c, n), down and r < m, x) for r, c, down, x in shapes
         )
         return list(dict.fromkeys(self.blocks(*shape) for shape in distinct))
 
@@ -144,14 +144,14 @@ class Cutter:
         """Equal blocks of at most that size, if a tile allows it."""
         if self.whole_bytes[0]:
             rows = min(rows, SHARE // (self.chunk_bytes[0] + _PADDING))
-        rows = _fit(self.m, min(rows, self._most_surveyed), self.row_unit)
+        rows = _fit(self.m, min(rows, self._most_measured), self.row_unit)
         if self.whole_bytes[1]:
             columns = min(columns, SHARE // (self.chunk_bytes[1] + _PADDING))
         columns = _fit(self.n, min(columns, SHARE // (rows * self.own_sum_bytes)), self.span_unit)
         return self._rounded(rows, columns, downwards, sideways, False)
 
     def can_hold(self, side: int, lines: int) -> bool:
-        """Whether that side is staged, and scratch has room for all k of so many lines."""
+        """Whether that side is packed, and scratch has room for all k of so many lines."""
         return 0 < self.whole_bytes[side] * lines <= SHARE
 
     def _rounded(
@@ -159,30 +159,24 @@ class Cutter:
     ) -> Blocking:
         rows, columns = round_up(rows, self.row_unit), self._whole_tiles(columns)
         many_down, many_across = rows < self.m, columns < self.n
-        downwards = downwards and many_down and many_across and not self.problem.fold
+        downwards = downwards and many_down and many_across and not self.problem.reduction
         # A side is met again at once if the items move along the other, or only through a stack.
-        again = (
-            (many_across and not downwards) or (not many_down and self._is_broadcast(0)),
-            (downwards or not many_across) and (many_down or self._is_broadcast(1)),
-        )
-        holds = (
-            again[0] and not split and self.can_hold(0, rows),
-            again[1] and not split and self.can_hold(1, columns),
-        )
+        lhs_again = (many_across and not downwards) or (not many_down and self._is_broadcast(0))
+        rhs_again = (downwards or not many_across) and (many_down or self._is_broadcast(1))
+        holds = lhs_again and self.can_hold(0, rows), rhs_again and self.can_hold(1, columns)
+        holds = (False, False) if split else holds
         return Blocking(rows, columns, downwards, sideways, split, holds)
 
     def _is_broadcast(self, side: int) -> bool:
         """Whether neighbours in the stack share that side."""
         matrices = self.problem.matrices
-        return matrices > 1 and any(
-            matrices_in_turn(self.problem, p.factors[side]) < matrices
-            for p in self.problem.products
-        )
+        factors = (product.factors[side] for product in self.problem.products)
+        return matrices > 1 and any(matrices_in_turn(self.problem, x) < matrices for x in factors)
 
     def _segments(self) -> int:
         """How many items k may be split into."""
         product, *others = self.problem.products
-        if others or self.problem.fold or product.lhs.quantizes:  # A scale needs all of k.
+        if others or self.problem.reduction or product.lhs.quantizes:  # A scale needs all of k.
             return 1
         return ceil_div(max(product.depth, 1), self.methods[0].segment)
 

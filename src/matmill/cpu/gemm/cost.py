@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from matmill.cpu.gemm.blocking import SHARE, Blocking, distinct_matrices, matrices_in_turn
 from matmill.cpu.gemm.instructions import (
     count_dots,
-    count_finish,
+    count_epilogue,
     is_lhs_warm,
     tiles_share,
     upper_share,
@@ -15,7 +16,7 @@ from matmill.cpu.gemm.instructions import (
 from matmill.cpu.gemm.method import Method
 from matmill.cpu.gemm.prices import Work, prices_for
 from matmill.cpu.gemm.problem import Factor, Problem, Product
-from matmill.cpu.pack.selection import is_turning, staging_cycles
+from matmill.cpu.pack.plan import is_turning, packing_cycles
 from matmill.cpu.reduce.plan import selection_cycles
 from matmill.layout.axes import CACHE_LINE, ceil_div
 from matmill.targets.host import Caches
@@ -45,21 +46,21 @@ class _Side(NamedTuple):
     lines: int
     depth: int
     matrices: int
-    #: Bytes of one element: in memory, and as the dot kernel reads it.
+    #: Bytes of one element: in memory, and as the microkernel reads it.
     stored: float
     used: float
     #: Whether runs go along k, and from one to the next. Zero if it is all one.
     along_k: bool
     stride: int
-    #: Instructions that stage one line, and that survey it.
-    staging: float
-    surveying: float
+    #: Instructions that pack one line, and that statistic it.
+    packing: float
+    measuring: float
     turns: bool
 
     @classmethod
     def of(cls, problem: Problem, product: Product, method: Method, side: int) -> "_Side":
         factor: Factor = product.factors[side]
-        lines, depth, stage = problem.shape[side - 2], max(product.depth, 1), method.stages[side]
+        lines, depth, packer = problem.shape[side - 2], max(product.depth, 1), method.packers[side]
         across, along = abs(factor.view.strides[side - 2]), abs(factor.depth_stride)
         along_k = lines == 1 or (along <= across and depth > 1)
         stored: float = min(along if along_k else across, CACHE_LINE)
@@ -67,10 +68,10 @@ class _Side(NamedTuple):
         if factor.layout and factor.in_panels:
             stored, stride = factor.layout.line_bytes(depth) / depth, 0
         used = (method.lhs_bytes, method.rhs_bytes)[side] / method.chunk
-        staging = staging_cycles(stage, lines, depth) / lines
-        surveying = depth / 4 if factor.surveyed else 0
+        packing = packing_cycles(packer, lines, depth) / lines
+        measuring = depth / 4 if factor.statistic else 0
         matrices = distinct_matrices(problem, factor)
-        described = stored, used, along_k, stride, staging, surveying, is_turning(stage)
+        described = stored, used, along_k, stride, packing, measuring, is_turning(packer)
         return cls(lines, depth, matrices, *described)
 
     def reading(self, lines: int, depth: int) -> tuple[float, float]:
@@ -88,33 +89,34 @@ class _Side(NamedTuple):
         return runs * max(length * self.stored, crowding, min(self.stride, CACHE_LINE))
 
 
+_Sides = tuple[_Side, _Side]
+
+
+@dataclass
 class Model:
     """Estimates for one problem with its methods, for any blocks."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        methods: Sequence[Method],
-        turned: bool,
-        direct: bool,
-        target: Target,
-        caches: Caches,
-    ) -> None:
-        self.problem, self.methods, self.turned, self.direct = problem, methods, turned, direct
-        self.target, self.caches, self.prices = target, caches, prices_for(caches)
+    problem: Problem
+    methods: Sequence[Method]
+    turned: bool
+    direct: bool
+    target: Target
+    caches: Caches
+
+    def __post_init__(self) -> None:
+        problem, methods, self.prices = self.problem, self.methods, prices_for(self.caches)
         self.m, self.n, self.matrices = problem.rows, problem.columns, problem.matrices
         self.sides = [
             (_Side.of(problem, p, method, 0), _Side.of(problem, p, method, 1))
             for p, method in zip(problem.products, methods, strict=True)
         ]
-        self.element_bytes = sum(x.element.size for x in problem.outputs) * (not problem.fold)
+        self.element_bytes = sum(x.element.size for x in problem.outputs) * (not problem.reduction)
         self.element_bytes += sum(x.element.size for x in problem.operands if all(x.strides[-2:]))
-        self.bytes = self.matrices * self.m * self.n * self.element_bytes + sum(
-            x.matrices * x.lines * x.depth * x.stored for pair in self.sides for x in pair
-        )
+        inputs = sum(x.matrices * x.lines * x.depth * x.stored for pair in self.sides for x in pair)
+        self.bytes = self.matrices * self.m * self.n * self.element_bytes + inputs
 
     def cycles(self, blocks: Blocking, threads: int) -> tuple[float, float]:
-        """Of all threads together, and until the last has finished."""
+        """The cycles of all threads together, and those until the last has finished."""
         total = square = self.work(blocks, threads).cycles(self.prices)
         if self.problem.is_triangle:
             total = self._of_triangle(square, blocks)
@@ -132,29 +134,26 @@ class Model:
         counts = ceil_div(self.m, rows), ceil_div(self.n, columns)
         work.items = self.matrices * counts[0] * counts[1] * self._segments(blocks)
         cold = _missed(self.bytes, self.caches.l2)
-        for product, method, sides in zip(
-            self.problem.products, self.methods, self.sides, strict=True
-        ):
+        products = zip(self.problem.products, self.methods, self.sides, strict=True)
+        for product, method, sides in products:
             is_wide = blocks.sideways and columns >= method.tile_columns * method.span
-            passes, panels, chunks = count_dots(
-                work, self.problem, product, method, is_wide, self.target
-            )
+            tiles = count_dots(work, self.problem, product, method, is_wide, self.target)
+            passes, panels, chunks = tiles
             walks = passes * counts[1] if blocks.sideways else panels * counts[0]
             work.calls += self.matrices * chunks * (walks + counts[0] * counts[1])
             work.setups += self.matrices * chunks * walks * method.on_matrix_unit
-            self._fetch(work, method, sides, blocks, (rows, columns), threads, cold)
-            self._reread(work, product, method, sides, blocks, (rows, columns))
-        self._finish(work, blocks, counts, cold)
+            self._fetch(work, method, sides, blocks, threads, cold)
+            self._reread(work, product, method, sides, blocks)
+        self._epilogue(work, blocks, counts, cold)
         arithmetic = work.dots + work.widening + _MATRIX_DOT * work.matrix_dots
         work.awaited = max(0, work.far_read - _HIDDEN * arithmetic)
         work.hurried_runs = max(0, work.written_runs - arithmetic / _HIDES_A_RUN)
-        work.seams = max(
-            0, cold * self._seams(blocks, counts, threads) - arithmetic / _HIDES_A_SEAM
-        )
+        seams = cold * self._seams(blocks, counts, threads)
+        work.seams = max(0, seams - arithmetic / _HIDES_A_SEAM)
         return work
 
-    def stagings(self, blocks: Blocking, side: int, threads: int) -> float:
-        """How often each line of that side is staged, or else read, in a matrix of the result."""
+    def packings(self, blocks: Blocking, side: int, threads: int) -> float:
+        """How often each line of that side is packed, or else read, in a matrix of the result."""
         counts = ceil_div(self.m, blocks.rows), ceil_div(self.n, blocks.columns)
         if blocks.shares[side]:
             return self.sides[0][side].matrices / self.matrices
@@ -165,8 +164,8 @@ class Model:
         return min(counts[1 - side], (own + threads - 1) / (self.matrices * counts[side]))
 
     def can_share(self, side: int, threads: int) -> bool:
-        """Whether it is staged, and takes no more memory than the threads' scratch would."""
-        sizes = [pair[side] for pair in self.sides if pair[side].staging]
+        """Whether it is packed, and takes no more memory than the threads' scratch would."""
+        sizes = [pair[side] for pair in self.sides if pair[side].packing]
         is_gathered = any(p.factors[side].gather for p in self.problem.products)
         size = sum(x.matrices * x.lines * x.depth * x.used for x in sizes)
         return 0 < size <= threads * SHARE and not is_gathered
@@ -191,21 +190,13 @@ class Model:
         return self.matrices * self.m * (min(abreast, counts[1]) - 1)
 
     def _fetch(
-        self,
-        work: Work,
-        method: Method,
-        sides: tuple[_Side, _Side],
-        blocks: Blocking,
-        shape: tuple[int, int],
-        threads: int,
-        cold: float,
+        self, work: Work, method: Method, sides: _Sides, blocks: Blocking, threads: int, cold: float
     ) -> None:
-        """What each item does once: it stages its lines, or finds them where they were left."""
+        """What each item does once: it packs its lines, or finds them where they were left."""
+        shape = min(blocks.rows, self.m), min(blocks.columns, self.n)
         l1, l2, chunk = self.caches.l1, self.caches.l2, min(method.chunk, sides[0].depth)
-        is_hurried = (
-            not blocks.sideways and shape[1] > method.tile_columns,
-            blocks.sideways and shape[0] > method.tile_rows,
-        )
+        is_lhs_hurried = not blocks.sideways and shape[1] > method.tile_columns
+        is_hurried = is_lhs_hurried, blocks.sideways and shape[0] > method.tile_rows
         hurried, beyond = [0.0, 0.0], _missed(self.bytes, self.caches.l3 // 2)
         segments = self._segments(blocks)
         of_item = sum(x.depth * x.used * lines for x, lines in zip(sides, shape, strict=True))
@@ -215,23 +206,23 @@ class Model:
             visits = ceil_div(sides[other].lines, shape[other])
             is_kept = blocks.downwards == bool(number) or lines == side.lines
             evicted = _missed(of_item, l2) if is_kept else cold
-            stagings = self.stagings(blocks, number, threads)
-            first = min(stagings, side.matrices / self.matrices)
+            packings = self.packings(blocks, number, threads)
+            first = min(packings, side.matrices / self.matrices)
             # Each thread that meets these lines must get them into its own cache.
             own_blocks = self.matrices * ceil_div(side.lines, lines) * segments
             newcomers = min(visits, max(threads / own_blocks, 1) if is_kept else threads) - 1
             fetches = max((visits - first) * evicted, newcomers)
-            # Both sides of a triangle are one array, which the side that is staged first brings in.
-            is_second = number == int(bool(sides[0].staging) or not sides[1].staging)
+            # Both sides of a triangle are one array, which the side that is packed first brings in.
+            is_second = number == int(bool(sides[0].packing) or not sides[1].packing)
             unseen = 0 if self.problem.is_triangle and is_second else first * cold
-            far = self.matrices * (unseen + fetches * (stagings - first) / max(visits - first, 1))
+            far = self.matrices * (unseen + fetches * (packings - first) / max(visits - first, 1))
             all_lines = self.matrices * side.lines
             # The passes over a panel hide the wait for the next.
             passes = ceil_div(shape[0], method.tile_rows) if number else 1
-            hiding = 1 if side.staging else passes
+            hiding = 1 if side.packing else passes
             work.distant += far * side.lines * side.depth * side.stored * beyond / hiding
-            work.copying += all_lines * side.surveying * (first if is_kept else stagings)
-            if not side.staging:
+            work.copying += all_lines * side.measuring * (first if is_kept else packings)
+            if not side.packing:
                 tile = (method.tile_rows, method.tile_columns)[number]
                 tile = max(tile, min(lines, int(2 * CACHE_LINE / max(side.stored, 1))))
                 size, runs = side.reading(lines if chunk <= _STREAMS else tile, chunk)
@@ -243,54 +234,47 @@ class Model:
                 hurried[number] = (work.far_read - before) * is_hurried[number]
                 continue
             size, runs = side.reading(lines, chunk)
-            work.far_staged += far * size
-            work.staged_runs += far * runs
-            instructions = all_lines * stagings * side.staging
+            work.far_packed += far * size
+            work.packed_runs += far * runs
+            instructions = all_lines * packings * side.packing
             work.turning += instructions * side.turns
             work.copying += instructions * (not side.turns)
-            staged = all_lines * side.depth * side.used
-            work.near_written += staged * stagings * _missed(lines * chunk * side.used, l1)
+            packed = all_lines * side.depth * side.used
+            work.near_written += packed * packings * _missed(lines * chunk * side.used, l1)
             if blocks.shares[number]:
-                work.far_written += staged * stagings
-                work.far_read += staged * (1 + fetches)
+                work.far_written += packed * packings
+                work.far_read += packed * (1 + fetches)
                 # So many threads seldom have one L3.
-                work.distant += staged * (2 * stagings + fetches * beyond / passes)
+                work.distant += packed * (2 * packings + fetches * beyond / passes)
             elif blocks.holds[number]:
-                work.far_written += staged * stagings * evicted
-                work.far_read += staged * visits * evicted
+                work.far_written += packed * packings * evicted
+                work.far_read += packed * visits * evicted
             else:
-                work.far_written += (
-                    staged * stagings * _missed(of_item * segments * chunk / side.depth, l2)
-                )
+                of_chunk = of_item * segments * chunk / side.depth
+                work.far_written += packed * packings * _missed(of_chunk, l2)
             hurried[number] = (work.far_read - before) * is_hurried[number]
         work.lhs_at_once += hurried[0]
         work.distant += hurried[0] * beyond
         work.at_once += hurried[1]
 
     def _reread(
-        self,
-        work: Work,
-        product: Product,
-        method: Method,
-        sides: tuple[_Side, _Side],
-        blocks: Blocking,
-        shape: tuple[int, int],
+        self, work: Work, product: Product, method: Method, sides: _Sides, blocks: Blocking
     ) -> None:
-        """Within a chunk, a tile's lines of one side stay, while all those of the other pass."""
+        """Count the bytes that tiles read again: one side stays while the other passes."""
+        shape = min(blocks.rows, self.m), min(blocks.columns, self.n)
         depth, tile = sides[0].depth, (method.tile_rows, method.tile_columns)
         chunk, stays = min(method.chunk, depth), int(not blocks.sideways)
 
         def room(number: int, lines: int, level: int) -> float:
             side, lines = sides[number], min(lines, shape[number])
-            return (
-                lines * chunk * side.used if side.staging else side.footprint(lines, chunk, level)
-            )
+            packed = lines * chunk * side.used
+            return packed if side.packing else side.footprint(lines, chunk, level)
 
         def reread(number: int) -> float:
             side, other = sides[number], 1 - number
             times = ceil_div(sides[other].lines, tile[other])
-            times -= ceil_div(sides[other].lines, shape[other]) * (not side.staging)
-            is_scattered = not (side.staging or side.along_k) and side.stride > CACHE_LINE
+            times -= ceil_div(sides[other].lines, shape[other]) * (not side.packing)
+            is_scattered = not (side.packing or side.along_k) and side.stride > CACHE_LINE
             used = max(side.used, CACHE_LINE / tile[number] * is_scattered)
             return self.matrices * times * side.lines * depth * used
 
@@ -301,7 +285,7 @@ class Model:
         near = [0.0, 0.0]
         near[stays] = staying * _missed(kept[0] + room(passes, tile[passes], 0), l1)
         near[passes] = passing * _missed(kept[0] + moving[0], l1)
-        is_strided = [not (x.staging or x.along_k) and x.stride > 4 * CACHE_LINE for x in sides]
+        is_strided = [not (x.packing or x.along_k) and x.stride > 4 * CACHE_LINE for x in sides]
         is_strided[0] &= not is_lhs_warm(self.problem, method)
         work.near_lhs += near[0]
         work.near_rhs += near[1]
@@ -315,7 +299,7 @@ class Model:
         work.near_written += summed * _missed(crowd, l1)
         work.far_written += summed * _missed(crowd, l2)
 
-    def _finish(self, work: Work, blocks: Blocking, counts: tuple[int, int], cold: float) -> None:
+    def _epilogue(self, work: Work, blocks: Blocking, counts: tuple[int, int], cold: float) -> None:
         problem, method = self.problem, self.methods[0]
         elements = self.matrices * self.m * self.n
         lines, pieces = (self.n, counts[0]) if self.turned else (self.m, counts[1])
@@ -325,14 +309,15 @@ class Model:
         work.written_runs += cold * self.matrices * lines * (pieces - 1)
         if self.direct and not blocks.split:
             is_rounded = problem.outputs[0].element != method.dot.accumulator
-            work.finishing += is_rounded * elements * 4 / self.target.vector_bytes
+            work.epilogue += is_rounded * elements * 4 / self.target.vector_bytes
             return
-        count_finish(work, problem, method, self.turned, counts[not self.turned], self.target)
-        if problem.fold and problem.fold.kind == "best":
+        count_epilogue(work, problem, method, self.turned, counts[not self.turned], self.target)
+        if problem.reduction and problem.reduction.kind == "best":
             length = self.m * self.n // lines
-            work.finishing += self.matrices * lines * selection_cycles(problem.fold.size, length)
+            per_line = selection_cycles(problem.reduction.size, length)
+            work.epilogue += self.matrices * lines * per_line
         if blocks.split:
-            work.far_staged += 2 * self._segments(blocks) * elements * method.dot.accumulator.size
+            work.far_packed += 2 * self._segments(blocks) * elements * method.dot.accumulator.size
 
 
 def _missed(footprint: float, cache: int) -> float:

@@ -1,14 +1,14 @@
-"""Which dot kernels a plan needs, and how they prefetch."""
+"""Which microkernels a plan needs, and how they prefetch."""
 
 import math
 from collections.abc import Callable
 
 from matmill.cpu.gemm.kernels import matrix_unit
-from matmill.cpu.gemm.kernels.block_dot import BlockDot
-from matmill.cpu.gemm.kernels.inner import InnerDot
-from matmill.cpu.gemm.kernels.outer import OuterDot
+from matmill.cpu.gemm.kernels.blocks import BlockKernel
+from matmill.cpu.gemm.kernels.inner import InnerKernel
+from matmill.cpu.gemm.kernels.outer import OuterKernel
 from matmill.cpu.gemm.kernels.outliers import AddOutliers
-from matmill.cpu.gemm.kernels.saturation_safe import Tame, TamedDot
+from matmill.cpu.gemm.kernels.saturation_safe import SafeKernel, SafePacker
 from matmill.cpu.gemm.method import MEMORY_STREAMS, Method, reads_one_stream
 from matmill.cpu.gemm.plan import Plan
 from matmill.formats.blocks import Blocks
@@ -22,25 +22,25 @@ WORTH_PREFETCHING = 256 << 10
 _WORTH_WARMING = 512 << 10
 _STREAM_AHEAD = 4 * CACHE_LINE
 #: Far enough for memory, and near enough to stay in L1.
-_PACKED_AHEAD = 4096
+_PREPACKED_AHEAD = 4096
 _BLOCKS_AHEAD = 1024
 _ONE_STREAM_AHEAD = 8192
 _SHORTEST_VECTOR = 16
 
 
-def dot_kernels(plan: Plan, number: int) -> list[Kernel]:
-    """All that one of its products may need."""
+def microkernels_of(plan: Plan, number: int) -> list[Kernel]:
+    """Every microkernel that one of the plan's products may need."""
     found: list[Kernel] = []
 
     def collect(kernel: Kernel) -> int:
         found.append(kernel)
         return len(found)
 
-    dot_table(plan, number, collect)
+    kernel_table(plan, number, collect)
     return found
 
 
-def dot_table(plan: Plan, number: int, address_of: Callable[[Kernel], int]) -> list[int]:
+def kernel_table(plan: Plan, number: int, address_of: Callable[[Kernel], int]) -> list[int]:
     """The driver's table, with zero for kernels that are not needed.
 
     Where a tile's shape is symbolic, so is its entry, and each possible shape gets a kernel.
@@ -57,9 +57,8 @@ def dot_table(plan: Plan, number: int, address_of: Callable[[Kernel], int]) -> l
 
         def address(height: int, units: int) -> int:
             shape = height, min(units * unit, most)
-            return (
-                address_of(_kernel(plan.at_largest, number, *shape, is_masked)) if all(shape) else 0
-            )
+            kernel = all(shape) and _kernel(plan.at_largest, number, *shape, is_masked)
+            return address_of(kernel) if kernel else 0
 
         return tabulated(address, rows, ceil_div(columns, unit))
 
@@ -80,10 +79,10 @@ def lookahead(plan: Plan, number: int) -> int:
         return 0 if _reads_once_and_quickly(plan, number) else _BLOCKS_AHEAD
     if method.streams:
         return max(_STREAM_AHEAD, 2 * method.span * method.tile_columns * method.rhs.element.size)
-    if not rhs.layout and not method.stage_rhs:
+    if not rhs.layout and not method.rhs_packer:
         return 16 * rhs.depth_stride
     if _reads_once_and_quickly(plan, number):
-        return _PACKED_AHEAD
+        return _PREPACKED_AHEAD
     return 0
 
 
@@ -91,10 +90,9 @@ def looks_below(plan: Plan, number: int) -> bool:
     """Whether a row of tiles prefetches the lhs of the next, whose first tile would wait."""
     product, method = plan.problem.products[number], plan.methods[number]
     size = product.lhs.view.element.size
-    is_in_place = not (method.stage_lhs or method.inner) and product.lhs.depth_stride == size
-    is_far = (
-        plan.problem.rows * product.depth * size > plan.caches.l2 and not plan.caches.is_l3_quick
-    )
+    is_in_place = not (method.lhs_packer or method.inner) and product.lhs.depth_stride == size
+    is_large = plan.problem.rows * product.depth * size > plan.caches.l2
+    is_far = is_large and not plan.caches.is_l3_quick
     is_sideways = plan.blocks.sideways and _passes(plan, number) > 1
     return is_in_place and is_far and is_sideways and not _prefetches(plan, number)
 
@@ -102,7 +100,7 @@ def looks_below(plan: Plan, number: int) -> bool:
 def warms(plan: Plan, number: int) -> bool:
     """Whether the kernel writes far away, and in more runs than the hardware would prefetch."""
     problem, product = plan.problem, plan.problem.products[number]
-    if plan.finish is None and plan.phase == "whole":
+    if plan.epilogue is None and plan.phase == "whole":
         written = math.prod(problem.shape)
     else:
         written = plan.blocks.rows * plan.blocks.columns
@@ -113,39 +111,39 @@ def warms(plan: Plan, number: int) -> bool:
 
 def _kernel(plan: Plan, number: int, rows: int, columns: int, is_masked: bool) -> Kernel:
     product, method = plan.problem.products[number], plan.methods[number]
-    lhs = method.dot.lhs if method.stage_lhs else product.lhs.view.element
+    lhs = method.dot.lhs if method.lhs_packer else product.lhs.view.element
     if method.inner:
-        pairs = zip(product.factors, method.stages, strict=True)
-        flips = [factor.flips and not stage for factor, stage in pairs]
-        return InnerDot(plan.target, method.dot, lhs, method.rhs.element, rows, columns, *flips)
+        pairs = zip(product.factors, method.packers, strict=True)
+        flips = [factor.flips and not packer for factor, packer in pairs]
+        return InnerKernel(plan.target, method.dot, lhs, method.rhs.element, rows, columns, *flips)
 
     lanes = plan.target.lanes(product.accumulator)
     vectors, is_whole = ceil_div(columns, lanes), columns % lanes == 0 and not is_masked
     if isinstance(method.rhs, Blocks):
         level = _level_for_blocks(plan, number, method.rhs, columns)
-        return BlockDot(plan.target, method.dot, method.rhs, rows, vectors, is_whole, level)
+        return BlockKernel(plan.target, method.dot, method.rhs, rows, vectors, is_whole, level)
 
     if method.on_matrix_unit:
         lines = ceil_div(matrix_unit.HEIGHT, _passes(plan, number)) * _prefetches(plan, number)
-        return matrix_unit.MatrixDot(plan.target, method.dot, rows, vectors, is_whole, lines)
+        return matrix_unit.AmxKernel(plan.target, method.dot, rows, vectors, is_whole, lines)
 
-    plain = not (method.stage_rhs or product.rhs.layout)
+    plain = not (method.rhs_packer or product.rhs.layout)
     halvings = _halvings(method, lanes, columns)
     lanes >>= halvings
-    outer = OuterDot(
+    outer = OuterKernel(
         plan.target,
         method.dot,
         method.rhs._replace(width=0),  # Kernels take the stride at run time.
         rows,
         vectors,
         edge="whole" if columns % lanes == 0 and not is_masked else "cut" if plain else "padded",
-        dense_lhs=bool(method.stage_lhs) or product.lhs.depth_stride == lhs.size,
+        dense_lhs=bool(method.lhs_packer) or product.lhs.depth_stride == lhs.size,
         panels=ceil_div(columns, method.tile_columns),
-        adjacent_rows=not method.stage_lhs and product.lhs.view.strides[-2] == lhs.size,
+        adjacent_rows=not method.lhs_packer and product.lhs.view.strides[-2] == lhs.size,
         halvings=halvings,
     )
     result = plan.problem.outputs[0].element
-    if plan.finish is None and plan.phase == "whole" and result != product.accumulator:
+    if plan.epilogue is None and plan.phase == "whole" and result != product.accumulator:
         outer = outer._replace(rounded_to=result)
     passes = 1 if plain else _passes(plan, number)
     if _prefetches(plan, number):  # The passes over a panel share the prefetching of the next.
@@ -155,7 +153,7 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int, is_masked: bool) -
         outer = outer._replace(prefetches=lines, each_step=passes == 1, level=level)
     elif looks_below(plan, number):
         outer = outer._replace(prefetches=1, each_step=False)
-    return TamedDot(outer) if isinstance(method.stage_lhs, Tame) else outer
+    return SafeKernel(outer) if isinstance(method.lhs_packer, SafePacker) else outer
 
 
 def _halvings(method: Method, lanes: int, columns: int) -> int:
@@ -170,9 +168,9 @@ def _prefetches(plan: Plan, number: int) -> bool:
     product, method, blocks = plan.problem.products[number], plan.methods[number], plan.blocks
     if product.depth * plan.problem.columns * method.rhs.element.size <= WORTH_PREFETCHING:
         return False
-    if not (method.stage_rhs or product.rhs.layout):  # A single panel is one run.
+    if not (method.rhs_packer or product.rhs.layout):  # A single panel is one run.
         return not plan.caches.is_l3_quick or plan.problem.columns > method.tile_columns
-    if method.stage_rhs and not (blocks.holds[1] or blocks.shares[1]):
+    if method.rhs_packer and not (blocks.holds[1] or blocks.shares[1]):
         return False
     if method.is_one_stream:
         return True
@@ -183,7 +181,7 @@ def _prefetches(plan: Plan, number: int) -> bool:
 
 def _level_for_blocks(plan: Plan, number: int, format: Blocks, columns: int) -> int:
     """The cache into which a tile of so many columns prefetches. Zero: none."""
-    if format.in_bytes:  # They have just been staged.
+    if format.in_bytes:  # They have just been packed.
         return 0
     if not _reads_once_and_quickly(plan, number) or reads_one_stream(plan.caches):
         return 1
@@ -193,9 +191,9 @@ def _level_for_blocks(plan: Plan, number: int, format: Blocks, columns: int) -> 
 
 
 def _reads_once_and_quickly(plan: Plan, number: int) -> bool:
-    """Whether packed weights may arrive so fast that a detour through L2 would slow them."""
-    is_packed = plan.problem.products[number].rhs.layout and not plan.methods[number].stage_rhs
-    return bool(is_packed) and plan.caches.is_l3_quick and _passes(plan, number) == 1
+    """Whether prepacked weights may arrive so fast that a detour through L2 would slow them."""
+    is_prepacked = plan.problem.products[number].rhs.layout and not plan.methods[number].rhs_packer
+    return bool(is_prepacked) and plan.caches.is_l3_quick and _passes(plan, number) == 1
 
 
 def _passes(plan: Plan, number: int) -> int:
@@ -204,10 +202,10 @@ def _passes(plan: Plan, number: int) -> int:
 
 
 def outlier_kernel(plan: Plan, number: int) -> AddOutliers | None:
-    """For a product whose lhs is rounded to int8, line by line."""
+    """The kernel that adds outliers, if the product's lhs is rounded to int8 row by row."""
     lhs, rhs = plan.problem.products[number].factors
-    assert not rhs.quantizes  # A packed operand is always on the right.
-    if not (lhs.surveyed and lhs.surveyed.outliers):
+    assert not rhs.quantizes  # A prepacked operand is always on the right.
+    if not (lhs.statistic and lhs.statistic.outliers):
         return None
     assert isinstance(rhs.layout, Panels)
     return AddOutliers(plan.target, rhs.layout, not (plan.turned and plan.methods[number].inner))

@@ -4,22 +4,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from matmill.cpu.gemm.blocking import (
-    LONGEST_ITEM,
-    Blocking,
-    Cutter,
-    distinct_matrices,
-    elementwise_blocks,
-)
+from matmill.cpu.gemm import blocking
+from matmill.cpu.gemm.blocking import Blocker, Blocking
 from matmill.cpu.gemm.cost import Model
-from matmill.cpu.gemm.fitting import fitted
 from matmill.cpu.gemm.instructions import least_work, tiles_share
 from matmill.cpu.gemm.method import Method, methods_for
-from matmill.cpu.gemm.plan import Plan, finish_for
+from matmill.cpu.gemm.plan import Plan, epilogue_for, fitted
 from matmill.cpu.gemm.prices import prices_for
 from matmill.cpu.gemm.problem import Problem, Product, View
-from matmill.cpu.reduce.plan import fold_blocks, selection_cycles
-from matmill.cpu.runtime.tasks import COLD_BYTES_PER_CYCLE, TASKS_PER_THREAD, threads_for
+from matmill.cpu.reduce.plan import reduction_blocks, selection_cycles
+from matmill.cpu.runtime.job import COLD_BYTES_PER_CYCLE, TASKS_PER_THREAD, threads_for
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32
 from matmill.layout.axes import round_up
@@ -35,11 +29,11 @@ _CYCLES_PER_MATRIX = 40
 #: In cycles: an item of many tiny matrices.
 _STACK = 4_000
 _ITEMS_PER_THREAD = (1, 2, 4, TASKS_PER_THREAD)
-#: Up to so many threads, each stages what it needs, and a call takes no memory for that.
+#: Up to so many threads, each packs what it needs, and a call takes no memory for that.
 _FEW_THREADS = 2
-#: With more, an operand that would be staged more often than this is always shared. They compete
+#: With more, an operand that would be packed more often than this is always shared. They compete
 #: for the memory's bandwidth, which no price that was fitted on a few cores shows.
-_MOST_STAGINGS = 2
+_MOST_PACKINGS = 2
 #: A candidate is not looked at unless it might save this share, and so many cycles besides.
 _WORTH_A_LOOK, _WORTH_CYCLES = 0.03, 150
 
@@ -50,7 +44,7 @@ def plan_product(
     """Decide how to compute `problem`, whose result is not empty.
 
     The methods are those that are best on one thread, so that no bit depends on the threads.
-    If the packed operands are cold, waiting for them is work too, which threads can share.
+    If the prepacked operands are cold, waiting for them is work too, which threads can share.
     """
     if problem.products:
         plan, simplified = _search(problem, target, caches, thread_limit, is_cold)
@@ -79,7 +73,7 @@ def _search(
     assert best
     base = best.alone[1]
     if is_cold:
-        least = max(least, _packed_bytes(best.problem) / COLD_BYTES_PER_CYCLE)
+        least = max(least, _prepacked_bytes(best.problem) / COLD_BYTES_PER_CYCLE)
     threads = threads_for(least, thread_limit)
     blocks, *others = choices = best.blockings(base, least, threads)
     if others:
@@ -87,9 +81,10 @@ def _search(
     return best.plan(blocks, least, thread_limit), best.real
 
 
-def _packed_bytes(problem: Problem) -> int:
+def _prepacked_bytes(problem: Problem) -> int:
     return sum(
-        factor.layout.matrix_bytes(lines, product.depth) * distinct_matrices(problem, factor)
+        factor.layout.matrix_bytes(lines, product.depth)
+        * blocking.distinct_matrices(problem, factor)
         for product in problem.products
         for factor, lines in zip(product.factors, problem.shape[-2:], strict=True)
         if factor.layout
@@ -97,10 +92,11 @@ def _packed_bytes(problem: Problem) -> int:
 
 
 def candidates(problem: Problem, target: Target, caches: Caches) -> Iterator["Candidate"]:
-    if packed := [p for p in problem.products if p.lhs.layout or p.rhs.layout]:
-        orientations = [packed[0].rhs.layout is None]
+    if prepacked := [p for p in problem.products if p.lhs.layout or p.rhs.layout]:
+        orientations = [prepacked[0].rhs.layout is None]
     else:
-        orientations = [False] if problem.fold and problem.fold.kind == "rows" else [False, True]
+        reduces_rows = problem.reduction and problem.reduction.kind == "rows"
+        orientations = [False] if reduces_rows else [False, True]
     for transposed in orientations:
         real = (problem.transposed() if transposed else problem).simplified()
         if type(real.rows) is Dim and real.rows.hint <= _FEW_ROWS:
@@ -136,8 +132,8 @@ class Candidate:
         self.direct = len(methods) == 1 and _stores_directly(problem, methods[0])
         *_, row_stride, column_stride = map(abs, problem.outputs[0].strides)
         self.turned = not self.direct and m > 1 and (n == 1 or row_stride < column_stride)
-        if problem.fold:
-            self.turned = problem.fold.axis == -2
+        if problem.reduction:
+            self.turned = problem.reduction.axis == -2
         self.stacked = self.direct and problem.matrices > 1 and _is_one_tile(problem, methods[0])
         least = least_work(problem, methods, self.turned, self.direct, target)
         #: No blocks make it cheaper than this.
@@ -148,8 +144,8 @@ class Candidate:
         return Model(self.problem, self.methods, self.turned, self.direct, self.target, self.caches)
 
     @lazy
-    def cutter(self) -> Cutter:
-        return Cutter(self.problem, self.methods, self.turned)
+    def blocker(self) -> Blocker:
+        return Blocker(self.problem, self.methods, self.turned)
 
     @lazy
     def alone(self) -> tuple[float, Blocking]:
@@ -157,7 +153,7 @@ class Candidate:
         return min((self.cost(blocks, 1), blocks) for blocks in self.bases())
 
     def bases(self) -> list[Blocking]:
-        bases = self.cutter.for_one_thread(self.caches)
+        bases = self.blocker.for_one_thread(self.caches)
         return bases[:1] if self.stacked else bases
 
     def cost(self, blocks: Blocking, threads: int) -> float:
@@ -171,19 +167,16 @@ class Candidate:
 
     def blockings(self, base: Blocking, cycles: float, threads: int) -> list[Blocking]:
         """The candidates for so many threads, from blocks for one."""
-        fewest = math.ceil(cycles / LONGEST_ITEM)
-        if self.problem.fold:
-            threads = 1  # `fold_blocks` shares the work.
+        fewest = math.ceil(cycles / blocking.LONGEST_ITEM)
+        if self.problem.reduction:
+            threads = 1  # `reduction_blocks` shares the work.
         if self.stacked or fewest == threads == 1:
             return [base]
         counts = [threads * each for each in _ITEMS_PER_THREAD] if threads > 1 else [1]
         counts += [threads // 2] * (threads > _FEW_THREADS)
-        thinner = dict.fromkeys(
-            blocks
-            for count in dict.fromkeys(max(count, 2 * fewest - 1) for count in counts)
-            for blocks in self.cutter.thinner(base, count)
-            if threads > 1 or not blocks.split
-        )
+        counts = list(dict.fromkeys(max(count, 2 * fewest - 1) for count in counts))
+        choices = (blocks for count in counts for blocks in self.blocker.thinner(base, count))
+        thinner = dict.fromkeys(blocks for blocks in choices if threads > 1 or not blocks.split)
         return [shared for blocks in thinner for shared in self._shared(blocks, threads)]
 
     def plan(self, blocks: Blocking, cycles: float, thread_limit: int) -> Plan:
@@ -191,23 +184,23 @@ class Candidate:
         if self.stacked:
             matrices = min(max(1, int(_STACK * problem.matrices / cycles)), problem.shape[-3])
             blocks = Blocking(problem.rows * matrices, self.methods[0].tile_columns)
-        elif problem.fold:
-            blocks = fold_blocks(problem, self.methods, blocks, threads, cycles, self.caches)
+        elif problem.reduction:
+            blocks = reduction_blocks(problem, self.methods, blocks, threads, cycles, self.caches)
         is_direct = self.direct and not blocks.split
-        finish = None if is_direct else finish_for(problem, self.turned, self.target)
-        decisions = (self.transposed, self.methods, blocks, finish, self.turned, self.stacked)
+        epilogue = None if is_direct else epilogue_for(problem, self.turned, self.target)
+        decisions = (self.transposed, self.methods, blocks, epilogue, self.turned, self.stacked)
         return Plan(self.target, self.caches, problem, *decisions, thread_limit, threads, cycles)
 
     def _shared(self, blocks: Blocking, threads: int) -> Iterator[Blocking]:
-        """`blocks`, with each choice of what is staged once for all threads."""
+        """`blocks`, with each choice of what is packed once for all threads."""
 
         def choices(side: int) -> tuple[bool, ...]:
             if threads <= _FEW_THREADS or not self.model.can_share(side, threads):
                 return (False,)
-            stagings = self.model.stagings(blocks, side, threads)
-            if stagings > _MOST_STAGINGS:
+            packings = self.model.packings(blocks, side, threads)
+            if packings > _MOST_PACKINGS:
                 return (True,)
-            return (False, True) if stagings > 1 else (False,)
+            return (False, True) if packings > 1 else (False,)
 
         for lhs in choices(0):
             for rhs in choices(1):
@@ -215,17 +208,17 @@ class Candidate:
 
 
 def _elementwise(problem: Problem, target: Target, caches: Caches, thread_limit: int) -> Plan:
-    m, n, fold = problem.rows, problem.columns, problem.fold
+    m, n, reduction = problem.rows, problem.columns, problem.reduction
     moved = m * n * sum(view.element.size for view in (*problem.operands, *problem.outputs))
     cycles = moved / _BYTES_PER_CYCLE + _CYCLES_PER_MATRIX
     cycles += m * (1 + n * 4 // target.vector_bytes) * problem.expression.cost
-    if fold and fold.kind == "best":
-        cycles += m * selection_cycles(fold.size, n)
+    if reduction and reduction.kind == "best":
+        cycles += m * selection_cycles(reduction.size, n)
     cycles *= problem.matrices
-    threads, blocks = threads_for(cycles, thread_limit), elementwise_blocks(problem)
-    if fold:
-        blocks = fold_blocks(problem, (), blocks, threads, cycles, caches)
-    decisions = ((), blocks, finish_for(problem, False, target), False, False)
+    threads, blocks = threads_for(cycles, thread_limit), blocking.elementwise_blocks(problem)
+    if reduction:
+        blocks = reduction_blocks(problem, (), blocks, threads, cycles, caches)
+    decisions = ((), blocks, epilogue_for(problem, False, target), False, False)
     return Plan(target, caches, problem, False, *decisions, thread_limit, threads, cycles)
 
 
@@ -233,17 +226,15 @@ def _stores_directly(problem: Problem, method: Method) -> bool:
     """Whether the result is the sums, perhaps plus one array like them, or rounded to halves."""
     product, expression = problem.products[0], problem.expression
     operations = [term.name for term in expression.terms]
-    addends = len(problem.operands) + len(problem.surveys)
+    addends = len(problem.operands) + len(problem.statistics)
     if len(problem.outputs) > 1 or addends != (len(operations) > 1) or product.lhs.quantizes:
         return False
     if addends and method.segment < product.depth:
         return False  # The kernel has one addend, and the earlier segments need it.
     if operations not in (["input"], ["input", "input", "add"]):
         return False
-    if len(operations) == 3 and (sorted(expression.terms[2].arguments), *expression.results) != (
-        [0, 1],
-        2,
-    ):
+    adds_both = sorted(expression.terms[-1].arguments) == [0, 1] and [*expression.results] == [2]
+    if len(operations) == 3 and not adds_both:
         return False
 
     def is_dense(view: View, *other_strides: int) -> bool:
@@ -258,12 +249,12 @@ def _stores_directly(problem: Problem, method: Method) -> bool:
 
 
 def _can_round(product: Product, method: Method) -> bool:
-    """Only `OuterDot` does, and one kernel cannot also store an earlier chunk's sums."""
+    """Whether the microkernel can round to halves. Only `OuterKernel` can, with one chunk of k."""
     is_outer = isinstance(method.rhs, Panels) and not (method.inner or method.on_matrix_unit)
     return is_outer and product.accumulator == f32 and product.depth <= method.chunk
 
 
 def _is_one_tile(problem: Problem, method: Method) -> bool:
-    staged = method.stage_lhs or method.stage_rhs or problem.surveys
+    packed = method.lhs_packer or method.rhs_packer or problem.statistics
     whole = problem.products[0].depth <= method.chunk and problem.columns <= method.tile_columns
-    return not staged and whole and problem.rows == method.tile_rows
+    return not packed and whole and problem.rows == method.tile_rows

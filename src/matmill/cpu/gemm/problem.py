@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matmill.cpu.gemm.kernels.outliers import planes_for
 from matmill.expr.expression import Expression
-from matmill.expr.folds import Fold
+from matmill.expr.reductions import Reduction
 from matmill.formats.elements import flipped
 from matmill.formats.header import Layout
 from matmill.jit.types import Type, i8
@@ -38,11 +38,11 @@ class View(NamedTuple):
 DEPTH_SLOT = -1
 
 
-class Surveyed(NamedTuple):
-    """A number that the expression wants for each line of a factor: see `kernels.survey`."""
+class Statistic(NamedTuple):
+    """A number that the epilogue needs for each line of a factor: its sum or its int8 scale."""
 
     result: Type
-    #: Its place among the problem's surveys.
+    #: Its place among the problem's statistics.
     number: int
     #: A factor for a sum.
     times: int = 1
@@ -60,9 +60,9 @@ class Factor(NamedTuple):
 
     view: View
     depth_stride: int
-    #: The layout, if it is packed.
+    #: The layout, if it is prepacked.
     layout: Layout | None = None
-    surveyed: Surveyed | None = None
+    statistic: Statistic | None = None
     #: Whether the dot gets its bytes with the other signedness, 128 away from their values.
     flips: bool = False
     gather: Gather | None = None
@@ -81,8 +81,8 @@ class Factor(NamedTuple):
 
     @property
     def quantizes(self) -> bool:
-        """Whether each line is rounded to int8, by its surveyed scale."""
-        return self.surveyed is not None and self.surveyed.result.is_float
+        """Whether each line is rounded to int8, by its measured scale."""
+        return self.statistic is not None and self.statistic.result.is_float
 
     @property
     def element(self) -> Type:
@@ -92,7 +92,7 @@ class Factor(NamedTuple):
 
     @property
     def is_raw(self) -> bool:
-        """Whether a dot kernel could read the values where they are."""
+        """Whether a microkernel could read the values where they are."""
         return not (self.view.swapped or self.flips or self.quantizes or self.gather)
 
 
@@ -117,15 +117,15 @@ class Product(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """outputs = expression(each product's sums, then the surveys, then the operands)"""
+    """outputs = expression(each product's sums, then the statistics, then the operands)"""
 
     shape: Shape
     products: tuple[Product, ...]
     operands: tuple[View, ...]
     outputs: tuple[View, ...]
     expression: Expression
-    #: Its axis counts from the end. Along it, the output of a fold has that fold's results.
-    fold: Fold | None = None
+    #: Its axis counts from the end. A reduced output has the results along that axis.
+    reduction: Reduction | None = None
     #: Whether the results below the diagonal may be anything.
     is_triangle: bool = False
 
@@ -142,16 +142,17 @@ class Problem(NamedTuple):
         return math.prod(self.shape[:-2])
 
     @property
-    def folded_outputs(self) -> list[bool]:
-        """For each output, whether it has the results of a fold that its job cannot use."""
-        folds = self.expression.folds if self.fold and self.fold.kind != "rows" else ()
-        return [result in folds for result in self.expression.results]
+    def reduced_outputs(self) -> list[bool]:
+        """For each output, whether it has the results of a reduction that its job cannot use."""
+        is_final = self.reduction and self.reduction.kind != "rows"
+        reductions = self.expression.reductions if is_final else ()
+        return [result in reductions for result in self.expression.results]
 
     @property
-    def surveys(self) -> list[tuple[Surveyed, bool]]:
-        """In the expression's order, each with whether it gives a value for each row."""
-        sides = [(p.lhs.surveyed, True) for p in self.products]
-        sides += [(p.rhs.surveyed, False) for p in self.products]
+    def statistics(self) -> list[tuple[Statistic, bool]]:
+        """The statistics in the expression's order, each with whether it is one per row."""
+        sides = [(p.lhs.statistic, True) for p in self.products]
+        sides += [(p.rhs.statistic, False) for p in self.products]
         return sorted(((s, rows) for s, rows in sides if s), key=lambda pair: pair[0].number)
 
     @property
@@ -170,7 +171,7 @@ class Problem(NamedTuple):
             products=tuple(product.at_largest() for product in self.products),
             operands=tuple(view.at_largest() for view in self.operands),
             outputs=tuple(view.at_largest() for view in self.outputs),
-            fold=self.fold and self.fold._replace(size=largest(self.fold.size)),
+            reduction=self.reduction and self.reduction._replace(size=largest(self.reduction.size)),
         )
 
     def transposed(self) -> "Problem":
@@ -179,7 +180,7 @@ class Problem(NamedTuple):
         swapped = self._over([*axes[:-2], axes[-1], axes[-2]])
         return swapped._replace(
             products=tuple(p._replace(lhs=p.rhs, rhs=p.lhs) for p in swapped.products),
-            fold=self.fold and self.fold._replace(axis=-3 - self.fold.axis),
+            reduction=self.reduction and self.reduction._replace(axis=-3 - self.reduction.axis),
         )
 
     def simplified(self) -> "Problem":
@@ -190,7 +191,7 @@ class Problem(NamedTuple):
         if not self.products:
             return self._in_memory_order(axes)
         batch = merge_axes(batch)
-        keeps_rows = self.is_triangle or (self.fold and self.fold.axis == -2)
+        keeps_rows = self.is_triangle or (self.reduction and self.reduction.axis == -2)
         if not keeps_rows and not any(p.lhs.in_panels for p in self.products):
             for axis in sorted(batch, key=lambda axis: abs(axis.strides[0])):
                 shares_rhs = not any(axis.strides[1 : 2 * len(self.products) : 2])
@@ -200,17 +201,19 @@ class Problem(NamedTuple):
         return self._over([*batch, rows, columns])
 
     def _in_memory_order(self, axes: list[Axis]) -> "Problem":
-        """A fold's axis stays apart, and goes where its kernel wants it."""
-        fold, still = self.fold, Axis(1, (0,) * len(axes[0].strides))
-        folded = [axes.pop(fold.axis)] if fold else []
+        """A reduction's axis stays apart, and goes where its kernel wants it."""
+        reduction, still = self.reduction, Axis(1, (0,) * len(axes[0].strides))
+        reduced = [axes.pop(reduction.axis)] if reduction else []
         axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1])))
-        axes = [still] * (2 - len(axes) - len(folded)) + axes
-        rows, columns = (largest(axis.length) for axis in (axes + folded)[-2:])
-        if not fold and columns <= _SHORT_ROW and rows > 4 * columns:
+        axes = [still] * (2 - len(axes) - len(reduced)) + axes
+        rows, columns = (largest(axis.length) for axis in (axes + reduced)[-2:])
+        if not reduction and columns <= _SHORT_ROW and rows > 4 * columns:
             return self._in_pairs(axes) or self._over([*axes[:-2], axes[-1], axes[-2]])
-        if fold and fold.kind == "columns":
-            return self._over([*axes[:-1], *folded, axes[-1]])._replace(fold=fold._replace(axis=-2))
-        return self._over(axes + folded)._replace(fold=fold and fold._replace(axis=-1))
+        if reduction and reduction.kind == "columns":
+            result = self._over([*axes[:-1], *reduced, axes[-1]])
+            return result._replace(reduction=reduction._replace(axis=-2))
+        reduction = reduction and reduction._replace(axis=-1)
+        return self._over(axes + reduced)._replace(reduction=reduction)
 
     def _in_pairs(self, axes: list[Axis]) -> "Problem | None":
         """Rows of two as one long row, if only operands that reverse them stood in the way."""
@@ -225,9 +228,7 @@ class Problem(NamedTuple):
         return result._replace(operands=tuple(x._replace(crossed=flag) for x, flag in operands))
 
     def _axes(self) -> list[Axis]:
-        factors = [
-            factor.view for product in self.products for factor in (product.lhs, product.rhs)
-        ]
+        factors = [factor.view for product in self.products for factor in product.factors]
         strides = [view.strides for view in (*factors, *self.operands, *self.outputs)]
         return [Axis(*axis) for axis in zip(self.shape, zip(*strides, strict=True), strict=True)]
 
@@ -241,12 +242,7 @@ class Problem(NamedTuple):
         def factor(old: Factor) -> Factor:
             return Factor(view(old.view), *old[1:])
 
-        return Problem(
-            tuple([axis.length for axis in axes]),
-            tuple([Product(factor(p.lhs), factor(p.rhs), *p[2:]) for p in self.products]),
-            tuple(map(view, self.operands)),
-            tuple(map(view, self.outputs)),
-            self.expression,
-            self.fold,
-            self.is_triangle,
-        )
+        shape = tuple([axis.length for axis in axes])
+        products = tuple([Product(factor(p.lhs), factor(p.rhs), *p[2:]) for p in self.products])
+        operands, outputs = tuple(map(view, self.operands)), tuple(map(view, self.outputs))
+        return Problem(shape, products, operands, outputs, *self[4:])

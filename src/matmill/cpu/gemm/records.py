@@ -1,21 +1,21 @@
 """A product's job, as the planner writes it and the driver reads it."""
 
-from matmill.cpu.pack.records import Staging
+from matmill.cpu.pack.records import Packing
 from matmill.cpu.runtime.job import Address
 from matmill.jit.function import Signature
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import i64, pointer
 
-#: The grid's first operands count an item's first row, column and k. The finish's follow.
-FIRST_ROW, FIRST_COLUMN, FIRST_K, FINISH_OPERANDS = range(4)
+#: The grid's first operands count an item's first row, column and k. The epilogue's follow.
+FIRST_ROW, FIRST_COLUMN, FIRST_K, EPILOGUE_OPERANDS = range(4)
 NO_OPERAND = -1
 HELD_PER_PRODUCT = 4
-#: Places in the table of dot kernels, after that for whole tiles. The first two add up.
+#: Places in the table of microkernels, after that for whole tiles. The first two add up.
 NARROW, LEFTOVER, WIDE = 1, 2, 4
 
 
 class Place(Record):
-    """One operand of the dot kernel within a block: a `Rows`, and how it moves."""
+    """One operand of the microkernel within a block: a `Rows`, and how it moves."""
 
     operand = Field()
     stride = Field()
@@ -27,16 +27,16 @@ class Place(Record):
 
 
 class Held(Record):
-    """In scratch: which lines of which matrix are staged."""
+    """In scratch: which lines of which matrix are packed."""
 
     matrix = Field(pointer)
     first_line = Field()
 
 
-class Source(Record):
+class FactorReader(Record):
     """A kernel that reads one factor of a product. It may be null."""
 
-    staging = Nested(Staging)
+    packing = Nested(Packing)
     operand = Field()
     #: Where in scratch its `Held` lies, if all that it writes stays for the next item. Else -1.
     held = Field()
@@ -49,15 +49,15 @@ class Source(Record):
 
 
 class Side(Record):
-    """What prepares one factor: a survey of its lines, and then the staging, which may use that."""
+    """The kernels that prepare one factor: one measures its lines, and the next packs them."""
 
-    survey = Nested(Source)
-    #: The operand that receives the survey.
-    surveyed = Field()
-    stage = Nested(Source)
+    measure = Nested(FactorReader)
+    #: The operand that receives the statistic.
+    statistic = Field()
+    packer = Nested(FactorReader)
 
 
-#: add(its record, the rows' scales, the packed matrix, the sums, rows, first column, columns)
+#: add(its record, the rows' scales, the prepacked matrix, the sums, rows, first column, columns)
 ADD_OUTLIERS = Signature((pointer, pointer, pointer, pointer, i64, i64, i64))
 
 
@@ -65,10 +65,10 @@ class Outliers(Record):
     """The kernel that adds what was clipped from int8 rows, or null, and what it must know."""
 
     kernel = Field(pointer)
-    #: The operands that are the rows' scales and the packed matrix.
+    #: The operands that are the rows' scales and the prepacked matrix.
     scales = Field()
     matrix = Field()
-    #: From the scales to the next plane of the survey.
+    #: From the scales to the next plane of the statistic.
     plane = Field()
     #: Of the matrix.
     lines = Field()
@@ -78,7 +78,7 @@ class Outliers(Record):
     column_stride = Field()
 
 
-class Product(Record):
+class ProductRecord(Record):
     depth = Field()
     #: A sum along k is taken chunk by chunk within a segment, and then segment by segment.
     chunk = Field()
@@ -97,14 +97,14 @@ class Product(Record):
     #: For whole panels and for a narrow last one.
     rhs = Nested(Place, 2)
     sums = Nested(Place)
-    #: If the dot kernel stores the result itself, with no finish.
+    #: If the microkernel stores the result itself, with no epilogue.
     out = Nested(Place)
     addend = Nested(Place)
     #: Prefetch this far beyond what is being read. Zero: prefetch the panel that comes next.
     lookahead = Field()
     #: Or else whether each tile of a sideways walk prefetches one of the next rows of lhs.
     looks_below = Field()
-    #: As in `DotCall`.
+    #: As in `KernelCall`.
     warms = Field()
     #: From the start of rhs to its start for the next item.
     next_block = Field()
@@ -114,13 +114,13 @@ class Product(Record):
     segments = Nested(Place)
     add = Field(pointer)
     outliers = Nested(Outliers)
-    #: Transposes the sums, for a finish that runs down the columns.
-    turn = Nested(Staging)
+    #: Transposes the sums, for an epilogue that runs down the columns.
+    turn = Nested(Packing)
     turned = Field()
 
 
-class Multiplication(Record):
-    """The `details` of a job. Its products follow it, and then the finish's `BlockStrides`."""
+class GemmJob(Record):
+    """The `details` of a job. Its products follow it, and then the epilogue's `BlockStrides`."""
 
     rows = Field()
     columns = Field()
@@ -129,5 +129,5 @@ class Multiplication(Record):
     products = Field()
     #: Whether each segment of k is an item of its own.
     split = Field()
-    finish = Field(pointer)
-    finish_turned = Field()
+    epilogue = Field(pointer)
+    epilogue_turned = Field()

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from matmill.cpu.runtime.item import Item
-from matmill.cpu.runtime.job import WORK
+from matmill.cpu.runtime.job import WORK, Item
 from matmill.formats.strided import Strided
 from matmill.jit.complex_lanes import conjugated
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.records import Field, Record
 from matmill.jit.types import f32
 from matmill.jit.values import Value
@@ -34,14 +33,11 @@ class Mirror(NamedTuple):
     conjugates: bool
 
     @property
-    def signature(self) -> Signature:
-        return WORK
-
-    @property
     def side(self) -> int:
-        """Of the squares that are transposed in registers. A matrix must be at least so long."""
+        """The side of the squares that are transposed in registers. No matrix may be smaller."""
         return min(self.target.lanes(self.access.element), self.target.lanes(f32))
 
+    @signed(WORK)
     def generate(self, fn: Function) -> None:
         item, side = Item(fn), self.side
         job = Reflection(item.details)

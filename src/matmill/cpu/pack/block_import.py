@@ -1,14 +1,14 @@
-"""Another program's blocks as ours, a vector of lines at a time."""
+"""Converts another program's blocks to ours, a vector of lines at a time."""
 
 import operator
 from collections.abc import Iterator
 from functools import reduce
 from typing import NamedTuple
 
-from matmill.cpu.pack.records import STAGE, Window
+from matmill.cpu.pack.records import PACK, PackWindow
 from matmill.formats.blocks import WIDTH, moved_bits
-from matmill.formats.interchange import SHORTEST_BLOCK, Bits, Interchange, Source
-from matmill.jit.function import Function, Signature
+from matmill.formats.catalog import SHORTEST_BLOCK, Bits, Interchange, Source
+from matmill.jit.function import Function, signed
 from matmill.jit.types import Type, u8, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import concatenate, first_lanes, transpose
@@ -20,17 +20,14 @@ _SIDE = SHORTEST_BLOCK // u32.size
 
 
 class Import(NamedTuple):
-    """The source's stride along k is from block to block. It writes whole panels."""
+    """Writes whole panels. The source's stride along k is from block to block."""
 
     target: Target
     source: Interchange
 
-    @property
-    def signature(self) -> Signature:
-        return STAGE
-
+    @signed(PACK)
     def generate(self, fn: Function) -> None:
-        window, format, lanes = Window(fn), self.source.blocks, self.target.lanes(u32)
+        window, format, lanes = PackWindow(fn), self.source.blocks, self.target.lanes(u32)
         with (
             fn.loop(window.lines, step=WIDTH) as first,
             fn.loop(window.depth) as number,
@@ -89,13 +86,13 @@ class _Foreign:
         return (reduce(operator.or_, parts).bitcast(u8) + source.plus).bitcast(u32)
 
     def _bits(self, bits: Bits) -> Value:
-        """They must not straddle a multiple of four bytes."""
+        """Extract bits that do not straddle a multiple of four bytes."""
         start = min(bits.byte - bits.byte % u32.size, self._kind.block_bytes - u32.size)
         assert 8 * (bits.byte - start) + bits.shift + bits.length <= u32.bits
         return self._word(start) >> 8 * (bits.byte - start) + bits.shift & (1 << bits.length) - 1
 
     def _word(self, offset: int) -> Value:
-        """It comes with its neighbours, as a square that is transposed."""
+        """Load one word of each line. Its neighbours come with it, as a transposed square."""
         if offset not in self._words:
             excess = max(offset + SHORTEST_BLOCK - self._kind.block_bytes, 0)
             start = offset - round_up(excess, u32.size)

@@ -3,13 +3,13 @@
 import operator
 from typing import NamedTuple
 
-from matmill.cpu.pack.records import STAGE, Window, quantize
+from matmill.cpu.pack.records import PACK, LineAndK, PackWindow, quantize
 from matmill.cpu.pack.statistics import magnitude, scale_for
 from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Group
 from matmill.formats.lanes import Lanes
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.types import f32, i8, i16, i32, u8, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, halved, sweep
@@ -27,12 +27,9 @@ class QuantizeGroups(NamedTuple):
     source: Strided
     destination: CodedRows
 
-    @property
-    def signature(self) -> Signature:
-        return STAGE
-
+    @signed(PACK)
     def generate(self, fn: Function) -> None:
-        window, rows = Window(fn), self.destination
+        window, rows = PackWindow(fn), self.destination
         block_size = rows.groups * rows.group_size
         with fn.loop(window.lines) as line, fn.loop(window.depth, step=block_size) as k:
             start = window.destination + line * window.panel_stride
@@ -50,7 +47,7 @@ class QuantizeGroups(NamedTuple):
                         scale = self._scale(window, (line, k), length)
                         self._group(window, (line, k), length, scale, start)
 
-    def _scale(self, window: Window, place: tuple[Value, Value], length: Value) -> Value:
+    def _scale(self, window: PackWindow, place: tuple[Value, Value], length: Value) -> Value:
         fn, lanes, (line, first) = window.fn, self.target.lanes(f32), place
         largest = fn.variable(fn.constant(u32.vector(lanes), 0))
 
@@ -62,16 +59,15 @@ class QuantizeGroups(NamedTuple):
         return scale_for(largest.value.reduce("umax"))
 
     def _group(
-        self, window: Window, place: tuple[Value, Value], length: Value, scale: Value, group: Value
+        self, window: PackWindow, place: LineAndK, length: Value, scale: Value, group: Value
     ) -> None:
         fn, rows, lanes = window.fn, self.destination, self.target.lanes(f32)
         (line, first), inverse = place, (1.0 / scale).splat(lanes)
         total = fn.variable(fn.constant(i32.vector(lanes), 0))
 
         def convert(k: Value, count: Count) -> None:
-            codes = quantize(
-                window.read(self.source, True, (line, first + k), lanes, count), inverse
-            )
+            values = window.read(self.source, True, (line, first + k), lanes, count)
+            codes = quantize(values, inverse)
             (group + k).store(codes)
             total.value += codes.cast(i32)
 
@@ -94,27 +90,24 @@ class Expand(NamedTuple):
     source: Blocks
     destination: Panels
 
-    @property
-    def signature(self) -> Signature:
-        return STAGE
-
+    @signed(PACK)
     def generate(self, fn: Function) -> None:
-        window, format = Window(fn), self.source
+        window, format = PackWindow(fn), self.source
         lanes = min(self.target.lanes(f32), self.destination.width)
         with (
             fn.loop(window.lines, step=lanes) as line,
             fn.loop(window.depth, step=format.group_size * format.groups_in_run) as k,
         ):
-            within, number = (
-                (window.first_line + line) % WIDTH,
-                (window.first_k + k) // format.step_depth,
-            )
+            within = (window.first_line + line) % WIDTH
+            number = (window.first_k + k) // format.step_depth
             panel = window.source + (window.first_line + line - within) * window.line_stride
             weights = Lanes(format, panel + number * format.step_stride(), within, lanes)
             for group in format.groups_from(k // format.group_size % format.groups):
                 self._group(window, weights, group, line, k + group.place * format.group_size)
 
-    def _group(self, window: Window, weights: Lanes, group: Group, line: Value, k: Value) -> None:
+    def _group(
+        self, window: PackWindow, weights: Lanes, group: Group, line: Value, k: Value
+    ) -> None:
         fn, format = window.fn, self.source
         scale, start = weights.block_scale(), window.place(self.destination, line, k)
         zero = weights.zero_point() if format.offset == "zero point" else float(format.zero)
@@ -129,9 +122,8 @@ class Expand(NamedTuple):
                     code = (words >> 8 * byte & 255).bitcast(i32).cast(f32)
                     value = (code - zero).multiply_add(scale, minimum)
                     index = first + (4 * step + byte)
-                    with fn.when(
-                        (index < format.group_size) | (format.padded == format.group_size)
-                    ):
+                    is_real = (index < format.group_size) | (format.padded == format.group_size)
+                    with fn.when(is_real):
                         address = start + index * window.step_stride
                         address.store(value.cast(self.destination.element))
 
@@ -146,12 +138,9 @@ class Decode(NamedTuple):
     def destination(self) -> Blocks:
         return self.source._replace(in_bytes=True)
 
-    @property
-    def signature(self) -> Signature:
-        return STAGE
-
+    @signed(PACK)
     def generate(self, fn: Function) -> None:
-        window, format = Window(fn), self.source
+        window, format = PackWindow(fn), self.source
         with (
             fn.loop(window.lines, step=WIDTH) as line,
             fn.loop(window.depth, step=format.step_depth) as k,

@@ -1,14 +1,14 @@
-"""Staging: copying part of an operand into the type and layout that a dot kernel reads."""
+"""Packing: copying part of an operand into the type and layout that a microkernel reads."""
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from matmill.cpu.pack.records import STAGE, Window, quantize
+from matmill.cpu.pack.records import PACK, PackWindow, quantize
 from matmill.formats.elements import flipped
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.types import Type, boolean, f32
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import (
@@ -29,7 +29,7 @@ _ROWS_AHEAD = 8
 _ROWS_ABREAST = 4
 
 
-class Stage(NamedTuple):
+class Packer(NamedTuple):
     """Copies into panels, with zeros after the last k. Panels of width 1 are plain rows."""
 
     target: Target
@@ -51,10 +51,6 @@ class Stage(NamedTuple):
     looks_ahead: bool = False
 
     @property
-    def signature(self) -> Signature:
-        return STAGE
-
-    @property
     def lanes(self) -> int:
         """The side of the squares that the kernel moves."""
         types = [self.source.element, self.destination.element]
@@ -66,6 +62,7 @@ class Stage(NamedTuple):
         widths = [p.width for p in (self.source, self.destination) if isinstance(p, Panels)]
         return math.gcd(self.target.lanes(widest), *(width for width in widths if width > 1))
 
+    @signed(PACK)
     def generate(self, fn: Function) -> None:
         copy = _Copy(fn, self)
         if self.destination.width == 1:
@@ -74,10 +71,10 @@ class Stage(NamedTuple):
             copy.panels_from_rows() if self.along_depth else copy.panels_from_columns()
 
 
-class _Copy(Window):
+class _Copy(PackWindow):
     """The four loop nests. A row runs along k, and a column across the lines."""
 
-    def __init__(self, fn: Function, spec: Stage) -> None:
+    def __init__(self, fn: Function, spec: Packer) -> None:
         super().__init__(fn)
         self.spec, self.lanes = spec, spec.lanes
 
@@ -101,9 +98,8 @@ class _Copy(Window):
                     if isinstance(self.spec.source, Strided):
                         self.address(line, k + _ROWS_AHEAD).prefetch(level=2)
                     columns = self._read_several(line, k, step_depth, present, self.lanes, count)
-                    self._write(
-                        line, k, interleave(columns), None if count is None else count * step_depth
-                    )
+                    written = None if count is None else count * step_depth
+                    self._write(line, k, interleave(columns), written)
 
             sweep(fn, self.lines, self.lanes, move)
 
@@ -143,7 +139,7 @@ class _Copy(Window):
                     self._write(line + index, k, row, real_depth)
 
     def _square(self, line: Value, k: Value) -> list[Value]:
-        """Its columns. One address walks along k, where each of its own would take a register."""
+        """Load the columns of a square. One address walks along k, to save registers."""
         spec, lanes = self.spec, self.lanes
         if isinstance(spec.source, Panels):
             return self._read_several(line, k, lanes, None, lanes, None)
@@ -210,9 +206,8 @@ class _Copy(Window):
     def _converted(self, vector: Value, line: Value, count: Count) -> Value:
         spec, lanes = self.spec, vector.type.lanes
         if spec.quantizes:
-            scales = (self.scales + line * f32.size).load(
-                f32.vector(1 if spec.along_depth else lanes)
-            )
+            type = f32.vector(1 if spec.along_depth else lanes)
+            scales = (self.scales + line * f32.size).load(type)
             inverse = 1.0 / scales
             inverse = inverse.splat(lanes) if spec.along_depth else inverse
             vector = quantize(vector, inverse, clips=True)

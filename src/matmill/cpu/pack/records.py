@@ -8,14 +8,15 @@ from matmill.jit.types import f32, i8, i32, i64, pointer
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count
 
-#: stage(staging, source, first line, lines, first k, depth, destination, the lines' scales)
-STAGE = Signature((pointer, pointer, i64, i64, i64, i64, pointer, pointer))
+#: pack(packing, source, first line, lines, first k, depth, destination, the lines' scales)
+PACK = Signature((pointer, pointer, i64, i64, i64, i64, pointer, pointer))
 #: Of either sign. Some byte dots negate their activations, which -128 would not survive.
 LARGEST_CODE = 127
+LineAndK = tuple[Value, Value]
 
 
-class Staging(Record):
-    """A stage kernel, and what it must know of the whole source and of the destination."""
+class Packing(Record):
+    """A packing kernel, and what it must know of the whole source and of the destination."""
 
     kernel = Field(pointer)
     lines = Field()
@@ -27,29 +28,24 @@ class Staging(Record):
     step_stride = Field()
 
 
-class Window:
-    """The arguments of a kernel with the signature `STAGE`. Lines and k count from the window's."""
+class PackWindow:
+    """The arguments of a kernel with the signature `PACK`. Lines and k count from the window's."""
 
     def __init__(self, fn: Function) -> None:
         self.fn = fn
         record, self.source, self.first_line, self.lines = fn.arguments[:4]
         self.first_k, self.depth, self.destination, self.scales = fn.arguments[4:]
-        staging = Staging(record)
-        self.shape = staging.lines, staging.depth
-        self.line_stride, self.depth_stride = staging.line_stride, staging.depth_stride
-        self.panel_stride, self.step_stride = staging.panel_stride, staging.step_stride
+        packing = Packing(record)
+        self.shape = packing.lines, packing.depth
+        self.line_stride, self.depth_stride = packing.line_stride, packing.depth_stride
+        self.panel_stride, self.step_stride = packing.panel_stride, packing.step_stride
 
     def address(self, line: Value, k: Value) -> Value:
         offset = (self.first_line + line) * self.line_stride
         return self.source + (offset + (self.first_k + k) * self.depth_stride)
 
     def read(
-        self,
-        source: Strided | Panels,
-        along_depth: bool,
-        place: tuple[Value, Value],
-        lanes: int,
-        count: Count,
+        self, source: Strided | Panels, along_depth: bool, place: LineAndK, lanes: int, count: Count
     ) -> Value:
         """A vector that starts at (line, k)."""
         line, k = place
@@ -64,9 +60,8 @@ class Window:
         if panels.width == 1:
             within = k * panels.element.size
         else:
-            within = (
-                k // panels.step_depth * self.step_stride + line % panels.width * panels.step_bytes
-            )
+            step = k // panels.step_depth * self.step_stride
+            within = step + line % panels.width * panels.step_bytes
         return self.destination + (line // panels.width * self.panel_stride + within)
 
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from matmill.cpu.pack.records import LARGEST_CODE, STAGE, Window
+from matmill.cpu.pack.records import LARGEST_CODE, PACK, PackWindow
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.types import Type, f32, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, load_vector, store_vector, sweep
@@ -22,8 +22,8 @@ def scale_for(largest: Value) -> Value:
     return (largest.bitcast(f32) / float(LARGEST_CODE)).at_least(2.0**-126)
 
 
-class Survey(NamedTuple):
-    """If the window's `scales` is not null, it goes on from the results of earlier k."""
+class LineStatistic(NamedTuple):
+    """Row sums or absmax. If the window's `scales` is not null, it continues earlier results."""
 
     target: Target
     source: Strided | Panels
@@ -33,12 +33,9 @@ class Survey(NamedTuple):
     #: A factor for sums.
     times: int = 1
 
-    @property
-    def signature(self) -> Signature:
-        return STAGE
-
+    @signed(PACK)
     def generate(self, fn: Function) -> None:
-        window, sums, size = Window(fn), self.result.is_integer, self.result.size
+        window, sums, size = PackWindow(fn), self.result.is_integer, self.result.size
         lanes = self.target.lanes(self.result)
         if isinstance(self.source, Panels):
             lanes = min(lanes, self.source.width)

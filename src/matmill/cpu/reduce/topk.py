@@ -1,39 +1,90 @@
-"""The finish that keeps only the best values of each row.
+"""The epilogue for top-k, argmax and argmin. It keeps only the best values of each row.
 
-A row may come in several blocks, one after another on one thread: a *strip*. Whole vectors are
+Each lane keeps its own best. Comparing the lanes would take longer than a short row does, so the
+rows of a band share those shuffles.
+
+A row may come in several blocks, one after another on one thread: a *shard*. Whole vectors are
 compared with the worst of the best so far, which few values beat.
 """
 
 from typing import NamedTuple
 
-from matmill.cpu.gemm.kernels.block import FINISH, Block, Row
-from matmill.cpu.gemm.kernels.epilogue import CHAINS
-from matmill.cpu.reduce.argmax import report_places, wants_only_places
+from matmill.cpu.gemm.kernels.epilogue import CHAINS, EPILOGUE, Block, Row
 from matmill.cpu.reduce.tournament import Tournament
 from matmill.expr.expression import Expression
-from matmill.expr.folds import BEST_INDEX, Ranking, neutral
+from matmill.expr.reductions import BEST_INDEX, Ranking, neutral
 from matmill.formats.strided import Strided
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.records import Field, Record
 from matmill.jit.types import Type, boolean, f32, i32, i64, u32
 from matmill.jit.values import Value
-from matmill.jit.vectors import Count, first_lanes, halved, sweep_abreast
+from matmill.jit.vectors import Count, first_lanes, halved, join_lanes, sweep, sweep_abreast
 from matmill.targets.target import Target
 
 #: Vectors that one branch decides on.
 ABREAST = 2
 
 
-class Selecting(Record):
+def wants_only_places(block: Block) -> bool:
+    """Whether all that the block stores is the column of each row's best value."""
+    terms = [block.expression.terms[position] for position in block.results.values()]
+    return all(term.name == BEST_INDEX and len(term.arguments) == 1 for term in terms)
+
+
+def report_places(block: Block, band: tuple[Value, Value], lanes: int, largest: bool) -> Value:
+    """Store the argmax of up to `lanes` rows. Return whether a NaN has prevented that."""
+    fn, (first, rows), expression = block.fn, band, block.expression
+    (score,) = expression.terms[expression.reductions[0]].arguments
+    type, places_type = expression.terms[score].type.vector(lanes), u32.vector(lanes)
+    worst = neutral("max" if largest else "min", type.scalar)
+    bests, places = fn.stack(lanes * type.size), fn.stack(lanes * places_type.size)
+    has_nan = fn.variable(fn.constant(i32.vector(lanes), 0))
+
+    with fn.loop(rows) as number:
+        row, best = Row(block, first + number), fn.variable(fn.constant(type, worst))
+        place, here = (fn.variable(fn.table(u32, range(lanes))) for _ in range(2))
+
+        def look(column: Value, count: Count) -> None:
+            (x,) = row.evaluate([score], {}, (column, lanes, count))
+            if count is not None:
+                x = first_lanes(fn, lanes, count).select(x, worst)
+            wins = x > best.value if largest else x < best.value
+            best.value = wins.select(x, best.value)
+            place.value = wins.select(here.value, place.value)
+            has_nan.value = (x != x).select(-1, has_nan.value)
+            here.value += lanes
+
+        sweep(fn, block.columns, lanes, look)
+        (bests + number * type.size).store(best.value)
+        (places + number * places_type.size).store(place.value)
+
+    # The lanes that have no row repeat the last.
+    numbers = [(rows - 1).at_most(lane) for lane in range(lanes)]
+    by_row = [(bests + number * type.size).load(type) for number in numbers]
+    (winners,) = join_lanes(by_row, Value.at_least if largest else Value.at_most)
+    own = [(places + number * places_type.size).load(places_type) for number in numbers]
+    wins = [best == winners.shuffle([lane] * lanes) for lane, best in enumerate(by_row)]
+    tied = [mask.select(x, u32.bounds[1]) for mask, x in zip(wins, own, strict=True)]
+    (found,) = join_lanes(tied, Value.at_most)
+    columns = found.cast(i64) + block.first_column.splat(lanes)
+    is_spoilt = (has_nan.value < 0).reduce("or")
+    with fn.when(~is_spoilt):  # An output may lie on an input, which must then be read again.
+        for result in block.results:
+            output = block.operands[result]._replace(spacing="spaced")
+            output.store(fn, block.start(result, first), block.strides[result].row, columns, rows)
+    return is_spoilt
+
+
+class TopKJob(Record):
     """It follows the `BlockStrides`. The kernel's own memory is a row's values, and tournaments."""
 
     count = Field()
-    #: The columns of a strip, and of the whole result.
-    strip = Field()
+    #: The columns of a shard, and of the whole result.
+    shard = Field()
     length = Field()
 
 
-class Selector(NamedTuple):
+class TopKEpilogue(NamedTuple):
     """If the `BEST_INDEX` has a second argument, that input has the indices to report."""
 
     target: Target
@@ -44,21 +95,17 @@ class Selector(NamedTuple):
     #: Whether just one is wanted.
     single: bool
 
-    @property
-    def signature(self) -> Signature:
-        return FINISH
-
+    @signed(EPILOGUE)
     def generate(self, fn: Function) -> None:
         block, own = Block(fn, self.expression, self.inputs, self.outputs), len(self.inputs)
         own += len(self.outputs)
-        job = Selecting(block.strides[own + 2].address)
+        job = TopKJob(block.strides[own + 2].address)
         count = fn.constant(i64, 1) if self.single else job.count
-        within = block.first_column % job.strip
-        ends = (within + block.columns == job.strip) | (
-            block.first_column + block.columns == job.length
-        )
+        within = block.first_column % job.shard
+        ends_row = block.first_column + block.columns == job.length
+        ends = (within + block.columns == job.shard) | ends_row
         resumable = block.rows
-        if self.single:  # Where a block is a whole strip, nothing need be kept.
+        if self.single:  # Where a block is a whole shard, nothing need be kept.
             resumable = ((within == 0) & ends).select(0, block.rows)
             self._whole_rows(block, block.rows - resumable, block.addresses[own].value)
         with fn.loop(resumable) as number:
@@ -81,13 +128,13 @@ class Selector(NamedTuple):
 
 
 class _Search:
-    """Through one row of a block."""
+    """Emits the search through one row of a block."""
 
-    def __init__(self, kernel: Selector, row: Row, values: Value) -> None:
+    def __init__(self, kernel: TopKEpilogue, row: Row, values: Value) -> None:
         self.kernel, self.row, self.values = kernel, row, values
         self.block, self.fn, self.terms = row.block, row.block.fn, kernel.expression.terms
-        self.folds = kernel.expression.folds
-        self.score, *self.indices = self.terms[self.folds[0]].arguments
+        self.reductions = kernel.expression.reductions
+        self.score, *self.indices = self.terms[self.reductions[0]].arguments
         self.type, self.lanes = self.terms[self.score].type, kernel.target.lanes(f32)
         self.wide = ABREAST * self.lanes
         self.worst = neutral("max" if kernel.ranking.largest else "min", self.type)
@@ -103,7 +150,7 @@ class _Search:
                 self._offer_many(kept)
 
     def report(self, kept: Tournament) -> None:
-        """The strip's best, in order."""
+        """The shard's best, in order."""
         with self.fn.loop(kept.size) as done:
             self._report(kept.size - 1 - done, *kept.pop())
 
@@ -118,14 +165,14 @@ class _Search:
             source = int(self.terms[position].detail)
             index = row.load(source, index - block.first_column, 1, None)
         for output, position in block.results.items():
-            if position in self.folds:
+            if position in self.reductions:
                 is_index = self.terms[position].name == BEST_INDEX
                 row.store(output, rank, index if is_index else value, None)
 
     def _compute(self) -> tuple[Value, Value]:
         """Write the values, padded with the worst. Give each lane's best, and if NaN wins there."""
         fn, block, lanes = self.fn, self.block, self.lanes
-        others = {number: x for number, x in block.results.items() if x not in self.folds}
+        others = {number: x for number, x in block.results.items() if x not in self.reductions}
         best = fn.variable(fn.constant(self.type.vector(lanes), self.worst))
         has_nan = fn.variable(fn.constant(i32.vector(lanes), 0))
 

@@ -8,7 +8,7 @@ A key is one 128-bit integer, so that the better of two is just the greater. Its
 the value's rank. Its lower half counts the value's place down, and ends with the sign of a zero.
 """
 
-from matmill.expr.folds import Ranking
+from matmill.expr.reductions import Ranking
 from matmill.jit.function import Function
 from matmill.jit.types import Type, f64, i64, u64
 from matmill.jit.values import Operand, Value
@@ -103,5 +103,5 @@ class Tournament:
 
 
 def _ordered(bits: Value) -> Value:
-    """From a float's bits to an integer of the same order, and back. Both ends are NaN."""
+    """Map a float's bits to an integer of the same order, and back. Both ends are NaN."""
     return bits ^ bits >> 63 & _GREATEST

@@ -6,19 +6,29 @@ OpenBLAS does not say whether they do. Linux does: the clock of a running thread
 
 import ctypes
 import importlib
+import mmap
 import os
 import sys
 import threading
+from collections.abc import Collection
 from functools import cache
+from typing import Any
+
+import numpy as np
 
 from matmill.cpu.runtime.cpython import function_address
 from matmill.cpu.runtime.job import Integer
-from matmill.cpu.runtime.symbols import hidden_symbols
 from matmill.jit.function import Function, Signature
 from matmill.jit.records import WORD, Field, Record
 from matmill.jit.types import boolean, i32, i64, pointer
 from matmill.jit.values import Operand, Value
 
+_MAGIC_OF_64_BITS = b"\x7fELF\x02\x01"
+_HEADER = np.dtype({"names": ["table", "count"], "formats": ["<u8", "<u2"], "offsets": [40, 60]})
+_FIELDS: Any = {"type": ("<u4", 4), "start": ("<u8", 24), "size": ("<u8", 32)}
+_SECTION = np.dtype(_FIELDS | {"strings": ("<u4", 40), "entry_size": ("<u8", 56)})
+_SYMBOL = np.dtype([("name", "<u4"), ("kind", "<u4"), ("value", "<u8"), ("size", "<u8")])
+_SYMBOL_TABLE = 2
 _THREADS = "/proc/self/task"
 #: A fork ends them, and OpenBLAS starts new ones later. So many calls pass between two searches.
 _BETWEEN_SEARCHES = 64
@@ -34,8 +44,47 @@ _MONOTONIC = 1
 _PUBLIC = "scipy_openblas_get_num_threads64_"
 
 
+class _Origin(ctypes.Structure):
+    """What `dladdr` tells."""
+
+    _fields_ = (("path", ctypes.c_char_p), ("base", ctypes.c_size_t), ("rest", ctypes.c_void_p * 2))
+
+
+def hidden_symbols(library: ctypes.CDLL, exported: str, names: Collection[str]) -> dict[str, int]:
+    """The addresses of those names that the file with the function `exported` has just once."""
+    address, origin = function_address(exported, library), _Origin()
+    if not library.dladdr(ctypes.c_void_p(address), ctypes.byref(origin)):
+        return {}
+    try:
+        with open(origin.path, "rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        found = _values(content, {exported, *names})
+    except (OSError, ValueError):
+        return {}
+    is_the_loaded_file = found.pop(exported, None) == address - origin.base
+    return {name: origin.base + value for name, value in found.items() if is_the_loaded_file}
+
+
+def _values(content: mmap.mmap, names: Collection[str]) -> dict[str, int]:
+    if content[: len(_MAGIC_OF_64_BITS)] != _MAGIC_OF_64_BITS:
+        return {}
+    table, count = np.frombuffer(content, _HEADER, 1).item()
+    sections, found = np.frombuffer(content, _SECTION, count, table).tolist(), {}
+    for _, start, size, strings in (x for x in sections if x[0] == _SYMBOL_TABLE):
+        symbols = np.frombuffer(content, _SYMBOL, size // _SYMBOL.itemsize, start)
+        _, first, length, _ = sections[strings]
+        for name in names:
+            text, places, at = name.encode() + b"\0", [], first - 1
+            while (at := content.find(text, at + 1, first + length)) >= 0:
+                places.append(at - first)  # A name may also be the end of a longer one.
+            values = {int(x) for at in places for x in symbols["value"][symbols["name"] == at]}
+            if len(values) == 1:
+                found[name] = values.pop()
+    return found
+
+
 class Blas(Record):
-    """All zero, unless NumPy has an OpenBLAS with threads of its own."""
+    """What the pool knows of NumPy's OpenBLAS. It is all zero unless that has its own threads."""
 
     gotoblas_pthread = Field(pointer)
     #: They point to its limit on threads, and to whether it has started them.
@@ -124,7 +173,7 @@ def blas_symbols() -> dict[str, int]:
 
 
 def likely_clock() -> int:
-    """That of OpenBLAS's first thread, or zero. Asking the threads would set them spinning.
+    """The clock of OpenBLAS's first thread, or zero. Asking the threads would wake them.
 
     They start as NumPy is imported, so the oldest thread that is not Python's is taken for it.
     """

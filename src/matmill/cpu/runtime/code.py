@@ -1,12 +1,57 @@
-"""Jobs in order, as the bytes that the executor runs."""
+"""The bytes that the executor runs: their records, and how steps are assembled into them.
+
+The executor is called as `run(program, scratch, *arguments)`. A step runs one job, whose slots it
+binds to places in those arguments. So layers that are alike share one job.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
+from matmill.cpu.runtime.cpython import Objects
 from matmill.cpu.runtime.grid import EncodedJob
-from matmill.cpu.runtime.objects import Objects
-from matmill.cpu.runtime.records import Binding, Move, ProgramHead, StepRecord
-from matmill.jit.records import WORD, pack_words
+from matmill.jit.records import WORD, Field, Nested, Record, pack_words
+from matmill.jit.types import pointer
+
+PROGRAM_ARGUMENT, SCRATCH_ARGUMENT, FIRST_ARGUMENT = 0, 1, 2
+
+
+class ProgramHead(Record):
+    """The program's literal numbers follow it, and then the sizes that it reads or exports."""
+
+    #: The offset of the first `StepRecord`, and how many there are.
+    first_step = Field()
+    steps = Field()
+    #: The most threads that a step wants.
+    threads = Field()
+    releases_gil = Field()
+    #: The argument that counts from its first whole cache line.
+    arena = Field()
+
+
+class StepRecord(Record):
+    job = Field(pointer)
+    #: From the start of the program to a `Binding` for each slot, and how many there are.
+    first_binding = Field()
+    bindings = Field()
+    #: How many `Move`s follow those.
+    moves = Field()
+    #: A Python function that raises, given the bad index and this limit as the bytes of two words.
+    on_error = Field(pointer)
+    limit = Field()
+
+
+class Binding(Record):
+    argument = Field()
+    offset = Field()
+
+
+class Move(Record):
+    """Moves what a binding gave by so many bytes for each unit of an int64 that is checked."""
+
+    binding = Field()
+    stride = Field()
+    index = Nested(Binding)
+
 
 #: In cycles. Letting go of the GIL and taking it again costs about a fiftieth of this.
 _WORTH_THE_GIL = 12_000
@@ -17,7 +62,7 @@ _NO_ARENA = -1
 
 
 class ErrorCallback(NamedTuple):
-    """For a job that checks indices: as in a `StepRecord`."""
+    """How a job that checks indices reports a bad one."""
 
     function: Callable[[bytes], NoReturn] | None = None
     limit: int = 0
@@ -69,12 +114,7 @@ def assemble(steps: Sequence[Step], data: bytes = b"", arena: int = _NO_ARENA) -
         held += on_error.function, None if job.is_symbolic else job.code
     threads = max((step.job.threads for step in steps), default=1)
     cycles = sum(step.job.cycles + _CYCLES_PER_STEP for step in steps)
-    head = ProgramHead.pack(
-        first_step=first_step,
-        steps=len(steps),
-        threads=threads,
-        releases_gil=cycles > _WORTH_THE_GIL or threads > 1,
-        arena=arena,
-    )
+    needs = {"threads": threads, "releases_gil": cycles > _WORTH_THE_GIL or threads > 1}
+    head = ProgramHead.pack(first_step=first_step, steps=len(steps), arena=arena, **needs)
     content = b"".join([head, data, pack_words(records), *own_jobs, pack_words(words)])
     return Code(content, tuple({id(x): x for x in held}.values()), relative)

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from matmill.cpu.runtime import code, cpython
 from matmill.cpu.runtime.blas import Blas
-from matmill.cpu.runtime.cpython import CALL_ONE, FASTCALL, GIVES_POINTER, NEW_BYTES, TAKES_POINTER
+from matmill.cpu.runtime.code import Binding, Move, ProgramHead, StepRecord
+from matmill.cpu.runtime.cpython import Objects
 from matmill.cpu.runtime.job import (
     BETWEEN_SIGNALS,
     FIRST_SLOT,
@@ -15,18 +17,9 @@ from matmill.cpu.runtime.job import (
     Invocation,
     Job,
 )
-from matmill.cpu.runtime.objects import Objects
-from matmill.cpu.runtime.records import (
-    PROGRAM_ARGUMENT,
-    SCRATCH_ARGUMENT,
-    Binding,
-    Move,
-    ProgramHead,
-    StepRecord,
-)
 from matmill.cpu.runtime.team import SPINS, Participant, Team, count_of, hand_down
 from matmill.jit.atomics import Atomic, float_mode, pause
-from matmill.jit.function import Function, Signature, Variable
+from matmill.jit.function import Function, Signature, Variable, signed
 from matmill.jit.isa import Isa
 from matmill.jit.records import WORD, Field, Nested, Record
 from matmill.jit.types import boolean, i32, i64, pointer
@@ -38,7 +31,7 @@ _WAIT = Signature((pointer, i64, i32), i32)
 _NAP, _FOR_EVER = 20, -1
 
 
-class Pool(Record):
+class ThreadPool(Record):
     """The builtin's `self`: the workers, and what it needs of CPython."""
 
     busy = Nested(Atomic)
@@ -72,17 +65,14 @@ class Executor(NamedTuple):
     target: Isa
     objects: Objects
 
-    @property
-    def signature(self) -> Signature:
-        return FASTCALL
-
+    @signed(cpython.FASTCALL)
     def generate(self, fn: Function) -> Value:
         run = _Run(fn, self.objects)
         run.hire()
         with fn.when(~run.raised.value):
             run.steps()
         with fn.when(~run.raised.value):
-            fn.call(run.pool.Py_IncRef, TAKES_POINTER, run.pool.none)
+            fn.call(run.pool.Py_IncRef, cpython.TAKES_POINTER, run.pool.none)
         return run.raised.value.select(0, run.pool.none)
 
 
@@ -91,18 +81,15 @@ class BlasGuest(NamedTuple):
 
     target: Isa
 
-    @property
-    def signature(self) -> Signature:
-        return TAKES_POINTER
-
+    @signed(cpython.TAKES_POINTER)
     def generate(self, fn: Function) -> None:
-        pool = Pool(fn.arguments[0])
+        pool = ThreadPool(fn.arguments[0])
         pool.blas.greet(fn)
-        fn.call(pool.guest, TAKES_POINTER, pool.team.address)
+        fn.call(pool.guest, cpython.TAKES_POINTER, pool.team.address)
 
 
 def _afresh(done: Value) -> Value:
-    """For a thread whose scratch others use between its tasks."""
+    """Take tasks on a thread whose scratch other code uses in between."""
     return done.code.constant(boolean, 1)
 
 
@@ -111,9 +98,9 @@ class _Run:
 
     def __init__(self, fn: Function, objects: Objects) -> None:
         self.fn, self.objects, self.arguments = fn, objects, Address(fn.arguments[1])
-        self.pool = Pool(objects.array(fn.arguments[0]).data)
-        self.program = ProgramHead(self.arguments[PROGRAM_ARGUMENT].value + objects.contents)
-        self.scratch = objects.array(self.arguments[SCRATCH_ARGUMENT].value).data
+        self.pool = ThreadPool(objects.array(fn.arguments[0]).data)
+        self.program = ProgramHead(self.arguments[code.PROGRAM_ARGUMENT].value + objects.contents)
+        self.scratch = objects.array(self.arguments[code.SCRATCH_ARGUMENT].value).data
         #: Whether a Python exception is set.
         self.raised = fn.variable(fn.constant(boolean, 0))
         self.thread_state = fn.variable(fn.constant(pointer, 0))
@@ -125,8 +112,8 @@ class _Run:
         threads = self.program.threads
         with fn.when(threads > 1):
             with fn.when((threads > pool.threads) | pool.blas.is_search_due(fn)):
-                program = self.arguments[PROGRAM_ARGUMENT].value
-                self._check(fn.call(pool.PyObject_CallOneArg, CALL_ONE, pool.hire, program))
+                program = self.arguments[code.PROGRAM_ARGUMENT].value
+                self._check(fn.call(pool.PyObject_CallOneArg, cpython.CALL_ONE, pool.hire, program))
             self.uses_blas.value = pool.blas.is_to_be_used(fn, threads)
 
     def steps(self) -> None:
@@ -135,7 +122,7 @@ class _Run:
         own, number = Invocation(fn.stack(Invocation.size)), fn.variable(0)
         own.failed = 0
         with fn.when(program.releases_gil != 0):
-            self.thread_state.value = fn.call(pool.PyEval_SaveThread, GIVES_POINTER)
+            self.thread_state.value = fn.call(pool.PyEval_SaveThread, cpython.GIVES_POINTER)
 
         with fn.repeat(
             lambda: (number.value < program.steps) & (own.failed == 0) & ~self.raised.value
@@ -144,9 +131,8 @@ class _Run:
             pooled = fn.variable(Job(step.job).threads > 1)
             with fn.when(pooled.value):
                 pooled.value = pool.busy.replace(0, 1)
-            self._bind(
-                step, Invocation(pooled.value.select(pool.team.invocation.address, own.address))
-            )
+            invocation = pooled.value.select(pool.team.invocation.address, own.address)
+            self._bind(step, Invocation(invocation))
             with fn.branch(pooled.value) as (together, alone):
                 with together:
                     self._lead(Job(step.job))
@@ -155,7 +141,7 @@ class _Run:
             number.value += 1
 
         with fn.when(program.releases_gil != 0):
-            fn.call(pool.PyEval_RestoreThread, TAKES_POINTER, self.thread_state.value)
+            fn.call(pool.PyEval_RestoreThread, cpython.TAKES_POINTER, self.thread_state.value)
         with fn.when((own.failed != 0) & ~self.raised.value):
             self._raise(steps[number.value - 1], own.culprit)
 
@@ -171,8 +157,8 @@ class _Run:
             invocation.arrays[move.binding + FIRST_SLOT].value += distance
 
     def _find(self, binding: Binding) -> Value:
-        is_own = binding.argument == PROGRAM_ARGUMENT
-        argument = self.arguments[is_own.select(SCRATCH_ARGUMENT, binding.argument)].value
+        is_own = binding.argument == code.PROGRAM_ARGUMENT
+        argument = self.arguments[is_own.select(code.SCRATCH_ARGUMENT, binding.argument)].value
         data = self.objects.memory(argument, self.pool.ndarray).data
         start = is_own.select(self.program.address, data)
         is_arena = binding.argument == self.program.arena
@@ -200,7 +186,7 @@ class _Run:
         pool.busy.exchange(0)
 
     def _hand_to_blas(self, job: Job) -> None:
-        """In rounds, since no signal can be handled while OpenBLAS has this thread."""
+        """Run a job on OpenBLAS's threads, in rounds, since signals wait while it has this one."""
         fn, pool, team = self.fn, self.pool, self.pool.team
         each = job.task_cycles.like(BETWEEN_SIGNALS) // (job.task_cycles + 1) + 1
         done, lock = fn.variable(0), pool.blas.lock
@@ -217,7 +203,7 @@ class _Run:
                     fn.when(fn.call(pool.PyThread_acquire_lock_timed, _WAIT, lock, 0, 0) == 1),
                 ):
                     pool.blas.run(fn, team.threads, pool.blas_guest, pool.address)
-                    fn.call(team.PyThread_release_lock, TAKES_POINTER, lock)
+                    fn.call(team.PyThread_release_lock, cpython.TAKES_POINTER, lock)
                 self._wait(me, first + count, done)
 
     def _work_with_helpers(self, job: Job) -> None:
@@ -289,9 +275,9 @@ class _Run:
         fn, pool = self.fn, self.pool
         due = (self.since_signals.value > BETWEEN_SIGNALS) & ~self.raised.value
         with fn.when(due):  # A program that keeps the GIL never runs for so long.
-            fn.call(pool.PyEval_RestoreThread, TAKES_POINTER, self.thread_state.value)
+            fn.call(pool.PyEval_RestoreThread, cpython.TAKES_POINTER, self.thread_state.value)
             self.raised.value = fn.call(pool.PyErr_CheckSignals, Signature((), i32)) != 0
-            fn.call(pool.PyEval_SaveThread, GIVES_POINTER)
+            fn.call(pool.PyEval_SaveThread, cpython.GIVES_POINTER)
             self.since_signals.value = 0
         self.since_signals.value += cycles
         return due
@@ -299,13 +285,15 @@ class _Run:
     def _raise(self, step: StepRecord, culprit: Value) -> None:
         fn, pool, numbers = self.fn, self.pool, Integer(self.fn.stack(2 * WORD))
         numbers[0].value, numbers[1].value = culprit, step.limit
-        failure = fn.call(pool.PyBytes_FromStringAndSize, NEW_BYTES, numbers.address, 2 * WORD)
+        failure = fn.call(
+            pool.PyBytes_FromStringAndSize, cpython.NEW_BYTES, numbers.address, 2 * WORD
+        )
         with fn.when(failure != 0):
-            fn.call(pool.PyObject_CallOneArg, CALL_ONE, step.on_error, failure)
+            fn.call(pool.PyObject_CallOneArg, cpython.CALL_ONE, step.on_error, failure)
         self._check(failure)
         self.raised.value = fn.constant(boolean, 1)
 
     def _check(self, reference: Value) -> None:
         """Give up a new reference, which is null after an exception."""
         self.raised.value = reference == 0
-        self.fn.call(self.pool.Py_DecRef, TAKES_POINTER, reference)
+        self.fn.call(self.pool.Py_DecRef, cpython.TAKES_POINTER, reference)

@@ -1,11 +1,10 @@
-"""Writing down a job for generated code."""
+"""Encodes a job's grid of items and its operands."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matmill.cpu.runtime.job import BETWEEN_SIGNALS, JOB_SLOT, MAX_OPERANDS, Job
-from matmill.cpu.runtime.tasks import TASKS_PER_THREAD
+from matmill.cpu.runtime.job import BETWEEN_SIGNALS, JOB_SLOT, MAX_OPERANDS, TASKS_PER_THREAD, Job
 from matmill.jit.compiler import Kernel, address_of
 from matmill.jit.records import pack_words, placeholders_in
 from matmill.layout.axes import Strides, ceil_div

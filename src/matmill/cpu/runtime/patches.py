@@ -1,4 +1,4 @@
-"""Fitting a program with symbolic sizes to one call.
+"""Fits a program with symbolic sizes to one call: it checks the guards and applies the patches.
 
 Its bytes have a placeholder wherever a `Dim` stands, as an object file has relocations. A generated
 builtin evaluates the formulas, checks the guards, and fills in a copy. Threads share programs.
@@ -9,18 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from matmill.cpu.runtime import cpython
 from matmill.cpu.runtime.code import LITERALS_OFFSET, Code
-from matmill.cpu.runtime.cpython import (
-    FASTCALL,
-    NEW_BYTES,
-    TAKES_POINTER,
-    builtin,
-    function_address,
-)
+from matmill.cpu.runtime.cpython import Objects
 from matmill.cpu.runtime.job import SCRATCH_BYTES, Address, Integer
-from matmill.cpu.runtime.objects import Objects
 from matmill.jit.compiler import BASELINE
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.isa import Isa
 from matmill.jit.records import WORD, Field, Record, pack_words, placeholders_in
 from matmill.jit.types import i64, pointer
@@ -153,10 +147,7 @@ class Patcher(NamedTuple):
     target: Isa
     objects: Objects
 
-    @property
-    def signature(self) -> Signature:
-        return FASTCALL
-
+    @signed(cpython.FASTCALL)
     def generate(self, fn: Function) -> Value:
         objects, arguments = self.objects, Address(fn.arguments[1])
         needs = _Needs(objects.array(fn.arguments[0]).data)
@@ -181,13 +172,15 @@ class Patcher(NamedTuple):
         with fn.branch(failures.value == 0) as (suits, fails):
             with suits:
                 size = (arguments[1].value + objects.header).load(i64)
-                result.value = fn.call(needs.PyBytes_FromStringAndSize, NEW_BYTES, code, size)
+                result.value = fn.call(
+                    needs.PyBytes_FromStringAndSize, cpython.NEW_BYTES, code, size
+                )
                 copy = Integer(result.value + objects.contents)
                 values[_START].value = copy.address.as_integer()
                 with fn.loop((result.value != 0).select(counts.patches, 0)) as number:
                     copy[patches[number].place].value = value_of(patches[number])
             with fails:
-                fn.call(needs.Py_IncRef, TAKES_POINTER, needs.none)
+                fn.call(needs.Py_IncRef, cpython.TAKES_POINTER, needs.none)
         return result.value
 
 
@@ -196,12 +189,8 @@ def _evaluated(fn: Function, instruction: _Instruction, values: Integer, words: 
     operation, number = instruction.operation, instruction.number
     a, b = values[instruction.a].value, values[instruction.b].value
     result = fn.variable(number)
-    for code, value in (
-        (_ADD, a + b * number),
-        (_MULTIPLY, a * b),
-        (_MIN, a.at_most(b)),
-        (_MAX, a.at_least(b)),
-    ):
+    results = {_ADD: a + b * number, _MULTIPLY: a * b, _MIN: a.at_most(b), _MAX: a.at_least(b)}
+    for code, value in results.items():
         result.value = (operation == code).select(value, result.value)
     with fn.when(operation == _LOAD):
         result.value = words[number].value
@@ -214,6 +203,8 @@ def _evaluated(fn: Function, instruction: _Instruction, values: Integer, words: 
 
 
 def patcher() -> Callable[..., bytes | None]:
-    functions = {name: function_address(name) for name in vars(_Needs) if name.startswith("Py")}
+    functions = {
+        name: cpython.function_address(name) for name in vars(_Needs) if name.startswith("Py")
+    }
     needs = np.frombuffer(_Needs.pack(none=id(None), **functions), np.uint8)
-    return builtin("patched", Patcher(BASELINE, Objects()), needs)
+    return cpython.builtin("patched", Patcher(BASELINE, Objects()), needs)

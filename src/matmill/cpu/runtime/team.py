@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from matmill.cpu.runtime.job import JOB_SLOT, WORK, Integer, Invocation, Job
 from matmill.jit.atomics import Atomic, float_mode, pause, set_float_mode
-from matmill.jit.function import Function, Signature, Variable
+from matmill.jit.function import Function, Signature, Variable, signed
 from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import boolean, i32, i64, pointer
@@ -36,7 +36,7 @@ _PER_COUNTER = 8
 
 
 class Seat(Record):
-    """256 bytes, so that no two seats share a cache line or its prefetched neighbour."""
+    """One thread's state. It has 256 bytes, so that no two share a cache line or its neighbour."""
 
     #: The first unclaimed task in the low 32 bits, and the end of the range in the high ones.
     tasks = Nested(Atomic)
@@ -82,7 +82,7 @@ class Team(Record):
         return (self.threads + (_PER_COUNTER - 1)) // _PER_COUNTER
 
     def first_task(self, number: Value) -> Value:
-        """Of a seat's own share."""
+        """The first task of a seat's own share."""
         return self.job.tasks * number.at_most(self.threads) // self.threads
 
     def share_out(self, fn: Function, first: Value, count: Value) -> None:
@@ -159,10 +159,7 @@ class Worker(NamedTuple):
 
     target: Isa
 
-    @property
-    def signature(self) -> Signature:
-        return Signature((pointer, i64, pointer, pointer))
-
+    @signed(Signature((pointer, i64, pointer, pointer)))
     def generate(self, fn: Function) -> None:
         address, number, scratch, acquire_lock = fn.arguments
         team = Team(address)
@@ -197,10 +194,7 @@ class Guest(NamedTuple):
 
     target: Isa
 
-    @property
-    def signature(self) -> Signature:
-        return Signature((pointer,))
-
+    @signed(Signature((pointer,)))
     def generate(self, fn: Function) -> None:
         team = Team(fn.arguments[0])
         number, own_mode = team.guests.add(1) + 1, float_mode(fn)

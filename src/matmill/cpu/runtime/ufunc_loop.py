@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from matmill.cpu.runtime.cpython import CALL_ONE, GIVES_POINTER, TAKES_POINTER
 from matmill.cpu.runtime.job import Integer
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, Signature, signed
 from matmill.jit.isa import Isa
 from matmill.jit.records import WORD, Field, Record
 from matmill.jit.types import boolean, f64, i32, i64, pointer
@@ -49,10 +49,7 @@ class UfuncLoop(NamedTuple):
     #: NumPy's code for the type. It only gives each type code and memory of its own.
     char: str
 
-    @property
-    def signature(self) -> Signature:
-        return LOOP
-
+    @signed(LOOP)
     def generate(self, fn: Function) -> None:
         addresses, lengths, _, data = fn.arguments
         own = fn.static(pointer)

@@ -6,10 +6,9 @@ transposition it is a run of the source. Tables say where each lies, so either m
 
 from typing import Literal, NamedTuple
 
-from matmill.cpu.runtime.item import Item
-from matmill.cpu.runtime.job import WORK, Integer
+from matmill.cpu.runtime.job import WORK, Integer, Item
 from matmill.jit.atomics import finish_streaming
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.records import Field, Record
 from matmill.jit.types import Type, f32, u8, u32
 from matmill.jit.values import Operand, Value
@@ -31,7 +30,7 @@ FIRST_ROW, FIRST_COLUMN, SOURCE, DESTINATION = range(4)
 Fill = Literal["direct", "transposed", "interleaved", "deinterleaved", "gathered"]
 
 
-class Move(Record):
+class TransposeJob(Record):
     """The `details` of a job."""
 
     rows = Field()
@@ -51,7 +50,7 @@ class Move(Record):
     destination_rows = Field()
 
 
-class Mover(NamedTuple):
+class TransposeKernel(NamedTuple):
     target: Target
     fill: Fill
     #: Bytes of one item in the source.
@@ -74,14 +73,11 @@ class Mover(NamedTuple):
     joins_rows: bool = False
 
     @property
-    def signature(self) -> Signature:
-        return WORK
-
-    @property
     def word(self) -> Type:
         """The widest integer of which an item is a whole number."""
         return Type("uint", 8 * min(self.size & -self.size, 8))
 
+    @signed(WORK)
     def generate(self, fn: Function) -> None:
         item = Item(fn)
         with item.each():
@@ -95,17 +91,16 @@ class Mover(NamedTuple):
 
 
 class _Tile:
-    def __init__(self, spec: Mover, item: Item) -> None:
-        self.spec, self.fn, move = spec, item.fn, Move(item.details)
+    def __init__(self, spec: TransposeKernel, item: Item) -> None:
+        self.spec, self.fn, move = spec, item.fn, TransposeJob(item.details)
         self.rows = (move.rows - item.number(FIRST_ROW)).at_most(move.tile_rows)
         self.columns = (move.columns - item.number(FIRST_COLUMN)).at_most(move.tile_columns)
         self.source, self.destination = item.address(SOURCE), item.address(DESTINATION)
         self.buffer, self.pitch, self.step = item.scratch + move.buffer, move.pitch, move.step
         self.following = move.following
-        self.source_columns, self.source_rows, self.destination_rows = (
-            Integer(move.address + table)
-            for table in (move.source_columns, move.source_rows, move.destination_rows)
-        )
+        tables = move.source_columns, move.source_rows, move.destination_rows
+        starts = (Integer(move.address + table) for table in tables)
+        self.source_columns, self.source_rows, self.destination_rows = starts
 
     # The last vector along a run is moved back to end with it. Scratch and the tables have
     # margins for that, which reach into the tile before.
@@ -196,7 +191,7 @@ class _Tile:
                 self._write_spaced(source, destination)
 
     def _write_lines(self, row: Value) -> None:
-        """From the cache line in which this row starts to the one in which the next does."""
+        """Write from the cache line in which this row starts to the one in which the next does."""
 
         def line_start(row: Value) -> Value:
             item = row * self.columns
@@ -209,23 +204,22 @@ class _Tile:
         self._write_dense(source, destination, end - first)
 
     def _prefetch_columns(self, first: Value, count: Operand) -> None:
-        """Some of the next tile's source."""
+        """Prefetch some of the next tile's source."""
         with self.fn.loop((first + count).at_most(self.columns), start=first) as column:
             self._prefetch(self._column(column) + self.following, self.rows * self.spec.size)
 
     def _prefetch_rows(self, first: Value, count: Value) -> None:
-        """Some of this tile's destination."""
+        """Prefetch some of this tile's destination."""
         with self.fn.loop((first + count).at_most(self.rows), start=first) as row:
-            self._prefetch(
-                self.destination + self.destination_rows[row].value, self.columns * self.step
-            )
+            start = self.destination + self.destination_rows[row].value
+            self._prefetch(start, self.columns * self.step)
 
     def _prefetch(self, start: Value, length: Value) -> None:
         with self.fn.loop(length + (CACHE_LINE - 1), step=CACHE_LINE) as offset:
             (start + offset.at_most(length - 1)).prefetch(level=2)
 
     def _move_item(self, source: Value, destination: Value) -> None:
-        """In pieces that one instruction moves. The last may overlap the one before."""
+        """Move an item in pieces of one instruction each. The last may overlap the one before."""
         size = self.spec.size
         piece = min(1 << size.bit_length() - 1, self.spec.target.vector_bytes)
         type = Type("uint", 8 * min(piece, 8), max(piece // 8, 1))
@@ -265,9 +259,8 @@ class _Tile:
             return
         # Only whole cache lines are streamed.
         to_line, per_line = -destination.as_integer() % CACHE_LINE, CACHE_LINE // written.size
-        head = (to_line % written.size == 0).select(
-            (to_line // written.size).at_most(length), length
-        )
+        is_aligned = to_line % written.size == 0
+        head = is_aligned.select((to_line // written.size).at_most(length), length)
         end = length - (length - head) % per_line
         copy(length.like(0), head)
         with fn.loop(end, start=head, step=per_line) as first:

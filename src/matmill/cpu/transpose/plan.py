@@ -1,15 +1,24 @@
-"""A permutation on the CPU: which axes make a tile, and how the tile is filled."""
+"""Plans and encodes a copy between two layouts, tile by tile."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from matmill.cpu.runtime.tasks import threads_for
-from matmill.cpu.transpose.kernel import Fill, Mover
-from matmill.jit.records import pack_words
+from matmill.cpu.runtime.grid import EncodedJob, Grid
+from matmill.cpu.runtime.job import FIRST_SLOT, threads_for
+from matmill.cpu.transpose.kernel import Fill, TransposeJob, TransposeKernel
+from matmill.jit.records import WORD, pack_words
 from matmill.jit.types import Type
-from matmill.layout.axes import CACHE_LINE, Axis, ceil_div, offset_table, planned_stride, round_up
+from matmill.layout.axes import (
+    CACHE_LINE,
+    Axis,
+    ceil_div,
+    offset_table,
+    padded_pitch,
+    planned_stride,
+    round_up,
+)
 from matmill.layout.permutation import DESTINATION, SOURCE, Permutation
 from matmill.layout.sizes import Dim, largest, smallest
 from matmill.targets.host import Caches
@@ -57,14 +66,14 @@ _LARGEST_SQUARE = 32
 _BYTES_PER_CYCLE = 16
 
 
-class Span(NamedTuple):
+class TileSpan(NamedTuple):
     """The axes of one side of a tile, innermost first. The tile has `block` of the last."""
 
     axes: tuple[Axis, ...] = (Axis(1, (0, 0)),)
     block: int = 1
 
     @classmethod
-    def of(cls, axes: Sequence[Axis], wanted: int, unit: int = 1) -> "Span":
+    def of(cls, axes: Sequence[Axis], wanted: int, unit: int = 1) -> "TileSpan":
         """About `wanted` items from the first of `axes`, and a multiple of `unit` if it is cut."""
         inner = 1
         for number, axis in enumerate(axes, start=1):
@@ -91,12 +100,12 @@ class Span(NamedTuple):
 
     @property
     def blocks(self) -> Axis:
-        """From tile to tile."""
+        """The axis that leads from tile to tile."""
         length, strides = self.axes[-1]
         return Axis(ceil_div(length, self.block), tuple(self.block * s for s in strides))
 
     def offsets(self, array: int) -> bytes:
-        """Of each item, after a margin with those that come before the tile."""
+        """The offset of each item, after a margin with the items that come before the tile."""
         axes = (self.axes[-1]._replace(length=self.block), *reversed(self.axes[:-1]))
         own = offset_table((n, strides[array]) for n, strides in axes)
         back = -self.blocks.strides[array]
@@ -104,22 +113,22 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class TransposePlan:
     permutation: Permutation
-    mover: Mover
-    rows: Span
-    columns: Span
+    kernel: TransposeKernel
+    rows: TileSpan
+    columns: TileSpan
     cycles: float
     threads: int
 
 
-def plan_tiling(
+def plan_transpose(
     permutation: Permutation,
     conversion: tuple[Type, Type] | None,
     target: Target,
     caches: Caches,
     thread_limit: int,
-) -> Tiling:
+) -> TransposePlan:
     moved = largest(permutation.items) * sum(permutation.sizes)
     manner = _manner(permutation, moved, caches)
     length, strides = permutation.axes[-1]
@@ -134,23 +143,25 @@ def plan_tiling(
             manner = _IN_QUICK_L3
             fill, side, rows, columns = _choose(permutation, target, manner.runs)
     dense = permutation.axes[-1].strides[DESTINATION] == written
-    mover = Mover(target, fill, size, side, conversion, dense, streams=manner.streams)
+    kernel = TransposeKernel(target, fill, size, side, conversion, dense, streams=manner.streams)
     if fill == "transposed":
         straight = manner.straight and not conversion
-        mover = mover._replace(straight=straight, prefetches=manner.prefetches)
+        kernel = kernel._replace(straight=straight, prefetches=manner.prefetches)
         fills_lines = manner.streams and dense and side > 1 and CACHE_LINE % size == 0
-        mover = mover._replace(joins_rows=fills_lines and _are_joined(rows, columns.tile * written))
+        joins_rows = fills_lines and _are_joined(rows, columns.tile * written)
+        kernel = kernel._replace(joins_rows=joins_rows)
         if size in (1, 2) and side * size >= _PIECE:
             # Pieces are cheapest in scratch, where no two rows compete for the cache.
             tall = not straight and rows.surely * size >= target.vector_bytes
             longest = (rows if tall else columns).surely * size
             width = min(target.vector_bytes, 1 << longest.bit_length() - 1)
-            mover = mover._replace(side=_PIECE // size, squares=width // _PIECE, tall=tall)
+            kernel = kernel._replace(side=_PIECE // size, squares=width // _PIECE, tall=tall)
     cycles = moved / _BYTES_PER_CYCLE + (largest(permutation.items) if fill == "gathered" else 0)
-    return Tiling(permutation, mover, rows, columns, cycles, threads_for(cycles, thread_limit))
+    threads = threads_for(cycles, thread_limit)
+    return TransposePlan(permutation, kernel, rows, columns, cycles, threads)
 
 
-def _are_joined(rows: Span, run: int) -> bool:
+def _are_joined(rows: TileSpan, run: int) -> bool:
     """Whether rows of so many bytes are short, and follow each other in the destination."""
     return run <= _LONGEST_JOINED and [axis.strides[DESTINATION] for axis in rows.axes] == [run]
 
@@ -163,23 +174,20 @@ def _manner(permutation: Permutation, moved: int, caches: Caches) -> _Manner:
     if not caches.is_l3_quick:
         return _IN_SLOW_L3
     across = permutation.across
-    return (
-        _CROWDED
-        if across and planned_stride(across.strides[DESTINATION]) % _CROWDING == 0
-        else _IN_QUICK_L3
-    )
+    is_crowded = across and planned_stride(across.strides[DESTINATION]) % _CROWDING == 0
+    return _CROWDED if is_crowded else _IN_QUICK_L3
 
 
 def _choose(
     permutation: Permutation, target: Target, runs: tuple[int, int]
-) -> tuple[Fill, int, Span, Span]:
+) -> tuple[Fill, int, TileSpan, TileSpan]:
     """The fill, its side, the rows and the columns."""
     size, inward = permutation.sizes[SOURCE], permutation.axes[::-1]
     in_tile = ceil_div(_TILE_BYTES, size)
     inner, across = inward[0], permutation.across
     if inner.strides == permutation.sizes and (len(inward) == 1 or largest(inner.length) >= 16):
-        columns = Span.of([inner], 4 * in_tile, CACHE_LINE)
-        return "direct", 1, Span.of(inward[1:], min(in_tile // columns.tile + 1, 256)), columns
+        columns = TileSpan.of([inner], 4 * in_tile, CACHE_LINE)
+        return "direct", 1, TileSpan.of(inward[1:], min(in_tile // columns.tile + 1, 256)), columns
 
     written = _run(inward, inner, DESTINATION)
     if across:
@@ -187,11 +195,11 @@ def _choose(
         lanes = target.vector_bytes // size if size in (1, 2, 4, 8, 16) else 1
         few = range(2, min(_MOST_INTERLEAVED, lanes - 1) + 1 if size < 16 else 0)
         if inner.length in few and written[1:2] == [across] and across.length >= lanes:
-            rows = Span.of([across], in_tile // inner.length, CACHE_LINE)
-            return "interleaved", inner.length, rows, Span((inner,), inner.length)
+            rows = TileSpan.of([across], in_tile // inner.length, CACHE_LINE)
+            return "interleaved", inner.length, rows, TileSpan((inner,), inner.length)
         if across.length in few and read[1:2] == [inner] and inner.length >= lanes:
-            columns = Span.of([inner], in_tile // across.length, CACHE_LINE)
-            return "deinterleaved", across.length, Span((across,), across.length), columns
+            columns = TileSpan.of([inner], in_tile // across.length, CACHE_LINE)
+            return "deinterleaved", across.length, TileSpan((across,), across.length), columns
 
         pixels = target.vector_bytes * 3 // (4 * size) if size in (3, 6) else 0
         most = min(pixels or lanes, _LARGEST_SQUARE)
@@ -202,18 +210,14 @@ def _choose(
         read, apart = _share(read, written, wanted)
         side = min(most, 1 << min(_items(read), _items(apart)).bit_length() - 1)
         if side >= min(4, most) and min(_items(read), _items(apart)) >= 4:
-            return (
-                "transposed",
-                side,
-                Span.of(read, wanted[0], side),
-                Span.of(apart, wanted[1], max(side, 4)),
-            )
+            rows = TileSpan.of(read, wanted[0], side)
+            return "transposed", side, rows, TileSpan.of(apart, wanted[1], max(side, 4))
 
     # Rows are the axes along which the source moves least, so that its lines are used whole.
     rest = sorted(inward, key=lambda axis: largest(abs(axis.strides[SOURCE])))
-    columns = Span.of(written, 1024 if rest[0] is inner else 128, 16)
+    columns = TileSpan.of(written, 1024 if rest[0] is inner else 128, 16)
     rest = [axis for axis in rest if axis not in columns.axes]
-    return "gathered", 1, Span.of(rest, min(in_tile // columns.tile + 1, 256)), columns
+    return "gathered", 1, TileSpan.of(rest, min(in_tile // columns.tile + 1, 256)), columns
 
 
 def _run(axes: Sequence[Axis], first: Axis, array: int) -> list[Axis]:
@@ -245,3 +249,42 @@ def _share(read: list[Axis], written: list[Axis], wanted: list[int]) -> tuple[li
 
 def _items(axes: Sequence[Axis]) -> int:
     return math.prod(smallest(axis.length) for axis in axes)
+
+
+def encode_transpose(tiling: TransposePlan) -> EncodedJob:
+    """The job, which takes the source and then the destination."""
+    permutation, kernel = tiling.permutation, tiling.kernel
+    rows, columns = tiling.rows, tiling.columns
+    others = [axis for axis in permutation.axes if axis not in (*rows.axes, *columns.axes)]
+    # Neighbouring tiles share cache lines and pages, on either side.
+    others.sort(key=lambda axis: min(largest(abs(x)) for x in axis.strides), reverse=True)
+    steps = (rows.blocks, columns.blocks)
+    grid, still = Grid([axis.length for axis in (*others, *steps)]), (0,) * len(others)
+    grid.counter((*still, rows.tile, 0))
+    grid.counter((*still, 0, columns.tile))
+    for array in (SOURCE, DESTINATION):
+        strides = tuple(axis.strides[array] for axis in (*others, *steps))
+        grid.operand(FIRST_SLOT + array, permutation.offsets[array], strides)
+
+    by_column = b"" if kernel.fill in ("direct", "deinterleaved") else columns.offsets(SOURCE)
+    tables = (by_column, rows.offsets(SOURCE), rows.offsets(DESTINATION))
+    pitch = padded_pitch(round_up(columns.tile, max(kernel.side * kernel.squares, 4)) * kernel.size)
+    if kernel.joins_rows:
+        pitch = columns.tile * kernel.size
+    start = TransposeJob.size + LONGEST_SIDE * WORD
+    moving = (axis for axis in reversed((*others, *steps)) if largest(axis.length) > 1)
+    following = next((axis.strides for axis in moving), (0, 0))
+    move = TransposeJob.pack(
+        rows=rows.length,
+        columns=columns.length,
+        tile_rows=rows.tile,
+        tile_columns=columns.tile,
+        buffer=LONGEST_SIDE * pitch + 4 * LARGEST_ITEM,
+        pitch=pitch,
+        step=permutation.axes[-1].strides[DESTINATION],
+        following=following[SOURCE],
+        source_columns=start,
+        source_rows=start + len(tables[0]),
+        destination_rows=start + len(tables[0]) + len(tables[1]),
+    )
+    return grid.job(kernel, b"".join([move, *tables]), tiling.cycles, tiling.threads)

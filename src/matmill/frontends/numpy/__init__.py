@@ -1,1 +1,1 @@
-"""`fuse`: recording what a NumPy function does, and doing it again without the function."""
+"""`fuse`: traces a NumPy function into the IR, and runs that in its place."""

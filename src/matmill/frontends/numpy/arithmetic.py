@@ -15,16 +15,8 @@ from matmill.expr.rounding import ROUNDINGS
 from matmill.formats.elements import DType, has_element
 from matmill.frontends.numpy.operands import array, check_some_array, target, unless_it_overflows
 from matmill.ir import operators as op
+from matmill.ir import promotion
 from matmill.ir.graph import Unsupported, Value
-from matmill.ir.promotion import (
-    BOOL,
-    kind_of,
-    result_type,
-    sample,
-    typing,
-    ufunc_operator,
-    value_of,
-)
 from matmill.layout.sizes import hint
 
 _INT32 = np.dtype(np.int32)
@@ -46,7 +38,7 @@ def delivered(ir: Builder, result: Value, out: Any) -> Value:
 
 def ufunc(function: np.ufunc, ir: Builder, /, *operands: Any, out: Any = None) -> Value:
     check_some_array(*operands)
-    operator = ufunc_operator(function, *map(kind_of, operands))
+    operator = promotion.ufunc_operator(function, *map(promotion.kind_of, operands))
     if out is not None:  # NumPy minds the type before the shapes.
         _target(out, operator.types.dtype)
         operator = operator._replace(is_in_place=True)
@@ -61,14 +53,14 @@ def power(
 ) -> Value:
     """`like` is the operator or the ufunc, whose types may differ."""
     check_some_array(x, exponent)
-    kinds = kind_of(x), kind_of(exponent)
+    kinds = promotion.kind_of(x), promotion.kind_of(exponent)
     if type(exponent) is Value:
-        dtype = result_type(like, *kinds)
+        dtype = promotion.result_type(like, *kinds)
         if out is not None:  # NumPy minds the type before the shapes.
             _target(out, dtype)
     else:
         with np.errstate(all="ignore"):
-            dtype = like(sample(kinds[0]), value_of(exponent)).dtype
+            dtype = like(promotion.sample(kinds[0]), promotion.value_of(exponent)).dtype
     if not has_element(dtype):
         raise Unsupported
     return delivered(ir, ir.add(op.Power(dtype), x, exponent), out)
@@ -78,9 +70,8 @@ def is_general_exponent(exponent: Any) -> bool:
     """Whether neither NumPy's type nor our steps depend on just which it is."""
     if isinstance(exponent, float | np.floating):
         return not is_by_steps(exponent) and bool(exponent)
-    return (
-        isinstance(exponent, int | np.integer) and bool(exponent > 0) and not is_by_steps(exponent)
-    )
+    is_positive = isinstance(exponent, int | np.integer) and bool(exponent > 0)
+    return is_positive and not is_by_steps(exponent)
 
 
 def in_place(lowering: Callable[..., Value], ir: Builder, x: Any, other: Any, /) -> Value:
@@ -88,13 +79,15 @@ def in_place(lowering: Callable[..., Value], ir: Builder, x: Any, other: Any, /)
 
 
 def where(ir: Builder, condition: Any, x: Any, y: Any, /) -> Value:
-    dtype = result_type(np.where, *map(kind_of, (condition, x, y)))
+    dtype = promotion.result_type(np.where, *map(promotion.kind_of, (condition, x, y)))
     if type(condition) is not Value:
-        condition = ir.add(op.FromNumber(BOOL), condition)
+        condition = ir.add(op.FromNumber(promotion.BOOL), condition)
     if condition.dtype.kind == "c":
-        condition = ir.cast(condition, BOOL)
+        condition = ir.cast(condition, promotion.BOOL)
     with unless_it_overflows():  # Some releases of NumPy let the number wrap.
-        return ir.add(op.Elementwise("where", typing("where", dtype, dtype)), condition, x, y)
+        return ir.add(
+            op.Elementwise("where", promotion.typing("where", dtype, dtype)), condition, x, y
+        )
 
 
 def clip(
@@ -111,7 +104,9 @@ def clip(
     check_some_array(a)
     if low is None and high is None:
         raise Unsupported
-    dtype = result_type(np.clip, *(None if x is None else kind_of(x) for x in (a, low, high)))
+    dtype = promotion.result_type(
+        np.clip, *(None if x is None else promotion.kind_of(x) for x in (a, low, high))
+    )
     with unless_it_overflows():
         result = ir.add(op.Clip(dtype), a, low, high)
     return delivered(ir, result, out)
@@ -131,8 +126,7 @@ def part(name: Literal["real", "imag"], ir: Builder, x: Any, /) -> Value:
         return ir.cast(result, result.dtype).as_returned() if x.scalar else result
     if name == "real":
         return array(x)
-    zeros = ir.add(op.EmptyLike(array(x).dtype, "A"), x)
-    ir.assign(zeros, 0)
+    zeros = ir.add(op.FullLike(array(x).dtype, "A"), x, 0)
     return ir.add(op.Broadcast(), zeros, zeros.shape)
 
 
@@ -152,8 +146,10 @@ def rescale(ir: Builder, x: Any, multiplier: Any, shift: Any, rounding: Any = "e
     """Factors of a wider type would need their values checked."""
     if rounding not in ROUNDINGS or array(x).dtype.kind not in "iu":
         raise Unsupported
-    for kind in map(kind_of, (multiplier, shift)):
-        if kind is not int and (kind is bool or result_type(np.add, _INT32, kind) != _INT32):
+    for kind in map(promotion.kind_of, (multiplier, shift)):
+        if kind is not int and (
+            kind is bool or promotion.result_type(np.add, _INT32, kind) != _INT32
+        ):
             raise Unsupported
     with unless_it_overflows():
         return add_function(ir, "rescale", _INT32, x, multiplier, shift, detail=rounding)

@@ -68,11 +68,8 @@ def windows(
     if writeable is not False:  # Stores take it that no element of a view repeats.
         raise Unsupported
     rank, sizes = array(x).ndim, integers(window_shape)
-    axes = (
-        range(rank)
-        if axis is None
-        else normalize_axis_tuple(integers(axis), rank, allow_duplicate=True)
-    )
+    named = range(rank) if axis is None else integers(axis)
+    axes = normalize_axis_tuple(named, rank, allow_duplicate=True)
     if len(axes) != len(sizes):
         raise ValueError(f"window_shape has {len(sizes)} lengths, but there are {len(axes)} axes")
     for number, size in zip(axes, sizes, strict=True):
@@ -208,10 +205,7 @@ def filled_with(value: Any, ir: Builder, a: Any, /, dtype: Any = None) -> Value:
     dtype = array(a).dtype if dtype is None else np.dtype(dtype)
     if not has_element(dtype):
         raise Unsupported
-    result = ir.add(op.EmptyLike(dtype), array(a))
-    if value is not None:
-        ir.assign(result, value)
-    return result
+    return ir.add(op.FullLike(dtype), array(a), value)
 
 
 def full_like(ir: Builder, a: Any, fill_value: Any, /, dtype: Any = None) -> Value:

@@ -1,18 +1,102 @@
-"""The objects that a traced body runs on: copies of all that it can reach, with stand-ins in them.
+"""Copies of the captured state, with tracers in place of arrays. A traced body runs on these.
 
 The caller's objects are only read. What the body does to the copies is done to them at its end.
 """
 
+import enum
 import functools
+import sys
 import types
-from collections.abc import Iterator
+from abc import ABCMeta
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from matmill.frontends.numpy import code_copies, holders
-from matmill.frontends.numpy.holders import MISSING, Access, Items, are_identical
-from matmill.frontends.numpy.naming import DESCRIPTORS, Wrapping
-from matmill.frontends.numpy.reach import Holding, Reach
-from matmill.frontends.numpy.variables import Variable
+from matmill.frontends.numpy import containers
+from matmill.frontends.numpy.captured import Captured, Holding
+from matmill.frontends.numpy.containers import MISSING, Access, Items, are_identical
+from matmill.frontends.numpy.guards import Global
+from matmill.frontends.numpy.naming import DESCRIPTORS, Opaque, Wrapping
+
+#: The attribute by which the copy of a class knows its original.
+_ORIGINAL = "__matmill_original__"
+
+
+def needing_copies(captured: Captured) -> dict[int, Any]:
+    """The code that leads to a live or assigned variable, by its address."""
+    assigned = {use.variable.key for use in captured.uses if use.is_assigned}
+    users: defaultdict[int, list[Any]] = defaultdict(list)
+    pending: list[Any] = []
+    for user, variable, _, is_followed in captured.uses:
+        key: Hashable = variable.key
+        if key in captured.variables or key in assigned:
+            pending.append(user)
+        elif is_followed:
+            users[id(variable.read())].append(user)
+    for kind in captured.names.classes.values():
+        for base in kind.__bases__:
+            users[id(base)].append(kind)
+        if "__del__" in vars(kind):
+            pending.append(kind)
+    found: dict[int, Any] = {}
+    while pending:
+        if id(user := pending.pop()) not in found:
+            found[id(user)] = user
+            pending += users[id(user)]
+    if enums := [x for x in found.values() if isinstance(x, enum.EnumType)]:
+        raise Opaque(f"the methods of {enums[0].__name__} use something that can change")
+    if captured.names.sets_attributes:
+        others = [use.user for use in captured.uses if use.is_followed]
+        others += captured.names.classes.values()
+        found |= {id(x): x for x in others if not isinstance(x, enum.EnumType)}
+    return found
+
+
+def function_like(function: Any, namespace: dict[str, Any], closure: Any) -> Any:
+    """Copy a function with other globals and cells. It shares its defaults and attributes."""
+    new = types.FunctionType(function.__code__, namespace, function.__name__, None, closure)
+    for name in ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"):
+        setattr(new, name, getattr(function, name))
+    vars(new).update(vars(function))
+    return new
+
+
+def module_like(namespace: dict[str, Any]) -> types.ModuleType:
+    module = types.ModuleType("")
+    vars(module).clear()
+    vars(module).update({"super": _super, **namespace})
+    return module
+
+
+def subclass_of(kind: type, bases: list[type], copied_instances: set[int]) -> type:
+    """The copy of a class, made without running any of its code. `bases` are those of its bases.
+
+    It lies just before its original in every order of resolution, so `isinstance` and `super` work.
+    """
+    members: dict[str, Any] = {"__slots__": (), _ORIGINAL: kind, "__qualname__": kind.__qualname__}
+    members |= {"__module__": kind.__module__, "__doc__": kind.__doc__}
+    if finalize := vars(kind).get("__del__"):
+        members["__del__"] = lambda self: id(self) in copied_instances or finalize(self)
+    hush = type("Hush", (), {"__slots__": (), "__init_subclass__": lambda cls: None})
+    make: Any = ABCMeta.__new__ if isinstance(kind, ABCMeta) else type.__new__
+    try:
+        new: type = make(type(kind), kind.__name__, (hush, kind, *bases), members)
+    except TypeError:
+        raise Opaque(f"the class {kind.__name__} cannot be copied") from None
+    return new
+
+
+def original_of(kind: type) -> type:
+    original: type = vars(kind).get(_ORIGINAL, kind)
+    return original
+
+
+def _super(*given: Any) -> Any:
+    """In `super(Layer, self)`, the name is that of the copy, which the original would follow."""
+    if not given:
+        frame = sys._getframe(1)
+        given = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+    return super(original_of(given[0]), *given[1:])
 
 
 class Watched(NamedTuple):
@@ -29,55 +113,52 @@ class Watched(NamedTuple):
 
 
 class Copies:
-    def __init__(self, reach: Reach, stand_ins: dict[int, Any]) -> None:
-        """`stand_ins` are for the arrays, numbers and opaque objects, by their places."""
-        self._reach, self._stand_ins = reach, stand_ins
-        self._code = code_copies.needing_copies(reach)
-        self._named = {use.variable.key for use in reach.uses}
+    def __init__(self, captured: Captured, tracers: dict[int, Any]) -> None:
+        """`tracers` are for the arrays, numbers and opaque objects, by their places."""
+        self._captured, self._tracers = captured, tracers
+        self._code = needing_copies(captured)
+        self._named = {use.variable.key for use in captured.uses}
         self._holdings: dict[int, list[Holding]] = {}
-        for holding in reach.holdings:
-            self._holdings.setdefault(id(holding.holder), []).append(holding)
+        for holding in captured.holdings:
+            self._holdings.setdefault(id(holding.container), []).append(holding)
         #: By the address of the original.
         self._copies: dict[int, Any] = {}
         self._modules: dict[int, types.ModuleType] = {}
         self._instances: set[int] = set()
-        #: By the address of a copy or a stand-in.
-        self.originals = {id(x): reach.objects[place] for place, x in stand_ins.items()}
+        #: By the address of a copy or a tracer.
+        self.originals = {id(x): captured.objects[place] for place, x in tracers.items()}
         self._unwatched: list[tuple[Any, Any, Access]] = []
-        for holder, access, places in reach.holdings:
+        for container, access, places in captured.holdings:
             if access.change:
-                access.change(copy := self.of(holder), (), [*map(self.at, places)])
-                self._unwatched.append((holder, copy, access))
+                access.change(copy := self.of(container), (), [*map(self.at, places)])
+                self._unwatched.append((container, copy, access))
             else:
-                self.of(holder)
+                self.of(container)
         for code in self._code.values():
             self.of(code)
-        for use in reach.uses:
+        for use in captured.uses:
             if id(use.user) in self._code and use.is_followed:
                 self._bind(use.user, use.variable)
         self.watched = [Watched(*x, x[2].read(x[1])) for x in self._unwatched]
 
     def at(self, place: int) -> Any:
         """What the body sees there."""
-        place = self._reach.repeats.get(place, place)
-        return (
-            self._stand_ins[place]
-            if place in self._stand_ins
-            else self.of(self._reach.objects[place])
-        )
+        place = self._captured.repeats.get(place, place)
+        is_traced = place in self._tracers
+        return self._tracers[place] if is_traced else self.of(self._captured.objects[place])
 
     def of(self, value: Any) -> Any:
-        """Its copy, which may be empty yet, or itself if it needs none."""
+        """The copy of a value, which may still be empty, or the value if it needs no copy."""
         if id(value) not in self._copies:
             if id(value) in self._holdings:
-                self._note(value, self._holder_like(value))
+                self._note(value, self._container_like(value))
             elif id(value) in self._code:
                 self._note(value, self._code_like(value))
         return self._copies.get(id(value), value)
 
     def places(self) -> dict[int, int]:
-        """By the address of each holder that the body sees."""
-        return {id(self.at(place)): place for place in self._reach.places.values()}
+        """The place of each container that the body sees, by its address."""
+        return {id(self.at(place)): place for place in self._captured.places.values()}
 
     def changes(self) -> Iterator[Watched]:
         return (x for x in self.watched if x.has_changed)
@@ -94,15 +175,15 @@ class Copies:
         self._unwatched += [(original, copy, access) for access in accesses]
         return copy
 
-    def _holder_like(self, holder: Any) -> Any:
-        (_, access, places), *others = self._holdings[id(holder)]
-        kind = self.of(type(holder))
+    def _container_like(self, container: Any) -> Any:
+        (_, access, places), *others = self._holdings[id(container)]
+        kind = self.of(type(container))
         if not access.make:
-            self._instances.add(id(new := holders.blank(holder, kind)))
+            self._instances.add(id(new := containers.blank(container, kind)))
             return new
         items = [*map(self.at, places)]
-        is_same = kind is type(holder) and are_identical(items, access.read(holder))
-        return holder if is_same and not others else access.make(kind, items)
+        is_same = kind is type(container) and are_identical(items, access.read(container))
+        return container if is_same and not others else access.make(kind, items)
 
     def _code_like(self, code: Any) -> Any:
         if isinstance(code, types.ModuleType):
@@ -110,47 +191,47 @@ class Copies:
             return self._modules[id(vars(code))]
         if isinstance(code, type):
             bases = [self.of(base) for base in code.__bases__ if id(base) in self._code]
-            new = code_copies.subclass_of(code, bases, self._instances)
-            return self._note(code, new, holders.CLASS_ATTRIBUTES)
+            new = subclass_of(code, bases, self._instances)
+            return self._note(code, new, containers.CLASS_ATTRIBUTES)
         if isinstance(code, Wrapping):
-            return self._note(code, code.inlined(), holders.ATTRIBUTES)
+            return self._note(code, code.inlined(), containers.ATTRIBUTES)
         if type(code) in DESCRIPTORS:
-            new = type(code)(*(self._value_of(Variable(code, x)) for x in DESCRIPTORS[type(code)]))
+            new = type(code)(*(self._value_of(Global(code, x)) for x in DESCRIPTORS[type(code)]))
             if isinstance(new, functools.cached_property):  # noqa: TID251
                 new.attrname = code.attrname
             return new
         closure = code.__closure__ and tuple(map(self._cell, code.__closure__))
-        new = code_copies.function_like(code, self._namespace(code.__globals__), closure)
-        return self._note(code, new, holders.ATTRIBUTES, holders.DEFAULTS)
+        new = function_like(code, self._namespace(code.__globals__), closure)
+        return self._note(code, new, containers.ATTRIBUTES, containers.DEFAULTS)
 
     def _namespace(self, original: dict[str, Any]) -> dict[str, Any]:
-        """It is a module's, in case the body also knows that."""
+        """The copy of a function's globals. It is a module's dict, in case the body names that."""
         if id(original) not in self._modules:
-            module = self._modules[id(original)] = code_copies.module_like(original)
+            module = self._modules[id(original)] = module_like(original)
             self.originals[id(vars(module))] = original
-            self._unwatched.append((original, vars(module), holders.CONTAINERS[dict]))
+            self._unwatched.append((original, vars(module), containers.CONTAINERS[dict]))
         return vars(self._modules[id(original)])
 
     def _cell(self, original: types.CellType) -> Any:
-        if Variable(original, "cell_contents").key not in self._named:
+        if Global(original, "cell_contents").key not in self._named:
             return original
         if id(original) not in self._copies:
-            self._note(original, types.CellType(), holders.CELL)
+            self._note(original, types.CellType(), containers.CELL)
         return self._copies[id(original)]
 
-    def _value_of(self, variable: Variable) -> Any:
-        place = self._reach.variables.get(variable.key)
+    def _value_of(self, variable: Global) -> Any:
+        place = self._captured.variables.get(variable.key)
         return self.of(variable.read()) if place is None else self.at(place)
 
-    def _bind(self, user: Any, variable: Variable) -> None:
+    def _bind(self, user: Any, variable: Global) -> None:
         """Give the copy of a variable its value."""
-        holder, name, owner = variable
+        container, name, owner = variable
         if type(user) in DESCRIPTORS or (value := self._value_of(variable)) is MISSING:
             return
         if owner is not None:
             type.__setattr__(self.of(owner), name, value)
         elif variable.is_slot:
-            setattr(self._copies[id(holder)], name, value)
+            setattr(self._copies[id(container)], name, value)
         else:
-            is_global = id(holder) in self._modules
-            vars(self._modules[id(holder)] if is_global else self.of(user))[name] = value
+            is_global = id(container) in self._modules
+            vars(self._modules[id(container)] if is_global else self.of(user))[name] = value

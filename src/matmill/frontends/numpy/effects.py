@@ -1,14 +1,14 @@
-"""From the copies back to the caller's objects: the body's result, and what it has changed."""
+"""Commits a traced call: it returns the body's result, and repeats its changes on the originals."""
 
 import types
 from typing import Any
 
-from matmill.frontends.numpy import code_copies, holders, trust
+from matmill.frontends.numpy import containers, copies, trust
+from matmill.frontends.numpy.containers import Access, are_identical
 from matmill.frontends.numpy.copies import Copies, Watched
-from matmill.frontends.numpy.holders import Access, are_identical
-from matmill.frontends.numpy.stand_ins import is_stand_in, real
+from matmill.frontends.numpy.tracers import is_tracer, real
 
-_ARGUMENTS = holders.in_slots("args")
+_ARGUMENTS = containers.in_slots("args")
 
 
 def described(change: Watched) -> str:
@@ -20,7 +20,7 @@ def described(change: Watched) -> str:
 
 
 def commit(copies: Copies, result: Any) -> Any:
-    """Make the body's changes, and give its result. All stand-ins must have their values."""
+    """Make the body's changes, and give its result. All tracers must have their values."""
     unwrap = _Unwrapper(copies.originals).real
     changes = [
         (original, access, [*map(unwrap, items)], [*map(unwrap, access.read(copy))])
@@ -35,11 +35,12 @@ def commit(copies: Copies, result: Any) -> Any:
 
 def with_its_real_class(made: Any) -> Any:
     """An instance that the body has made, perhaps of the copy of a class."""
-    if (kind := code_copies.original_of(type(made))) is type(made):
+    if (kind := copies.original_of(type(made))) is type(made):
         return made
-    accesses = list(holders.accesses(made))
+    accesses = list(containers.accesses(made))
     first = accesses[0] if accesses else None
-    new = first.make(kind, first.read(made)) if first and first.make else holders.blank(made, kind)
+    make = first and first.make
+    new = make(kind, first.read(made)) if first and make else containers.blank(made, kind)
     for access in accesses:
         if access.change:
             access.change(new, (), access.read(made))
@@ -47,14 +48,14 @@ def with_its_real_class(made: Any) -> Any:
 
 
 class _Unwrapper:
-    """Finds the real object for each. What the body has made is filled with real ones."""
+    """Maps copies and tracers to real objects, also inside the objects that the body has made."""
 
     def __init__(self, originals: dict[int, Any]) -> None:
         self._done = dict(originals)
         self._visited: list[Any] = []  # Kept alive, so that no address is used twice.
 
     def real(self, value: Any) -> Any:
-        if is_stand_in(value):
+        if is_tracer(value):
             return self._done[id(value)] if id(value) in self._done else real(value)
         if id(value) not in self._done:
             self._visited.append(value)
@@ -66,22 +67,22 @@ class _Unwrapper:
                 self._done[id(value)] = new = self._refilled(new, access)
         return self._done[id(value)]
 
-    def _refilled(self, holder: Any, access: Access) -> Any:
-        old = access.read(holder)
+    def _refilled(self, container: Any, access: Access) -> Any:
+        old = access.read(container)
         new = [*map(self.real, old)]
         if are_identical(old, new):
-            return holder
+            return container
         if access.make:
-            return access.make(type(holder), new)
+            return access.make(type(container), new)
         assert access.change
-        if access.holds != "items":  # A key and its stand-in are equal, and so would stay.
-            access.change(holder, old, ())
+        if access.holds != "items":  # A key and its tracer are equal, and so would stay.
+            access.change(container, old, ())
             old = ()
-        access.change(holder, old, new)
-        return holder
+        access.change(container, old, new)
+        return container
 
     def _function(self, function: types.FunctionType) -> Any:
-        """One that the body has defined has the copies of its globals and cells."""
+        """Give a function that the body has defined the real globals and cells."""
         if id(function.__globals__) not in self._done and not function.__closure__:
             self._done[id(function)] = function
         else:
@@ -89,17 +90,16 @@ class _Unwrapper:
             own = function.__closure__ or ()
             closure = tuple(self._done.get(id(cell), cell) for cell in own)
             is_same = namespace is function.__globals__ and are_identical(own, closure)
-            self._done[id(function)] = (
-                function if is_same else code_copies.function_like(function, namespace, closure)
-            )
+            new = function if is_same else copies.function_like(function, namespace, closure)
+            self._done[id(function)] = new
             for cell in own:
                 if id(cell) not in self._done:
                     self._done[id(cell)] = cell
-                    self._refilled(cell, holders.CELL)
-        for access in (holders.DEFAULTS, holders.ATTRIBUTES):
+                    self._refilled(cell, containers.CELL)
+        for access in (containers.DEFAULTS, containers.ATTRIBUTES):
             self._refilled(self._done[id(function)], access)
         return self._done[id(function)]
 
 
 def _accesses(value: Any) -> list[Access]:
-    return [*holders.accesses(value), *[_ARGUMENTS] * isinstance(value, BaseException)]
+    return [*containers.accesses(value), *[_ARGUMENTS] * isinstance(value, BaseException)]

@@ -1,4 +1,4 @@
-"""The decorator."""
+"""The `fuse` decorator."""
 
 import functools
 import inspect
@@ -9,15 +9,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from matmill.api.explain import Description, Explainable
 from matmill.frontends.numpy import outs
-from matmill.frontends.numpy.float_errors import raises_float_errors
-from matmill.frontends.numpy.graph_breaks import Stale
-from matmill.frontends.numpy.history import History
+from matmill.frontends.numpy.captured import Captured
 from matmill.frontends.numpy.naming import Leftover, Opaque, Wrapping
-from matmill.frontends.numpy.reach import Reach
+from matmill.frontends.numpy.pytrees import Arguments, Options, leaves
 from matmill.frontends.numpy.recording import NotFused
-from matmill.frontends.numpy.stand_ins import apply, current_tracer, is_stand_in, tracers
-from matmill.frontends.numpy.tracing import Obstacle, TracedCall
-from matmill.frontends.numpy.trees import leaves
+from matmill.frontends.numpy.trace import Stale
+from matmill.frontends.numpy.tracers import apply, current_recorder, is_tracer, recorders
+from matmill.frontends.numpy.tracing import History, Obstacle, TracedCall
+from matmill.frontends.numpy.trust import raises_float_errors
 from matmill.program.calls import Report, prepared
 
 P = ParamSpec("P")
@@ -43,7 +42,7 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         history = self._history
         # Each step counts in a call of a few microseconds.
-        if not history or (tracers and current_tracer()) or raises_float_errors():
+        if not history or (recorders and current_recorder()) or raises_float_errors():
             return self.undecorated(*arguments, **options)
         history.calls += 1
         if (shortcut := history.shortcut) and not options:
@@ -54,14 +53,11 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
                 and (call := prepared(graph, (), arrays := pick(given)))
             ):
                 return call.run(call.bind(arrays))[0]
-        if (
-            options
-            and type(options.get("out")) is not _Outs
-            and (given := self._take_outs(options))
-        ):
+        is_unchecked = options and type(options.get("out")) is not _Outs
+        if is_unchecked and (given := self._take_outs(options)):
             return outs.substituted(self(*arguments, **options), given)
         for trace in history.traces:
-            if (values := trace.pattern.match(arguments, options)) is not None:
+            if (values := trace.guards.match(arguments, options)) is not None:
                 try:
                     result = trace.play(values)
                 except Stale:
@@ -85,7 +81,7 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
         history = self._history or History()
         self._take_outs(options)
         for trace in history.traces:
-            if (values := trace.pattern.match(arguments, options)) is not None:
+            if (values := trace.guards.match(arguments, options)) is not None:
                 try:
                     return repr(self), trace.reports(values)
                 except Stale:
@@ -108,7 +104,7 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
         vars(copy).update(vars(self), _history=None)
         return copy
 
-    def _take_outs(self, options: dict[str, Any]) -> tuple[Any, ...]:
+    def _take_outs(self, options: Options) -> tuple[Any, ...]:
         """Check an `out` that is ours, and leave it among the options. Give it as it was."""
         if self._has_own_out or (out := options.pop("out", None)) is None:
             return ()
@@ -124,26 +120,26 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
         given = tuple(out) if isinstance(out, tuple) else (out,)
         outs.check_count(result, given)
         results = leaves(result)
-        if all(is_stand_in(x) or target is None for x, target in zip(results, given, strict=True)):
+        if all(is_tracer(x) or target is None for x, target in zip(results, given, strict=True)):
             apply(outs.deliver, results, given)
         else:
             outs.deliver(results, given)
         return outs.substituted(result, given)
 
     def _prepare_trace(
-        self, history: History, arguments: tuple[Any, ...], options: dict[str, Any], may_write: bool
+        self, history: History, arguments: Arguments, options: Options, may_write: bool
     ) -> TracedCall | Obstacle | None:
-        """None for a call from a body that has given up tracing, and passes its stand-ins on."""
+        """Start a trace. None if a body that has given up tracing passes its tracers on."""
         try:
-            reach = Reach(self, arguments, options, history.changing(), self._strict)
+            captured = Captured(self, arguments, options, history.changing(), self._strict)
         except Leftover:
             return None
-        if reach.obstacle:
-            return Obstacle.of(reach, reach.obstacle)
+        if captured.obstacle:
+            return Obstacle.of(captured, captured.obstacle)
         try:
-            return TracedCall(reach, len(arguments), self._strict, may_write)
+            return TracedCall(captured, len(arguments), self._strict, may_write)
         except Opaque as error:
-            return Obstacle.of(reach, str(error))
+            return Obstacle.of(captured, str(error))
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -167,7 +163,7 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
 
 
 class _Outs(tuple[Any, ...]):
-    """They have been checked."""
+    """An `out=` that has been checked."""
 
     __slots__ = ()
 

@@ -35,7 +35,7 @@ def matmul(
 
 
 def numpy_matmul(ir: Builder, a: Any, b: Any, /, out: Any = None, *, dtype: Any = None) -> Value:
-    """With a `Packed` it is matmill's, and otherwise it has NumPy's types."""
+    """`a @ b`: matmill's product if one is a `Packed`, and otherwise with NumPy's types."""
     if type(a) is not Value or type(b) is not Value:
         raise Unsupported
     if out is None and dtype is None:

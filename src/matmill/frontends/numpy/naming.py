@@ -1,19 +1,25 @@
-"""Following code: from a function, class or module to the variables that it can read."""
+"""Finds the variables that a function, a class or a module can read, from its bytecode."""
 
 import builtins
+import dis
 import enum
 import functools
 import types
 from collections.abc import Hashable, Iterator
+from types import CodeType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from matmill.frontends.numpy import trust
-from matmill.frontends.numpy.holders import MISSING
-from matmill.frontends.numpy.mentions import mentions
-from matmill.frontends.numpy.variables import Variable
+from matmill.frontends.numpy.containers import MISSING
+from matmill.frontends.numpy.guards import Global
+from matmill.lazy import remembered
 
+_VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF", "DELETE_GLOBAL", "DELETE_DEREF")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_SETTERS = frozenset(("setattr", "delattr", "__setattr__", "__delattr__"))
 _MAKING = ("__init__", "__new__", "__post_init__")
 #: Special methods that only making, showing or saving an object calls.
 _CEREMONIAL = frozenset(
@@ -31,12 +37,91 @@ _NUMERIC = ("numpy", "math", "matmill")
 _COMPILED = (types.BuiltinFunctionType, type(np.sum))
 
 
+class Mentions(NamedTuple):
+    #: Each with whether it is a global, and so not in a cell, and whether it is assigned.
+    variables: tuple[tuple[str, bool, bool], ...]
+    attributes: frozenset[str]
+    imports: frozenset[str]
+    #: What stands after each `is`: a global and its attributes, or nothing if it is anything else.
+    compared: frozenset[tuple[str, ...]]
+    #: Whether it has an `except`.
+    catches: bool
+    #: Whether it may set an attribute of something other than `self`, such as a class.
+    sets_attributes: bool
+
+
+@remembered
+def mentions(code: CodeType) -> Mentions:
+    assigned: dict[tuple[str, bool], bool] = {}
+    attributes, imports = set[str](), set[str]()
+    compared, catches, sets_attributes = set[tuple[str, ...]](), False, False
+    for instructions in _bodies(code):
+        for place, (operation, argument) in enumerate(instructions):
+            before = instructions[place - 1]
+            if operation in _VARIABLES:
+                assigned.setdefault((argument, "DEREF" not in operation), False)
+            elif operation in _ASSIGNMENTS:
+                assigned[argument, "DEREF" not in operation] = True
+            elif operation in _ATTRIBUTES:
+                # An unbound method of ndarray takes nothing but an ndarray.
+                attributes.add("ndarray.*" if before[1] == "ndarray" else argument)
+            elif operation in ("STORE_ATTR", "DELETE_ATTR"):
+                attributes.add(argument)  # It may be a property.
+                sets_attributes |= before != ("LOAD_FAST", "self")
+            elif operation == "MATCH_CLASS":
+                attributes.add("getattr")
+            elif operation == "IMPORT_NAME":
+                imports.add(argument)
+            elif operation == "PUSH_EXC_INFO":
+                catches |= instructions[place + 1][0] != "WITH_EXCEPT_START"
+            elif operation == "IS_OP" and before[0] != "LOAD_CONST":
+                compared.add(_path_before(instructions, place))
+    sets_attributes |= not _SETTERS.isdisjoint([*attributes, *(name for name, _ in assigned)])
+    variables = tuple((*variable, is_assigned) for variable, is_assigned in assigned.items())
+    flags = frozenset(compared), catches, sets_attributes
+    return Mentions(variables, frozenset(attributes), frozenset(imports), *flags)
+
+
+def _path_before(instructions: list[tuple[str, str]], end: int) -> tuple[str, ...]:
+    start = end - 1
+    while instructions[start][0] == "LOAD_ATTR":
+        start -= 1
+    is_global = instructions[start][0] == "LOAD_GLOBAL"
+    return tuple(name for _, name in instructions[start:end] if is_global)
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _bodies(code: CodeType) -> Iterator[list[tuple[str, str]]]:
+    for each in _codes(code):
+        instructions = [x for x in dis.get_instructions(each) if x.opname != "EXTENDED_ARG"]
+        raises = [x for x in instructions if x.opname == "RAISE_VARARGS"]
+        kept = (
+            x for x in instructions if x.argval != "type" or not any(_lies_in(x, y) for y in raises)
+        )
+        yield [(x.opname, str(x.argval)) for x in kept]
+
+
+def _lies_in(instruction: dis.Instruction, statement: dis.Instruction) -> bool:
+    """An error's text may name a type: a tracer's class has the name of its value's."""
+    inner, outer = instruction.positions, statement.positions
+    if not (inner and outer) or None in (*inner, *outer):
+        return False
+    start, end = (outer.lineno, outer.col_offset), (outer.end_lineno, outer.end_col_offset)
+    return start <= (inner.lineno, inner.col_offset) <= end
+
+
 class Opaque(Exception):
     """Nobody can tell what an object would do in another call."""
 
 
 class Leftover(Exception):
-    """A stand-in has been found that a body still holds after it has given up tracing."""
+    """A tracer has been found that a body still holds after it has given up tracing."""
 
 
 class Wrapping:
@@ -53,7 +138,7 @@ class Use(NamedTuple):
     """A variable that a function, a class, a module or a descriptor has or reads."""
 
     user: Any
-    variable: Variable
+    variable: Global
     is_assigned: bool = False
     #: If not, it is only checked. A library's own objects are trusted.
     is_followed: bool = True
@@ -62,12 +147,9 @@ class Use(NamedTuple):
 def is_code(value: Any) -> bool:
     kind = type(value)
     if kind is types.BuiltinFunctionType:  # It may be a method, of something with a state.
-        return value.__self__ is None or isinstance(
-            value.__self__, types.ModuleType | type | np.ufunc
-        )
-    return kind in DESCRIPTORS or issubclass(
-        kind, (types.FunctionType, type, types.ModuleType, Wrapping, *_COMPILED)
-    )
+        return isinstance(value.__self__, types.NoneType | types.ModuleType | type | np.ufunc)
+    kinds = types.FunctionType, type, types.ModuleType, Wrapping, *_COMPILED
+    return kind in DESCRIPTORS or issubclass(kind, kinds)
 
 
 class Names:
@@ -94,10 +176,10 @@ class Names:
         self.followed.add(id(value))
         if type(value) in DESCRIPTORS:
             for name in DESCRIPTORS[type(value)]:
-                yield Use(value, Variable(value, name))
+                yield Use(value, Global(value, name))
         elif isinstance(value, Wrapping):
             for name in ("__wrapped__", *self.attributes.intersection(vars(value))):
-                yield Use(value, Variable(vars(value), name))
+                yield Use(value, Global(vars(value), name))
         elif isinstance(value, types.ModuleType):
             yield from self._follow_module(value)
         elif trust.is_library(module := trust.module_of(value)) and not _wraps_own_code(value):
@@ -110,12 +192,12 @@ class Names:
             yield from self.follow_methods(value)
             for base in filter(self.classes.__contains__, map(id, value.__mro__)):
                 for name in vars(owner := self.classes[base]).keys() & _MAKING:
-                    yield Use(owner, Variable.in_class(owner, name))
+                    yield Use(owner, Global.in_class(owner, name))
         else:
             yield from self._follow_function(value)
 
     def follow_methods(self, kind: type) -> Iterator[Use]:
-        """All that an instance can use."""
+        """Follow every member that an instance can use."""
         if trust.hides_state(kind) and not issubclass(kind, enum.Enum):
             raise Opaque(f"it may use a {kind.__name__}, whose state is hidden")
         for base in kind.__mro__:
@@ -130,10 +212,10 @@ class Names:
                 else:
                     is_used = self.has(name) and not trust.is_bookkeeping(base, name)
                 if is_used:
-                    yield Use(base, Variable.in_class(base, name))
+                    yield Use(base, Global.in_class(base, name))
             inherited = (x for x in self.attributes if any(x in vars(y) for y in base.__mro__[1:]))
             for name in sorted(set(inherited).difference(vars(base))):  # It may be overridden.
-                yield Use(base, Variable.in_class(base, name), is_followed=False)
+                yield Use(base, Global.in_class(base, name), is_followed=False)
 
     def _follow_module(self, module: types.ModuleType) -> Iterator[Use]:
         name, namespace = module.__name__, vars(module)
@@ -147,7 +229,7 @@ class Names:
                 if "__getattr__" in namespace and (not is_closed or attribute in dir(module)):
                     raise Opaque(f"it may use {name}.{attribute}")
             elif not is_closed or isinstance(value, types.ModuleType) or trust.is_frozen(value):
-                yield Use(module, Variable(namespace, attribute))
+                yield Use(module, Global(namespace, attribute))
             elif not _is_exception(value):
                 raise Opaque(f"it may use {name}.{attribute}")
         if not self.attributes.isdisjoint(trust.REFLECTING):
@@ -164,7 +246,7 @@ class Names:
             elif value is not None and name.partition(".")[0] in _NUMERIC:
                 if callable(value) and not _is_a_librarys(value):
                     raise Opaque(f"it may call {name}.{attribute}, which has been replaced")
-                yield Use(module, Variable(namespace, attribute), is_followed=False)
+                yield Use(module, Global(namespace, attribute), is_followed=False)
 
     def _follow_function(self, function: types.FunctionType) -> Iterator[Use]:
         code, namespace = function.__code__, function.__globals__
@@ -186,14 +268,14 @@ class Names:
             if is_global:
                 if name not in namespace and name in vars(builtins):
                     self._use_builtin(name)
-                yield Use(function, Variable(namespace, name), is_assigned)
+                yield Use(function, Global(namespace, name), is_assigned)
             elif name in cells and (name != "__class__" or "super" not in code.co_names):
-                yield Use(function, Variable(cells[name], "cell_contents"), is_assigned)
-        yield Use(function, Variable(function, "__code__"), is_followed=False)
+                yield Use(function, Global(cells[name], "cell_contents"), is_assigned)
+        yield Use(function, Global(function, "__code__"), is_followed=False)
         for name in ("__defaults__", "__kwdefaults__"):
-            yield Use(function, Variable(function, name))
+            yield Use(function, Global(function, name))
         for name in self.attributes.intersection(vars(function)):
-            yield Use(function, Variable(vars(function), name))
+            yield Use(function, Global(vars(function), name))
 
     def _use_builtin(self, name: str) -> None:
         self._use(name, name)
@@ -209,7 +291,7 @@ class Names:
 
 
 def _is_unique(namespace: dict[str, Any], path: tuple[str, ...]) -> bool:
-    """Whether a global, or an attribute of it, is something that no stand-in can be."""
+    """Whether a global, or an attribute of it, is something that no tracer can be."""
     value = namespace.get(path[0], vars(builtins).get(path[0])) if path else None
     for name in path[1:]:
         value = getattr(value, name, None) if isinstance(value, type | types.ModuleType) else None
@@ -232,11 +314,8 @@ def _wraps_own_code(value: Any) -> bool:
 
 def _is_generated(code: types.CodeType) -> bool:
     """Whether `dataclass` wrote it. Those methods use all fields, and nothing else."""
-    return (
-        code.co_filename == "<string>"
-        and "__create_fn__" in code.co_qualname
-        and code.co_name != "__init__"
-    )
+    is_made = code.co_filename == "<string>" and "__create_fn__" in code.co_qualname
+    return is_made and code.co_name != "__init__"
 
 
 def _is_exception(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from matmill.compiler.builder import Builder
-from matmill.frontends.numpy.trees import leaves
+from matmill.frontends.numpy.pytrees import leaves
 from matmill.ir import operators as op
 from matmill.ir.graph import Operand, Unsupported, Value
 from matmill.ir.promotion import INDEX
@@ -48,7 +48,7 @@ def integer(x: Any) -> int:
 
 
 def integers(x: Any) -> tuple[int, ...]:
-    """One, or a sequence of them."""
+    """An integer or a sequence of them, as a tuple."""
     return tuple(map(integer, x if type(x) in (tuple, list) else [x]))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from matmill.arguments import as_output
 from matmill.compiler.builder import Builder
 from matmill.formats.elements import Array, has_element
-from matmill.frontends.numpy.trees import leaves, mapped
+from matmill.frontends.numpy.pytrees import leaves, mapped
 from matmill.ir import operators as op
 from matmill.ir.graph import Unsupported, Value
 from matmill.ir.product_types import check_kind
@@ -62,9 +62,8 @@ def check_count(result: Any, outs: Sequence[Any]) -> None:
 
 
 def _pairs(results: Sequence[Any], outs: Sequence[Any]) -> list[tuple[Any, Any]]:
-    return [
-        (x, out) for x, out in zip(results, outs, strict=True) if out is not None and x is not out
-    ]
+    pairs = zip(results, outs, strict=True)
+    return [(x, out) for x, out in pairs if out is not None and x is not out]
 
 
 def _check(result: Any, out: Any) -> None:

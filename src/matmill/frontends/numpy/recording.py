@@ -1,32 +1,138 @@
-"""What has been recorded of one call so far.
+"""What has been recorded of a call so far: closed pieces, and the open subgraph.
 
-The call is a real one. Operations that have a rule are put off, in the open subgraph, until
+The call is a real one. Operations that have a lowering are put off, in the open subgraph, until
 something needs their values. If the recording has to be given up, all that is put off is computed,
 and the body goes on with real values.
 """
 
 import itertools
 import threading
+import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
-from matmill.frontends.numpy.graph_breaks import Tag
-from matmill.frontends.numpy.open_subgraph import OpenSubgraph
-from matmill.frontends.numpy.stand_ins import (
-    Cell,
-    StandIn,
-    Tracer,
-    cell_of,
-    is_stand_in,
-    stand_in_for,
-    tracers,
-)
-from matmill.frontends.numpy.subgraphs import ARRAYS, Subgraph
-from matmill.frontends.numpy.trace import Piece
+from matmill.compiler.buffers import BufferGraph, Node, Tensor
+from matmill.compiler.builder import Builder
+from matmill.compiler.lowering import aliasing
+from matmill.formats.elements import has_element
+from matmill.frontends.numpy import tracers
+from matmill.frontends.numpy.trace import ARRAYS, Inputs, Piece, Subgraph, Tag
+from matmill.frontends.numpy.tracers import Cell, Listener, Tracer
+from matmill.ir.graph import Number, Operand, Unsupported, Value
 from matmill.program.calls import Report
 from matmill.program.drafts import ERRORS
+from matmill.program.families import argument_type
+
+#: What a scalar is to a call: an operand that is read at run time, a size, or part of the graph.
+Use: TypeAlias = Literal["operand", "size", "constant"]
+
+
+class _BuffersOfArrays(BufferGraph):
+    """A buffer graph that asks the real arrays which inputs overlap."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+        self.arrays: dict[Node, Any] = {}
+
+    def may_overlap(self, a: Tensor, b: Tensor) -> bool:
+        if a.node is not b.node and a.node in self.arrays and b.node in self.arrays:
+            return np.may_share_memory(self.arrays[a.node], self.arrays[b.node])
+        return super().may_overlap(a, b)
+
+
+class OpenSubgraph:
+    def __init__(self) -> None:
+        self.buffers = _BuffersOfArrays()
+        self.ir = Builder(self.buffers)
+        #: The inputs that it stores into, and whether the caller's memory is among them.
+        self.written: set[Node] = set()
+        self.stores_outside = False
+        self._nodes = 0
+        self._inputs = Inputs([], [], [])
+        #: Of those, by their tags: the real objects, and what stands for each use of them.
+        self._given: dict[int, Any] = {}
+        self._operands: dict[tuple[int, Use], Operand] = {}
+        self._outside: set[Node] = set()
+        #: What it computes, as long as the body still has it.
+        self._cells: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._given or self.ir.graph.operations)
+
+    def computes(self, cell: Cell) -> bool:
+        return cell.tag in self._cells
+
+    def value_of(self, cell: Cell) -> Operand:
+        """What stands for an array, if anything does yet."""
+        return cell.operand if self.computes(cell) else self._operands.get((cell.tag, "operand"))
+
+    def operand(self, cell: Cell, use: Use) -> Operand:
+        """The IR operand for an array, or for a scalar that is not a constant."""
+        if self.computes(cell):
+            return cell.operand
+        key = cell.tag, "operand" if cell.kind in ARRAYS else use
+        if key not in self._operands:
+            self._operands[key] = self._input(cell, use)
+            self._given[cell.tag] = cell.value
+        return self._operands[key]
+
+    def _input(self, cell: Cell, use: Use) -> Operand:
+        arrays, numbers, integers = self._inputs
+        if cell.kind in ARRAYS:
+            if not has_element(cell.value.dtype):
+                raise Unsupported
+            value = self.ir.input(argument_type(cell.value))
+            arrays.append(cell.tag)
+            node = self.ir.example.operand(value).node
+            if not value.header:
+                self.buffers.arrays[node] = cell.value
+            if not cell.is_fresh:
+                self._outside.add(node)
+            return value
+        if use == "size":
+            integers.append(cell.tag)
+            return self.ir.integer(int(cell.value))
+        numbers.append(cell.tag)
+        return Number(len(numbers) - 1, cell.value)
+
+    def add(self, cell: Cell, operand: Operand) -> None:
+        cell.operand, self._cells[cell.tag] = operand, cell
+
+    def newly_written(self) -> dict[int, Any]:
+        """The inputs that it has first stored into since it was last asked, by their tags."""
+        written = self.buffers.written_inputs(self._nodes) - self.written
+        self.written |= written
+        self.stores_outside |= not self._outside.isdisjoint(written)
+        self._nodes = len(self.buffers.nodes)
+        tags = (self._inputs.arrays[node.detail] for node in written)
+        return {tag: self._given[tag] for tag in tags}
+
+    def _live_cells(self) -> dict[int, Cell]:
+        """`dict` alone would look up keys whose cells the collector may have freed meanwhile."""
+        return dict(self._cells.items())
+
+    def closed(self) -> Subgraph:
+        graph, results = self.ir.graph, {tag: x.operand for tag, x in self._live_cells().items()}
+        graph.may_write = frozenset(node.detail for node in self.written)
+        tags, arrays = list(results), [x if type(x) is Value else None for x in results.values()]
+        aliases = {tags[place] for place in aliasing(self.ir.example.operand(tuple(arrays)))}
+        return Subgraph(graph, self._inputs, results, aliases)
+
+    def arguments(self) -> list[list[Any]]:
+        return [[self._given[tag] for tag in tags] for tags in self._inputs]
+
+    def run(self, subgraph: Subgraph) -> None:
+        """Give the cells among its outputs their values."""
+        cells = self._live_cells()
+        for tag, value in zip(subgraph.outputs, subgraph.run(*self.arguments()), strict=True):
+            if (cell := cells.get(tag)) and type(cell.operand) is Value:
+                cell.is_fresh = self.ir.example.operand(cell.operand).node not in self._outside
+                cell.value = value
+        for cell in cells.values():
+            cell.operand, cell.sources = None, ()
 
 
 class NotFused(TypeError):
@@ -41,9 +147,9 @@ class NotFused(TypeError):
 
 
 class Recording:
-    def __init__(self, tracer: Tracer, objects: int, strict: bool, may_write: bool) -> None:
+    def __init__(self, recorder: Listener, objects: int, strict: bool, may_write: bool) -> None:
         """The first tags are for the call's `objects`. For `explain`, it may not write to them."""
-        self.tracer, self.strict, self.may_write = tracer, strict, may_write
+        self.recorder, self.strict, self.may_write = recorder, strict, may_write
         self.open = OpenSubgraph()
         self.pieces: list[Piece] = []
         self.constants: dict[int, Any] = {}
@@ -59,8 +165,8 @@ class Recording:
         self._tags = itertools.count(objects)
         self._snapshots: dict[int, Cell] = {}
 
-    def new(self, kind: type, value: Any, is_static: bool = False) -> StandIn:
-        return stand_in_for(Cell(self.tracer, next(self._tags), kind, value, is_static))
+    def new(self, kind: type, value: Any, is_static: bool = False) -> Tracer:
+        return tracers.tracer_for(Cell(self.recorder, next(self._tags), kind, value, is_static))
 
     def snapshot(self, x: Any) -> Any:
         """An array that the body has made counts as it is now, since the body may change it."""
@@ -69,9 +175,9 @@ class Recording:
         cell = self._snapshots.get(id(x))
         if cell is None or not (cell.value is x or _are_equal(cell.value, x)):
             value = read_only(x.copy("K")) if type(x) is np.ndarray else x
-            cell = self._snapshots[id(x)] = cell_of(self.new(type(x), value))
+            cell = self._snapshots[id(x)] = tracers.cell_of(self.new(type(x), value))
             self.constants[cell.tag] = value
-        return stand_in_for(cell)
+        return tracers.tracer_for(cell)
 
     def attempt(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         try:
@@ -100,7 +206,7 @@ class Recording:
         if self.strict or not self.may_write:
             self.refuse(NotFused(reason))
         self.obstacle = reason
-        tracers.pop(threading.get_ident(), None)
+        tracers.recorders.pop(threading.get_ident(), None)
         self.flush()
 
     def let_go(self) -> None:
@@ -113,7 +219,7 @@ class Recording:
 
 def tag_of(x: Any) -> Any:
     """What stands for `x` in an entry."""
-    return Tag(cell_of(x).tag) if is_stand_in(x) else x
+    return Tag(tracers.cell_of(x).tag) if tracers.is_tracer(x) else x
 
 
 def read_only(x: Any) -> Any:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from matmill.api.rows import add_topk
 from matmill.compiler.builder import Builder
-from matmill.expr.folds import Ranking
+from matmill.expr.reductions import Ranking
 from matmill.formats.elements import DType
 from matmill.frontends.numpy import operands
 from matmill.frontends.numpy.arithmetic import delivered
@@ -22,16 +22,15 @@ _REAL_NUMBERS = (bool, int, float)
 
 
 def _operator(
-    function: op.Reduction, like: Callable[..., Any], x: Any, axis: Any, dtype: Any, keepdims: Any
+    function: op.Reducer, like: Callable[..., Any], x: Any, axis: Any, dtype: Any, keepdims: Any
 ) -> op.Reduce:
     """The result has the type that the function `like` gives."""
     if type(x) is not Value or (axis not in (None, ()) and not x.ndim):
         raise Unsupported
     if type(axis) is list or type(keepdims) not in (bool, int):
         raise Unsupported
-    if function in ("var", "std", "max", "min") or (
-        dtype is not None and np.dtype(dtype).kind != "c"
-    ):
+    is_to_real = dtype is not None and np.dtype(dtype).kind != "c"
+    if is_to_real or function in ("var", "std", "max", "min"):
         refuse_complex(x)
     result = result_type(like if dtype is None else _in(like, np.dtype(dtype)), kind_of(x))
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(operands.integers(axis), x.ndim)
@@ -40,15 +39,14 @@ def _operator(
 
 def _delivered(ir: Builder, result: Value, out: Any) -> Value:
     """NumPy would sum in the type of `out`, and does not broadcast to it."""
-    if (target := operands.target(out)) and (
-        target.type != result.type or target.shape != result.shape
-    ):
+    target = operands.target(out)
+    if target and (target.type != result.type or target.shape != result.shape):
         raise Unsupported
     return delivered(ir, result, out)
 
 
 def sum_mean(
-    function: op.Reduction,
+    function: op.Reducer,
     ir: Builder,
     a: Any,
     axis: Any = None,
@@ -60,7 +58,7 @@ def sum_mean(
 
 
 def var_std(
-    function: op.Reduction,
+    function: op.Reducer,
     ir: Builder,
     a: Any,
     axis: Any = None,
@@ -77,7 +75,7 @@ def var_std(
 
 
 def max_min_any_all(
-    function: op.Reduction,
+    function: op.Reducer,
     ir: Builder,
     a: Any,
     axis: Any = None,
@@ -92,10 +90,8 @@ def argmax_argmin(
 ) -> Value:
     if type(axis) is tuple:
         raise Unsupported
-    axes, ranking = (
-        _operator("max", np.argmax, a, axis, None, keepdims).axes,
-        Ranking(name == "argmax", True),
-    )
+    axes = _operator("max", np.argmax, a, axis, None, keepdims).axes
+    ranking = Ranking(name == "argmax", True)
     if axis is None:
         index = ir.reshape(ir.add(op.FlatArgMax(ranking), a), *[1] * a.ndim * bool(keepdims))
     elif not a.shape[axes[0]]:

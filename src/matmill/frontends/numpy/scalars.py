@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 
 from matmill.formats.elements import has_element
-from matmill.frontends.numpy import graph_breaks, trust
-from matmill.frontends.numpy.graph_breaks import PythonCall
-from matmill.frontends.numpy.open_subgraph import Use
-from matmill.frontends.numpy.recording import Recording, tag_of
-from matmill.frontends.numpy.stand_ins import StandIn, cell_of, is_stand_in, real
-from matmill.frontends.numpy.subgraphs import ARRAYS
-from matmill.frontends.numpy.trees import leaves, mapped
+from matmill.frontends.numpy import trace, trust
+from matmill.frontends.numpy.pytrees import Arguments, leaves, mapped
+from matmill.frontends.numpy.recording import Recording, Use, tag_of
+from matmill.frontends.numpy.trace import ARRAYS, PythonCall
+from matmill.frontends.numpy.tracers import Tracer, cell_of, is_tracer, real
 from matmill.ir import operators as op
 from matmill.ir.graph import Formula, Number, Operand, Value
 from matmill.layout.sizes import Dim, hint
@@ -28,9 +26,9 @@ _ON_SIZES = {
 }
 
 
-def compute(recording: Recording, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def compute(recording: Recording, function: Callable[..., Any], arguments: Arguments) -> Any:
     value, subgraph = recording.attempt(function, *map(real, arguments)), recording.open
-    cells = [cell_of(x) for x in arguments if is_stand_in(x)]
+    cells = [cell_of(x) for x in arguments if is_tracer(x)]
     is_guard, is_of_sizes = type(value) is bool, any(map(subgraph.computes, cells))
     if not is_of_sizes and (is_guard or trust.is_scalar(value)):
         return _in_python(recording, function, arguments, value, is_guard)
@@ -47,20 +45,19 @@ def compute(recording: Recording, function: Callable[..., Any], arguments: tuple
 
 def operand(recording: Recording, x: Any, use: Use) -> Operand:
     """What a lowering is given for a leaf of a call's arguments."""
-    if not is_stand_in(x):
+    if not is_tracer(x):
         return x
     cell = cell_of(x)
     if cell.kind in ARRAYS or type(cell.operand) is Value:
         return recording.open.operand(cell, use)
-    is_size = type(cell.operand) is not Number and (
-        cell.kind is int or issubclass(cell.kind, np.integer)
-    )
+    is_integer = cell.kind is int or issubclass(cell.kind, np.integer)
+    is_size = is_integer and type(cell.operand) is not Number
     if cell.is_pinned or use == "constant" or (use == "size" and not is_size):
         return pinned(recording, x)
     return recording.open.operand(cell, use)
 
 
-def guard(recording: Recording, function: Callable[[Any], Any], x: StandIn) -> Any:
+def guard(recording: Recording, function: Callable[[Any], Any], x: Tracer) -> Any:
     """`function(x)`, to whose result the trace is tied."""
     cell = cell_of(x)
     if not recording.open.computes(cell):
@@ -70,8 +67,8 @@ def guard(recording: Recording, function: Callable[[Any], Any], x: StandIn) -> A
 
 
 def pinned(recording: Recording, x: Any) -> Any:
-    """Its value, to which the trace is tied from now on."""
-    if is_stand_in(x) and not (cell := cell_of(x)).is_pinned:
+    """Return the value of `x`, and guard the trace on it."""
+    if is_tracer(x) and not (cell := cell_of(x)).is_pinned:
         if not recording.open.computes(cell):
             guard(recording, _itself, x)
         elif type(cell.operand) is Dim:
@@ -82,7 +79,7 @@ def pinned(recording: Recording, x: Any) -> Any:
     return real(x)
 
 
-def describe(recording: Recording, x: StandIn, name: str, is_size: bool) -> Any:
+def describe(recording: Recording, x: Tracer, name: str, is_size: bool) -> Any:
     """An attribute that does not depend on an array's elements."""
     cell, subgraph = cell_of(x), recording.open
     if not (subgraph.computes(cell) or has_element(cell.value.dtype)):
@@ -109,13 +106,13 @@ def _in_graph(recording: Recording, value: Any, operand: Operand) -> Any:
 def _in_python(
     recording: Recording,
     function: Callable[..., Any],
-    arguments: tuple[Any, ...],
+    arguments: Arguments,
     value: Any,
     is_guard: bool,
 ) -> Any:
     result = value if is_guard else mapped(value, lambda x: recording.new(type(x), x, True))
     tags = [] if is_guard else [cell_of(x).tag for x in leaves(result)]
-    judge = graph_breaks.exact_value if is_guard else graph_breaks.types_of
+    judge = trace.exact_value if is_guard else trace.types_of
     template = mapped(arguments, tag_of)
     recording.pieces.append(PythonCall(function, template, {}, tags, judge(value), judge))
     return result

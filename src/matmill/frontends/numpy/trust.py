@@ -1,4 +1,4 @@
-"""Which objects a trace may depend on without looking into them, and which it must not touch."""
+"""What a trace may assume: which objects are constant, pure or opaque, and NumPy's error state."""
 
 import enum
 import logging
@@ -6,29 +6,28 @@ import re
 import sys
 import types
 from collections import deque
+from contextvars import Context, ContextVar
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from matmill.arguments import Deferred
-from matmill.frontends.numpy.holders import PLAIN_BASES
+from matmill.frontends.numpy.containers import PLAIN_BASES
 
 #: Their functions' results depend on their arguments alone, but for those named in `IMPURE`.
 _LIBRARIES = frozenset(
     "numpy ml_dtypes matmill builtins math cmath operator _operator functools _functools itertools "
     "collections dataclasses typing abc enum numbers contextlib warnings _warnings".split()
 )
-#: They have state, or reach the world outside, or would tell a stand-in from its value.
+#: They have state, or reach the world outside, or would tell a tracer from its value.
 IMPURE = frozenset(
     "type id memoryview open input eval exec globals locals __import__ random load loadtxt "
     "fromfile genfromtxt memmap save savez savez_compressed savetxt frombuffer seterr explain "
     "get_num_threads set_num_threads lru_cache cache".split()
 )
 #: The same for attributes of any object.
-REVEALING = frozenset(
-    "ndarray.* __array_interface__ __array_struct__ __globals__ __closure__".split()
-)
+REVEALING = {"ndarray.*", "__array_interface__", "__array_struct__", "__globals__", "__closure__"}
 #: With these, code can read attributes that it does not name.
 REFLECTING = frozenset(
     "getattr hasattr vars __dict__ __getattribute__ attrgetter methodcaller asdict astuple "
@@ -36,37 +35,13 @@ REFLECTING = frozenset(
 )
 
 _CONSTANTS = (
-    *(
-        types.NoneType,
-        types.EllipsisType,
-        types.NotImplementedType,
-        bool,
-        str,
-        bytes,
-        range,
-        frozenset,
-    ),
-    *(
-        np.dtype,
-        np.ufunc,
-        np.finfo,
-        np.iinfo,
-        ml_dtypes.iinfo,
-        enum.Enum,
-        re.Pattern,
-        logging.Logger,
-    ),
-    *(
-        types.WrapperDescriptorType,
-        types.MemberDescriptorType,
-        types.GetSetDescriptorType,
-        types.GenericAlias,
-        types.UnionType,
-    ),
+    *(types.NoneType, types.EllipsisType, types.NotImplementedType, bool, str, bytes, range),
+    *(frozenset, np.dtype, np.ufunc, np.finfo, np.iinfo, ml_dtypes.iinfo, enum.Enum, re.Pattern),
+    *(types.WrapperDescriptorType, types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(types.GenericAlias, types.UnionType, logging.Logger),
 )
-_SCALARS = frozenset(
-    {int, float, complex, ml_dtypes.bfloat16, *(np.dtype(x).type for x in "?bBhHiIlLqQefdgFDG")}
-)
+_NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG"}
+_SCALARS = {int, float, complex, ml_dtypes.bfloat16, *_NUMPY_SCALARS}
 _RANDOM = (["numpy", "random"], ["random"])
 _HEAP_TYPE = 1 << 9
 _C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
@@ -87,7 +62,7 @@ def _is_library_class(value: Any) -> bool:
 
 
 def is_scalar(value: Any) -> bool:
-    """Whether it is a number for which there are stand-ins."""
+    """Whether it is a number for which there are tracers."""
     return is_scalar_type(type(value))
 
 
@@ -112,7 +87,7 @@ def is_foreign_array(value: Any) -> bool:
 
 
 def module_of(value: Any) -> str | None:
-    """Of a function or a class, whose own `__module__` may be copied, or made up by `exec`."""
+    """The module of a function or a class. `__module__` may be copied, or made up by `exec`."""
     if type(value) is types.FunctionType:
         return value.__globals__.get("__name__")
     module: str | None = value.__module__ or type(value.__self__).__module__
@@ -145,13 +120,12 @@ def is_bookkeeping(owner: type, name: str) -> bool:
     member = vars(owner)[name]
     if issubclass(owner, enum.Enum) and (name.startswith("_") and name.endswith("_")):
         return True
-    return type(member).__module__ in ("_abc", "collections", "_collections") and not isinstance(
-        member, dict | deque
-    )
+    is_theirs = type(member).__module__ in ("_abc", "collections", "_collections")
+    return is_theirs and not isinstance(member, dict | deque)
 
 
 def has_unread_methods(kind: type) -> bool:
-    """Those of a library may use any attribute."""
+    """Whether it inherits a library's methods, which may use any attribute."""
     bases = (base for base in kind.__mro__ if base.__module__ not in ("abc", "typing"))
     return any(is_library(module_of(base)) and base.__dictoffset__ for base in bases)
 
@@ -169,9 +143,26 @@ def can_be_wired(value: Any) -> bool:
 
 def hides_state(kind: type) -> bool:
     """Whether its instances have more to them than their attributes and items."""
-    return any(
-        type(member) in _C_METHODS and member.__objclass__ is base
-        for base in kind.__mro__
-        if base not in PLAIN_BASES and base.__module__ != "typing"
-        for member in vars(base).values()
-    )
+    bases = (x for x in kind.__mro__ if x not in PLAIN_BASES and x.__module__ != "typing")
+    members = ((base, x) for base in bases for x in vars(base).values())
+    return any(type(x) in _C_METHODS and x.__objclass__ is base for base, x in members)
+
+
+def _numpys_variable() -> ContextVar[object]:
+    context = Context()
+    context.run(np.seterr, all="warn")
+    (variable,) = context
+    return variable
+
+
+_state, _harmless = _numpys_variable().get, object()
+
+
+def raises_float_errors() -> bool:
+    """`np.geterr` alone would take a third of a small call."""
+    global _harmless
+    if (state := _state()) is _harmless:
+        return False
+    if {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
+        _harmless = state
+    return state is not _harmless

@@ -10,8 +10,8 @@ from torch import fx, nn
 from torch._subclasses import FakeTensor
 
 from matmill.frontends.torch.calls import leaves
+from matmill.frontends.torch.explain import watcher
 from matmill.frontends.torch.splitting import Splitter, example_of, name_of
-from matmill.frontends.torch.watching import watcher
 from matmill.torch.arrays import share_threads
 from matmill.torch.tensors import PackedTensor
 

@@ -1,4 +1,4 @@
-"""From ATen's calls to the IR.
+"""Translates ATen calls to the IR.
 
 PyTorch's strides matter only where somebody can tell: in a tensor that is written, whose views
 must stay views, and in one that leaves the program. Those are *pinned*. Any other lies as its
@@ -10,9 +10,9 @@ from functools import cache
 from typing import Any
 
 from matmill.compiler.builder import Builder
-from matmill.frontends.torch.calls import Call, Traced, mapped
+from matmill.frontends.torch.calls import AtenCall, Traced, mapped
 from matmill.frontends.torch.lowerings import ATEN_LOWERINGS, name_in
-from matmill.frontends.torch.site import Lengths, Lowering, Site
+from matmill.frontends.torch.site import AtenLowering, Lengths, Site
 from matmill.ir import operators as op
 from matmill.ir.graph import Unsupported, Value
 from matmill.layout.sizes import hint
@@ -20,7 +20,7 @@ from matmill.torch.arrays import NUMPY_TYPES
 
 
 @cache
-def lowering_for(operator: Any) -> Lowering | None:
+def lowering_for(operator: Any) -> AtenLowering | None:
     name = name_in(ATEN_LOWERINGS, operator)
     return ATEN_LOWERINGS[name] if name else None
 
@@ -38,8 +38,8 @@ class Translator:
         if not tensor.spec.form:
             value.assume_shape(self._lengths.shape(tensor.spec))
 
-    def add(self, call: Call) -> None:
-        """It raises `Unsupported` if the lowering has no way for these arguments."""
+    def add(self, call: AtenCall) -> None:
+        """Translate one call, or raise `Unsupported` if its lowering cannot take it."""
         results = call.results
         if results[0].spec.form:  # A view of a packed weight: its users say which part they want.
             for tensor in results:
@@ -63,7 +63,7 @@ class Translator:
     def _operand(self, x: Any) -> Any:
         return self.values[x] if type(x) is Traced else self._lengths.of(x)
 
-    def _placed(self, tensor: Traced, value: Value, call: Call) -> Value:
+    def _placed(self, tensor: Traced, value: Value, call: AtenCall) -> Value:
         """To PyTorch it is no view, so it must not see what is stored into the call's inputs."""
         if tensor not in self._pinned and not self._written:
             return value

@@ -1,4 +1,4 @@
-"""What tracing yields: calls of ATen's operators on values, whose lengths may be symbolic."""
+"""ATen calls on traced tensors, whose lengths may be symbolic."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
@@ -17,7 +17,7 @@ class Symbolic:
         self.expression, self.type, self.symbols = expression, kind, expression.free_symbols
 
     def at(self, *values: int) -> Any:
-        """Given a value for each symbol, in the order of their names."""
+        """Evaluate it, given a value for each symbol in the order of their names."""
         pairs = zip(sorted(self.symbols, key=str), map(int, values), strict=True)
         return self.type(self.expression.xreplace({x: sympy.Integer(n) for x, n in pairs}))
 
@@ -37,7 +37,7 @@ def as_number(x: Any) -> Any:
     return _symbolic(expression, kind) if expression.free_symbols else kind(expression)
 
 
-class Spec:
+class TensorMeta:
     """What PyTorch says of a tensor. Strides count items."""
 
     def __init__(self, fake: torch.Tensor) -> None:
@@ -58,7 +58,7 @@ class Traced:
 
     __slots__ = ("source", "spec")
 
-    def __init__(self, spec: Spec, source: "Traced | None" = None) -> None:
+    def __init__(self, spec: TensorMeta, source: "Traced | None" = None) -> None:
         #: `source` is that of which it is a view.
         self.spec, self.source = spec, source
 
@@ -67,7 +67,7 @@ class Traced:
         return self.source.base if self.source else self
 
 
-class Call(NamedTuple):
+class AtenCall(NamedTuple):
     operator: Any
     arguments: tuple[Any, ...]
     options: dict[str, Any]
@@ -121,7 +121,7 @@ def values_in(tree: Any) -> list[Traced]:
 
 
 def symbols_in(tree: Any) -> set[Any]:
-    """Those of its numbers, and of its values' shapes and strides."""
+    """The symbols in a pytree's numbers, and in its tensors' shapes and strides."""
     found: set[Any] = set()
     for x in leaves(tree):
         if type(x) is Traced:
@@ -131,8 +131,8 @@ def symbols_in(tree: Any) -> set[Any]:
     return found
 
 
-def needed(calls: Sequence[Call], results: Iterable[Traced]) -> list[Call]:
-    """Those that write, or that a write or a result depends on."""
+def needed(calls: Sequence[AtenCall], results: Iterable[Traced]) -> list[AtenCall]:
+    """The calls that write, or that a write or a result depends on."""
     wanted, kept = set(results), []
     for call in reversed(calls):
         if call.writes or not wanted.isdisjoint(call.results):

@@ -82,7 +82,7 @@ def is_true_to_its_parts(operator: Any, x: Any = None, *rest: Any) -> bool:
 
 
 def twin_of(operator: Any) -> Any:
-    """For an operator that works in place, the one that makes a new tensor. Else None."""
+    """The out-of-place form of an in-place operator, or None."""
     name, _, overload = operator.name().removeprefix("aten::").partition(".")
     if name.startswith("__i"):
         twin = "__" + name.removeprefix("__i")

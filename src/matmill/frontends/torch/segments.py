@@ -1,4 +1,4 @@
-"""Calls in a lowering that one program makes."""
+"""A segment is a run of ATen calls that one program makes."""
 
 import operator
 from collections.abc import Container, Sequence
@@ -11,7 +11,7 @@ from matmill.arguments import rehearsal, tensor_as_array
 from matmill.compiler.builder import Builder
 from matmill.frontends.torch.building import Translator
 from matmill.frontends.torch.calls import (
-    Call,
+    AtenCall,
     Traced,
     leaves,
     mapped,
@@ -19,15 +19,15 @@ from matmill.frontends.torch.calls import (
     symbols_in,
     values_in,
 )
+from matmill.frontends.torch.explain import watcher
 from matmill.frontends.torch.site import Lengths
-from matmill.frontends.torch.watching import watcher
 from matmill.program.calls import run
 from matmill.program.drafts import Request
 from matmill.torch.arrays import Borrower, as_tensor, on_torch_threads
 
 
 class Segment:
-    """It is called with the values of its `symbols`, and then a tensor for each of `inputs`.
+    """A callable that takes the values of its `symbols`, and then a tensor for each of `inputs`.
 
     The program makes only whole tensors. PyTorch takes any views of them that are wanted.
     """
@@ -35,7 +35,7 @@ class Segment:
     __name__ = "program"
 
     def __init__(
-        self, calls: Sequence[Call], outputs: list[Any], guarded: Container[Traced]
+        self, calls: Sequence[AtenCall], outputs: list[Any], guarded: Container[Traced]
     ) -> None:
         """Dynamo checks the layouts of the `guarded` inputs before each call."""
         wanted = values_in(outputs)
@@ -47,12 +47,10 @@ class Segment:
         self._matrices = [x for x in given if x.spec.form and x.spec.form.layout != "conv"]
         self._filters = [x for x in given if x.spec.form and x.spec.form.layout == "conv"]
         self.inputs = [*self._plain, *self._matrices, *self._filters]
-        self._readers = [
-            Borrower()
-            if x in guarded and not x.spec.symbols and all(x.spec.shape)
-            else tensor_as_array
-            for x in self._plain
-        ]
+        fixed = {
+            x for x in self._plain if x in guarded and not x.spec.symbols and all(x.spec.shape)
+        }
+        self._readers = [Borrower() if x in fixed else tensor_as_array for x in self._plain]
 
         self.symbols = list(symbols_in([outputs, [call[1:] for call in calls]]))
         self._outputs = outputs
@@ -105,10 +103,8 @@ class Segment:
     def _build(self, ir: Builder, values: list[Any], algorithms: Sequence[str]) -> list[Any]:
         first, end = len(self.inputs) - len(self._filters), len(values) - len(self.symbols)
         lengths = Lengths(dict(zip(self.symbols, values[end:], strict=True)))
-        filters = [  # Each has three tensors, and an algorithm.
-            (tuple(values[first + 3 * number :][:3]), algorithm)
-            for number, algorithm in enumerate(algorithms)
-        ]
+        weights = (tuple(values[start : start + 3]) for start in range(first, end, 3))
+        filters = list(zip(weights, algorithms, strict=True))  # Each has three tensors.
         translator = Translator(ir, lengths, self._written, self._results)
         for tensor, value in zip(self.inputs, [*values[:first], *filters], strict=True):
             translator.bind(tensor, value)
@@ -123,14 +119,14 @@ def _for_a_report(tensor: torch.Tensor) -> Any:
         return tensor_as_array(tensor)
 
 
-def _views_for(calls: Sequence[Call], values: Sequence[Traced]) -> list[Call]:
-    """Those that lead from their bases to some values."""
+def _views_for(calls: Sequence[AtenCall], values: Sequence[Traced]) -> list[AtenCall]:
+    """The view calls that lead from their bases to these values."""
     views = [call for call in calls if not call.writes and call.results[0].source]
     return needed(views, values)
 
 
 def _in_pytorch(
-    calls: Sequence[Call], known: dict[Traced, Any], lengths: Lengths, is_listed: bool = False
+    calls: Sequence[AtenCall], known: dict[Traced, Any], lengths: Lengths, is_listed: bool = False
 ) -> None:
     if not calls:
         return

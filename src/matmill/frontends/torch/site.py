@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from matmill.compiler.builder import Builder
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
-from matmill.frontends.torch.calls import Call, Spec, Symbolic
+from matmill.frontends.torch.calls import AtenCall, Symbolic, TensorMeta
 from matmill.ir import operators as op
 from matmill.ir.graph import Formula, Number, Unsupported, Value
 from matmill.ir.promotion import BOOL, INDEX, typing
@@ -27,7 +27,7 @@ _ON_SIZES: dict[str, Callable[..., int]] = {
 }
 
 
-class Lowering(NamedTuple):
+class AtenLowering(NamedTuple):
     """build(site, *arguments, **options) gives the result, in any order in memory."""
 
     build: Callable[..., Any]
@@ -48,7 +48,7 @@ class Lengths:
             self._known[x] = self._size(x.expression) if x.type is int else self._number(x)
         return self._known[x]
 
-    def shape(self, spec: Spec) -> Shape:
+    def shape(self, spec: TensorMeta) -> Shape:
         return tuple(map(self.of, spec.shape))
 
     def _size(self, expression: Any) -> int:
@@ -72,7 +72,7 @@ class Lengths:
 
 
 class Site:
-    def __init__(self, ir: Builder, call: Call, lengths: Lengths) -> None:
+    def __init__(self, ir: Builder, call: AtenCall, lengths: Lengths) -> None:
         self.ir, self.call = ir, call
         specs = [x.spec for x in call.results]
         self.shapes = list(map(lengths.shape, specs))
@@ -101,7 +101,7 @@ class Site:
         return x if x.dtype == dtype else self.ir.cast(x, dtype)
 
     def result(self, x: Value) -> Value:
-        """With the result's type, and its shape if that has another rank."""
+        """Cast to the result's type, and reshape if the result has another rank."""
         x = self.cast(x)
         return x if x.ndim == len(self.shape) else self.ir.reshape(x, *self.shape)
 

@@ -1,4 +1,4 @@
-"""Dynamo's graph as another, in which each run of nodes that we can take is one call."""
+"""Splits Dynamo's graph: each run of nodes that have lowerings becomes one call of a segment."""
 
 import operator
 from collections.abc import Iterator
@@ -9,10 +9,9 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from matmill.frontends.torch.calls import Call, Symbolic, Traced, leaves, mapped, values_in
-from matmill.frontends.torch.recording import Lacking, spec_of
+from matmill.frontends.torch.calls import AtenCall, Symbolic, Traced, leaves, mapped, values_in
 from matmill.frontends.torch.segments import Segment
-from matmill.frontends.torch.tracing import Tracer
+from matmill.frontends.torch.tracing import Lacking, NodeTracer, spec_of
 
 #: They change PyTorch's state, and neither read nor write a tensor.
 _SWITCHES = frozenset(
@@ -40,7 +39,7 @@ class Splitter:
         self._examples = {x: example_of(node).node.hint for x, node in self._symbols.items()}
         fakes = (x for node in module.graph.nodes for x in leaves(example_of(node)))
         mode = next((x.fake_mode for x in fakes if type(x) is FakeTensor), None)
-        self._tracer = Tracer(mode or FakeTensorMode(), self._examples)
+        self._tracer = NodeTracer(mode or FakeTensorMode(), self._examples)
         #: The nodes of the new graph, by those of the old.
         self._copies: dict[fx.Node, fx.Node] = {}
         self._switched: dict[fx.Node, Any] = {}
@@ -51,7 +50,7 @@ class Splitter:
 
     def _begin(self) -> None:
         """An empty segment."""
-        self._calls: list[Call] = []
+        self._calls: list[AtenCall] = []
         #: The results of its nodes, and those of earlier ones that it reads.
         self._own: dict[fx.Node, Any] = {}
         self._outer: dict[fx.Node, Any] = {}
@@ -89,9 +88,8 @@ class Splitter:
         def method(x: Any, *rest: Any, **options: Any) -> Any:
             return getattr(x, str(target))(*rest, **options)
 
-        calls, result = self._tracer.trace(
-            target, target if callable(target) else method, arguments
-        )
+        function = target if callable(target) else method
+        calls, result = self._tracer.trace(target, function, arguments)
         expected = [x.dtype for x in leaves(example) if isinstance(x, torch.Tensor)]
         if gives_tensors and [x.spec.dtype for x in values_in(result)] != expected:
             raise Lacking("autocast changes its parts")
@@ -114,7 +112,7 @@ class Splitter:
         return self._outer[x]
 
     def _end(self) -> None:
-        """Call the segment, and start another."""
+        """AtenCall the segment, and start another."""
         wanted = [x for x in self._own if not all(user in self._own for user in x.users)]
         if wanted or any(call.writes for call in self._calls):
             sources = {x: node for node, x in self._outer.items()}
@@ -138,15 +136,15 @@ def _symbols_of(graph: fx.Graph) -> Iterator[tuple[Any, fx.Node]]:
 
 
 def _picks_a_result(node: fx.Node) -> bool:
-    """Of an operator that has several."""
+    """Whether the node picks one result of an operator that has several."""
     source = node.all_input_nodes[0] if node.target is operator.getitem else None
     return source is not None and not isinstance(example_of(source), torch.Tensor)
 
 
 @contextmanager
 def _switches_restored() -> Iterator[None]:
-    with (
-        torch.set_grad_enabled(torch.is_grad_enabled()),
-        torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")),
-    ):
+    autocast = torch.autocast(
+        "cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+    )
+    with torch.set_grad_enabled(torch.is_grad_enabled()), autocast:
         yield

@@ -11,7 +11,7 @@ import numpy as np
 
 from matmill.formats.elements import Array, is_real
 from matmill.lazy import lazy
-from matmill.weights.files import float8, packed_words
+from matmill.weights.files import quantized
 from matmill.weights.files.mapping import Weights
 from matmill.weights.files.settings import Settings
 from matmill.weights.packed import Packed
@@ -70,7 +70,7 @@ class Checkpoint:
         if codes.dtype.name.startswith("float8"):
             own = [x for x in members if x.startswith(f"{name}_")]
             members = members if leaf == "weight" else [name, *own]
-            is_read = members[1:] and codes.ndim == 2 and codes.dtype.name in float8.TYPES
+            is_read = members[1:] and codes.ndim == 2 and codes.dtype.name in quantized.TYPES
             return Layer(name, members, partial(self._float8, members) if is_read else None)
         return Layer(name, members, partial(self._refuse, members)) if _CODES.search(leaf) else None
 
@@ -78,16 +78,16 @@ class Checkpoint:
         if weight in self._tensors:
             raise ValueError(f"it is stored, and so is {members[0]!r}")
         parts = {_leaf(name): self._tensors[name] for name in members}
-        read = packed_words.prepare(parts, self.settings.values)
+        read = quantized.prepare_words(parts, self.settings.values)
         self.settings.check()
         return read
 
     def _float8(self, members: list[str]) -> Reader:
         codes, scales, *others = (self._tensors[name] for name in members)
-        if others or not float8.SCALES.search(_leaf(members[1])):
+        if others or not quantized.SCALES.search(_leaf(members[1])):
             self._refuse(members)
         self.settings.check()
-        return float8.prepare(codes, scales, self.settings.values, self._channel_axis)
+        return quantized.prepare_float8(codes, scales, self.settings.values, self._channel_axis)
 
     def _refuse(self, members: list[str]) -> NoReturn:
         method, leaves = self.settings.method, ", ".join(map(_leaf, members))

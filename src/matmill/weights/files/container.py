@@ -18,11 +18,8 @@ from matmill.layout.axes import Shape, round_up
 METADATA = "__metadata__"
 #: NumPy's names for the types that a file may hold.
 TYPES = {
-    **{
-        f"{kind[0].upper()}{bits}": f"{kind}{bits}"
-        for kind in ("int", "uint")
-        for bits in (8, 16, 32, 64)
-    },
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"},
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},

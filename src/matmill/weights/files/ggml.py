@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from matmill.formats.catalog import GGML
 from matmill.formats.elements import Array, is_real
-from matmill.formats.interchange import GGML
 from matmill.layout.axes import Shape
 from matmill.lazy import lazy
 from matmill.typing import BlockFormat, Narrowing
@@ -19,10 +19,8 @@ from matmill.weights.pack import pack
 from matmill.weights.packed import Packed
 
 #: NumPy's names for the types of plain numbers.
-_PLAIN = {
-    **{0: "float32", 1: "float16", 28: "float64", 30: "bfloat16"},
-    **{24: "int8", 25: "int16", 26: "int32", 27: "int64"},
-}
+_PLAIN = {0: "float32", 1: "float16", 28: "float64", 30: "bfloat16"}
+_PLAIN |= {24: "int8", 25: "int16", 26: "int32", 27: "int64"}
 _IN_BLOCKS = {kind.type_number: kind for kind in GGML.values()}
 #: Weights that are decoded in one lot, few enough for the temporaries to stay in cache.
 _DECODED_AT_ONCE = 1 << 16
@@ -82,7 +80,7 @@ class Gguf(Weights):
         return pack(values.mT, "f16") if are_matrices else values
 
     def _bytes(self, name: str, type: _Type) -> Array:
-        """Those of each row."""
+        """The bytes of each row."""
         _, shape, offset = self._header.tensors[name]
         blocks, rest = divmod(shape[-1] if shape else 1, type.weights)
         if rest:

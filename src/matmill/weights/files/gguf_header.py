@@ -39,7 +39,7 @@ class Stored(NamedTuple):
 
 
 class GgufHeader:
-    """Raises ValueError, with the cause, unless `memory` starts with a whole header."""
+    """Parses the header. It raises ValueError, with the cause, unless `memory` has all of it."""
 
     def __init__(self, memory: Array) -> None:
         self._memory = memory
@@ -78,9 +78,8 @@ class GgufHeader:
         return value
 
     def metadata(self) -> dict[str, Any]:
-        return {
-            key: _Cursor(self._memory, at).value(decodes=True) for key, at in self._places.items()
-        }
+        places = self._places.items()
+        return {key: _Cursor(self._memory, at).value(decodes=True) for key, at in places}
 
 
 class _Cursor:

@@ -47,7 +47,7 @@ def load(path: str | os.PathLike[str], *, activations: Narrowing | None = None) 
 
 
 def _model_in(folder: Path) -> Path:
-    """Its file, or the first of its shards that is there."""
+    """The model's file in a folder, or the first of its shards that is there."""
     files = sorted(x for x in folder.iterdir() if not (x.name.startswith(".") or x.is_dir()))
     for patterns in _IN_FOLDER:
         found = [x for x in files if any(fnmatchcase(x.name.lower(), p) for p in patterns)]
@@ -61,7 +61,7 @@ def _model_in(folder: Path) -> Path:
 
 
 def _is_index(path: Path) -> bool:
-    """By its name, unless it starts as a safetensors file does, with the high bytes of a length."""
+    """Whether it is named like an index, and does not start as a safetensors file does."""
     if ".json" not in path.name.lower() or not path.is_file():
         return False
     with path.open("rb") as file:

@@ -23,11 +23,7 @@ class Weights(Mapping[str, Any]):
     is_converted = False
 
     def __init__(
-        self,
-        path: Path,
-        names: Collection[str],
-        activations: Narrowing | None,
-        memory: Array | None = None,
+        self, path: Path, names: Collection[str], activations: Narrowing | None, memory: Any = None
     ) -> None:
         """`memory` is that of the file, if there is just one."""
         self.path, self._names, self._activations = path, names, activations
@@ -79,7 +75,7 @@ class Weights(Mapping[str, Any]):
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """In UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     if path.stat().st_size > _LARGEST_JSON:
         raise ValueError(f"{path} is larger than {_LARGEST_JSON >> 20} MB")
     try:

@@ -118,11 +118,10 @@ class Safetensors(Weights):
 
 def _layout(packed: Packed) -> dict[str, Any]:
     layout = packed._header.layout
+    traits = {"format": packed.format, "dtype": packed.dtype.name, "side": packed.side}
     return {
         "shape": list(packed.shape),
-        "format": packed.format,
-        "dtype": packed.dtype.name,
-        "side": packed.side,
+        **traits,
         "width": layout.width,
         "group": layout.step_depth,
     }

@@ -118,7 +118,7 @@ class Settings:
         return str(self.values.get("quant_method", "")).lower() or None
 
     def check(self) -> None:
-        """It raises ValueError for the first setting that is not understood."""
+        """Raise ValueError for the first setting that is not understood."""
         if self.method and self.method not in _METHODS:
             raise ValueError(f"the scheme {self.method!r} is none of fp8, GPTQ and AWQ")
         for place, own in self._sources:

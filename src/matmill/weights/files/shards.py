@@ -62,7 +62,7 @@ def numbered_like(path: Path) -> list[Path]:
 
 
 def without_number(path: Path) -> str:
-    """The same for all shards of one model."""
+    """A name that is the same for all shards of one model."""
     return _NUMBERED.sub(r"\g<stem>-of-\g<count>\g<suffix>", path.name)
 
 

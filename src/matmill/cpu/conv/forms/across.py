@@ -1,23 +1,41 @@
-"""What the forms have in common whose lanes run across channels."""
+"""The forms whose lanes run across channels: what they share, and the depthwise one."""
 
+import math
 from abc import abstractmethod
+from collections.abc import Iterable
 
-from matmill.cpu.conv import prices
-from matmill.cpu.conv.kernels.patch_dot import QuantizePixels
-from matmill.cpu.conv.plan import Areas, ConvolutionPlan
+from matmill.cpu.conv import plan
+from matmill.cpu.conv.kernels.depthwise_driver import DepthwiseConvolver, Strip
+from matmill.cpu.conv.kernels.patch_driver import QuantizePixels
+from matmill.cpu.conv.plan import (
+    CALL,
+    ENTRY,
+    LATENCY,
+    ROW,
+    SINGLE,
+    UNALIGNED,
+    Areas,
+    ConvolutionPlan,
+    Cycles,
+    Tile,
+)
+from matmill.cpu.conv.problem import Convolution, Window, window_of_pixels
 from matmill.cpu.conv.records import COLUMNS, ROWS
-from matmill.cpu.conv.window import Window, window_of_pixels
 from matmill.cpu.gemm.problem import Factor
-from matmill.cpu.pack.elements import Stage
-from matmill.cpu.pack.selection import plan_stage
+from matmill.cpu.pack.elements import Packer
+from matmill.cpu.pack.plan import plan_packer
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import Kernel
-from matmill.layout.axes import ceil_div, padded_pitch, round_up
+from matmill.layout.axes import ceil_div, even_share, padded_pitch, round_up
+from matmill.layout.sizes import largest
 from matmill.lazy import lazy
+from matmill.targets.target import Target
 
 #: Pixels of fewer bytes lie side by side in a window, so that a row of taps is one run.
 _SMALL_PIXEL = 256
+#: A tile keeps two pipelines busy with the first. The second and the third bound its code.
+_FEWEST_PIXELS, _MOST_PIXELS, _LONGEST_STRIP = 8, 14, 16
 
 
 class AcrossChannels(ConvolutionPlan):
@@ -35,37 +53,37 @@ class AcrossChannels(ConvolutionPlan):
 
     @property
     def channels(self) -> int:
-        """Those of x that an item reads."""
+        """The input channels that an item reads."""
         return self.problem.method.channels
 
     @lazy
     def window(self) -> Window | None:
         if self.problem.has_plain_input and self.finds_channels:
             return None
-        # The stage writes whole vectors. Those must not reach a pixel that it has written before.
-        rows, channels = self._stage_for(1), self.channels
+        # The packer writes whole vectors. Those must not reach a pixel that it has written before.
+        rows, channels = self._packer_for(1), self.channels
         size = channels * rows.destination.element.size
         is_tight = size < _SMALL_PIXEL and (channels <= rows.lanes or channels % rows.lanes == 0)
         return window_of_pixels(self.problem, self.blocks, size if is_tight else padded_pitch(size))
 
     @property
-    def stage(self) -> Kernel | None:
+    def packer(self) -> Kernel | None:
         if self.window is None:
             return None
-        method, rows = self.problem.method, self._stage_for(self.window.axes[-1].spacing)
+        method, rows = self.problem.method, self._packer_for(self.window.axes[-1].spacing)
         return QuantizePixels(rows, method.dot.lhs) if method.quantizes else rows
 
     @lazy
     def roles(self) -> tuple[int, ...]:
-        finish = self.problem.finish
-        *_, across, channel = map(abs, finish.outputs[0].strides)
-        is_turned = finish.shape[-2] > 1 and (self.columns == 1 or across < channel)
+        epilogue = self.problem.epilogue
+        *_, across, channel = map(abs, epilogue.outputs[0].strides)
+        is_turned = epilogue.shape[-2] > 1 and (self.columns == 1 or across < channel)
         return self._with_pixels_as(*(COLUMNS, ROWS) if is_turned else (ROWS, COLUMNS))
 
     @property
     def turn(self) -> Kernel | None:
         sums, is_turned = self.problem.method.sums, self.roles[-1] == ROWS
-        return Stage(self.target, Strided(sums), False, Panels(sums, 1)) if is_turned else None
+        return Packer(self.target, Strided(sums), False, Panels(sums, 1)) if is_turned else None
 
     @property
     def areas(self) -> Areas:
@@ -76,14 +94,14 @@ class AcrossChannels(ConvolutionPlan):
             "turned": (self.block_columns * bool(self.turn), padded_pitch(self.pixels * size)),
         }
 
-    def _stage_for(self, spacing: int) -> Stage:
+    def _packer_for(self, spacing: int) -> Packer:
         x, method = self.problem.x, self.problem.method
-        staged = Panels(method.sums if method.quantizes else method.dot.lhs, 1)
-        stage = plan_stage(Factor(x, x.strides[-1]), x.strides[-2] * spacing, staged, self.target)
-        assert isinstance(stage, Stage)
+        packed = Panels(method.sums if method.quantizes else method.dot.lhs, 1)
+        packer = plan_packer(Factor(x, x.strides[-1]), x.strides[-2] * spacing, packed, self.target)
+        assert isinstance(packer, Packer)
         if spacing == 2 and x.strides[-2] == x.element.size != x.strides[-1]:
-            stage = Stage(self.target, Strided(x.element, "alternate", x.swapped), False, staged)
-        return stage._replace(interleaved=0, looks_ahead=not stage.along_depth)
+            packer = Packer(self.target, Strided(x.element, "alternate", x.swapped), False, packed)
+        return packer._replace(interleaved=0, looks_ahead=not packer.along_depth)
 
     def _reading(self) -> float:
         """The cycles for an input: to fill the window, or to pick a few channels of each pixel."""
@@ -92,21 +110,75 @@ class AcrossChannels(ConvolutionPlan):
         if window is None:
             pixels = self.pixels * problem.spread
             picks = self.channels < problem.method.groups * problem.method.channels
-            return (
-                picks
-                * pixels
-                * prices.gathered(across, pixels, caches)
-                * (3 if self._far_run else 1)
-            )
+            cycles = picks * pixels * plan.gathered(across, pixels, caches)
+            return cycles * (3 if self._far_run else 1)
         rows, width, runs = self._copied_rows(window)
         vectors, distance = ceil_div(self.channels, self.lanes), across * window.axes[-1].spacing
         if channel == size:
-            return rows * (prices.CALL + width * (prices.ROW + vectors * prices.COPIED))
+            return rows * (plan.CALL + width * (plan.ROW + vectors * plan.COPIED))
         if distance in (size, 2 * size):
-            vector = prices.TRANSPOSED + prices.COPIED * (distance > size)
+            vector = plan.TRANSPOSED + plan.COPIED * (distance > size)
         else:
-            vector = self.lanes * prices.gathered(distance, width, caches)
-        row = prices.CALL + round_up(width, self.lanes) * vectors * vector
-        return (
-            rows * row + runs * self.channels * self._far_run + prices.spilt(window.nbytes, caches)
-        )
+            vector = self.lanes * plan.gathered(distance, width, caches)
+        row = plan.CALL + round_up(width, self.lanes) * vectors * vector
+        return rows * row + runs * self.channels * self._far_run + plan.spilt(window.nbytes, caches)
+
+
+class Depthwise(AcrossChannels):
+    """All groups count as one, whose columns each have an input channel of their own."""
+
+    form, manner = "depthwise", "directly, lanes across the groups"
+
+    @classmethod
+    def tiles_for(cls, problem: Convolution, target: Target) -> Iterable[Tile]:
+        return [SINGLE] if problem.method.is_depthwise else []
+
+    @classmethod
+    def columns_of(cls, problem: Convolution) -> int:
+        return problem.method.groups
+
+    @property
+    def driver(self) -> Kernel:
+        sums = self.problem.method.sums
+        return DepthwiseConvolver(self.target, sums, self.tile_rows, *self._strip)
+
+    @property
+    def channels(self) -> int:
+        return self.block_columns
+
+    @property
+    def finds_channels(self) -> bool:
+        return self.problem.has_channels_last and self.columns % self.lanes == 0
+
+    @lazy
+    def tile_rows(self) -> int:
+        free = self.target.registers - 1 - self._strip[0]
+        return even_share(largest(self.blocks[-1]), min(max(free, _FEWEST_PIXELS), _MOST_PIXELS))
+
+    @property
+    def areas(self) -> Areas:
+        return super().areas | {"table": (self.problem.taps, Strip.size)}
+
+    @property
+    def details(self) -> dict[str, int]:
+        return {"strip_step": self.output_step(-1) // self._strip[1]}
+
+    def summing(self) -> Cycles:
+        pixels, (taps, stride) = self.tile_rows, self._strip
+        values = (pixels - 1) * stride + taps
+        loads = taps + values * (1 if self.window else UNALIGNED)
+        strip = max(pixels * taps / 2, loads / 2, taps * LATENCY) + values / 2 + 2
+        strips = self.problem.taps // taps
+        tile = strips * math.prod(self.problem.needed_shares[:-1]) * strip + ROW + pixels
+        tiles = ceil_div(self.blocks[-1], pixels) * ceil_div(self.block_columns, self.lanes)
+        row = tiles * tile + CALL + strips * ENTRY
+        return Cycles(math.prod(self.blocks[:-1]) * row + self._reading())
+
+    @lazy
+    def _strip(self) -> tuple[int, int]:
+        """How many taps of a row share their loads, and the stride in those."""
+        row = self.problem.extents[-1]
+        if row.dilation > 1 or (self.window and self.window.axes[-1].segments > 1):
+            return 1, 1
+        sharing = range(row.stride + 1, min(row.taps, _LONGEST_STRIP) + 1)
+        return max(((n, row.stride) for n in sharing if row.taps % n == 0), default=(1, 1))

@@ -3,15 +3,13 @@
 import math
 from collections.abc import Iterable
 
-from matmill.cpu.conv import prices
+from matmill.cpu.conv import plan
 from matmill.cpu.conv.forms.across import AcrossChannels
-from matmill.cpu.conv.kernels.patch_dot import PatchDot
-from matmill.cpu.conv.kernels.patch_driver import Convolver
-from matmill.cpu.conv.plan import SINGLE, Areas, Tile
-from matmill.cpu.conv.prices import CALL, ENTRY, TEST, TILE, Cycles
+from matmill.cpu.conv.kernels.patch_driver import Convolver, PatchKernel
+from matmill.cpu.conv.plan import CALL, ENTRY, SINGLE, TEST, TILE, Areas, Cycles, Tile
 from matmill.cpu.conv.problem import Convolution
 from matmill.cpu.conv.records import LISTS, MOST_ROWS, Run, Runs
-from matmill.cpu.gemm.kernels.outer import OuterDot
+from matmill.cpu.gemm.kernels.outer import OuterKernel
 from matmill.cpu.gemm.method import most_tile_rows, widening_cycles
 from matmill.cpu.gemm.microkernels import WORTH_PREFETCHING
 from matmill.formats.panels import Panels
@@ -48,10 +46,8 @@ class Patches(AcrossChannels):
     @lazy
     def tile_rows(self) -> int:
         method = self.problem.method
-        return even_share(
-            largest(self.pixels),
-            most_tile_rows(method.dot, method.layout, self.vectors, self.target),
-        )
+        most = most_tile_rows(method.dot, method.layout, self.vectors, self.target)
+        return even_share(largest(self.pixels), most)
 
     @property
     def dots(self) -> list[Kernel | None]:
@@ -59,7 +55,7 @@ class Patches(AcrossChannels):
 
         def dot(columns: int) -> Kernel:
             outer = self._outer(method.layout, (self.tile_rows, columns), passes, self.problem.taps)
-            return PatchDot(outer, columns < method.layout.width, method.quantizes)
+            return PatchKernel(outer, columns < method.layout.width, method.quantizes)
 
         return [dot(columns) if columns else None for columns in self._widths]
 
@@ -77,19 +73,14 @@ class Patches(AcrossChannels):
 
     @property
     def details(self) -> dict[str, int]:
-        return {
-            "chunk": self.problem.chunk,
-            "joined_taps": self._joined_taps,
-            "tile_rows": self.tile_rows,
-        }
+        chunks = {"chunk": self.problem.chunk, "joined_taps": self._joined_taps}
+        return {**chunks, "tile_rows": self.tile_rows}
 
     def summing(self) -> Cycles:
         problem, method, vectors = self.problem, self.problem.method, self.vectors
         tiles = ceil_div(self.pixels, self.tile_rows)
-        panels, chunks = (
-            ceil_div(self.block_columns, method.layout.width),
-            ceil_div(problem.taps, self.problem.chunk),
-        )
+        panels = ceil_div(self.block_columns, method.layout.width)
+        chunks = ceil_div(problem.taps, self.problem.chunk)
         # A tile skips a tap only if all of its pixels do. That fails most in small boxes.
         needed, inside = math.prod(problem.needed_shares), math.prod(problem.inside_shares)
         fails = 2 / tiles + self.tile_rows / self.blocks[-1] / 2 + (needed < 1 / 2) / 4
@@ -97,11 +88,11 @@ class Patches(AcrossChannels):
         joined = problem.inside_shares[-1] * (1 - 1 / self._joined_taps)
         runs, tests = taps * (1 - joined), problem.taps * (1 - joined) * (1 - inside)
 
-        step = prices.step(self.tile_rows, vectors, method.dot.cycles)
+        step = plan.step(self.tile_rows, vectors, method.dot.cycles)
         step += vectors * widening_cycles(method.layout, method.dot.rhs, self.target) / 2
         tile = taps * method.channels / method.dot.depth * step + runs * _RUN + chunks * TILE
         read = self.pixels * problem.spread * self.channels * method.dot.lhs.size
-        work = panels * (tiles * tile + prices.spilt(read, self.caches))
+        work = panels * (tiles * tile + plan.spilt(read, self.caches))
         weights = method.layout.matrix_bytes(self.block_columns, problem.taps * method.channels)
         work = self._beside_weights(work, weights)
 
@@ -124,15 +115,15 @@ class Patches(AcrossChannels):
 
     @property
     def _widths(self) -> tuple[int, int]:
-        """Of a whole panel and of a narrow one, or zero if there is none."""
+        """The widths of a whole panel and of the narrow last one, or zero where there is none."""
         width = self.problem.method.layout.width
         return width * (self.columns >= width), self.columns % width
 
-    def _outer(self, layout: Panels, shape: tuple[int, int], passes: int, taps: int) -> OuterDot:
+    def _outer(self, layout: Panels, shape: tuple[int, int], passes: int, taps: int) -> OuterKernel:
         """The passes over a panel share the prefetching of the next."""
         method, (rows, columns) = self.problem.method, shape
         vectors = ceil_div(columns, self.lanes)
-        outer = OuterDot(self.target, method.dot, layout._replace(width=0), rows, vectors)
+        outer = OuterKernel(self.target, method.dot, layout._replace(width=0), rows, vectors)
         weights = method.groups * layout.matrix_bytes(method.outputs, taps * method.channels)
         if weights <= WORTH_PREFETCHING:
             return outer

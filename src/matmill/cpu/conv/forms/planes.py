@@ -1,15 +1,13 @@
-"""The form for narrow groups and for few input channels: lanes run along a plane's pixels."""
+"""The forms whose lanes run along pixels: for narrow groups, few channels and small kernels."""
 
 import math
 from collections.abc import Iterable
 
-from matmill.cpu.conv import prices
-from matmill.cpu.conv.kernels.plane_driver import Copying, PlaneConvolver
-from matmill.cpu.conv.plan import SINGLE, Areas, ConvolutionPlan, Tile
-from matmill.cpu.conv.prices import CALL, COPIED, ROW, TILE, UNALIGNED, Cycles
-from matmill.cpu.conv.problem import Convolution
+from matmill.cpu.conv import plan
+from matmill.cpu.conv.kernels.plane_driver import Copying, PlaneConvolver, RowConvolver
+from matmill.cpu.conv.plan import CALL, SINGLE, UNALIGNED, Areas, ConvolutionPlan, Cycles, Tile
+from matmill.cpu.conv.problem import Convolution, Window, window_of_a_plane
 from matmill.cpu.conv.records import AXES, COLUMNS, LOOP, ROWS
-from matmill.cpu.conv.window import Window, window_of_a_plane
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import Kernel
@@ -28,6 +26,8 @@ _THINNINGS = (1, 2, 4)
 _FROM_L2 = 2
 #: Bytes in a cycle from L3, with one plane read at a time and nothing to do meanwhile.
 _ONE_STREAM = 6
+#: It has code for each tap.
+_MOST_TAPS = 49
 
 
 class Planes(ConvolutionPlan):
@@ -36,16 +36,15 @@ class Planes(ConvolutionPlan):
     @classmethod
     def tiles_for(cls, problem: Convolution, target: Target) -> Iterable[Tile]:
         method = problem.method
-        return [SINGLE] if method.layout == Panels(method.sums, method.layout.width) else []
+        return [plan.SINGLE] if method.layout == Panels(method.sums, method.layout.width) else []
 
     @property
     def driver(self) -> Kernel:
         x, thinning = self.problem.x, self._thinning
         source = Strided(x.element, "dense" if thinning else "spaced", x.swapped)
-        staged = Copying(source, thinning or 1) if self.window else None
-        return PlaneConvolver(
-            self.target, staged, self.problem.method.sums, *self._registers, self._streams
-        )
+        packed = Copying(source, thinning or 1) if self.window else None
+        sums = self.problem.method.sums
+        return PlaneConvolver(self.target, packed, sums, *self._registers, self._streams)
 
     @lazy
     def window(self) -> Window | None:
@@ -88,7 +87,9 @@ class Planes(ConvolutionPlan):
         width, depth = self.target.vector_bytes, problem.taps * method.channels
         size = sum((n - 1) * pitch for n, pitch in zip(self.blocks, self.pitches, strict=True))
         tiles = (1 + size // (vectors * width)) * ceil_div(self.block_columns, rows)
-        step = max(prices.step(rows, vectors, method.dot.cycles), (rows + vectors * UNALIGNED) / 2)
+        step = max(
+            plan.step(rows, vectors, method.dot.cycles), (rows + vectors * plan.UNALIGNED) / 2
+        )
         # A tile's part of the planes is read again for its next channels, perhaps from L2.
         *outer, row = problem.extents
         runs = method.channels * math.prod(x.taps for x in outer) * min(row.stride, row.taps)
@@ -96,11 +97,9 @@ class Planes(ConvolutionPlan):
         weights = depth * self.block_columns * method.sums.size
         step += _FROM_L2 * min(max(weights / self.caches.l1 - 1 / 2, 0), 1)
         planes = (self.window.nbytes if self.window else size) * method.channels
-        spilt = sum(prices.spilt(x, self.caches) for x in (planes, size * self.block_columns))
-        work = self._beside_weights(tiles * (depth * step + 2 * TILE) + spilt, weights)
-        return Cycles(
-            work, method.channels * self._reading() + 2 * prices.spilt(planes, self.caches)
-        )
+        spilt = sum(plan.spilt(x, self.caches) for x in (planes, size * self.block_columns))
+        work = self._beside_weights(tiles * (depth * step + 2 * plan.TILE) + spilt, weights)
+        return Cycles(work, method.channels * self._reading() + 2 * plan.spilt(planes, self.caches))
 
     def _reading(self) -> float:
         """The cycles for one plane."""
@@ -108,12 +107,14 @@ class Planes(ConvolutionPlan):
             return 10 * self._far_run
         rows, width, runs = self._copied_rows(self.window)
         distance = self.problem.x.strides[-2] * self.window.axes[-1].spacing
-        gathered = self.lanes * prices.gathered(distance, rows * width, self.caches)
-        row = 2 * ROW + ceil_div(width, self.lanes) * (COPIED * self._thinning or gathered)
+        gathered = self.lanes * plan.gathered(distance, rows * width, self.caches)
+        row = 2 * plan.ROW + ceil_div(width, self.lanes) * (
+            plan.COPIED * self._thinning or gathered
+        )
         if self._far_run and self._thinning:
             row += width * distance / _ONE_STREAM
         clearing = self.window.nbytes / self.target.vector_bytes / self.problem.method.groups
-        return CALL + rows * row + runs * self._far_run + clearing
+        return plan.CALL + rows * row + runs * self._far_run + clearing
 
     @property
     def _streams(self) -> bool:
@@ -135,3 +136,38 @@ class Planes(ConvolutionPlan):
         rows = min(self.columns, registers // 4)
         sizes = range(1, _MOST_VECTORS + 1)
         return rows, max(n for n in sizes if rows * n + min(rows, n) < registers)
+
+
+class RowForm(ConvolutionPlan):
+    form, manner = "rows", "directly, lanes along each row"
+
+    @classmethod
+    def tiles_for(cls, problem: Convolution, target: Target) -> Iterable[Tile]:
+        x, method, (*_, down, across) = problem.x, problem.method, problem.extents
+        needs = (
+            method.channels == 1 and (method.is_narrow or method.is_depthwise),
+            problem.is_flat and problem.taps <= min(_MOST_TAPS, problem.chunk),
+            down.dilation == across.dilation == 1 and across.stride <= 2,
+            problem.has_plain_input and x.strides[-2] == x.element.size,
+            target.isa.masks_loads(x.element.bits),
+        )
+        return [SINGLE] if all(needs) else []
+
+    @property
+    def driver(self) -> Kernel:
+        *_, down, across = self.problem.extents
+        taps, strides = (down.taps, across.taps), (down.stride, across.stride)
+        return RowConvolver(self.target, self.problem.method.sums, taps, strides)
+
+    @property
+    def areas(self) -> Areas:
+        size = (self.pixels + self.lanes) * self.problem.method.sums.size
+        return {"sums": (self.block_columns, padded_pitch(size))}
+
+    def summing(self) -> Cycles:
+        (*images, height, width), (*_, down, across) = self.blocks, self.problem.extents
+        loads = min(down.stride, down.taps) * round_up(across.taps, across.stride) * UNALIGNED
+        turn = (self.problem.taps + loads * across.stride) / 2
+        turns = height + ceil_div(down.taps, down.stride) - 1
+        slides = self.block_columns * math.prod(images) * ceil_div(width, self.lanes)
+        return Cycles(slides * (turns * turn + 2 * CALL + self.problem.taps), 10 * self._far_run)

@@ -4,12 +4,11 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from matmill.cpu.conv import prices
+from matmill.cpu.conv import plan
 from matmill.cpu.conv.forms.patches import Patches
 from matmill.cpu.conv.kernels.patch_driver import Convolver
-from matmill.cpu.conv.kernels.transforms import FromPoints, ToPoints
-from matmill.cpu.conv.plan import Areas, Tile
-from matmill.cpu.conv.prices import CALL, TILE, Cycles
+from matmill.cpu.conv.kernels.winograd_driver import FromPoints, ToPoints
+from matmill.cpu.conv.plan import CALL, TILE, Areas, Cycles, Tile
 from matmill.cpu.conv.problem import Convolution
 from matmill.cpu.conv.records import AXES, MOST_ROWS
 from matmill.cpu.gemm.method import most_tile_rows
@@ -46,7 +45,7 @@ class Winograd(Patches):
 
     @property
     def tiles(self) -> int:
-        """In a whole box."""
+        """The number of tiles in a whole box."""
         return self.pixels // math.prod(self.tile)
 
     @lazy
@@ -55,7 +54,7 @@ class Winograd(Patches):
 
     @property
     def input_pitch(self) -> int:
-        """From one tile to the next, at one point."""
+        """The bytes from one tile to the next, at one point."""
         return padded_pitch(self.channels * self.problem.method.sums.size)
 
     @property
@@ -70,7 +69,7 @@ class Winograd(Patches):
 
     @property
     def point_dots(self) -> list[Kernel | None]:
-        """By height, for whole panels and then for a narrow one."""
+        """The microkernels by height: for whole panels, and then for a narrow one."""
         heights, passes = self._heights(), ceil_div(largest(self.tiles), self.most_rows)
         return [
             self._outer(self._panels, (rows, columns), passes, self.points)
@@ -83,31 +82,21 @@ class Winograd(Patches):
     @property
     def areas(self) -> Areas:
         areas = super().areas
-        return areas | {
-            "inputs": (self.points, padded_pitch(self.tiles * self.input_pitch)),
-            "products": (
-                self.points,
-                padded_pitch(self._panels.step_stride(self._panels.width) * self.tiles),
-            ),
-            "direct": areas["sums"],
-        }
+        products = padded_pitch(self._panels.step_stride(self._panels.width) * self.tiles)
+        inputs = padded_pitch(self.tiles * self.input_pitch)
+        transformed = {"inputs": (self.points, inputs), "products": (self.points, products)}
+        return {**areas, **transformed, "direct": areas["sums"]}
 
     def kernels(self) -> list[Kernel]:
         return [*filter(None, self.point_dots), *self.transforms, *super().kernels()]
 
     def summing(self) -> Cycles:
-        tiles, points, channels, size = (
-            self.tiles,
-            self.points,
-            self.channels,
-            self.problem.method.sums.size,
-        )
-        passes, panels = (
-            ceil_div(tiles, self.most_rows),
-            ceil_div(self.block_columns, self._panels.width),
-        )
-        product = passes * (channels * prices.step(tiles / passes, self.vectors) + TILE) + CALL
-        inputs = prices.spilt(points * tiles * channels * size, self.caches)
+        tiles, points, channels = self.tiles, self.points, self.channels
+        size = self.problem.method.sums.size
+        passes = ceil_div(tiles, self.most_rows)
+        panels = ceil_div(self.block_columns, self._panels.width)
+        product = passes * (channels * plan.step(tiles / passes, self.vectors) + TILE) + CALL
+        inputs = plan.spilt(points * tiles * channels * size, self.caches)
         weights = points * channels * self.block_columns * size
         work = self._beside_weights(panels * (points * product + inputs), weights)
         back = panels * tiles * (CALL + self.vectors * points * _TRANSFORMED)
@@ -119,8 +108,8 @@ class Winograd(Patches):
         return Panels(self.problem.method.sums, self.problem.method.layout.width)
 
     def _heights(self) -> set[int]:
-        """Those into which the driver cuts the tiles of any box, also of one at an edge."""
-        shape, sizes = self.problem.finish.shape[:-1], (*[1] * (AXES - 2), *self.tile)
+        """The heights into which the driver cuts the tiles of any box, also of one at an edge."""
+        shape, sizes = self.problem.epilogue.shape[:-1], (*[1] * (AXES - 2), *self.tile)
         if is_symbolic(shape):
             return set(range(1, self.most_rows + 1))
         per_axis = [

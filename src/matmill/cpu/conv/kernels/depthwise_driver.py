@@ -10,7 +10,7 @@ from matmill.cpu.conv.kernels.box import Box, dotted, each_box, is_within, neste
 from matmill.cpu.conv.records import AXES, Tap
 from matmill.cpu.gemm.kernels.tile import Tile
 from matmill.cpu.runtime.job import WORK
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.records import Field, Record
 from matmill.jit.types import Type, boolean, pointer
 from matmill.jit.values import Value
@@ -18,7 +18,7 @@ from matmill.targets.target import MULTIPLY_ADD, Target
 
 
 class Strip(Record):
-    """One that does not lie in a row of padding, for a row's first pixel."""
+    """A run of taps that is not in a row of padding, for the first pixel of a row."""
 
     x = Field(pointer)
     #: Its first tap, and where that is along the row of x.
@@ -34,14 +34,11 @@ class DepthwiseConvolver(NamedTuple):
     #: From one pixel's first tap to the next one's, in taps. With one tap to a strip it is 1.
     stride: int
 
-    @property
-    def signature(self) -> Signature:
-        return WORK
-
+    @signed(WORK)
     def generate(self, fn: Function) -> None:
         fn.align_spills()
         with each_box(fn) as box:
-            job, origin = box.job, box.staged_origin(box.columns)
+            job, origin = box.job, box.packed_origin(box.columns)
             sums, strides = box.scratch + job.sums, box.dense_strides(job.sums_pitch)
             with nested_loops(fn, box.counts[:-1]) as index:
                 end = self._list_strips(box, origin, index)
@@ -56,7 +53,7 @@ class DepthwiseConvolver(NamedTuple):
                     for cell in tile.cells:
                         place.store(tile[cell])
                         place += pitch
-            box.finish(sums, [*strides, self.type.size])
+            box.epilogue(sums, [*strides, self.type.size])
 
     def _list_strips(self, box: Box, origin: Value, index: list[Value]) -> Value:
         """Gives the end of the list."""
@@ -94,11 +91,8 @@ class DepthwiseConvolver(NamedTuple):
 
         with fn.repeat(lambda: cursor.value != end):
             strip = Strip(cursor.value)
-            first, start, x = (
-                weights + strip.tap * weight_step,
-                strip.start + shift,
-                strip.x + offset,
-            )
+            first = weights + strip.tap * weight_step
+            start, x = strip.start + shift, strip.x + offset
             ws = [(first + weight_step * tap).load(type) for tap in range(self.taps)]
             with fn.branch(is_within(start, limit)) as (inside, border):
                 with inside:

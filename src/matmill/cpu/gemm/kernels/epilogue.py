@@ -1,34 +1,110 @@
-"""The finish: an element-wise expression over one block, stored through any strides."""
+"""The epilogue: how it is called, and the kernel that evaluates an expression over a block."""
 
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from matmill.cpu.gemm.kernels.block import FINISH, Block, Row
+from matmill.cpu.runtime.job import Address
 from matmill.expr.expression import Expression
 from matmill.formats.strided import Strided
-from matmill.jit.function import Function, Signature
-from matmill.jit.types import f32
+from matmill.jit.function import Function, Signature, signed
+from matmill.jit.records import Field, Record
+from matmill.jit.types import f32, i64, pointer
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, sweep_abreast
 from matmill.targets.target import Target
 
+#: epilogue(addresses, strides, rows, columns, the first column's place in the whole result)
+#: The two lists have an entry for each input, each output, and then any memory of its own.
+EPILOGUE = Signature((pointer, pointer, i64, i64, i64))
 #: The costs of expressions that gain from more vectors at once, and still compile quickly.
 CHAINS = range(12, 80)
 #: A multiply-add takes four cycles.
 _ABREAST = 4
+_Accesses = Sequence[Strided]
 
 
-class Finish(NamedTuple):
-    """Sums in scratch are inputs like any other. An output may lie exactly on an input."""
+class BlockStrides(Record):
+    row = Field()
+    column = Field()
+
+
+class Block:
+    """The arguments of a kernel with the signature `EPILOGUE`."""
+
+    def __init__(
+        self, fn: Function, expression: Expression, inputs: _Accesses, outputs: _Accesses
+    ) -> None:
+        self.fn, self.expression = fn, expression
+        self.addresses, self.strides = Address(fn.arguments[0]), BlockStrides(fn.arguments[1])
+        self.rows, self.columns, self.first_column = fn.arguments[2:]
+        self.inputs, self.operands = inputs, (*inputs, *outputs)
+        #: Each output's number among the operands, and its term.
+        self.results = dict(enumerate(expression.results, len(inputs)))
+        self.steps = [
+            fn.constant(i64, x.element.size) if x.spacing == "dense" else self.strides[i].column
+            for i, x in enumerate(self.operands)
+        ]
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(operand.has_gaps for operand in self.operands)
+
+    def start(self, operand: int, row: Value) -> Value:
+        return self.addresses[operand].value + row * self.strides[operand].row
+
+
+class Row:
+    """One row of a block. What is the same all along it is loaded once."""
+
+    def __init__(self, block: Block, row: Value) -> None:
+        self.block = block
+        self._starts = [block.start(number, row) for number in range(len(block.operands))]
+        self._uniform = {
+            number: operand.load(block.fn, self._starts[number], block.steps[number], 1, None)
+            for number, operand in enumerate(block.inputs)
+            if operand.spacing == "uniform"
+        }
+
+    def address(self, operand: int, column: Value) -> Value:
+        return self._starts[operand] + column * self.block.steps[operand]
+
+    def load(self, operand: int, column: Value, lanes: int, count: Count) -> Value:
+        if operand in self._uniform:
+            return self._uniform[operand].splat(lanes)
+        block, address = self.block, self.address(operand, column)
+        return block.operands[operand].load(block.fn, address, block.steps[operand], lanes, count)
+
+    def store(self, operand: int, column: Value, value: Value, count: Count) -> None:
+        block, address = self.block, self.address(operand, column)
+        block.operands[operand].store(block.fn, address, block.steps[operand], value, count)
+
+    def evaluate(
+        self,
+        wanted: Sequence[int],
+        stored: Mapping[int, int],
+        place: tuple[Value, int, Count],
+        known: Mapping[int, Value] | None = None,
+    ) -> list[Value]:
+        """Give the `wanted` terms at (column, lanes, count), and fill the `stored` operands."""
+        column, lanes, count = place
+        terms = [*wanted, *stored.values()]
+        load = partial(self.load, column=column, lanes=lanes, count=count)
+        values = self.block.expression.evaluate(self.block.fn, terms, lanes, load, known)
+        for operand, value in zip(stored, values[len(wanted) :], strict=True):
+            self.store(operand, column, value, count)
+        return values[: len(wanted)]
+
+
+class Epilogue(NamedTuple):
+    """Evaluates an expression over a block. An output may lie exactly on an input."""
 
     target: Target
     expression: Expression
     inputs: tuple[Strided, ...]
     outputs: tuple[Strided, ...]
 
-    @property
-    def signature(self) -> Signature:
-        return FINISH
-
+    @signed(EPILOGUE)
     def generate(self, fn: Function) -> None:
         fn.align_spills()
         block = Block(fn, self.expression, self.inputs, self.outputs)

@@ -1,19 +1,19 @@
-"""The dot kernel for narrow results: lanes run along k, and are added up at the end."""
+"""The microkernel for narrow results: lanes run along k, and are added up at the end."""
 
 import operator
 from typing import NamedTuple
 
-from matmill.cpu.gemm.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, if_present
+from matmill.cpu.gemm.kernels.tile import MICROKERNEL, KernelCall, Rows, Tile, each_tile, if_present
 from matmill.formats.elements import flipped
 from matmill.jit.complex_lanes import duplicated
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.types import Type
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, join_lanes, load_vector, store_vector, sweep
 from matmill.targets.target import Dot, Target
 
 
-class InnerDot(NamedTuple):
+class InnerKernel(NamedTuple):
     """Tiles of `rows` x `columns` inner products, of operands that are both dense along k."""
 
     target: Target
@@ -26,12 +26,9 @@ class InnerDot(NamedTuple):
     flips_lhs: bool = False
     flips_rhs: bool = False
 
-    @property
-    def signature(self) -> Signature:
-        return DOT
-
+    @signed(MICROKERNEL)
     def generate(self, fn: Function) -> None:
-        call, dot = DotCall(fn.arguments[0]), self.dot
+        call, dot = KernelCall(fn.arguments[0]), self.dot
         lanes = self.target.lanes(dot.accumulator)
         step_depth, parts = lanes * dot.depth, dot.lhs_parts
 

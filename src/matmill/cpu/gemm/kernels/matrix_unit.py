@@ -1,15 +1,15 @@
-"""The dot kernel for Intel's matrix unit, AMX. It reads the same panels as `OuterDot`.
+"""The microkernel for Intel's matrix unit, AMX. It reads the same panels as `OuterKernel`.
 
 The unit has eight registers of up to 16 rows of one vector. One instruction multiplies 16 rows of
 lhs by 16 steps of a panel.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from matmill.cpu.gemm.kernels.tile import DOT, DotCall, Rows, Tile, each_tile
-from matmill.jit.function import Function, Signature, Variable
+from matmill.cpu.gemm.kernels.tile import MICROKERNEL, KernelCall, Rows, StartOf, Tile, each_tile
+from matmill.jit.function import Function, Variable, signed
 from matmill.jit.types import i8, i64, u8
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import load_vector
@@ -28,7 +28,7 @@ def abreast(rows: int) -> int:
     return _SUMS // ceil_div(rows, HEIGHT)
 
 
-class MatrixDot(NamedTuple):
+class AmxKernel(NamedTuple):
     """Tiles of `rows` x `vectors`. The sums are 1 x 4 registers, or else 2 x 2 at a time."""
 
     target: Target
@@ -41,20 +41,17 @@ class MatrixDot(NamedTuple):
     prefetches: int = 0
 
     @property
-    def signature(self) -> Signature:
-        return DOT
-
-    @property
     def heights(self) -> list[int]:
-        """Of the registers for lhs."""
+        """The number of rows in each register for lhs."""
         return [min(HEIGHT, self.rows - row) for row in range(0, self.rows, HEIGHT)]
 
     @property
     def abreast(self) -> int:
         return abreast(self.rows)
 
+    @signed(MICROKERNEL)
     def generate(self, fn: Function) -> None:
-        call = DotCall(fn.arguments[0])
+        call = KernelCall(fn.arguments[0])
         of_sums = [height for height in self.heights for _ in range(self.abreast)]
         heights = [*of_sums, *self.heights, *[HEIGHT] * _REGISTERS][:_REGISTERS]
         with configured(fn, heights), each_tile(fn, call) as start_of:
@@ -81,12 +78,7 @@ class _Part:
     """The vectors of one tile whose sums the registers hold together."""
 
     def __init__(
-        self,
-        fn: Function,
-        spec: MatrixDot,
-        call: DotCall,
-        start_of: Callable[[Rows], Value],
-        first: int,
+        self, fn: Function, spec: AmxKernel, call: KernelCall, start_of: StartOf, first: int
     ) -> None:
         self.fn, self.spec, self.call, self.start_of, self.first = fn, spec, call, start_of, first
         self.down, self.across = len(spec.heights), min(spec.abreast, spec.vectors - first)
@@ -115,9 +107,8 @@ class _Part:
         instruction, first_rhs = self.spec.target.matrix_dots[self.spec.dot], _SUMS + self.down
         for column in range(self.across):
             weights = first_rhs + column % (_REGISTERS - first_rhs)
-            self._move(
-                "tileloaddt164", weights, rhs + column * WIDTH, rhs_stride
-            )  # Leaves L1 to lhs.
+            # This load leaves L1 to lhs.
+            self._move("tileloaddt164", weights, rhs + column * WIDTH, rhs_stride)
             for row in range(self.down):
                 if not column:
                     start = lhs + lhs_stride * (row * HEIGHT)

@@ -1,11 +1,18 @@
-"""The main dot kernel: lanes run across the result's columns, and lhs is broadcast."""
+"""The main microkernel: lanes run across the result's columns, and lhs is broadcast."""
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from matmill.cpu.gemm.kernels.tile import DOT, DotCall, Rows, Tile, each_tile, warm
+from matmill.cpu.gemm.kernels.tile import (
+    MICROKERNEL,
+    KernelCall,
+    StartOf,
+    Tile,
+    Values,
+    each_tile,
+    warm,
+)
 from matmill.formats.panels import Panels
-from matmill.jit.function import Function, Signature, Variable
+from matmill.jit.function import Function, Variable, signed
 from matmill.jit.types import Type
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count
@@ -29,7 +36,7 @@ class Reading(NamedTuple):
     ahead_step: Value
 
 
-class OuterDot(NamedTuple):
+class OuterKernel(NamedTuple):
     """Tiles of `rows` x `vectors` registers, each the sum of outer products along k."""
 
     target: Target
@@ -56,10 +63,6 @@ class OuterDot(NamedTuple):
     halvings: int = 0
 
     @property
-    def signature(self) -> Signature:
-        return DOT
-
-    @property
     def lanes(self) -> int:
         return self.target.lanes(self.dot.accumulator) >> self.halvings
 
@@ -77,8 +80,9 @@ class OuterDot(NamedTuple):
         """The steps of rhs in one turn of the loop."""
         return ceil_div(self.target.unroll * self.dot.depth, self.rhs.step_depth)
 
+    @signed(MICROKERNEL)
     def generate(self, fn: Function) -> None:
-        call, dot = DotCall(fn.arguments[0]), self.dot
+        call, dot = KernelCall(fn.arguments[0]), self.dot
         type = dot.accumulator.vector(self.lanes)
         stored = self.rounded_to or dot.accumulator
         with each_tile(fn, call) as start_of:
@@ -89,15 +93,15 @@ class OuterDot(NamedTuple):
             sums = tile.joined(fn, dot) if dot.rows == 1 else self._as_rows(fn, tile)
             sums.store(fn, call, start_of, last, stored)
 
-    def last_lanes(self, call: DotCall) -> Count:
+    def last_lanes(self, call: KernelCall) -> Count:
         return None if self.edge == "whole" else call.columns - (self.vectors - 1) * self.lanes
 
-    def row_starts(self, call: DotCall, start_of: Callable[[Rows], Value]) -> list[Value]:
+    def row_starts(self, call: KernelCall, start_of: StartOf) -> list[Value]:
         lhs = start_of(call.lhs)
         stride = self.dot.lhs.size if self.adjacent_rows else call.lhs.stride
         return [lhs + stride * row for row in range(self.rows)]
 
-    def panel_starts(self, call: DotCall, start_of: Callable[[Rows], Value]) -> list[Value]:
+    def panel_starts(self, call: KernelCall, start_of: StartOf) -> list[Value]:
         rhs = start_of(call.rhs)
         return [rhs + call.rhs.step * panel for panel in range(self.panels)]
 
@@ -114,10 +118,10 @@ class OuterDot(NamedTuple):
     def accumulate(
         self,
         fn: Function,
-        call: DotCall,
+        call: KernelCall,
         tile: Tile,
-        rows: list[Value],
-        start_of: Callable[[Rows], Value],
+        rows: Values,
+        start_of: StartOf,
         last: Count,
     ) -> None:
         """`add_run`, for the whole depth of a call."""
@@ -160,9 +164,7 @@ class OuterDot(NamedTuple):
             ahead.value += ahead_step
 
         loop_depth = self.turn * step_depth
-        unrolled = (
-            depth - depth % loop_depth if loop_depth > step_depth else fn.coerce(0, depth.type)
-        )
+        unrolled = depth - depth % loop_depth if loop_depth > step_depth else depth.like(0)
         if loop_depth > step_depth:
             with fn.loop(unrolled, step=loop_depth) as k:
                 for offset in range(0, loop_depth, step_depth):

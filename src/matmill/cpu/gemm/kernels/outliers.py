@@ -1,21 +1,21 @@
 """int8 activations whose few outliers do not spoil the rest of their row.
 
-A row's scale is fitted to its ordinary values, and the stage clips the others to 127. The survey
-lists what each of those loses, and `AddOutliers` adds that times its weights to the sums. The scale
-is the plain one over a power of two, so a value that the plain one would hold exactly stays exact.
+A row's scale is fitted to its ordinary values, and the packer clips the others to 127.
+`FindOutliers` lists what each of those loses, and `AddOutliers` adds that times its weights to the
+sums. The scale is the plain one over a power of two, so a value that was exact stays exact.
 
-The survey's results are planes with a word for each row: the scales, the counts, and then the k
-and the excess of each outlier in turn.
+The results are planes with a word for each row: the scales, the counts, and then the k and the
+excess of each outlier in turn.
 """
 
 from typing import NamedTuple
 
 from matmill.cpu.gemm.records import ADD_OUTLIERS, Outliers
-from matmill.cpu.pack.records import LARGEST_CODE, STAGE, Window, clipped
+from matmill.cpu.pack.records import LARGEST_CODE, PACK, PackWindow, clipped
 from matmill.cpu.pack.statistics import magnitude, scale_for
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.jit.function import Function, Signature
+from matmill.jit.function import Function, signed
 from matmill.jit.types import Type, boolean, f32, i32, i64, u32
 from matmill.jit.values import Operand, Value
 from matmill.jit.vectors import Count, halved, load_vector, store_vector, sweep
@@ -54,24 +54,21 @@ class _Listing(NamedTuple):
         return self.scale + self.plane * _COUNT
 
     def outlier(self, number: Value) -> tuple[Value, Value]:
-        """Its k and its excess."""
+        """The addresses of an outlier's k and of its excess."""
         place = self.scale + self.plane * (2 * number + _FIRST_OUTLIER)
         return place, place + self.plane
 
 
 class FindOutliers(NamedTuple):
-    """A survey of all k at once. The window's `panel_stride` leads from plane to plane."""
+    """Finds each row's scale and outliers. `panel_stride` leads from plane to plane."""
 
     target: Target
     source: Strided
     along_depth: bool
 
-    @property
-    def signature(self) -> Signature:
-        return STAGE
-
+    @signed(PACK)
     def generate(self, fn: Function) -> None:
-        window = Window(fn)
+        window = PackWindow(fn)
         per_total = float(_RATIO) / window.depth.cast(f32)
         if not self.along_depth:
             self._total_across(fn, window)
@@ -79,17 +76,16 @@ class FindOutliers(NamedTuple):
             listing = _Listing(window.destination + line * f32.size, window.panel_stride)
             row = _Row(fn, window, self, line)
             if self.along_depth:
-                row.survey(listing, per_total)
+                row.measure(listing, per_total)
             else:  # Only a total in the row's own order may decide, or strides would change bits.
                 largest, total = listing.scale.load(u32), listing.found.load(f32)
                 listing.scale.store(scale_for(largest))
                 listing.found.store(fn.constant(i32, 0))
-                with fn.when(
-                    ~(largest.bitcast(f32) * _DOUBT <= total * per_total) | (total > 2.0**126)
-                ):
-                    row.survey(listing, per_total)
+                is_ordinary = largest.bitcast(f32) * _DOUBT <= total * per_total
+                with fn.when(~is_ordinary | (total > 2.0**126)):
+                    row.measure(listing, per_total)
 
-    def _total_across(self, fn: Function, window: Window) -> None:
+    def _total_across(self, fn: Function, window: PackWindow) -> None:
         """Leave each row's largest magnitude in the first plane, and their total in the second."""
         lanes = self.target.lanes(f32)
         with fn.loop(window.depth, step=_VISIT) as first:
@@ -97,12 +93,8 @@ class FindOutliers(NamedTuple):
             def some_lines(line: Value, count: Count) -> None:
                 listing = _Listing(window.destination + line * f32.size, window.panel_stride)
                 places = (listing.scale, u32), (listing.found, f32)
-                largest, total = (
-                    fn.variable(
-                        (first > 0).select(load_vector(fn, at, type.vector(lanes), count), 0)
-                    )
-                    for at, type in places
-                )
+                so_far = (load_vector(fn, at, type.vector(lanes), count) for at, type in places)
+                largest, total = (fn.variable((first > 0).select(x, 0)) for x in so_far)
                 with fn.loop((first + _VISIT).at_most(window.depth), start=first) as k:
                     size = magnitude(window.read(self.source, False, (line, k), lanes, count))
                     largest.value = largest.value.at_least(size)
@@ -116,15 +108,14 @@ class FindOutliers(NamedTuple):
 class _Row:
     """The passes along one row. All but the first are for a row that has outliers."""
 
-    def __init__(self, fn: Function, window: Window, kernel: FindOutliers, line: Value) -> None:
+    def __init__(self, fn: Function, window: PackWindow, kernel: FindOutliers, line: Value) -> None:
         self.fn, self.window, self.line = fn, window, line
-        self.source = (
-            kernel.source if kernel.along_depth else kernel.source._replace(spacing="spaced")
-        )
+        spaced = kernel.source._replace(spacing="spaced")
+        self.source = kernel.source if kernel.along_depth else spaced
         self.room = (window.depth // _RATIO).at_most(_MOST_OUTLIERS)
         self.lanes = 2 * kernel.target.lanes(f32)  # One chain of additions would wait on itself.
 
-    def survey(self, listing: _Listing, per_total: Value) -> None:
+    def measure(self, listing: _Listing, per_total: Value) -> None:
         fn = self.fn
         largest, total = self._largest_and_total()
         limit = (total * per_total).at_least(2.0**-126)
@@ -199,16 +190,13 @@ class _Row:
 
 
 class AddOutliers(NamedTuple):
-    """For one block of int32 sums. Their rows have room for whole vectors."""
+    """Adds the outliers' products to a block of int32 sums, whose rows have room for vectors."""
 
     target: Target
     weights: Panels
     has_dense_rows: bool
 
-    @property
-    def signature(self) -> Signature:
-        return ADD_OUTLIERS
-
+    @signed(ADD_OUTLIERS)
     def generate(self, fn: Function) -> None:
         address, scales, matrix, sums, rows, first_column, columns = fn.arguments
         record = Outliers(address)

@@ -1,4 +1,4 @@
-"""What the two dot kernels have in common: how they are called, and their sums."""
+"""What the microkernels share: how they are called, and their tile of accumulators."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -12,11 +12,11 @@ from matmill.jit.vectors import Count, load_vector, store_vector
 from matmill.layout.axes import CACHE_LINE
 from matmill.targets.target import Dot
 
-DOT = Signature((pointer,))
+MICROKERNEL = Signature((pointer,))
 
 
 class Rows(Record):
-    """Where a dot kernel finds one operand. All strides are in bytes."""
+    """Where a microkernel finds one operand. All strides are in bytes."""
 
     start = Field(pointer)
     #: To the next row. In a panel, a row is a step along k.
@@ -27,7 +27,12 @@ class Rows(Record):
     next = Field()
 
 
-class DotCall(Record):
+#: Gives an operand's address in the current tile.
+StartOf = Callable[[Rows], Value]
+Values = list[Value]
+
+
+class KernelCall(Record):
     """out = (lhs @ rhs + partial) + addend, for `tiles` tiles. A null operand is left out."""
 
     lhs = Nested(Rows)
@@ -45,7 +50,7 @@ class DotCall(Record):
 
 
 @contextmanager
-def each_tile(fn: Function, call: DotCall) -> Iterator[Callable[[Rows], Value]]:
+def each_tile(fn: Function, call: KernelCall) -> Iterator[StartOf]:
     """Loop over the tiles, with a function that gives an operand's address in the current one."""
     with fn.loop(call.tiles) as tile:
         yield lambda rows: rows.start + tile * rows.next
@@ -57,9 +62,7 @@ def if_present(fn: Function, rows: Rows) -> Iterator[None]:
         yield
 
 
-def warm(
-    fn: Function, call: DotCall, start_of: Callable[[Rows], Value], rows: int, row_bytes: int
-) -> None:
+def warm(fn: Function, call: KernelCall, start_of: StartOf, rows: int, row_bytes: int) -> None:
     """Prefetch the tile's places in memory, if the call asks for that."""
     with fn.when(call.warms != 0):
         for operand in (call.partial, call.out):
@@ -84,7 +87,7 @@ class Tile:
         self._sums[cell].value = value
 
     def column(self, number: int) -> "Tile":
-        """Its sums in one column, as a tile of their own."""
+        """One column of accumulators, as a tile of its own."""
         part = copy.copy(self)
         part.cells = [(row, 0) for row, column in self.cells if column == number]
         part._sums = {cell: self._sums[cell[0], number] for cell in part.cells}
@@ -103,8 +106,8 @@ class Tile:
     def store(
         self,
         fn: Function,
-        call: DotCall,
-        start_of: Callable[[Rows], Value],
+        call: KernelCall,
+        start_of: StartOf,
         last: Count,
         rounded_to: Type | None = None,
     ) -> None:

@@ -1,4 +1,4 @@
-"""ATen's operators in terms of the IR's.
+"""The lowerings of ATen's operators to the IR.
 
 A name alone stands for all the overloads that take no `out`. An operator without a lowering is
 decomposed, if there is a way here or in PyTorch. One that works in place is its twin and a `copy_`.
@@ -7,12 +7,9 @@ decomposed, if there is a way here or in PyTorch. One that works in place is its
 from typing import Any
 
 from matmill.frontends.torch.lowerings import arithmetic, arranging, indexing, layers, reducing
-from matmill.frontends.torch.site import Lowering
 
 _MODULES = (arithmetic, arranging, indexing, layers, reducing)
-ATEN_LOWERINGS: dict[str, Lowering] = {
-    name: lowering for module in _MODULES for name, lowering in module.ATEN_LOWERINGS.items()
-}
+ATEN_LOWERINGS = {name: x for module in _MODULES for name, x in module.ATEN_LOWERINGS.items()}
 
 
 def name_in(table: Any, operator: Any) -> str | None:

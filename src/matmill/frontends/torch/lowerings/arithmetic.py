@@ -1,4 +1,4 @@
-"""Lowerings of element-wise operators, and for those that make a tensor of nothing."""
+"""Lowerings of element-wise operators and of tensor factories."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from matmill.formats.elements import is_real
-from matmill.frontends.torch.site import Lowering, Site
+from matmill.frontends.torch.site import AtenLowering, Site
 from matmill.ir import operators as op
 from matmill.ir.graph import Number, Unsupported, Value
 from matmill.ir.promotion import BOOL, INDEX, value_of
@@ -22,22 +22,13 @@ _FUNCTIONS = {
     **{name: name for name in "sqrt reciprocal exp log log1p sin cos tanh sigmoid silu".split()},
     **{name: name for name in "relu floor ceil maximum minimum".split()},
     **{name: name for name in "bitwise_and bitwise_or bitwise_xor".split()},
-    "abs": "absolute",
-    "neg": "negative",
-    "mul": "multiply",
-    "round.default": "rint",
-    "bitwise_not": "invert",
-    "div.Tensor": "divide",
-    "div.Scalar": "divide",
-    "where.self": "where",
+    **{"abs": "absolute", "neg": "negative", "mul": "multiply", "round.default": "rint"},
+    **{"bitwise_not": "invert", "where.self": "where"},
+    **dict.fromkeys(("div.Tensor", "div.Scalar"), "divide"),
 }
 _COMPARISONS = {
-    "eq": "equal",
-    "ne": "not_equal",
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
+    **{"eq": "equal", "lt": "less", "le": "less_equal"},
+    **{"ne": "not_equal", "gt": "greater", "ge": "greater_equal"},
     **{name: name for name in "isnan logical_and logical_or logical_xor logical_not".split()},
 }
 
@@ -154,4 +145,4 @@ _BUILDERS: dict[str, Callable[..., Value]] = {
     "arange": _arange,
     "lift_fresh_copy": _constant,
 }
-ATEN_LOWERINGS = {name: Lowering(build) for name, build in _BUILDERS.items()}
+ATEN_LOWERINGS = {name: AtenLowering(build) for name, build in _BUILDERS.items()}

@@ -1,11 +1,11 @@
-"""Lowerings of views, and for the operators that only move values."""
+"""Lowerings of views and of the operators that only move values."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from matmill.frontends.torch.lowerings.arithmetic import filled
-from matmill.frontends.torch.site import Lowering, Site, axis_of
+from matmill.frontends.torch.site import AtenLowering, Site, axis_of
 from matmill.ir import operators as op
 from matmill.ir.graph import Value
 
@@ -114,12 +114,12 @@ _VIEWS: dict[str, Callable[..., Any]] = {
     "unfold": _unfold,
 }
 ATEN_LOWERINGS = {
-    **{name: Lowering(build, is_view=True) for name, build in _VIEWS.items()},
-    "cat.default": Lowering(_cat),
-    "flip": Lowering(_flip),
-    "repeat": Lowering(_repeat),
-    "constant_pad_nd": Lowering(_pad),
-    "tril": Lowering(_triangle("less_equal")),
-    "triu": Lowering(_triangle("greater_equal")),
-    "copy_.default": Lowering(_copy_into),
+    **{name: AtenLowering(build, is_view=True) for name, build in _VIEWS.items()},
+    "cat.default": AtenLowering(_cat),
+    "flip": AtenLowering(_flip),
+    "repeat": AtenLowering(_repeat),
+    "constant_pad_nd": AtenLowering(_pad),
+    "tril": AtenLowering(_triangle("less_equal")),
+    "triu": AtenLowering(_triangle("greater_equal")),
+    "copy_.default": AtenLowering(_copy_into),
 }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-from matmill.frontends.torch.site import Lowering, Site, axis_of
+from matmill.frontends.torch.site import AtenLowering, Site, axis_of
 from matmill.ir import operators as op
 from matmill.ir.graph import Number, Unsupported, Value
 from matmill.ir.promotion import INDEX
@@ -35,13 +35,12 @@ def _look_up(site: Site, indices: Value, packed: Value, depth: int, dtype: Any) 
 
 
 def _picked(site: Site, x: Value, first: int, indices: Sequence[Value]) -> Value:
-    """With checked indices for some neighbouring axes, which are taken as one."""
+    """Gather with checked indices for some neighbouring axes, which are flattened into one."""
     end = first + len(indices)
     lengths, flat = x.shape[first:end], indices[0]
     for length, index in zip(lengths[1:], indices[1:], strict=True):
-        flat = site.step(
-            "add", site.step("multiply", flat, length, dtype=INDEX), index, dtype=INDEX
-        )
+        start = site.step("multiply", flat, length, dtype=INDEX)
+        flat = site.step("add", start, index, dtype=INDEX)
     table = site.ir.reshape(x, *x.shape[:first], math.prod(lengths), *x.shape[end:])
     return site.ir.add(op.Take(first), table, flat)
 
@@ -92,13 +91,13 @@ def _nearest(site: Site, x: Value, sizes: Any, *scales: Any) -> Value:
 
 
 ATEN_LOWERINGS = {
-    **{f"upsample_nearest{rank}d": Lowering(_nearest) for rank in (1, 2, 3)},
-    "embedding": Lowering(lambda site, x, indices, *rest: _index_select(site, x, 0, indices)),
-    "matmill::look_up": Lowering(_look_up),
-    "index_select.default": Lowering(_index_select),
-    "index.Tensor": Lowering(_index),
-    "_unsafe_index.Tensor": Lowering(_index),
-    "gather.default": Lowering(_gather),
-    "index_copy_.default": Lowering(_index_copy),
-    "index_put_.default": Lowering(_index_put),
+    **{f"upsample_nearest{rank}d": AtenLowering(_nearest) for rank in (1, 2, 3)},
+    "embedding": AtenLowering(lambda site, x, indices, *rest: _index_select(site, x, 0, indices)),
+    "matmill::look_up": AtenLowering(_look_up),
+    "index_select.default": AtenLowering(_index_select),
+    "index.Tensor": AtenLowering(_index),
+    "_unsafe_index.Tensor": AtenLowering(_index),
+    "gather.default": AtenLowering(_gather),
+    "index_copy_.default": AtenLowering(_index_copy),
+    "index_put_.default": AtenLowering(_index_put),
 }

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from matmill.api.joins import channels_of
+from matmill.api.channels import channels_of
 from matmill.formats.elements import is_real
-from matmill.frontends.torch.site import Lowering, Site, axis_of
+from matmill.frontends.torch.site import AtenLowering, Site, axis_of
 from matmill.ir import operators as op
 from matmill.ir.graph import Unsupported, Value
 
@@ -28,11 +28,9 @@ def _added_product(
         return _product(site, x, w, bias)
     sums = site.ir.add(op.MatMul(site.working), x, w)
     result = site.inner("multiply", sums, alpha)
-    return (
-        site.cast(result)
-        if beta == 0
-        else site.step("add", result, site.inner("multiply", bias, beta))
-    )
+    if beta == 0:
+        return site.cast(result)
+    return site.step("add", result, site.inner("multiply", bias, beta))
 
 
 def _multiply(site: Site, x: Value, w: Value, channels: Sequence[int], bias: Any) -> Value:
@@ -48,9 +46,8 @@ def _convolved(
     site: Site, x: Value, w: Any, bias: Any, packing: Any, steps: Sequence[Any], groups: int
 ) -> Value:
     stride, padding, dilation = (tuple(map(int, numbers)) for numbers in steps)
-    return site.cast(
-        site.ir.add(op.Conv(packing, stride, padding, dilation, int(groups)), x, w, bias)
-    )
+    conv = op.Conv(packing, stride, padding, dilation, int(groups))
+    return site.cast(site.ir.add(conv, x, w, bias))
 
 
 def _convolution(site: Site, x: Value, w: Value, bias: Any, *rest: Any) -> Value:
@@ -71,9 +68,8 @@ def _batch_norm(site: Site, x: Value, weight: Any, bias: Any, *rest: Any) -> Val
     if training:
         raise Unsupported
     step = site.inner
-    scale = step(
-        "divide", 1 if weight is None else weight, step("sqrt", step("add", variance, eps))
-    )
+    deviation = step("sqrt", step("add", variance, eps))
+    scale = step("divide", 1 if weight is None else weight, deviation)
     shift = step("subtract", 0 if bias is None else bias, step("multiply", mean, scale))
     scaled = step("multiply", x, _per_channel(site, scale))
     return site.step("add", scaled, _per_channel(site, shift))
@@ -84,20 +80,14 @@ def _per_channel(site: Site, vector: Value) -> Value:
 
 
 def _as_rows(site: Site, shape: Sequence[int], *tensors: Value | None) -> list[Any]:
-    """With the last axes, which have that shape, as one."""
+    """Flatten the last axes, which have this shape, into one."""
     if len(shape) == 1:
         return list(tensors)
     return [x and site.ir.reshape(x, *x.shape[: -len(shape)], math.prod(shape)) for x in tensors]
 
 
 def _layer_norm(
-    site: Site,
-    x: Value,
-    shape: Sequence[int],
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = 1e-5,
-    cudnn_enable: bool = True,
+    site: Site, x: Value, shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, *_: Any
 ) -> Value:
     x, weight, bias = _as_rows(site, shape, x, weight, bias)
     return site.result(site.ir.add(op.LayerNorm(), x, weight, bias, eps))
@@ -109,8 +99,8 @@ def _group_norm(
     groups: int,
     weight: Any = None,
     bias: Any = None,
-    eps: float = 1e-5,
-    cudnn_enabled: bool = True,
+    eps: Any = 1e-5,
+    *_: Any,
 ) -> Value:
     grouped = site.ir.reshape(x, x.shape[0], groups, math.prod(x.shape[1:]) // groups)
     normalized = site.ir.add(op.LayerNorm(), site.cast(grouped, site.working), None, None, eps)
@@ -159,17 +149,17 @@ def _attention(
 
 
 ATEN_LOWERINGS = {
-    **dict.fromkeys(("matmul", "mm.default", "bmm.default", "mv", "dot"), Lowering(_product)),
-    **dict.fromkeys(("addmm.default", "baddbmm.default"), Lowering(_added_product)),
-    "linear": Lowering(_linear),
-    "matmill::multiply": Lowering(_multiply),
-    "convolution": Lowering(_convolution),
-    "matmill::convolve": Lowering(_convolve),
-    "batch_norm": Lowering(_batch_norm),
-    "layer_norm": Lowering(_layer_norm),
-    "group_norm": Lowering(_group_norm),
-    "rms_norm": Lowering(_rms_norm),
-    **dict.fromkeys(("softmax.int", "_softmax"), Lowering(_softmax)),
-    **dict.fromkeys(("log_softmax.int", "_log_softmax"), Lowering(_log_softmax)),
-    "scaled_dot_product_attention": Lowering(_attention),
+    **dict.fromkeys(("matmul", "mm.default", "bmm.default", "mv", "dot"), AtenLowering(_product)),
+    **dict.fromkeys(("addmm.default", "baddbmm.default"), AtenLowering(_added_product)),
+    "linear": AtenLowering(_linear),
+    "matmill::multiply": AtenLowering(_multiply),
+    "convolution": AtenLowering(_convolution),
+    "matmill::convolve": AtenLowering(_convolve),
+    "batch_norm": AtenLowering(_batch_norm),
+    "layer_norm": AtenLowering(_layer_norm),
+    "group_norm": AtenLowering(_group_norm),
+    "rms_norm": AtenLowering(_rms_norm),
+    **dict.fromkeys(("softmax.int", "_softmax"), AtenLowering(_softmax)),
+    **dict.fromkeys(("log_softmax.int", "_log_softmax"), AtenLowering(_log_softmax)),
+    "scaled_dot_product_attention": AtenLowering(_attention),
 }

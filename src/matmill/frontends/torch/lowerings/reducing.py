@@ -1,48 +1,45 @@
-"""Lowerings of reductions, and for pooling."""
+"""Lowerings of reductions and of pooling."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from matmill.expr.folds import Ranking
+from matmill.expr.reductions import Ranking
 from matmill.formats.elements import DType, is_real
-from matmill.frontends.torch.site import Lowering, Site, axis_of
+from matmill.frontends.torch.site import AtenLowering, Site, axis_of
 from matmill.ir import operators as op
 from matmill.ir.graph import Number, Unsupported, Value
 from matmill.ir.promotion import BOOL
 
 
 def _reduced(
-    site: Site, function: op.Reduction, x: Value, dims: Any, dtype: DType, **options: Any
+    site: Site, function: op.Reducer, x: Value, dims: Any, dtype: DType, **options: Any
 ) -> Value:
-    """No `dims` at all stand for every one."""
+    """Reduce along `dims`, or along every axis if there are none."""
     dims = [dims] if type(dims) is int else dims
     axes = tuple(axis_of(x, dim) for dim in dims) if dims else tuple(range(x.ndim))
     keepdims = len(site.shape) == x.ndim
     return site.ir.add(op.Reduce(function, axes, dtype, keepdims, **options), x)
 
 
-def _reduction(function: op.Reduction) -> Callable[..., Value]:
+def _reduction(function: op.Reducer) -> Callable[..., Value]:
     def build(site: Site, x: Value, dim: Any = None, keep: Any = False, dtype: Any = None) -> Value:
         x = x if dtype is None else site.cast(x)
-        return site.cast(
-            _reduced(site, function, x, dim, BOOL if function in ("any", "all") else site.dtype)
-        )
+        dtype = BOOL if function in ("any", "all") else site.dtype
+        return site.cast(_reduced(site, function, x, dim, dtype))
 
     return build
 
 
-def _var_std(function: op.Reduction, with_mean: bool) -> Callable[..., Any]:
+def _var_std(function: op.Reducer, with_mean: bool) -> Callable[..., Any]:
     def build(
         site: Site, x: Value, dim: Any = None, *, correction: Any = None, keepdim: bool = False
     ) -> Any:
         if type(correction) is Number:
             raise Unsupported
-        options = {
-            "correction": 1.0 if correction is None else float(correction),
-            "is_compensated": True,
-        }
+        correction = 1.0 if correction is None else float(correction)
+        options = {"correction": correction, "is_compensated": True}
         result = _reduced(site, function, x, dim, site.dtype, **options)
         return [result, _reduced(site, "mean", x, dim, site.dtype)] if with_mean else result
 
@@ -79,44 +76,32 @@ def _cumsum(site: Site, x: Value, dim: int, dtype: Any = None) -> Value:
 
 
 def _pooled(site: Site, x: Value, rank: int, pool: op.Pool) -> Value:
-    """Its kernel, stride, padding and dilation may still be single numbers."""
+    """Add a pooling whose kernel, stride, padding and dilation may be single numbers."""
     if not is_real(site.dtype):
         raise Unsupported
     if pool.kernel is not None:
         steps = pool.kernel, pool.stride or pool.kernel, pool.padding, pool.dilation
-        kernel, stride, padding, dilation = (
-            tuple(map(int, np.broadcast_to(x, rank))) for x in steps
-        )
+        per_axis = (tuple(map(int, np.broadcast_to(x, rank))) for x in steps)
+        kernel, stride, padding, dilation = per_axis
         pool = pool._replace(kernel=kernel, stride=stride, padding=padding, dilation=dilation)
     return site.ir.add(pool, x, site.shape[-rank:])
 
 
+def _filled(given: tuple[Any, ...], *defaults: Any) -> tuple[Any, ...]:
+    """ATen leaves out the trailing arguments that have their defaults."""
+    return *given, *defaults[len(given) :]
+
+
 def _max_pool(rank: int) -> Callable[..., Value]:
-    def build(
-        site: Site,
-        x: Value,
-        kernel: Any,
-        stride: Any = (),
-        padding: Any = 0,
-        dilation: Any = 1,
-        ceil_mode: bool = False,
-    ) -> Value:
-        return _pooled(site, x, rank, op.Pool("max", kernel, stride, padding, dilation, ceil_mode))
+    def build(site: Site, x: Value, *given: Any) -> Value:
+        return _pooled(site, x, rank, op.Pool("max", *_filled(given, None, (), 0, 1, False)))
 
     return build
 
 
-def _average_pool(
-    site: Site,
-    x: Value,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor: Any = None,
-) -> Value:
-    options = ceil_mode, count_include_pad, divisor and int(divisor)
+def _average_pool(site: Site, x: Value, *given: Any) -> Value:
+    kernel, stride, padding, *options, divisor = _filled(given, None, (), 0, False, True, None)
+    options.append(divisor and int(divisor))
     return _pooled(site, x, 2, op.Pool("mean", kernel, stride, padding, (1,), *options))
 
 
@@ -147,4 +132,4 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "avg_pool2d": _average_pool,
     **dict.fromkeys(("adaptive_avg_pool2d", "_adaptive_avg_pool2d"), _adaptive_average_pool),
 }
-ATEN_LOWERINGS = {name: Lowering(build) for name, build in _BUILDERS.items()}
+ATEN_LOWERINGS = {name: AtenLowering(build) for name, build in _BUILDERS.items()}
