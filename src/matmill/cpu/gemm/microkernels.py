@@ -15,7 +15,7 @@ from matmill.formats.blocks import Blocks
 from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
 from matmill.layout.axes import CACHE_LINE, ceil_div
-from matmill.layout.sizes import Dim, bounds_of, largest, tabulated
+from matmill.layout.sizes import Dim, bounds_of, largest, smallest, tabulated
 
 # Less rhs than this is in the L2 cache already.
 WORTH_PREFETCHING = 256 << 10
@@ -57,7 +57,7 @@ def kernel_table(plan: Plan, number: int, address_of: Callable[[Kernel], int]) -
 
         def address(height: int, units: int) -> int:
             shape = height, min(units * unit, most)
-            kernel = all(shape) and _kernel(plan.at_largest, number, *shape, is_masked)
+            kernel = all(shape) and _kernel(plan, number, *shape, is_masked)
             return address_of(kernel) if kernel else 0
 
         return tabulated(address, rows, ceil_div(columns, unit))
@@ -109,7 +109,8 @@ def warms(plan: Plan, number: int) -> bool:
     return is_wide and is_far
 
 
-def _kernel(plan: Plan, number: int, rows: int, columns: int, is_masked: bool) -> Kernel:
+def _kernel(real: Plan, number: int, rows: int, columns: int, is_masked: bool) -> Kernel:
+    plan = real.at_largest
     product, method = plan.problem.products[number], plan.methods[number]
     lhs = method.dot.lhs if method.lhs_packer else product.lhs.view.element
     if method.inner:
@@ -148,7 +149,8 @@ def _kernel(plan: Plan, number: int, rows: int, columns: int, is_masked: bool) -
     passes = 1 if plain else _passes(plan, number)
     if _prefetches(plan, number):  # The passes over a panel share the prefetching of the next.
         steps = outer.turn if passes > 1 else 1
-        lines = ceil_div(steps * columns * method.rhs.step_bytes, passes * CACHE_LINE)
+        fewest = max(passes * smallest(real.problem.rows) // plan.problem.rows, min(passes, 2))
+        lines = ceil_div(steps * columns * method.rhs.step_bytes, fewest * CACHE_LINE)
         level = 1 if plan.caches.is_l3_quick else 2
         outer = outer._replace(prefetches=lines, each_step=passes == 1, level=level)
     elif looks_below(plan, number):

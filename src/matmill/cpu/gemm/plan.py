@@ -46,16 +46,14 @@ class Plan:
     phase: Literal["whole", "segments", "total"] = "whole"
     #: The slot of the sums that those two exchange.
     segments_slot: int = 0
+    #: If it serves a range: the plan for the largest sizes, from which it was fitted.
+    largest: "Plan | None" = None
 
     @lazy
     def at_largest(self) -> "Plan":
-        """The plan at the top of its range, for choices that affect only speed."""
-        if not self.problem.is_symbolic:
-            return self
-        methods = tuple(x._replace(tile_rows=largest(x.tile_rows)) for x in self.methods)
-        rows, columns = map(largest, self.blocks[:2])
-        blocks = self.blocks._replace(rows=rows, columns=columns)
-        return replace(self, problem=self.problem.at_largest(), methods=methods, blocks=blocks)
+        """For choices that affect only speed."""
+        top = self.largest or self
+        return replace(self, problem=top.problem, methods=top.methods, blocks=top.blocks)
 
     @property
     def shards(self) -> int:
@@ -110,7 +108,8 @@ def fitted(plan: Plan, problem: Problem) -> Plan | None:
     elif methods and not problem.is_triangle:
         methods, blocks = _cut_evenly(plan, problem)
     epilogue = plan.epilogue and epilogue_for(problem, plan.turned, plan.target)
-    return replace(plan, problem=problem, methods=methods, blocks=blocks, epilogue=epilogue)
+    plan = replace(plan, largest=plan, problem=problem, epilogue=epilogue)
+    return replace(plan, methods=methods, blocks=blocks)
 
 
 def _cut_evenly(plan: Plan, problem: Problem) -> tuple[tuple[Method, ...], Blocking]:
