@@ -106,6 +106,7 @@ def rows(model: Model, format: str, path: Path, rounds: int, wanted: re.Pattern)
         "llama.cpp": LlamaCpp(path, context, threads, flash=False),
         "llama.cpp, flash": LlamaCpp(path, context, threads, flash=True),
     }
+    readers = engines | runtimes.openvino_prompt_readers(path)
 
     def difference(bounds) -> str:
         ours, theirs = (passes(engines[who], tokens, bounds)[1] for who in (OURS, "llama.cpp"))
@@ -116,7 +117,8 @@ def rows(model: Model, format: str, path: Path, rounds: int, wanted: re.Pattern)
         if not wanted.search(name):
             continue
         seen = [lengths[1], *(1 << n for n in range(16) if 1 << n in lengths)]
-        passes(engines[OURS], tokens, [(0, n) for n in seen])
+        for engine in readers.values():
+            passes(engine, tokens, [(0, n) for n in seen])
         unseen = rng.permutation([n for n in lengths if n not in seen])[: rounds * count]
         batches = unseen.reshape(rounds, count).tolist()
 
@@ -126,7 +128,7 @@ def rows(model: Model, format: str, path: Path, rounds: int, wanted: re.Pattern)
 
         contestants = {
             who: in_turn(lambda ns, x=engine: passes(x, tokens, [(0, n) for n in ns])[0])
-            for who, engine in (engines | runtimes.openvino_decoder(path)).items()
+            for who, engine in readers.items()
         }
         for who, seconds in runtimes.ik_timers(path).items():
             contestants[who] = in_turn(seconds)

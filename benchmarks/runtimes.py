@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import gguf
 import numpy as np
 
 import matmill as mm
@@ -115,6 +116,52 @@ def quantized_gguf(folder: Path, format: str) -> Path:
         options.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{format}")
         api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
     return path
+
+
+def with_vocabulary(path: Path) -> Path:
+    """A copy with made-up tokens. OpenVINO opens no GGUF file without a tokenizer."""
+    reader, copy = gguf.GGUFReader(path), path.with_suffix(".tokens.gguf")
+    if copy.exists():
+        return copy
+    writer = gguf.GGUFWriter(copy, "llama")
+    for name, field in reader.fields.items():
+        if name.startswith("llama.") or name == "general.file_type":
+            writer.add_key_value(name, field.contents(), field.types[0])
+    count = reader.fields["llama.vocab_size"].contents()
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(["<s>", "a", "aa", *map(str, range(count - 3))])
+    writer.add_token_types([gguf.TokenType.CONTROL] + [gguf.TokenType.NORMAL] * (count - 1))
+    writer.add_token_merges(["a a"])
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(0)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return copy
+
+
+def openvino_prompt_readers(path: Path) -> dict[str, Callable]:
+    """`openvino-genai` in each precision. Each gives the likeliest token after a prompt."""
+    openvino = import_openvino()
+    import openvino_genai
+
+    def reader(precision: str) -> Callable:
+        # The default back end would remember the common start of the prompts.
+        options = openvino_options() | {"ATTENTION_BACKEND": "SDPA"}
+        options["INFERENCE_PRECISION_HINT"] = precision
+        pipeline = openvino_genai.LLMPipeline(with_vocabulary(path), "CPU", **options)
+        return lambda tokens, _: pipeline.generate(
+            openvino.Tensor(tokens[None]), max_new_tokens=1, ignore_eos=True
+        ).tokens[0][0]
+
+    has_bf16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    if gguf.GGMLQuantizationType.Q5_0 in {x.tensor_type for x in gguf.GGUFReader(path).tensors}:
+        return {}  # It cannot read that type, which SmolLM2's Q4_K_M has.
+    return {f"{OPENVINO}, {x}": reader(x) for x in ("f32", "bf16")[: 1 + has_bf16]}
 
 
 def ik_timers(path: Path) -> dict[str, Callable[..., float]]:
