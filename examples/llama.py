@@ -57,13 +57,16 @@ class Llama:
             return pairs * cos + pairs[..., ::-1] * sin
 
         x = self.table.channels(tokens)
-        for layer, (keys, values) in zip(self.layers, self.cache, strict=True):
-            norm1, query, key, value, output, norm2, gate, up, down = layer
+        for number, (keys, values) in enumerate(self.cache):
+            norm1, query, key, value, output, norm2, gate, up, down = self.layers[number]
             h = mm.rms_norm(x, norm1, self.eps)
             q, k, v = h @ query, h @ key, h @ value
             keys[:, positions], values[:, positions] = heads(rotate(k)), heads(v)
-            mixed = mm.attention(heads(rotate(q)), keys, values, causal=True, lengths=length)
-            x = x + mixed.swapaxes(0, 1).reshape(count, -1) @ output
+            q = heads(rotate(q))
+            if number == len(self.layers) - 1:  # From here on only the last token matters.
+                q, x = q[:, -1:], x[-1:]
+            mixed = mm.attention(q, keys, values, causal=True, lengths=length)
+            x = x + mixed.swapaxes(0, 1).reshape(x.shape[0], -1) @ output
             h = mm.rms_norm(x, norm2, self.eps)
             x = x + (mm.silu(h @ gate) * (h @ up)) @ down
         return mm.rms_norm(x[-1], self.norm, self.eps) @ self.output

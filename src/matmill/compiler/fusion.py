@@ -118,6 +118,9 @@ class _Partitioner:
         self._uses = [0] * len(graph.nodes)
         for used in (*results, *(x.node for node in nodes for x in node.inputs)):
             self._uses[used.number] += 1
+        reducing = (node for node in nodes if type(node.detail) is Reduction)
+        #: By the node that they take in.
+        self._reductions = {node.inputs[0].node: node.detail for node in reducing}
         self._group_of: dict[Node, FusionGroup] = {}
         #: By memory, the groups that use it and may still be open.
         self._readers: defaultdict[Node | None, list[FusionGroup]] = defaultdict(list)
@@ -211,6 +214,10 @@ class _Partitioner:
         if not x.is_whole or is_final(x.node):
             return False
         if x.node.operation == "product" and self._is_better_alone(x.node):
+            return False
+        # If `x` is stored anyway, a reduction that cannot join had better compute `user` itself.
+        reduces = self._reductions.get(user) if self._uses[x.node.number] > 1 else None
+        if reduces and group.products and not _can_reduce(group, user.shape, reduces):
             return False
         if type(user.detail) is Reduction:
             if not _can_reduce(group, x.shape, user.detail):
