@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test fuzz emulate install-test lint bench bench-avx2 report cuda example
+.PHONY: run test test-all fuzz emulate install-test lint bench bench-avx2 report cuda example
 
 run: .venv/has-core
 	$(BIN)/matmill bench
 
 test: .venv/has-test
+	$(BIN)/pytest -n auto --quick
+
+test-all: .venv/has-test
 	$(BIN)/pytest -n auto
 
 fuzz: .venv/has-test

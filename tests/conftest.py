@@ -1,10 +1,12 @@
 import gc
+import itertools
 import os
 import random
 from pathlib import Path
 
 import numpy as np
 import pytest
+import support
 from hypothesis import HealthCheck, settings
 
 from matmill.program import cache, drafts
@@ -12,18 +14,10 @@ from matmill.targets import selection
 
 os.environ["MATMILL_CACHE_DIR"] = str(Path(__file__).parent.parent / ".pytest_cache" / "kernels")
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    max_examples=60,
-    suppress_health_check=list(HealthCheck),
-    database=None,
-)
-settings.register_profile("sample", settings.get_profile("seeded"), max_examples=5)
-
 
 def pytest_addoption(parser):
+    about = "each test with each value of a parameter, and in each file each value on each target"
+    parser.addoption("--quick", action="store_true", help=about + "; fewer random cases")
     about = "few cases, among which are each test and, in each file, each value of a parameter"
     parser.addoption("--sample", action="store_true", help=about)
     about = "fail if a whole file is skipped, as it is for want of a package"
@@ -31,7 +25,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    settings.load_profile("sample" if config.option.sample else "seeded")
+    support.is_quick = config.option.quick
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        max_examples=5 if config.option.sample else support.draws(60),
+        suppress_health_check=list(HealthCheck),
+        database=None,
+    )
+    settings.load_profile("seeded")
     # Generating a kernel makes many short-lived cycles. By default, collecting those took a fifth
     # of the suite's time.
     gc.set_threshold(100_000, 5, 20)
@@ -50,9 +53,14 @@ def pytest_make_collect_report(collector):
 
 
 def pytest_collection_modifyitems(config, items):
-    chosen = set(filter(runs_here, items))
+    runnable = list(filter(runs_here, items))
+    chosen = set(runnable)
     if config.option.sample:
-        chosen = sample([item for item in items if item in chosen])
+        chosen = covering(runnable, traits_in_file, set())
+    elif config.option.quick:
+        chosen, seen = set(), set()
+        for _, cases in itertools.groupby(runnable, lambda item: (item.path, item.originalname)):
+            chosen |= covering(list(cases), traits_of_test, seen)
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]
 
@@ -68,16 +76,25 @@ def runs_here(item):
     return all(target in selection.runnable() for target in needed)
 
 
-def sample(items):
-    """Again and again the case that shows the most that is new."""
-    unseen, chosen = {}, set()
-    for item in random.Random(0).sample(items, len(items)):
-        traits = [item.originalname, *((name, repr(x)) for name, x in parameters_of(item).items())]
-        unseen[item] = {(item.path, trait) for trait in traits}
-    while unseen:
+def traits_in_file(item):
+    values = ((name, repr(x)) for name, x in parameters_of(item).items())
+    return {(item.path, trait) for trait in (item.originalname, *values)}
+
+
+def traits_of_test(item):
+    values = {(name, repr(x)) for name, x in parameters_of(item).items()}
+    targets = {value for value in values if value[0] in RUNNING_FIXTURES}
+    pairs = itertools.product([item.originalname, *targets], [None, *values])
+    return {(item.path, *pair) for pair in pairs}
+
+
+def covering(items, traits_of, seen):
+    """Greedily choose cases until each of their traits is in `seen`."""
+    unseen = {item: traits_of(item) for item in random.Random(0).sample(items, len(items))}
+    chosen = set()
+    while unseen := {item: rest for item, traits in unseen.items() if (rest := traits - seen)}:
         chosen.add(best := max(unseen, key=lambda item: len(unseen[item])))
-        seen = unseen[best]
-        unseen = {item: rest for item, traits in unseen.items() if (rest := traits - seen)}
+        seen |= unseen[best]
     return chosen
 
 

@@ -22,6 +22,13 @@ each_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 each_complex = pytest.mark.parametrize("dtype", COMPLEX, ids=str)
 each_packing = pytest.mark.parametrize("packing", PACKINGS)
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork or signals")
+#: Set by `--quick`, before the tests are imported.
+is_quick = False
+
+
+def draws(count):
+    """How many random cases to try, of the `count` that a full run tries."""
+    return -(-count // 3) if is_quick else count
 
 
 #: Without it, a test of fusion would pass by testing NumPy.

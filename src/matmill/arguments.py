@@ -91,15 +91,11 @@ def tensor_as_array(tensor: Any) -> Array:
         return _pinned(tensor)
     if code[1] == "c" and tensor.is_conj():
         return _pinned(tensor)
-    strides = (
-        None if tensor.is_contiguous() else tuple([x * tensor.itemsize for x in tensor.stride()])
-    )
-    loan = _Loan()
+    size, loan = tensor.itemsize, _Loan()
+    strides = None if tensor.is_contiguous() else tuple([x * size for x in tensor.stride()])
     layout = {"shape": tensor.shape, "strides": strides, "typestr": code}
-    loan.tensor, loan.__array_interface__ = (
-        tensor,
-        {"data": (address, False), "version": 3, **layout},
-    )
+    loan.tensor = tensor
+    loan.__array_interface__ = {"data": (address, False), "version": 3, **layout}
     array = np.asarray(loan)
     return array.view(BFLOAT16) if code == "<i2" and tensor.is_floating_point() else array
 

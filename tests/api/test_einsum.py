@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LAYOUTS, assert_alike, laid_out, only_elements_were_written, strictly
+from support import LAYOUTS, assert_alike, draws, laid_out, only_elements_were_written, strictly
 
 import matmill as mm
 from matmill.program import cache
@@ -17,7 +17,7 @@ def small_numbers(rng, shape, dtype="f4"):
     return rng.integers(-2, 3, shape).astype(dtype)
 
 
-@settings(max_examples=80)
+@settings(max_examples=draws(80))
 @given(data=st.data())
 def test_any_equation(vector_target, data):
     rng = np.random.default_rng(0)

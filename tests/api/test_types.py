@@ -73,6 +73,9 @@ Model().forward()  # call-overload
 def test_mypy_finds_the_mistakes_and_no_others(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "program.py").write_text(PROGRAM)
+    # The program uses none of their types, and reading them takes half a minute.
+    others = "torch.*,dask.*,transformers.*"
+    (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{others}]\nfollow_imports = skip\n")
     cache = Path(__file__).parents[2] / ".pytest_cache" / "mypy"
     command = [sys.executable, "-m", "mypy", "--strict", f"--cache-dir={cache}", "program.py"]
     said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout

@@ -136,11 +136,8 @@ def _by_request(function: Callable[..., Any], /, *given: Any, **named: Any) -> D
         raise TypeError(f"{title}: it has no kernel for these types") from None
 
 
+_OF_ROWS = rows.attention, rows.softmax, rows.layer_norm, rows.rms_norm, rows.topk
 _DESCRIBERS: dict[Callable[..., Any], Callable[..., Description]] = {
     **{matmul: describe_matmul, permute: describe_permute, copyto: describe_copyto},
-    **{x: partial(_by_request, x) for x in (einsum, tensordot, qmatmul, conv, rows.attention)},
-    **{
-        x: partial(_by_request, x)
-        for x in (rows.softmax, rows.layer_norm, rows.rms_norm, rows.topk)
-    },
+    **{x: partial(_by_request, x) for x in (einsum, tensordot, qmatmul, conv, *_OF_ROWS)},
 }

@@ -68,13 +68,9 @@ def _measure(weight: Array, rows: int) -> list[list[str]]:
     operands: dict[str, Any] = {"NumPy": weight.astype(np.float32).T}
     operands |= {name: mm.pack(weight.T, name) for name in FORMATS}
     times = display.race([partial(np.matmul, x, w) for w in operands.values()], rounds=2)
-    return [
-        [
-            name,
-            display.duration(seconds),
-            f"{times[0] / seconds:.1f}x",
-            decimal(w.nbytes),
-            f"{display.relative_error((x @ w)[:, :_CHECKED_CHANNELS], exact):.0e}",
-        ]
-        for (name, w), seconds in zip(operands.items(), times, strict=True)
-    ]
+    table = []
+    for (name, w), seconds in zip(operands.items(), times, strict=True):
+        error = display.relative_error((x @ w)[:, :_CHECKED_CHANNELS], exact)
+        speed = display.duration(seconds), f"{times[0] / seconds:.1f}x"
+        table.append([name, *speed, decimal(w.nbytes), f"{error:.0e}"])
+    return table

@@ -266,12 +266,8 @@ class _Partitioner:
 
     def _can_store(self, group: FusionGroup, source: Tensor, destination: Tensor) -> bool:
         graph = self.graph
-        is_usable = source.is_whole and not is_final(source.node)
-        if (
-            not is_usable
-            or group.arrays >= _MOST_ARRAYS
-            or self._holds_too_much(group, source.node)
-        ):
+        is_full = group.arrays >= _MOST_ARRAYS or self._holds_too_much(group, source.node)
+        if is_full or not source.is_whole or is_final(source.node):
             return False
         is_large_copy = not group.products and typical(source.size) > FEW_ITEMS
         if is_large_copy and innermost(source) != innermost(destination):

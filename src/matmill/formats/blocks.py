@@ -206,6 +206,7 @@ class CodedRows(NamedTuple):
 
     Each group is its int8 codes and then three words: the "scale" of its block; the codes' "sum"
     as a float; and that sum times `-zero`, from which the integer dot must "start".
+    A whole block shares one scale, so that the weights' group scales stay integer factors.
     """
 
     group_size: int

@@ -67,11 +67,7 @@ def plan_copyto(dst: Any, src: Any) -> list[Copy]:
 
 def _on_one_device(function: str, source: Any, destination: Any) -> tuple[Resident, Resident]:
     first, second = resident(source), resident(destination)
-    if (
-        first is None
-        or second is None
-        or (type(first), first.device) != (type(second), second.device)
-    ):
+    if not (first and second) or (type(first), first.device) != (type(second), second.device):
         kinds = f"{type(source).__name__} and {type(destination).__name__}"
         raise TypeError(f"{function}: the arrays must be of one kind and on one GPU, not {kinds}")
     return first, second

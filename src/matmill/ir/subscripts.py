@@ -71,11 +71,7 @@ def summed_axes(axes: Any, a_rank: int, b_rank: int) -> tuple[Labels, Labels]:
         count = operator.index(axes)
         axes = range(-count, 0), range(count)
     of_a, of_b = (tuple(x) if isinstance(x, Iterable) else x for x in axes)
-    of_a, of_b = (
-        normalize_axis_tuple(of_a, a_rank, "axes"),
-        normalize_axis_tuple(of_b, b_rank, "axes"),
-    )
-    return of_a, of_b
+    return normalize_axis_tuple(of_a, a_rank, "axes"), normalize_axis_tuple(of_b, b_rank, "axes")
 
 
 def equation_of(spelling: Spelling, operands: Sequence[Any]) -> Equation:

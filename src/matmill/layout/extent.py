@@ -37,9 +37,6 @@ class Extent(NamedTuple):
 
     def with_taps(self, first: int, count: int) -> "Extent":
         """The same outputs, from some of the taps."""
-        dropped_after = self.taps - first - count
-        before, after = (
-            self.before - first * self.dilation,
-            self.after - dropped_after * self.dilation,
-        )
+        before = self.before - first * self.dilation
+        after = self.after - (self.taps - first - count) * self.dilation
         return self._replace(taps=count, before=before, after=after)

@@ -110,13 +110,9 @@ def _view_reader(x: Tensor, number: int, exports: Exports) -> Reader:
         )
     if not x.size:
         return lambda arguments, sizes: np.empty(sizes[shape], dtype)
-    is_dense = _is_dense(x)
+    gaps = not _is_dense(x)
     return lambda arguments, sizes: np.ndarray(
-        sizes[shape],
-        dtype,
-        arguments[number],
-        sizes[offset.start],
-        None if is_dense else sizes[strides],
+        sizes[shape], dtype, arguments[number], sizes[offset][0], sizes[strides] if gaps else None
     )
 
 

@@ -1,5 +1,7 @@
 """The integer dots that AVX2 and AVX-512 share, for either width of vector."""
 
+from dataclasses import replace
+
 from matmill.jit.types import i8, i16, i32, u8
 from matmill.jit.values import Value
 from matmill.targets.target import Dot, Halves
@@ -46,19 +48,10 @@ def _vnni(name: str, sum: Value, first: Value, second: Value) -> Value:
 #: Bytes are widened first, since vpmaddubsw would saturate.
 PAIRS = (Dot("vpmaddwd", i16, i16, i32, 2, _pmaddwd, cycles=1.4),)
 _UNSIGNED, _SIGNED = Halves(_pairs, _pmaddwd), Halves(_signed_pairs, _pmaddwd)
+_SIGNED_DOT = Dot("signed vpmaddubsw", i8, i8, i32, 4, _signed_pmaddubsw, temporaries=3, cycles=3)
 CODES = (
     Dot("vpmaddubsw", i8, u8, i32, 4, _pmaddubsw, code_bits=7, halves=_UNSIGNED, cycles=2),
-    Dot(
-        "signed vpmaddubsw",
-        i8,
-        i8,
-        i32,
-        4,
-        _signed_pmaddubsw,
-        temporaries=3,
-        halves=_SIGNED,
-        cycles=3,
-    ),
+    replace(_SIGNED_DOT, halves=_SIGNED),
 )
 SATURATING = Dot("offset vpmaddubsw", i8, i8, i32, 4, _offset_pmaddubsw, temporaries=3, cycles=2)
 VNNI = (

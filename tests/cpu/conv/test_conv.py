@@ -9,7 +9,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from memory import beside_protected_page
-from support import LAYOUTS, laid_out, needs_posix, random
+from support import LAYOUTS, draws, laid_out, needs_posix, random
 
 import matmill as mm
 from matmill.compiler.jobs import fused
@@ -84,7 +84,7 @@ def any_plan(monkeypatch):
     forget()
 
 
-@settings(max_examples=60)
+@settings(max_examples=draws(60))
 @given(data=st.data())
 def test_any_geometry_by_any_plan(vector_target, any_plan, data):
     rng = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LAYOUTS, assert_alike, laid_out, only_elements_were_written, strictly
+from support import LAYOUTS, assert_alike, draws, laid_out, only_elements_were_written, strictly
 
 import matmill as mm
 
@@ -28,7 +28,7 @@ def is_one_pass(*call, **options):
     return len(steps.steps) == 1 and "in one pass" in str(steps)
 
 
-@settings(max_examples=25)
+@settings(max_examples=draws(25))
 @given(data=st.data())
 def test_any_qubits(vector_target, data):
     rng, dtype = np.random.default_rng(0), data.draw(st.sampled_from(["c8", "c16", "f4", "f8"]))
@@ -43,7 +43,7 @@ def test_any_qubits(vector_target, data):
     assert are_neighbours or is_one_pass(mm.einsum, equation, gate, state)
 
 
-@settings(max_examples=25)
+@settings(max_examples=draws(25))
 @given(data=st.data())
 def test_any_lengths(vector_target, data):
     rng, dtype = np.random.default_rng(0), data.draw(st.sampled_from(["c16", "f4"]))

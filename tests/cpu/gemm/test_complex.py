@@ -14,6 +14,7 @@ from support import (
     assert_alike,
     assert_product,
     assert_same_bits,
+    draws,
     each_complex,
     laid_out,
     only_elements_were_written,
@@ -46,7 +47,7 @@ def test_products(vector_target, rng, dtype, shape):
         assert_product(result, a, b)
 
 
-@settings(max_examples=40)
+@settings(max_examples=draws(40))
 @given(data=st.data())
 def test_any_types_and_strides(vector_target, data):
     rng = np.random.default_rng(0)

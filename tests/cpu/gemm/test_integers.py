@@ -12,6 +12,7 @@ from memory import beside_protected_page
 from support import (
     LAYOUTS,
     PACKINGS,
+    draws,
     each_packing,
     laid_out,
     needs_posix,
@@ -50,7 +51,7 @@ def test_every_edge_around_the_tile(integer_target, rng, types, packing):
         np.testing.assert_array_equal(result, exact(a, b).astype("i4"), strict=True)
 
 
-@settings(max_examples=40)
+@settings(max_examples=draws(40))
 @given(data=st.data())
 def test_any_types_strides_and_zero_points(data):
     rng = np.random.default_rng(0)

@@ -13,6 +13,7 @@ from support import (
     LAYOUTS,
     PACKINGS,
     assert_alike,
+    draws,
     laid_out,
     only_elements_were_written,
     packed,
@@ -59,7 +60,7 @@ trees = st.recursive(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=draws(25))
 @given(first=trees, second=trees, data=st.data())
 def test_random_expressions(vector_target, first, second, data):
     def function(x, w, h, u, *others):

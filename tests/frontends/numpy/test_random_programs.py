@@ -9,11 +9,11 @@ import re
 
 import numpy as np
 import pytest
-from support import assert_alike, laid_out
+from support import assert_alike, draws, laid_out
 
 import matmill as mm
 
-PROGRAMS = int(os.environ.get("MATMILL_RANDOM_PROGRAMS", 150))
+PROGRAMS = int(os.environ.get("MATMILL_RANDOM_PROGRAMS", draws(150)))
 #: a and b are any arrays, s is a scalar argument, i holds indices, and k is a small constant.
 EXPRESSIONS = """
     a + b; a - b; a * s; s - a; -a; abs(a); np.maximum(a, b); np.where(a > b, a, b * 2)

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from support import draws
 
 pytest.importorskip("torch")
 pytest.importorskip("expecttest")  # PyTorch's samples import it.
@@ -16,12 +17,12 @@ WATCHED = """add addmm log_softmax softmax std var_mean nan_to_num pow
     nn.functional.interpolate.nearest nn.functional.interpolate.bilinear nn.functional.group_norm
     gather nn.LSTMCell nn.GRUCell nn.RNNCell nn.MultiheadAttention nn.LayerNorm""".split()
 #: Of some 800 operators and modules. Each takes a third of a second.
-SAMPLED, PARTS = 160, 8
+SAMPLED, PARTS = draws(240), draws(12)
 
 
 @pytest.mark.parametrize("name", WATCHED)
 def test_many_cases_of_a_few(name):
-    faults, count, programs = torch_samples.faults_in(SOURCES[name](), share=0, least=20)
+    faults, count, programs = torch_samples.faults_in(SOURCES[name](), share=0, least=draws(24))
     assert not faults
     assert programs >= count // 4 > 0
 

@@ -113,12 +113,10 @@ def _plan_pack(
 ) -> tuple[list[Planned], list[Planned]]:
     """Plan the copies into panels, and then the row sums if the layout keeps those."""
     assert isinstance(header.layout, Panels)
-    prepacked = matrices.header
-    source = (
-        actions.prepacked_factor(prepacked)
-        if prepacked
-        else actions.plain_factor(matrices, header.side)
-    )
+    if matrices.header:
+        source = actions.prepacked_factor(matrices.header)
+    else:
+        source = actions.plain_factor(matrices, header.side)
     transfer = Transfer(source, header.stored_shape, machine.target, machine.threads)
     copies = [Planned(sweep, 3) for sweep in transfer.copy(header.layout, header.data_offset)]
     if not header.has_sums:

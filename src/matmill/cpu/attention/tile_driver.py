@@ -129,12 +129,7 @@ class _Rows(AttendedRows):
             tile = fn.variable(0)
             with fn.repeat(lambda: tile.value < self.tiles):  # One call for tiles of equal depth.
                 first, call.depth = tile.value, self.depths[tile.value].value
-                with fn.repeat(
-                    lambda: (
-                        (tile.value < self.tiles)
-                        & (self.depths[tile.value.at_most(self.tiles - 1)].value == call.depth)
-                    )
-                ):
+                with fn.repeat(lambda: self._has_depth(tile.value, call.depth)):
                     tile.value += 1
                 self._aim(call.lhs, self._area(job.scores, 0), job.scores.pitch, first)
                 self._aim(call.out, sums, job.parts.pitch, first)
@@ -165,6 +160,9 @@ class _Rows(AttendedRows):
             width = power.like(lanes) << power
             yield first.value, left.at_most(width), product.dots[power].value
             first.value += width
+
+    def _has_depth(self, tile: Value, depth: Value) -> Value:
+        return (tile < self.tiles) & (self.depths[tile.at_most(self.tiles - 1)].value == depth)
 
     def _aim(self, rows: Rows, start: Value, pitch: Value, tile: Value) -> None:
         rows.stride, rows.next = pitch, pitch * self.job.tile_rows

@@ -2,7 +2,8 @@
 
 Along each axis a window has *segments*, each of equally spaced *positions* of x. Segment i starts
 where tap i does. One segment serves close taps, and far ones get one each, so that no window is
-much larger than the patches that it holds.
+much larger than the patches that it holds. Without a window, channels-first input would put each
+k of a patch in another cache line.
 """
 
 import math

@@ -112,7 +112,7 @@ class Splitter:
         return self._outer[x]
 
     def _end(self) -> None:
-        """AtenCall the segment, and start another."""
+        """Call the segment, and start another."""
         wanted = [x for x in self._own if not all(user in self._own for user in x.users)]
         if wanted or any(call.writes for call in self._calls):
             sources = {x: node for node, x in self._outer.items()}

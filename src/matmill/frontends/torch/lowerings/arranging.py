@@ -98,9 +98,8 @@ def _copy_into(site: Site, x: Value, source: Any, non_blocking: bool = False) ->
 
 
 _VIEWS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(
-        "view.default _unsafe_view _reshape_alias squeeze unsqueeze".split(), _reshaped
-    ),
+    **dict.fromkeys(("view.default", "_unsafe_view", "_reshape_alias"), _reshaped),
+    **dict.fromkeys(("squeeze", "unsqueeze"), _reshaped),
     **dict.fromkeys(("alias", "detach"), lambda site, x: x),
     "expand": _expand,
     "permute": _permute,
