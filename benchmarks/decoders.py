@@ -61,6 +61,8 @@ def write_random(path: Path, format: str) -> Path:
     writer.add_head_count(heads)
     writer.add_head_count_kv(groups)
     writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_freq_base(500_000)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{format}"])
     writer.add_vocab_size(vocabulary)
     writer.add_tokenizer_model("no_vocab")
     values = np.random.default_rng(0).standard_normal((inner, width), np.float32) / 64

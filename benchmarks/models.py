@@ -207,9 +207,9 @@ def decoder(setting: Setting) -> Iterator[Row]:
         yield Row(name, 0.85 if known else 1.5, contestants, quality)
 
 
-def _line(row: Row, rounds: int) -> str:
-    times = race(row.contestants, rounds, aside=SHOWN)
-    shown = [f"{times.pop(who) * 1e3:.1f}" if who in times else "" for who in SHOWN]
+def _line(row: Row, rounds: int, aside: list[str]) -> str:
+    times = race(row.contestants, rounds, aside=aside)
+    shown = [f"{times.pop(who) * 1e3:.1f}" if who in times else "" for who in aside]
     ours, peer = times.pop(OURS), min(times, key=times.__getitem__)
     figures = f"{ours * 1e3:.1f}", peer, f"{times[peer] * 1e3:.1f}"
     ratio = ratio_cell(times[peer] / ours, row.bar)
@@ -237,14 +237,15 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = 64  # The contestants share their models' code.
 
     print_title("models" + runtimes.without_ik() * (arguments.part in (None, "decoder")))
-    shown = [f"{name}:" for name in SHOWN]
+    aside = [name for name in SHOWN if name != INDUCTOR or arguments.inductor]
+    shown = [f"{name}:" for name in aside]
     print(head("job", "matmill, ms:", "peer", "its ms:", "ratio:", "bar:", *shown, "results"))
     with tempfile.TemporaryDirectory() as temporary:
         folder = arguments.files or Path(temporary)
         setting = Setting(folder, arguments.only, arguments.inductor)
         for rows in [parts[arguments.part]] if arguments.part else parts.values():
             for row in rows(setting):
-                print(_line(row, arguments.rounds), flush=True)
+                print(_line(row, arguments.rounds, aside), flush=True)
 
 
 if __name__ == "__main__":

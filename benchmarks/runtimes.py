@@ -198,11 +198,14 @@ def in_int8(plain: Path | str, folder: Path, feeds: Sequence[dict]) -> tuple[Pat
 
     dynamic, static, remaining = folder / "dynamic.onnx", folder / "static.onnx", iter(feeds)
     quantization.quantize_dynamic(plain, dynamic, per_channel=True, reduce_range=True)
-    graph = onnx.load(plain).graph
+    model = onnx.load(plain)
+    if model.opset_import[0].version < 13:  # The first with a scale for each channel.
+        model = onnx.version_converter.convert_version(model, 13)
+    graph = model.graph
     weights = {x.name for x in graph.initializer}
     layers = [x.name for x in graph.node if x.op_type == "MatMul" and x.input[1] in weights]
     quantization.quantize_static(
-        plain,
+        model,
         static,
         Calibration(),
         per_channel=True,

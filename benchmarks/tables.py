@@ -12,7 +12,7 @@ Row = tuple[str, str, str]
 
 
 def machine() -> str:
-    return f"{selection.current()}, {host.name()}"
+    return f"{host.name()}, {selection.current()}"
 
 
 def print_title(title: str) -> None:
