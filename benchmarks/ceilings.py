@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import math
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -84,18 +85,22 @@ def _best_seconds(dot: Dot | None, size: int, repeats: int, threads: int) -> flo
         None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
     )(code)
     buffers = [aligned_bytes(max(size, 4096)) for _ in range(threads)]
+    # A thread that ran alone for a turn would have all the bandwidth.
+    together = threading.Barrier(threads)
 
-    def timed(buffer) -> float:
+    def timed(buffer) -> list[tuple[float, float]]:
         buffer[:] = 0
         times = []
         for _ in range(7):
+            together.wait()
             start = time.perf_counter()
             loop(buffer.ctypes.data, size, repeats)
-            times.append(time.perf_counter() - start)
-        return min(times)
+            times.append((start, time.perf_counter()))
+        return times
 
     with ThreadPoolExecutor(threads) as pool:
-        return max(pool.map(timed, buffers))
+        turns = zip(*pool.map(timed, buffers), strict=True)
+        return min(max(end for _, end in turn) - min(turn)[0] for turn in turns)
 
 
 def multiply_adds_per_second(dot: Dot, threads: int) -> float:
