@@ -22,7 +22,7 @@ def answer(model, tokenizer, question, tokens):
     prompt = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
     )
-    model.generate(**prompt, max_new_tokens=3, do_sample=False)  # Compiles what it needs.
+    model.generate(**prompt, max_new_tokens=tokens, do_sample=False)  # Compiles what it needs.
     start = time.perf_counter()
     output = model.generate(**prompt, max_new_tokens=tokens, do_sample=False)
     new = output[0, prompt["input_ids"].shape[1] :]

@@ -16,7 +16,7 @@ os.environ["MATMILL_CACHE_DIR"] = str(Path(__file__).parent.parent / ".pytest_ca
 
 
 def pytest_addoption(parser):
-    about = "each test with each value of a parameter, and in each file each value on each target"
+    about = "each test with each value of a parameter, and in each file each format on each target"
     parser.addoption("--quick", action="store_true", help=about + "; fewer random cases")
     about = "few cases, among which are each test and, in each file, each value of a parameter"
     parser.addoption("--sample", action="store_true", help=about)
@@ -82,10 +82,11 @@ def traits_in_file(item):
 
 
 def traits_of_test(item):
-    values = {(name, repr(x)) for name, x in parameters_of(item).items()}
-    targets = {value for value in values if value[0] in RUNNING_FIXTURES}
-    pairs = itertools.product([item.originalname, *targets], [None, *values])
-    return {(item.path, *pair) for pair in pairs}
+    values = {name: repr(x) for name, x in parameters_of(item).items()}
+    targets = [values[name] for name in RUNNING_FIXTURES if name in values]
+    traits = {(item.originalname, value) for value in (None, *values.items())}
+    traits |= {(target, values.get("format")) for target in targets}
+    return {(item.path, trait) for trait in traits}
 
 
 def covering(items, traits_of, seen):

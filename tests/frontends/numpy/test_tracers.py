@@ -6,11 +6,12 @@ import math
 import numbers
 import operator
 import pickle
+import random
 import warnings
 
 import numpy as np
 import pytest
-from support import assert_alike
+from support import assert_alike, draws
 
 import matmill as mm
 
@@ -166,7 +167,8 @@ def test_a_tracer_answers_as_its_value_does(kind, computed):
         )
 
     make, wrong = VALUES[kind], []
-    for name, question in (*questions(), *attributes(type(make(1)))):
+    everything = [*questions(), *attributes(type(make(1)))]
+    for name, question in random.Random(kind).sample(everything, draws(len(everything))):
         fused = mm.fuse(function := through(question))
         for n in (1, 2, 1):
             result, expected = outcome(fused, make(n)), outcome(function, make(n))
