@@ -70,9 +70,9 @@ def _values(content: mmap.mmap, names: Collection[str]) -> dict[str, int]:
         return {}
     table, count = np.frombuffer(content, _HEADER, 1).item()
     sections, found = np.frombuffer(content, _SECTION, count, table).tolist(), {}
-    for _, start, size, strings in (x for x in sections if x[0] == _SYMBOL_TABLE):
+    for _, start, size, strings, _ in (x for x in sections if x[0] == _SYMBOL_TABLE):
         symbols = np.frombuffer(content, _SYMBOL, size // _SYMBOL.itemsize, start)
-        _, first, length, _ = sections[strings]
+        _, first, length, *_ = sections[strings]
         for name in names:
             text, places, at = name.encode() + b"\0", [], first - 1
             while (at := content.find(text, at + 1, first + length)) >= 0:
