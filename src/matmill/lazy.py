@@ -10,14 +10,12 @@ from typing import Any, Generic, TypeVar, cast
 T = TypeVar("T")
 #: Memoizes a pure function of shapes or types. A large model has a few hundred distinct ones.
 remembered = lru_cache(1024)
+on_fork = getattr(os, "register_at_fork", lambda **_: None)  # Windows has no fork.
 
 #: A child that is forked in the middle of another thread's import would hang in the same one.
 _importing = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    _release = _importing.release
-    os.register_at_fork(
-        before=_importing.acquire, after_in_parent=_release, after_in_child=_release
-    )
+_release = _importing.release
+on_fork(before=_importing.acquire, after_in_parent=_release, after_in_child=_release)
 
 
 def on_demand(namespace: dict[str, Any], homes: Mapping[str, str]) -> Callable[[str], Any]:

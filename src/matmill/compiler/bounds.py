@@ -98,7 +98,7 @@ def _shapes_agree(node: Node) -> bool:
         case "product", (a, b, *_):
             return same(a.shape[-1], b.shape[-min(b.ndim, 2)])
     if node.working and type(node.detail) is not Reduction and node.operation != "convolution":
-        return all(_broadcasts(x.shape, node.shape) for x in node.inputs)
+        return all(broadcasts(x.shape, node.shape) for x in node.inputs)
     return True
 
 
@@ -106,7 +106,3 @@ def _picks(table: Tensor, indices: Tensor, axis: int, picked: Shape, itemsize: i
     others = math.prod(table.shape[:axis]) * math.prod(table.shape[axis + 1 :])
     is_as_large = same(math.prod(picked) * itemsize, others * indices.size * table.dtype.itemsize)
     return is_as_large and _limit_of(indices) <= table.shape[axis]
-
-
-def _broadcasts(shape: Shape, to: Shape) -> bool:
-    return shape == to or not shape or broadcasts(shape, to)

@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import os
 import sys
 import threading
 from functools import cache
@@ -14,6 +13,7 @@ from matmill.jit import disk_cache
 from matmill.jit.function import SYMBOL, Function, Signature
 from matmill.jit.isa import HasIsa, Isa
 from matmill.jit.values import Value
+from matmill.lazy import on_fork
 
 HOST_ARCH: str = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
 #: Code that only keeps books needs no extensions, and so serves every target.
@@ -36,11 +36,8 @@ _addresses: dict[tuple[type, Kernel], int] = {}
 
 #: Held around every call of LLVM.
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit LLVM halfway through a call, with llvmlite's lock taken.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+# A child must not inherit LLVM halfway through a call, with llvmlite's lock taken.
+on_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def address_of(kernel: Kernel) -> int:

@@ -17,7 +17,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 #: The numbers of some atoms, in order. An *atom* is a `Dim` that is no polynomial of others.
 Monomial: TypeAlias = tuple[int, ...]
@@ -74,14 +74,13 @@ class Scope:
         terms = {monomial: factor for monomial, factor in terms.items() if factor}
         if not any(terms):
             return terms.get((), 0)
-        key = frozenset(terms.items())
-        if (known := self._known.get(key)) is None:
+        if (known := self._known.get(frozenset(terms.items()))) is None:
             value, dims = 0, self.dims
             for monomial, factor in terms.items():
                 for atom in monomial:
                     factor *= dims[atom].hint
                 value += factor
-            known = self._known[key] = Dim(self, "polynomial", (), value, terms)
+            known = Dim(self, "polynomial", (), value, terms)
         return known
 
     def atom(self, kind: Kind, a: int, b: Any) -> int:
@@ -94,8 +93,7 @@ class Scope:
 
     def adopt(self, dim: "Dim") -> None:
         self.dims.append(dim)
-        if dim.kind != "polynomial":
-            self._known[frozenset(dim.terms.items())] = dim
+        self._known[frozenset(dim.terms.items())] = dim
 
     def close(self) -> None:
         """Caches of plans keep a few of the formulas. Those must not keep all the others."""
@@ -347,14 +345,14 @@ def minimum(a: int, b: int) -> int:
     low, high = bounds_of(difference := a - b)
     if high <= 0 or low >= 0:
         return a if high <= 0 else b
-    return _scope_of(difference).atom("min", a, b)
+    return cast(Dim, difference).scope.atom("min", a, b)
 
 
 def maximum(a: int, b: int) -> int:
     low, high = bounds_of(difference := a - b)
     if high <= 0 or low >= 0:
         return b if high <= 0 else a
-    return _scope_of(difference).atom("max", a, b)
+    return cast(Dim, difference).scope.atom("max", a, b)
 
 
 def tabulated(function: Callable[..., int], *sizes: int) -> int:
@@ -363,12 +361,7 @@ def tabulated(function: Callable[..., int], *sizes: int) -> int:
     entries, index = tuple(itertools.starmap(function, itertools.product(*choices))), 0
     for size, values in zip(sizes, choices, strict=True):
         index = index * len(values) + (size - values[0] if len(values) > 1 else 0)
-    return _scope_of(index).atom("table", index, entries) if len(entries) > 1 else entries[0]
-
-
-def _scope_of(dim: Any) -> Scope:
-    scope: Scope = dim.scope
-    return scope
+    return cast(Dim, index).scope.atom("table", index, entries) if len(entries) > 1 else entries[0]
 
 
 def _planned_bounds(size: Dim) -> Interval:

@@ -1,10 +1,11 @@
 """The one cache of programs. It drops those that were used least recently."""
 
 import itertools
-import os
 import threading
 from collections.abc import Hashable
 from typing import Any, TypeVar
+
+from matmill.lazy import on_fork
 
 CAPACITY_BYTES = 32 << 20
 #: The Python objects of an entry with a short program, its key among them.
@@ -50,5 +51,4 @@ def _unlock() -> None:
     _lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock)
+on_fork(after_in_child=_unlock)

@@ -20,11 +20,8 @@ def _on_first_call(name: str, make: Callable[[], Callable[..., Any]]) -> Callabl
     return first_call
 
 
-fingerprint = _on_first_call(
-    "fingerprint", lambda: describer(Fingerprint(BASELINE, Objects()), Packed)
-)
-ranges = _on_first_call(
-    "ranges", lambda: describer(Fingerprint(BASELINE, Objects(), by_range=True), Packed)
-)
-overlaps = _on_first_call("overlaps", lambda: describer(Overlaps(BASELINE, Objects()), Packed))
+_FOR_HERE = BASELINE, Objects()
+fingerprint = _on_first_call("fingerprint", lambda: describer(Fingerprint(*_FOR_HERE), Packed))
+ranges = _on_first_call("ranges", lambda: describer(Fingerprint(*_FOR_HERE, by_range=True), Packed))
+overlaps = _on_first_call("overlaps", lambda: describer(Overlaps(*_FOR_HERE), Packed))
 patched = _on_first_call("patched", patcher)

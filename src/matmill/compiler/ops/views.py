@@ -114,7 +114,7 @@ def broadcast(x: Tensor, shape: Shape) -> Tensor:
 
 
 def broadcasts(shape: Shape, to: Shape) -> bool:
-    both = broadcast_shapes(to, shape)
+    both = to if shape == to or not shape else broadcast_shapes(to, shape)
     return both is not None and same_shapes(both, to)
 
 

@@ -1,6 +1,6 @@
 """The plan of a GEMM: its orientation, methods, blocks and epilogue.
 
-Its choices stay. Its tiles and blocks become formulas, which cut the real sizes as evenly.
+For a range it is made at the largest sizes, and `fitted` turns its tiles and blocks into formulas.
 """
 
 from dataclasses import dataclass, replace
@@ -80,10 +80,8 @@ def epilogue_for(problem: Problem, turned: bool, target: Target) -> AnyEpilogue:
     if reduction is None:
         return Epilogue(target, problem.expression, inputs, outputs)
     if reduction.ranking:
-        is_single = reduction.size == 1
-        return TopKEpilogue(
-            target, problem.expression, inputs, outputs, reduction.ranking, is_single
-        )
+        ranking, is_single = reduction.ranking, reduction.size == 1
+        return TopKEpilogue(target, problem.expression, inputs, outputs, ranking, is_single)
     if reduction.kind == "columns":
         return ColumnReduction(target, problem.expression, inputs, outputs)
     pairs = zip(outputs, problem.reduced_outputs, strict=True)

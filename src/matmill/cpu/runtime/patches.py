@@ -5,6 +5,7 @@ builtin evaluates the formulas, checks the guards, and fills in a copy. Threads 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,10 +123,7 @@ class _Values:
         return self._add(_BINARY[dim.kind], self.of(a), self.of(b))
 
     def _product(self, atoms: Sequence[Dim]) -> int:
-        *others, last = atoms
-        return (
-            self._add(_MULTIPLY, self._product(others), self.of(last)) if others else self.of(last)
-        )
+        return reduce(partial(self._add, _MULTIPLY), map(self.of, atoms))
 
     def _add(self, operation: int, a: int, b: int, number: int = 0) -> int:
         self.instructions += operation, a, b, number
@@ -203,8 +201,6 @@ def _evaluated(fn: Function, instruction: _Instruction, values: Integer, words: 
 
 
 def patcher() -> Callable[..., bytes | None]:
-    functions = {
-        name: cpython.function_address(name) for name in vars(_Needs) if name.startswith("Py")
-    }
+    functions = {x: cpython.function_address(x) for x in vars(_Needs) if x.startswith("Py")}
     needs = np.frombuffer(_Needs.pack(none=id(None), **functions), np.uint8)
     return cpython.builtin("patched", Patcher(BASELINE, Objects()), needs)

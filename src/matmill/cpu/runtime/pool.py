@@ -18,6 +18,7 @@ from matmill.cpu.runtime.memory import aligned_bytes, immortal, new_scratch
 from matmill.cpu.runtime.team import MAX_THREADS, Guest, Seat, Team, Worker
 from matmill.jit.compiler import BASELINE, address_of
 from matmill.jit.records import WORD
+from matmill.lazy import on_fork
 
 #: The last to be set is the one by which the executor knows that all are.
 _OPENMP = ("omp_get_max_threads", "GOMP_parallel_end", "GOMP_parallel_start")
@@ -31,12 +32,11 @@ class _Workers:
         self.memory = immortal(aligned_bytes(ThreadPool.size + MAX_THREADS * Seat.size))
         self._hire = immortal(self.hire)
         self.reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(
-                before=lambda: cpython.acquire(self._blas_lock),
-                after_in_parent=lambda: cpython.release(self._blas_lock),
-                after_in_child=self.reset,
-            )
+        on_fork(
+            before=lambda: cpython.acquire(self._blas_lock),
+            after_in_parent=lambda: cpython.release(self._blas_lock),
+            after_in_child=self.reset,
+        )
 
     def reset(self) -> None:
         """Begin with no workers, as a forked child does."""

@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 import operator
-import os
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ import numpy as np
 from matmill.arguments import Deferred
 from matmill.frontends.numpy.pytrees import Arguments, Options, mapped
 from matmill.ir.graph import Operand
+from matmill.lazy import on_fork
 from matmill.weights.packed import Packed
 
 #: The value of an array that the open subgraph has yet to compute.
@@ -81,8 +81,7 @@ class Listener(Protocol):
 
 #: By thread, the one whose body is being recorded.
 recorders: dict[int, Listener] = {}
-if hasattr(os, "register_at_fork"):  # A child's new thread may get the number of one that is gone.
-    os.register_at_fork(after_in_child=recorders.clear)
+on_fork(after_in_child=recorders.clear)  # A new thread may get the number of one that is gone.
 
 
 def current_recorder() -> Listener | None:
