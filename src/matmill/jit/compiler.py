@@ -1,6 +1,7 @@
 """From a kernel's specification to the address of its machine code."""
 
 import ctypes
+import gc
 import itertools
 import sys
 import threading
@@ -53,6 +54,7 @@ def address_of(kernel: Kernel) -> int:
             if code is None:
                 code = object_code(kernel)
                 disk_cache.write(key, code)
+                gc.collect(0)  # Its IR is a megabyte of cycles, and the collector may be paused.
             _addresses[identity] = _link(code)
         return _addresses[identity]
 

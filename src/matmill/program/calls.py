@@ -22,7 +22,7 @@ from matmill.cpu.runtime.threads import get_num_threads
 from matmill.ir.graph import Graph, Unsupported
 from matmill.jit.records import pack_words
 from matmill.layout.sizes import UNBOUNDED
-from matmill.program import cache, natives
+from matmill.program import cache, collector, natives
 from matmill.program.drafts import ERRORS, Build, Draft, Request, built
 from matmill.program.executable import Call, Executable, step_seconds
 from matmill.program.families import CallSignature, Family, exact_signature
@@ -167,6 +167,7 @@ def _with_integers(words: bytes, integers: tuple[int, ...]) -> bytes:
         return words + pack_words([UNBOUNDED - 1] * len(integers))
 
 
+@collector.paused()
 def _compile(
     request: Request, key: tuple[Any, ...], range_key: tuple[Any, ...], words: bytes
 ) -> Call | None:
