@@ -64,12 +64,20 @@ def cosine_rest(z):
     return (mp.cos(mp.sqrt(z)) - 1) / z
 
 
-def pieces(count):
-    """pi / 2 as a sum of positive numbers, all but the last of 33 bits."""
-    rest, parts = mp.pi / 2, []
+def erf_rest(z):
+    return mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1
+
+
+def arctan_rest(z):
+    return (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
+
+
+def pieces(number, count, bits):
+    """A sum of positive numbers, all but the last of so many bits."""
+    rest, parts = number, []
     for _ in range(count - 1):
         fraction, exponent = mp.frexp(rest)
-        parts.append(mp.ldexp(mp.floor(mp.ldexp(fraction, 33)), exponent - 33))
+        parts.append(mp.ldexp(mp.floor(mp.ldexp(fraction, bits)), exponent - bits))
         rest -= parts[-1]
     return tuple(map(float, [*parts, rest]))
 
@@ -109,8 +117,27 @@ TABLES = {
         tail_pieces(2.5, 6),
     ),
     "TAIL_RATIO": (
-        "That tail is exp(-a**2 / 2) p((a - 4) / (a + 4)) / (a + 4) for a <= 39, in float64.",
-        fit(tail_ratio, -1, mp.mpf(35) / 43, 23, lambda t: 1 / tail_ratio(t)),
+        "That tail is exp(-a**2 / 2) p((a - 4) / (a + 4)) / (a + 4), by the type's bits.",
+        {
+            bits: fit(tail_ratio, -1, mp.mpf(a - 4) / (a + 4), n, lambda t: 1 / tail_ratio(t))
+            for bits, a, n in ((32, 14.5, 10), (64, 39, 23))
+        },
+    ),
+    "ERF": (
+        "erf(x) = x + x p(x**2) for |x| <= 1, by the type's bits.",
+        {bits: fit(erf_rest, 0, 1, n) for bits, n in ((32, 7), (64, 12))},
+    ),
+    "ARCTAN": (
+        "arctan(t) = t + t**3 p(t**2) for |t| <= tan(pi / 8), by the type's bits.",
+        {bits: fit(arctan_rest, 0, 0.1716, n, lambda z: z) for bits, n in ((32, 4), (64, 11))},
+    ),
+    "QUARTER_PI": (
+        "pi / 4 in two parts, the first short enough to be tripled exactly, by the type's bits.",
+        {32: pieces(mp.pi / 4, 2, 21), 64: pieces(mp.pi / 4, 2, 50)},
+    ),
+    "INVERSE_LOG": (
+        "1 / log(base) in two parts, the first of 26 bits, by the base.",
+        {base: pieces(1 / mp.log(base), 2, 26) for base in (2, 10)},
     ),
     "SINE": (
         "sin(r) = r + r**3 p(r**2) for |r| <= pi / 4, by the type's bits.",
@@ -122,7 +149,7 @@ TABLES = {
     ),
     "HALF_PI": (
         "Parts of pi / 2, all but the last of 33 bits, as many as a type of so many bits needs.",
-        {32: pieces(2), 64: pieces(4)},
+        {32: pieces(mp.pi / 2, 2, 33), 64: pieces(mp.pi / 2, 4, 33)},
     ),
     "TWO_OVER_PI": (
         "The first bits of 2 / pi in words of 64, the least significant first.",

@@ -16,8 +16,8 @@ __all__ = [
     "fixed_point", "from_blocks", "from_buffer", "from_quantized", "fuse", "gelu",
     "get_num_threads", "layer_norm", "leaky_relu", "load", "matmul", "num_threads", "pack",
     "pack_conv", "packed_nbytes", "patch_numpy", "permute", "qmatmul", "relu", "rescale",
-    "rms_norm", "saturate", "save", "set_num_threads", "sigmoid", "silu", "softmax", "tensordot",
-    "topk", "unpatch_numpy",
+    "rms_norm", "saturate", "save", "scan", "set_num_threads", "sigmoid", "silu", "softmax",
+    "tensordot", "topk", "unpatch_numpy", "while_loop",
 ]  # fmt: skip
 
 if TYPE_CHECKING:  # With a `__getattr__`, a checker would take any misspelt name for valid.
@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # With a `__getattr__`, a checker would take any misspelt nam
     from matmill.api.quantized import fixed_point, qmatmul, rescale, saturate
     from matmill.api.rows import attention, layer_norm, rms_norm, softmax, topk
     from matmill.frontends.numpy.fuse import fuse
+    from matmill.frontends.numpy.loops import scan, while_loop
     from matmill.frontends.ufunc_patch import patch_numpy, unpatch_numpy
     from matmill.weights.files.load import load
     from matmill.weights.files.native import save
@@ -53,6 +54,7 @@ else:
         "matmill.api.quantized": "fixed_point qmatmul rescale saturate",
         "matmill.api.rows": "attention layer_norm rms_norm softmax topk",
         "matmill.frontends.numpy.fuse": "fuse",
+        "matmill.frontends.numpy.loops": "scan while_loop",
         "matmill.frontends.ufunc_patch": "patch_numpy unpatch_numpy",
         "matmill.weights.files.load": "load",
         "matmill.weights.files.native": "save",

@@ -289,11 +289,11 @@ def test_explain_runs_nothing_and_profile_changes_nothing(capsys, monkeypatch):
         explanation = mm.explain(strictly(function), x, w, at)
     assert "look up" in str(explanation)
     explanation.profile()
-    mm.explain(mm.fuse(lambda x: np.sort(x @ w) + 1), x).profile()
+    mm.explain(mm.fuse(lambda x: np.fft.ifftshift(x @ w) + 1), x).profile()
     lines = capsys.readouterr().out.splitlines()
     assert sum(" us " in line for line in lines) == len(explanation.steps) + 3
     assert any("product 30 x 20, k = 20" in line for line in lines)
-    assert any("sort, unfused" in line for line in lines)
+    assert any("ifftshift, unfused" in line for line in lines)
     assert not x.any()
 
 
@@ -325,12 +325,14 @@ def test_a_traced_call_keeps_no_array_alive():
 
 def test_indices_are_checked_once_until_they_change():
     def look_up(table, indices, step):
-        first = table[indices] + (2 * table)[indices]
+        table[indices] = 3
+        table[indices] = 4
         indices += step
-        return first + table[indices]
+        table[indices] = 5
+        return table[indices - 1]
 
     fused, table = strictly(look_up), np.arange(5.0)
-    assert fused(table, np.array([1, 2]), 2).tolist() == [6, 10]
+    assert fused(table, np.array([1, 2]), 2).tolist() == [4, 5]
     assert str(mm.explain(fused, table, np.array([1, 2]), 2)).count(". check") == 2
     with pytest.raises(IndexError, match="index 5"):
         fused(table, np.array([1, 2]), 3)

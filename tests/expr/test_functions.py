@@ -5,7 +5,8 @@ from typing import get_args
 
 import numpy as np
 import pytest
-from support import each_float, strictly
+from scipy import special
+from support import each_float, random_bits, strictly
 
 import matmill as mm
 from matmill.expr.functions import FUNCTIONS
@@ -27,14 +28,28 @@ def gelu(x):
         return x * np.array([str(value) for value in values], np.longdouble)
 
 
+def in_mpmath(name):
+    def function(x):
+        mpmath = pytest.importorskip("mpmath")
+        if x.dtype == np.float64:
+            return getattr(special, name)(x)
+        with mpmath.workdps(25):
+            exact = getattr(mpmath, name.replace("ndtr", "ncdf"))
+            return np.array([str(exact(v)) for v in np.clip(x, -50, 50).astype(float)], x.dtype)
+
+    return function
+
+
+OF_NUMPY = """exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan arcsin arccos arctan sinh cosh
+tanh arcsinh arccosh arctanh""".split()
+#: Where those that are not defined everywhere are.
+DOMAINS = {"log1p": (-1, np.inf), "arccosh": (1, np.inf)}
+DOMAINS |= dict.fromkeys(("log", "log2", "log10"), (0, np.inf))
+DOMAINS |= dict.fromkeys(("arcsin", "arccos", "arctanh"), (-1, 1))
 #: Ours, and the definition.
 REFERENCES = {
-    "exp": (np.exp, np.exp),
-    "log": (np.log, np.log),
-    "log1p": (np.log1p, np.log1p),
-    "sin": (np.sin, np.sin),
-    "cos": (np.cos, np.cos),
-    "tanh": (np.tanh, np.tanh),
+    **{name: (getattr(np, name),) * 2 for name in OF_NUMPY},
+    **{name: (getattr(special, name), in_mpmath(name)) for name in ("erf", "erfc", "ndtr")},
     "sigmoid": (mm.sigmoid, sigmoid),
     "silu": (mm.silu, lambda x: x * sigmoid(x)),
     "gelu": (mm.gelu, gelu),
@@ -53,7 +68,8 @@ def errors(name, dtype, count):
     anywhere = 2 ** rng.uniform(info.minexp - info.nmant, info.maxexp - 1, count)
     parts = [rng.uniform(-scale, scale, count) for scale in (1, 3, 15, limit)]
     x = np.concatenate([*parts, anywhere, -anywhere, 1 + parts[0] / 100]).astype(dtype)
-    x = x[x > {"log": 0, "log1p": -1}.get(name, -np.inf)]
+    low, high = DOMAINS.get(name, (-np.inf, np.inf))
+    x = x[(low < x) & (x < high)]
     ours, definition = REFERENCES[name]
     with np.errstate(all="ignore"):
         exact = definition(x.astype(np.float64 if dtype == "f4" else np.longdouble))
@@ -64,12 +80,13 @@ def errors(name, dtype, count):
 
 @each_function
 @pytest.mark.parametrize(("dtype", "absolute", "count"), [("f4", 1e-7, 20000), ("f8", 2e-16, 300)])
-def test_the_error_is_within_4_ulp(name, dtype, absolute, count):
+def test_the_error_is_within_a_few_ulp(name, dtype, absolute, count):
     if dtype == "f8" and np.finfo(np.longdouble).nmant <= 52:
         pytest.skip("there is no wider type to compare with")
     x, ulps, error = errors(name, dtype, count)
     near_a_zero = (x < 0) & (name in get_args(Activation) and name != "tanh")
-    assert ((ulps <= 4) | (near_a_zero & (error <= absolute))).all()
+    limit = 6 if name in ("erfc", "ndtr") else 4
+    assert ((ulps <= limit) | (near_a_zero & (error <= absolute))).all()
 
 
 @each_float
@@ -93,24 +110,66 @@ def test_special_arguments(name, expected, dtype):
     assert name != "tanh" or np.signbit(result[3])
 
 
+OF_TWO = ("arctan2", "hypot", "logaddexp", "logaddexp2")
 SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 3, -3, 1e30, -1e30, np.inf, -np.inf, np.nan]
 
 
 def assert_as_numpy(function, *arrays):
     with np.errstate(all="ignore"):
         result, expected = strictly(function)(*arrays), function(*arrays)
-    np.testing.assert_allclose(result, expected, 4 * np.finfo(expected.dtype).eps, strict=True)
-    assert (np.signbit(result) == np.signbit(expected))[expected == 0].all()
+    error = 4 * np.finfo(expected.dtype).eps
+    cancels = function in (np.logaddexp, np.logaddexp2)
+    np.testing.assert_allclose(result, expected, error, error * cancels, strict=True)
+    assert cancels or (np.signbit(result) == np.signbit(expected))[expected == 0].all()
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_special_arguments_as_in_numpy(dtype):
     x = np.array(SPECIAL, dtype)
-    for function in (np.sin, np.cos, np.log1p):
+    for function in (*(getattr(np, name) for name in OF_NUMPY), special.erf, special.expit):
         assert_as_numpy(function, x)
-    assert_as_numpy(np.power, *(each.copy() for each in np.broadcast_arrays(x[:, None], x)))
+    for name in (*OF_TWO, "power", "remainder", "fmod", "floor_divide"):
+        pairs = (each.copy() for each in np.broadcast_arrays(x[:, None], x))
+        assert_as_numpy(getattr(np, name), *pairs)
     for exponent in (0, -1, -2, 3, 11, -0.5, 0.5, 1.5, np.nan):
         assert_as_numpy(lambda x, exponent=exponent: x**exponent, x[abs(x) != x[10]])
+
+
+def errors_of_two(name, dtype, count):
+    """In units of the last place. A `logaddexp` near zero has only an absolute accuracy."""
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal((2, count)) * rng.choice([0.01, 1, 50], (2, count))).astype(dtype)
+    exact = getattr(np, name)(x.astype(np.longdouble), y)
+    scale = np.maximum(abs(exact), name.startswith("log")).astype(dtype)
+    return abs(strictly(getattr(np, name))(x, y) - exact) / np.spacing(scale)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("name", OF_TWO)
+def test_functions_of_two_are_within_4_ulp(name, dtype):
+    if dtype == "f8" and np.finfo(np.longdouble).nmant <= 52:
+        pytest.skip("there is no wider type to compare with")
+    assert errors_of_two(name, dtype, 5000).max() <= 4
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_whole_results_are_exact(dtype):
+    whole = np.arange(-120, 120, dtype=dtype)
+    assert (strictly(np.log2)(2**whole) == whole).all()
+    assert (strictly(np.exp2)(whole) == 2**whole).all()
+    assert (strictly(np.cbrt)(whole**3) == whole).all()
+    tens = np.array([10**n for n in range(19)], dtype)
+    assert strictly(np.log10)(tens).tolist() == list(range(19))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "u2", "i4", "u4", "i8", "u8"])
+def test_division_gives_numpys_bits(rng, dtype):
+    x, y = random_bits(rng, (2, 4000), dtype)
+    with np.errstate(all="ignore"):
+        small = (rng.standard_normal((2, 4000)) * 50).astype(dtype)
+        for a, b in ((x, y), (x, small[0]), small):
+            for function in (np.floor_divide, np.remainder, np.fmod):
+                np.testing.assert_array_equal(strictly(function)(a, b), function(a, b), strict=True)
 
 
 def test_large_angles(rng):
@@ -164,7 +223,7 @@ def test_activations_of_matmul(rng, name, k):
 
 
 UFUNCS = [name for name in FUNCTIONS if isinstance(getattr(np, name, None), np.ufunc)]
-EXACT = [name for name in UFUNCS if name not in (*REFERENCES, "power")]
+EXACT = [name for name in UFUNCS if name not in (*REFERENCES, *OF_TWO, "power")]
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u2", "i8", "?"])

@@ -87,7 +87,7 @@ class Explanation:
         lines, steps = [self.title], self.steps
         for number, step in enumerate(steps, start=1):
             facts = (
-                [step] if isinstance(step, str) else [f"{k:<9}{v}" for k, v in report.facts(step)]
+                [step] if isinstance(step, str) else [f"{k:<8} {v}" for k, v in report.facts(step)]
             )
             label = f"{number}. " if len(steps) > 1 else ""
             lines += [f"  {' ' * len(label) if i else label}{fact}" for i, fact in enumerate(facts)]

@@ -3,16 +3,16 @@
 Kernels trust their strides. A front end that got one wrong would otherwise corrupt the heap.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from matmill.compiler.buffers import Node, Tensor
 from matmill.compiler.ops.packed_parts import part_of
 from matmill.compiler.ops.views import broadcasts
 from matmill.expr.reductions import Reduction
-from matmill.layout.axes import Gather, Shape
+from matmill.jit.records import WORD
+from matmill.layout.axes import Gather, Shape, dense_strides
 from matmill.layout.overlap import bounds
-from matmill.layout.sizes import UNBOUNDED, same, same_shapes
+from matmill.layout.sizes import UNBOUNDED, maximum, minimum, same, same_shapes
 from matmill.lazy import remembered
 
 _span = remembered(bounds)
@@ -54,8 +54,8 @@ def _allocation(node: Node) -> tuple[int, int]:
     if node.operation == "pick":  # It may be moved as far as to the last matrix.
         stack, index = node.inputs
         first, end = _allocation(stack.node)
-        farthest = stack.offset + max(_limit_of(index) - 1, 0) * node.detail.panels
-        return first - stack.offset, end - farthest
+        reach = maximum(_limit_of(index) - 1, 0) * node.detail.panels
+        return first - stack.offset - minimum(reach, 0), end - stack.offset - maximum(reach, 0)
     if node.packed_bytes is not None:
         return 0, node.packed_bytes
     if node.is_given:
@@ -79,7 +79,7 @@ def _gathered(x: Tensor, axis: int, gather: Gather) -> Tensor:
 
 def _limit_of(indices: Tensor) -> int:
     """What they are known to be below."""
-    return indices.node.detail.length if indices.node.operation == "check" else UNBOUNDED
+    return indices.node.detail.length if indices.node.operation in ("check", "jump") else UNBOUNDED
 
 
 def _shapes_agree(node: Node) -> bool:
@@ -88,11 +88,22 @@ def _shapes_agree(node: Node) -> bool:
         case "store", (destination, source):
             return same_shapes(destination.shape, source.shape)
         case "take", (table, indices):
-            return _picks(table, indices, node.detail, node.shape, node.dtype.itemsize)
+            return _picks(
+                table, indices.shape, node.whole, 0 if node.detail else _limit_of(indices)
+            )
         case "put", (table, indices, source):
-            is_alike = source.dtype == table.dtype
-            picked = source.shape, source.dtype.itemsize
-            return is_alike and _picks(table, indices, node.detail, *picked)
+            return _picks(table, indices.shape, source, _limit_of(indices))
+        case "blend", (table, indices, weights):
+            is_alike = weights[1:3] == indices[1:3] and indices.strides[-1] == WORD
+            return is_alike and _picks(table, indices.shape[:-1], node.whole, _limit_of(indices))
+        case "accumulate", (x,):
+            return same_shapes(x.shape, node.shape)
+        case "select", (mask, *values):
+            return all(_is_dense(x, mask.shape) for x in (mask, *values))
+        case "sort", (keys,):
+            return _is_dense(keys, node.shape if node.detail else node.shape[1:])
+        case "search", (entries, keys):
+            return _is_dense(entries, (maximum(entries.size, 1),)) and _is_dense(keys, node.shape)
         case "channels", (packed, indices):
             return _limit_of(indices) <= part_of(packed).header.stored_shape[0]
         case "product", (a, b, *_):
@@ -102,7 +113,11 @@ def _shapes_agree(node: Node) -> bool:
     return True
 
 
-def _picks(table: Tensor, indices: Tensor, axis: int, picked: Shape, itemsize: int) -> bool:
-    others = math.prod(table.shape[:axis]) * math.prod(table.shape[axis + 1 :])
-    is_as_large = same(math.prod(picked) * itemsize, others * indices.size * table.dtype.itemsize)
-    return is_as_large and _limit_of(indices) <= table.shape[axis]
+def _picks(table: Tensor, indices: Shape, picked: Tensor, limit: int) -> bool:
+    are_alike = all(same_shapes(x, picked.shape) for x in (table.shape[:-1], indices))
+    return are_alike and table.dtype.itemsize == picked.dtype.itemsize and limit <= table.shape[-1]
+
+
+def _is_dense(x: Tensor, shape: Shape) -> bool:
+    strides = dense_strides(shape, x.dtype.itemsize)
+    return same_shapes(x.shape, shape) and (not x.size or same_shapes(x.strides, strides))

@@ -5,6 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from matmill.cpu.runtime.jumps import When
 from matmill.formats.elements import Array, DType, element_of
 from matmill.formats.header import Header
 from matmill.ir.graph import Unsupported
@@ -33,11 +34,17 @@ class Node:
     | "attention" | q, k, v, the scale, and any mask and checked lengths | `AttentionOptions` |
     | "store" | destination, source | |
     | "check" | indices | `Bounds` |
-    | "take" | table, checked indices | the axis |
-    | "put" | table, checked indices, source | `Putting` |
+    | "take" | table, with its entries along a last axis; indices | `Bounds`, unless checked |
+    | "put" | such a table, checked indices, source | the function that combines, if any |
+    | "blend" | such a table; checked indices and weights, with a last axis of taps | |
+    | "select" | a mask, and any values | |
+    | "accumulate" | x | `Cumulative` |
+    | "sort" | keys, or an earlier round | the length of the runs that it merges, or 0 |
+    | "search" | sorted keys, keys | whether equal ones count |
+    | "jump" | any condition, and then what must be in memory there | `Jump` |
     | "channels" | packed matrix, checked indices | |
     | "pack" | matrices | `Header` |
-    | "pick" | packed stack, a checked index | `Spacing`; its memory is part of the stack's |
+    | "pick" | a stack; a checked index or a counter | `Spacing`; it lies in the stack's memory |
 
     A node reads memory as it is at the node's place in the graph.
     """
@@ -63,6 +70,10 @@ class Node:
     @property
     def whole(self) -> "Tensor":
         return Tensor(self, self.shape, self.strides, self.dtype)
+
+    @property
+    def may_raise(self) -> bool:
+        return self.operation == "check" or (self.operation == "take" and bool(self.detail))
 
     @property
     def is_given(self) -> bool:
@@ -103,6 +114,17 @@ class Tensor(NamedTuple):
         return Tensor(self.node, shape, strides, self.dtype, self.offset + offset, self.writeable)
 
 
+@dataclass(slots=True)
+class Jump:
+    """Nothing is fused across its node. That of a counted loop's start holds the counter."""
+
+    when: When
+    #: The node after which the program goes on, if it does jump.
+    target: Node | None = None
+    #: A loop's turns.
+    length: int = 0
+
+
 class ArrayType(NamedTuple):
     shape: Shape
     strides: Strides
@@ -139,6 +161,10 @@ class BufferGraph:
         self.sizes: dict[int, Tensor] = {}
         #: By memory, what was made from a view of it and an option, and still holds.
         self.derived: dict[Node | None, dict[tuple[Tensor, Any], Tensor]] = {}
+        #: The number of the node that starts the innermost loop or branch that is still open.
+        self.block_start = 0
+        #: The nodes into which a "pick" points. No other can take their place.
+        self.picked: set[Node] = set()
         self._known_literals: dict[tuple[bytes, DType, Shape], Tensor] = {}
 
     def input(self, number: int, argument: ArgumentType) -> Tensor:
@@ -197,21 +223,24 @@ class BufferGraph:
         node = self._append(operation, inputs, shape, strides, dtype, detail, working)
         return Tensor(node, shape, strides, dtype)
 
+    def written(self, first: int = 0) -> list[Node]:
+        """The nodes whose memory is stored into, by those from `first` on."""
+        stores = (x for x in self.nodes[first:] if x.operation in ("store", "put"))
+        return [owner_of(x.inputs[0].node) for x in stores]
+
     def written_inputs(self, first: int = 0) -> set[Node]:
-        """The inputs that are stored into, by the nodes from `first` on."""
-        written = [x.inputs[0].node for x in self.nodes[first:] if x.operation in ("store", "put")]
-        return {node for node in written if node.operation == "input"}
+        return {node for node in self.written(first) if node.operation == "input"}
 
     def is_written_after(self, start: Node, *nodes: Node) -> bool:
-        """Whether a later node than `start` has changed the memory of any of `nodes`."""
-        stores = (x for x in self.nodes[start.number + 1 :] if x.operation in ("store", "put"))
-        written = {self.memory_of(store.inputs[0].node) for store in stores}
+        """Whether a later node than `start` may have changed the memory of any of `nodes`."""
+        if start.number < self.block_start:  # An earlier turn of a loop may have.
+            return True
+        written = set(map(self.memory_of, self.written(start.number + 1)))
         return any(node.successor or self.memory_of(node) in written for node in nodes)
 
     def memory_of(self, node: Node) -> Node | None:
         """A key that is equal for nodes that may share memory. Overlapping inputs have None."""
-        while node.operation == "pick":
-            node = node.inputs[0].node
+        node = owner_of(node)
         shared = self.overlaps and node.operation == "input" and self._overlap_of(node)
         return None if shared else node
 
@@ -263,13 +292,20 @@ class BufferGraph:
         return self.add(name, (whole,), x.shape, x.dtype, strides, working=element_of(node.dtype))
 
     def _overlap_of(self, node: Node) -> int:
-        number: int = node.detail
+        number: int = node.detail if node.operation == "input" else self.arity
         return self.overlaps[number] if number < self.arity else 0
 
     def _append(self, *fields: Any) -> Node:
         node = Node(len(self.nodes), *fields)
         self.nodes.append(node)
         return node
+
+
+def owner_of(node: Node) -> Node:
+    """The node whose memory it lies in."""
+    while node.operation == "pick":
+        node = node.inputs[0].node
+    return node
 
 
 def current(tensor: Tensor) -> Tensor:

@@ -4,8 +4,7 @@ Each operation is lowered at once, for the call at hand. That gives its types an
 operator needs a second function for those.
 """
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,7 +14,7 @@ from matmill.compiler.buffers import ArgumentType, BufferGraph, Tensor
 from matmill.compiler.lowering import Environment
 from matmill.formats.elements import DType
 from matmill.ir import operators as op
-from matmill.ir.graph import Graph, Operand, Operation, Value
+from matmill.ir.graph import Graph, Operand, Operation, Region, Value
 from matmill.ir.promotion import cast_operator, kind_of, ufunc_operator
 from matmill.typing import Array
 
@@ -26,7 +25,7 @@ class Builder:
         self._integers: list[int] = []
         #: The graph so far, for the sizes and layouts of the call at hand.
         self.example = Environment(buffers, self._integers)
-        self._numbers = itertools.count()
+        self._values = 0
 
     def input(self, argument: ArgumentType | None) -> Any:
         """The next array argument. None stays None."""
@@ -72,16 +71,28 @@ class Builder:
     def assign(self, x: Value, source: Operand, *entries: Operand) -> None:
         self.add_any(op.Assign(), x, entries, source)
 
+    def region(self, body: Callable[..., Sequence[Value]], *like: Value) -> Region:
+        """The operations that `body` adds, given parameters with these types and shapes."""
+        operations, start = self.graph.operations, len(self.graph.operations)
+        examples = (
+            self.buffers.add("empty", (), x.shape, x.dtype) for x in self.example.operand(like)
+        )
+        parameters = tuple(map(self._value, examples))
+        results = tuple(body(*parameters))
+        own, operations[start:] = tuple(operations[start:]), []
+        return Region(parameters, own, results)
+
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """If the block raises, its operations are taken back. Guards on older values stay."""
-        operations, start = self.graph.operations, len(self.graph.operations)
+        operations, start, first = self.graph.operations, len(self.graph.operations), self._values
         try:
             yield
         except BaseException:
-            dropped, operations[start:] = operations[start:], []
-            for value in (x for operation in dropped for x in operation.outputs):
-                del self.example.tensors[value.number]
+            dropped, operations[start:] = list(_with_nested(operations[start:])), []
+            inputs = {x.number for x in self.graph.inputs if x}
+            for number in set(range(first, self._values)) - inputs:
+                self.example.tensors.pop(number, None)
             for guard in (x for x in dropped if type(x.operator) is op.Require):
                 with suppress(KeyError):
                     self.example.operand(guard.inputs)
@@ -89,6 +100,14 @@ class Builder:
             raise
 
     def _value(self, x: Tensor) -> Value:
-        value = Value(self.graph, next(self._numbers), x.dtype, x.shape, x.header)
+        value = Value(self.graph, self._values, x.dtype, x.shape, x.header)
+        self._values += 1
         self.example.tensors[value.number] = x
         return value
+
+
+def _with_nested(operations: Sequence[Operation]) -> Iterator[Operation]:
+    for operation in operations:
+        for region in (x for x in operation.inputs if type(x) is Region):
+            yield from _with_nested(region.operations)
+        yield operation

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from matmill.compiler.buffers import BufferGraph, Node, Tensor
+from matmill.compiler.buffers import BufferGraph, Node, Tensor, owner_of
 from matmill.compiler.ops.products import Frame
 from matmill.compiler.orders import innermost
 from matmill.expr.functions import FUNCTIONS
@@ -76,10 +76,10 @@ def needed_nodes(graph: BufferGraph, results: Iterable[Node]) -> list[Node]:
     wanted, needed = set(results), []
     for node in reversed(graph.nodes):
         if node.operation in _WRITES:
-            written = node.inputs[0].node
+            written = owner_of(node.inputs[0].node)
             if written.operation != "input" and written not in wanted:
                 continue
-        elif node.is_given or (node not in wanted and node.operation != "check"):
+        elif node.is_given or not (node in wanted or node.may_raise or node.operation == "jump"):
             continue
         needed.append(node)
         for x in node.inputs:
@@ -93,9 +93,11 @@ def partition(
     """The groups in the order in which they run, and the nodes that need memory."""
     partitioner = _Partitioner(graph, nodes, results)
     for node in nodes:
-        if node.operation in ("empty", "pick"):
+        if node.operation == "empty":
             continue
-        if node.operation == BEST_VALUE:
+        if node.operation == "pick":
+            partitioner.keep_inputs(node)
+        elif node.operation == BEST_VALUE:
             partitioner.accompany(node)
         elif node.working:
             partitioner.compute(node)
@@ -125,7 +127,7 @@ class _Partitioner:
         #: By memory, the groups that use it and may still be open.
         self._readers: defaultdict[Node | None, list[FusionGroup]] = defaultdict(list)
         self._writers: dict[Node | None, FusionGroup] = {}
-        self._latest_closed = -1
+        self._latest_closed, self._since_jump = -1, 0
 
     def compute(self, node: Node) -> None:
         self._before_reading(node.inputs)
@@ -182,15 +184,22 @@ class _Partitioner:
         group.last = node.number
         self._writers[self.graph.memory_of(destination.node)] = group
 
-    def stand_alone(self, node: Node) -> None:
-        self._before_reading(node.inputs)
+    def keep_inputs(self, node: Node) -> None:
         for x in node.inputs:
             self._close(self._group_of.get(x.node))
             self.stored.add(x.node)
             self._use(x.node)
+
+    def stand_alone(self, node: Node) -> None:
+        self._before_reading(node.inputs)
+        self.keep_inputs(node)
         if node.operation in _WRITES:
             self._before_writing(node.inputs[0], None)
-        elif node.operation == "check":  # If it raises, the stores before it have been made.
+        elif node.operation == "jump":
+            for other in self.groups[self._since_jump :]:
+                self._close(other)
+            self._since_jump = len(self.groups)
+        elif node.may_raise:  # If it raises, the stores before it have been made.
             while self._writers:
                 self._close(self._writers.popitem()[1])
         group = self._new_group()

@@ -56,6 +56,7 @@ def channels_last_nodes(
     if not any(node.operation == "convolution" for node in nodes):
         return {}
     turns, fixed = _after_convolutions(nodes), set(results)
+    fixed.update(node.inputs[0].node for node in nodes if node.operation == "pick")
     for group in groups:
         is_free = not (group.reduction or group.frame) and all(map(_takes_any_order, group.nodes))
         for node in (*group.nodes, *group.stores):

@@ -1,33 +1,41 @@
 """Lowers the IR to a buffer graph. Each operator has one function, which also infers its shapes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from matmill.compiler.buffers import BufferGraph, Tensor
+from matmill.compiler.buffers import BufferGraph, Tensor, owner_of
 from matmill.compiler.ops import (
     attention,
     complex_numbers,
     contraction,
+    control,
     convolution,
     elementwise,
+    gathering,
     indexing,
     normalization,
+    ordered,
     packed_joins,
     packed_parts,
     pooling,
     powers,
     products,
+    recurrent,
     reductions,
+    repeating,
+    resizing,
     statistics,
     stores,
+    transposed_convolution,
     views,
 )
 from matmill.compiler.ops.elementwise import as_tensor
 from matmill.formats.elements import DType
 from matmill.ir import operators as op
-from matmill.ir.graph import Formula, Graph, Number, Operand, Unsupported, Value
+from matmill.ir.graph import Formula, Graph, Number, Operand, Operation, Region, Unsupported, Value
 from matmill.layout.axes import Shape
 from matmill.layout.sizes import Dim
 
@@ -52,42 +60,64 @@ LOWERINGS: dict[type, Callable[..., Any]] = {
     op.Constant: _constant,
     op.FromNumber: as_tensor,
     op.Iota: elementwise.iota,
+    op.Full: stores.full,
     op.FullLike: stores.full_like,
     op.Elementwise: elementwise.elementwise,
     op.AsType: stores.astype,
     op.Clip: elementwise.clip,
     op.Power: powers.power,
+    op.Round: elementwise.round_to,
+    op.Triangle: elementwise.triangle,
     op.ComplexPart: complex_numbers.part,
     op.Reduce: statistics.reduce,
     op.TopK: reductions.top_k,
     op.FlatArgMax: reductions.flat_best_index,
-    op.CumSum: reductions.cumsum,
+    op.Cumulative: ordered.cumulative,
+    op.Sort: ordered.sort,
+    op.ArgSort: ordered.argsort,
+    op.SearchSorted: ordered.search_sorted,
     op.Softmax: normalization.softmax,
     op.LayerNorm: normalization.layer_norm,
     op.RmsNorm: normalization.rms_norm,
+    op.GroupNorm: normalization.group_norm,
     op.Pool: pooling.pool,
-    op.ResizeNearest: pooling.nearest,
+    op.ResizeNearest: resizing.nearest,
+    op.Interpolate: resizing.interpolate,
     op.MatMul: products.matmul,
     op.MatMulOperator: products.operator_product,
     op.Einsum: contraction.einsum,
     op.Conv: convolution.convolve,
+    op.ConvTranspose: transposed_convolution.convolve_transposed,
     op.Attention: attention.attention,
     op.Transpose: views.transpose,
     op.Reshape: stores.reshape,
     op.Broadcast: views.broadcast_to,
     op.Windows: views.windows,
+    op.StridedView: views.strided_view,
+    op.Pick: gathering.pick,
     op.Diagonal: views.diagonal,
     op.Index: indexing.get_item,
     op.Assign: indexing.set_item,
     op.Store: stores.store,
-    op.CheckIndices: indexing.check_indices,
-    op.Take: indexing.take,
+    op.CheckIndices: gathering.check_indices,
+    op.Take: gathering.take,
+    op.TakeAlong: gathering.take_along,
+    op.PutAlong: gathering.put_along,
+    op.Select: gathering.select,
+    op.Repeat: repeating.repeat,
+    op.Tile: repeating.tile,
+    op.Roll: repeating.roll,
     op.Copy: stores.ordered_copy,
+    op.Contiguous: stores.dense,
     op.Ravel: stores.ravel,
     op.Materialize: stores.materialize,
     op.Concatenate: stores.concatenate,
-    op.Pad: stores.pad,
-    op.Channels: indexing.channels,
+    op.Pad: repeating.pad,
+    op.Scan: control.scan,
+    op.While: control.while_loop,
+    op.If: control.branch,
+    op.Recurrent: recurrent.recurrent,
+    op.Channels: gathering.channels,
     op.PackedIndex: packed_joins.get_item,
     op.PackedConcatenate: packed_joins.concatenate,
     op.PackedReorder: packed_joins.reordered,
@@ -109,6 +139,10 @@ class Environment:
         result = LOWERINGS[type(operator)](self.buffers, *given, **attributes)
         return (result,) if type(result) is Tensor else result or ()
 
+    def run(self, operations: Sequence[Operation]) -> None:
+        for operator, inputs, outputs in operations:
+            self._bind(outputs, self.apply(operator, inputs))
+
     def operand(self, x: Operand) -> Any:
         kind = type(x)
         if kind is tuple:
@@ -121,7 +155,16 @@ class Environment:
             return slice(*self.operand((x.start, x.stop, x.step)))
         if kind is Number and type(x.name) is Formula:
             return self._computed(x)
-        return x
+        return partial(self._call, x) if kind is Region else x
+
+    def _call(self, region: Region, *arguments: Tensor) -> Any:
+        self._bind(region.parameters, arguments)
+        self.run(region.operations)
+        return self.operand(region.results)
+
+    def _bind(self, values: Sequence[Value], tensors: Sequence[Tensor]) -> None:
+        for value, tensor in zip(values, tensors, strict=True):
+            self.tensors[value.number] = _of_type(value, tensor)
 
     def _size(self, source: tuple[int | None, int]) -> int:
         value, place = source
@@ -148,9 +191,7 @@ def lower(
             raise Unsupported
         if value and argument:
             tensors[value.number] = _of_type(value, buffers.input(number, argument))
-    for operator, inputs, outputs in graph.operations:
-        for value, tensor in zip(outputs, environment.apply(operator, inputs), strict=True):
-            tensors[value.number] = _of_type(value, tensor)
+    environment.run(graph.operations)
     if graph.may_write is not None and graph.may_alias is not None:
         written = {node.detail for node in buffers.written_inputs()}
         aliases = aliasing(environment.operand(graph.outputs))
@@ -161,7 +202,9 @@ def lower(
 
 def aliasing(outputs: Sequence[Any]) -> frozenset[int]:
     """The places of those that are views of an input."""
-    return frozenset(i for i, x in enumerate(outputs) if type(x) is Tensor and x.node.is_given)
+    return frozenset(
+        i for i, x in enumerate(outputs) if type(x) is Tensor and owner_of(x.node).is_given
+    )
 
 
 def _of_type(value: Value, x: Tensor) -> Tensor:

@@ -9,18 +9,21 @@ from matmill.compiler.jobs.actions import Action, Machine, Storage
 from matmill.compiler.jobs.attention import lower_attention
 from matmill.compiler.jobs.fused import lower_group
 from matmill.compiler.jobs.moves import lower_move
+from matmill.compiler.jobs.ordered import ORDERED, lower_ordered
 from matmill.compiler.jobs.sharing import SMALL_BYTES, share_inputs
 from matmill.compiler.memory import FOR_EVER, Buffer, place, unfused_peak
 from matmill.compiler.ops.packed_parts import origin_of
 from matmill.cpu.runtime.code import FIRST_ARGUMENT, LITERALS_OFFSET, PROGRAM_ARGUMENT, Step
 from matmill.jit.records import WORD
 from matmill.layout.axes import CACHE_LINE
-from matmill.layout.sizes import largest, maximum
+from matmill.layout.sizes import largest, maximum, typical
 
 #: Planning takes about 0.1 ms for each.
 _MOST_STEPS = 250_000
 #: All the addresses that a process has. Within it, no size or offset of a plan overflows.
 _MOST_BYTES = 1 << 47
+#: From this size on, memory may come as new pages, which are zeros until they are touched.
+_NEW_PAGES = 1 << 20
 
 
 class Lowered:
@@ -31,6 +34,10 @@ class Lowered:
         viewed = [node for x in origins for node in (x.node, *[index for index, _ in x.moves])]
         #: The nodes that the caller's `outputs` lie in, if the graph computes them.
         self.results = results = [node for node in dict.fromkeys(viewed) if not node.is_given]
+        #: Those of them that must be allocated as zeros.
+        self.zeroed = [x for x in results if _is_worth_zeroed_pages(graph, x)]
+        for node in self.zeroed:
+            node.operation, node.inputs, node.working = "empty", (), None
         self.graph, nodes = graph, needed_nodes(graph, results)
         check_bounds(nodes, outputs)
         groups, stored = partition(graph, nodes, results)
@@ -45,6 +52,8 @@ class Lowered:
                 actions += lower_group(group, stored, storage, machine)
             elif group.nodes[0].operation == "attention":
                 actions += lower_attention(group, storage, machine)
+            elif group.nodes[0].operation in ORDERED:
+                actions += lower_ordered(group.nodes[0], storage, machine)
             else:
                 actions += lower_move(group.nodes[0], storage, machine)
 
@@ -77,37 +86,57 @@ class Lowered:
             start = len(self.graph.literals) + owner.detail * WORD if is_size else owner.detail
             return PROGRAM_ARGUMENT, LITERALS_OFFSET + start + offset
 
-        for action in self.actions:
+        targets = self._jump_targets()
+        for own, action in enumerate(self.actions):
             job = action.planned.job()
             bindings = [word for location in action.locations for word in binding(*location)]
             moves = [(number, stride, *binding(x, 0)) for number, stride, x in action.moves]
             if job.shared_bytes:
                 bindings += arena, self.arena_bytes
                 shared_bytes = maximum(shared_bytes, job.shared_bytes)
-            steps.append(Step(job, bindings, action.on_error, moves))
+            steps.append(Step(job, bindings, action.on_error, moves, targets.get(own, own) - own))
         uses_arena = shared_bytes or any(x.result is None for x in self._buffers.values())
         return steps, self.arena_bytes + shared_bytes + CACHE_LINE if uses_arena else 0
+
+    def _jump_targets(self) -> dict[int, int]:
+        """By the number of a step that may jump, that of the step after which it goes on."""
+        numbers = {x.jump: number for number, x in enumerate(self.actions) if x.jump}
+        return {x: numbers[node.detail.target or node] for node, x in numbers.items()}
+
+    def _lifetimes(self) -> tuple[dict[Node | Buffer, int], dict[Node | Buffer, int]]:
+        """The first and last step of each. What enters or leaves a loop lives through it all."""
+        firsts: dict[Node | Buffer, int] = {}
+        lasts: dict[Node | Buffer, int] = {}
+        for number, action in enumerate(self.actions):
+            for owner in action.owners:
+                firsts.setdefault(owner, number)
+                lasts[owner] = number
+        firsts.update(dict.fromkeys(self.zeroed, -1))
+        lasts.update(dict.fromkeys(self.results, FOR_EVER))
+        for end, start in self._jump_targets().items():
+            head = self.actions[start].jump
+            for owner in {x for action in self.actions[start:end] for x in action.owners}:
+                is_older = head and isinstance(owner, Node) and owner.number < head.number
+                if is_older or lasts[owner] > end:
+                    firsts[owner], lasts[owner] = min(firsts[owner], start), max(lasts[owner], end)
+        return firsts, lasts
 
     def _place(self) -> None:
         if self._has_picks:
             self.actions = [action.without_picks() for action in self.actions]
-        last_uses: dict[Node | Buffer, int] = {}
-        for number, action in enumerate(self.actions):
-            for owner in action.owners:
-                last_uses[owner] = number
-        last_uses.update(dict.fromkeys(self.results, FOR_EVER))
+        first_uses, last_uses = self._lifetimes()
 
         buffers: dict[Node | Buffer, Buffer] = {}
         for number, action in enumerate(self.actions):
             for new, old in action.donations:
                 dies = old in buffers and buffers[old].last == number
-                if dies and new not in buffers and last_uses[new] > number:
+                if dies and new not in buffers and first_uses[new] == number < last_uses[new]:
                     buffers[new] = buffers[old]
                     buffers[new].last = last_uses[new]
             for owner in action.owners:
                 if owner not in buffers and (isinstance(owner, Buffer) or not owner.is_given):
                     size = owner.size if isinstance(owner, Buffer) else owner.nbytes
-                    buffers[owner] = Buffer(size, number, last_uses[owner])
+                    buffers[owner] = Buffer(size, first_uses[owner], last_uses[owner])
 
         for number, node in enumerate(self.results):
             if node in buffers:
@@ -118,6 +147,13 @@ class Lowered:
         if self.arena_bytes > _MOST_BYTES:
             raise MemoryError(f"a program's intermediates need {self.arena_bytes} bytes at once")
         self._buffers = buffers
+
+
+def _is_worth_zeroed_pages(graph: BufferGraph, node: Node) -> bool:
+    if node.operation != "cast" or (value := node.inputs[0]).node.operation != "literal":
+        return False
+    is_zero = not any(graph.literals[value.node.detail :][: value.node.nbytes])
+    return is_zero and typical(node.nbytes) >= _NEW_PAGES
 
 
 def _check_limits(steps: int, stored: Iterable[Node]) -> None:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from matmill.cpu.attention.plan import AttentionPlan
 from matmill.cpu.conv.plan import SINGLE, ConvolutionPlan
 from matmill.cpu.gate.plan import GatePlan
-from matmill.cpu.gather.kernels import GatherKernel, IndexChecker
+from matmill.cpu.gather.kernels import GatherKernel, IndexChecker, Interpolator
 from matmill.cpu.gather.plan import GatherPlan
 from matmill.cpu.gemm.kernels.saturation_safe import SafePacker
 from matmill.cpu.gemm.microkernels import microkernels_of, outlier_kernel
@@ -17,6 +17,7 @@ from matmill.cpu.mirror.plan import MirrorPlan
 from matmill.cpu.pack.blocks import Decode, Expand, QuantizeGroups
 from matmill.cpu.pack.elements import Packer
 from matmill.cpu.pack.plan import AnyPacker, PackPlan
+from matmill.cpu.runtime.grid import GridPlan
 from matmill.cpu.transpose.plan import TransposePlan
 from matmill.formats.blocks import Blocks
 from matmill.formats.panels import Panels
@@ -24,7 +25,7 @@ from matmill.jit.compiler import Kernel
 from matmill.layout.axes import ceil_div
 
 #: Those of which one line says all.
-_Brief: TypeAlias = PackPlan | GatherPlan | AttentionPlan | MirrorPlan | GatePlan
+_Brief: TypeAlias = PackPlan | GatherPlan | AttentionPlan | MirrorPlan | GatePlan | GridPlan
 AnyPlan: TypeAlias = Plan | TransposePlan | ConvolutionPlan | _Brief
 
 
@@ -128,6 +129,9 @@ def summary(plan: AnyPlan) -> str:
 
 
 def _gist(plan: _Brief) -> tuple[str, str]:
+    if isinstance(plan, GridPlan):
+        verb, _, rest = f"{plan.verb} {_times(plan.shape) * bool(plan.shape)}".partition(" ")
+        return verb, rest.strip()
     if isinstance(plan, MirrorPlan):
         return "mirror", f"the triangle of {' x '.join(map(str, plan.shape))}"
     if isinstance(plan, GatePlan):
@@ -148,8 +152,10 @@ def _gist(plan: _Brief) -> tuple[str, str]:
     indices = f"{plan.indices.length} indices into {plan.entries}"
     if isinstance(plan.driver, IndexChecker):
         return "check", indices
-    stores = isinstance(plan.driver, GatherKernel) and plan.driver.into_table
-    return "store" if stores else "look up", f"{indices}, in runs of {plan.run.length}"
+    verb = "blend" if isinstance(plan.driver, Interpolator) else "look up"
+    if isinstance(plan.driver, GatherKernel) and plan.driver.into_table:
+        verb = plan.driver.function or "store"
+    return verb, f"{indices}, in runs of {plan.run.length}"
 
 
 def kernels(plan: AnyPlan) -> list[Kernel]:
@@ -165,7 +171,7 @@ def kernels(plan: AnyPlan) -> list[Kernel]:
         return [plan.driver, plan.prepacked.packer] if plan.prepacked else [plan.driver]
     if isinstance(plan, TransposePlan):
         return [plan.kernel]
-    if isinstance(plan, MirrorPlan | GatePlan):
+    if isinstance(plan, MirrorPlan | GatePlan | GridPlan):
         return [plan.driver]
     dots = [x for number in range(len(plan.methods)) for x in microkernels_of(plan, number)]
     packers = [packer for method in plan.methods for packer in method.packers]

@@ -2,7 +2,7 @@
 
 import math
 
-from matmill.expr import transcendental
+from matmill.expr import transcendental, trigonometric
 from matmill.jit import complex_lanes
 from matmill.jit.complex_lanes import imag, real
 from matmill.jit.values import Value
@@ -34,8 +34,12 @@ def reciprocal(z: Value) -> Value:
 
 
 def absolute(z: Value) -> Value:
+    return hypot(real(z), imag(z))
+
+
+def hypot(x: Value, y: Value) -> Value:
     """Parts whose squares would leave the range are first scaled by a power of two."""
-    x, y = abs(real(z)), abs(imag(z))
+    x, y = abs(x), abs(y)
     extreme, relief = (2.0**40, 2.0**90) if x.type.bits == 32 else (2.0**400, 2.0**600)
     larger = x.at_least(y)
     is_huge, is_tiny = larger > extreme, larger < 1 / extreme
@@ -54,8 +58,8 @@ def exp(z: Value) -> Value:
     more = is_large.select(power, 1.0)
     has_no_angle = ~(abs(y) < math.inf)
     # As in C, a length of zero or infinity stands even then.
-    cosine = (has_no_angle & (abs(x) == math.inf)).select(1.0, transcendental.cos(y))
-    sine = (has_no_angle & (x == -math.inf)).select(0.0, transcendental.sin(y))
+    cosine = (has_no_angle & (abs(x) == math.inf)).select(1.0, trigonometric.cos(y))
+    sine = (has_no_angle & (x == -math.inf)).select(0.0, trigonometric.sin(y))
     return complex_lanes.complex_of(
         power * cosine * more, (y == 0.0).select(y, power * sine * more)
     )

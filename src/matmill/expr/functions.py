@@ -3,13 +3,24 @@
 A row with the name of a NumPy ufunc is all it takes for `fuse` to compile that ufunc.
 """
 
+import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from matmill.expr import complex_functions, rounding, transcendental
+from matmill.expr import (
+    complex_functions,
+    division,
+    hyperbolic,
+    normal,
+    ordering,
+    rounding,
+    transcendental,
+    trigonometric,
+)
 from matmill.jit import complex_lanes
-from matmill.jit.types import Type, boolean
+from matmill.jit.types import Type, boolean, u8
 from matmill.jit.values import Value
 
 
@@ -47,6 +58,34 @@ def _right_shift(x: Value, count: Value) -> Value:
     return _in_range(count).select(x >> (count & x.type.bits - 1), x >> x.type.bits - 1 >> 1)
 
 
+def _sign(x: Value) -> Value:
+    return (x > 0).select(1, (x < 0).select(-1, (x == 0).select(0, x)))
+
+
+def _heaviside(x: Value, at_zero: Value) -> Value:
+    return (x == 0).select(at_zero, _sign(x).at_least(0))
+
+
+def _ignoring_nan(choose: Callable[[Value, Value], Value]) -> ElementFunction:
+    return ElementFunction(lambda a, b: (a != a).select(b, choose(a, b)), "fib", 2)
+
+
+def _times(top: float, bottom: float) -> ElementFunction:
+    return ElementFunction(lambda x: x * (x.like(top) / bottom), "f")
+
+
+def _if_float(function: Callable[[Value], Value], otherwise: Callable[[Value], Value]) -> Any:
+    return lambda x: (function if x.type.is_float else otherwise)(x)
+
+
+def _whole(function: Callable[[Value], Value], cost: int) -> ElementFunction:
+    return ElementFunction(_if_float(function, lambda x: x), "fib", cost)
+
+
+def _float_test(test: Callable[[Value], Value], of_integers: Callable[[Value], Value]) -> Any:
+    return ElementFunction(_if_float(test, of_integers), "fib", 2, tests=True)
+
+
 def _part(type: Type) -> Type:
     return type.part
 
@@ -70,14 +109,44 @@ FUNCTIONS = {
     "maximum": ElementFunction(_maximum, "fib"),
     "minimum": ElementFunction(_minimum, "fib"),
     "rint": ElementFunction(rounding.rint, "f"),
-    "floor": ElementFunction(rounding.floor, "f", 3),
-    "ceil": ElementFunction(lambda x: -rounding.floor(-x), "f", 5),
+    "floor": _whole(rounding.floor, 3),
+    "ceil": _whole(lambda x: -rounding.floor(-x), 5),
+    "trunc": _whole(rounding.trunc, 5),
+    "floor_divide": ElementFunction(division.floor_divide, cost=80),
+    "remainder": ElementFunction(division.remainder, cost=80),
+    "fmod": ElementFunction(division.fmod, cost=80),
+    "fabs": ElementFunction(abs, "f"),
+    "sign": ElementFunction(_sign, cost=4),
+    "copysign": ElementFunction(lambda x, y: x.apply("copysign", y), "f"),
+    "heaviside": ElementFunction(_heaviside, "f", 6),
+    "fmax": _ignoring_nan(Value.at_least),
+    "fmin": _ignoring_nan(Value.at_most),
+    "hypot": ElementFunction(complex_functions.hypot, "f", 24),
+    "cbrt": ElementFunction(transcendental.cbrt, "f", 70),
+    **dict.fromkeys(("deg2rad", "radians"), _times(math.pi, 180.0)),
+    **dict.fromkeys(("rad2deg", "degrees"), _times(180.0, math.pi)),
     "exp": ElementFunction(transcendental.exp, "f", 22),
+    "exp2": ElementFunction(transcendental.exp2, "f", 22),
+    "expm1": ElementFunction(transcendental.expm1, "f", 26),
+    "log2": ElementFunction(partial(transcendental.log_to_base, 2), "f", 70),
+    "log10": ElementFunction(partial(transcendental.log_to_base, 10), "f", 70),
+    "logaddexp": ElementFunction(transcendental.logaddexp, "f", 70),
+    "logaddexp2": ElementFunction(transcendental.logaddexp2, "f", 70),
     "log": ElementFunction(transcendental.log, "f", 30),
     "log1p": ElementFunction(transcendental.log1p, "f", 42),
     "power": ElementFunction(transcendental.power, cost=120),
-    "sin": ElementFunction(transcendental.sin, "f", 34),
-    "cos": ElementFunction(transcendental.cos, "f", 34),
+    "sin": ElementFunction(trigonometric.sin, "f", 34),
+    "cos": ElementFunction(trigonometric.cos, "f", 34),
+    "tan": ElementFunction(trigonometric.tan, "f", 42),
+    "arcsin": ElementFunction(trigonometric.arcsin, "f", 56),
+    "arccos": ElementFunction(trigonometric.arccos, "f", 56),
+    "arctan": ElementFunction(trigonometric.arctan, "f", 40),
+    "arctan2": ElementFunction(trigonometric.arctan2, "f", 46),
+    "sinh": ElementFunction(hyperbolic.sinh, "f", 40),
+    "cosh": ElementFunction(hyperbolic.cosh, "f", 34),
+    "arcsinh": ElementFunction(hyperbolic.arcsinh, "f", 66),
+    "arccosh": ElementFunction(hyperbolic.arccosh, "f", 60),
+    "arctanh": ElementFunction(hyperbolic.arctanh, "f", 52),
     "tanh": ElementFunction(transcendental.tanh, "f", 24),
     "less": ElementFunction(operator.lt, "fib", tests=True),
     "less_equal": ElementFunction(operator.le, "fib", tests=True),
@@ -86,6 +155,9 @@ FUNCTIONS = {
     "equal": ElementFunction(operator.eq, "fibc", tests=True),
     "not_equal": ElementFunction(operator.ne, "fibc", tests=True),
     "isnan": ElementFunction(lambda x: x != x, "fic", tests=True),
+    "isinf": _float_test(lambda x: abs(x) == math.inf, lambda x: x != x),
+    "isfinite": _float_test(lambda x: abs(x) < math.inf, lambda x: x == x),
+    "signbit": _float_test(lambda x: transcendental.bits_of(x) < 0, lambda x: x < 0),
     "logical_and": _logical(operator.and_),
     "logical_or": _logical(operator.or_),
     "logical_xor": _logical(operator.xor),
@@ -96,11 +168,23 @@ FUNCTIONS = {
     "invert": ElementFunction(operator.invert, "ib"),
     "left_shift": ElementFunction(_left_shift, "i", 3),
     "right_shift": ElementFunction(_right_shift, "i", 3),
+    "bitwise_count": ElementFunction(
+        lambda x: abs(x).apply("ctpop").cast(u8), "i", 4, gives=lambda type: u8
+    ),
+    # SciPy's.
+    "erf": ElementFunction(normal.erf, "f", 64),
+    "erfc": ElementFunction(normal.erfc, "f", 52),
+    "ndtr": ElementFunction(normal.ndtr, "f", 52),
     # Ours.
+    "truncated_quotient": ElementFunction(division.truncated_quotient, "i", 80),
+    "sort_key": ElementFunction(ordering.sort_key, "fi", 5, gives=lambda x: x.as_kind("int")),
+    "keyed_float": ElementFunction(
+        ordering.keyed_float, "i", 3, gives=lambda type: type.as_kind("float")
+    ),
     "relu": ElementFunction(lambda x: x.at_least(0)),
     "leaky_relu": ElementFunction(lambda x, alpha: (x < 0).select(x * alpha, x), cost=2),
     "decay": ElementFunction(transcendental.decay, "f", 13),
-    "gelu": ElementFunction(transcendental.gelu, "f", 21),
+    "gelu": ElementFunction(normal.gelu, "f", 21),
     "gelu_tanh": ElementFunction(transcendental.gelu_tanh, "f", 26),
     "silu": ElementFunction(transcendental.silu, "f", 23),
     "sigmoid": ElementFunction(transcendental.sigmoid, "f", 22),

@@ -8,7 +8,7 @@ from matmill.jit.types import Type
 from matmill.jit.values import Value
 
 #: The reductions that give one value, each with the function that joins two.
-TOTALS = {"sum": "add", "max": "maximum", "min": "minimum"}
+TOTALS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 #: The places of the best values, and those values. The second takes the first as its argument.
 BEST_INDEX, BEST_VALUE = "best_index", "best_value"
 REDUCTIONS = (*TOTALS, BEST_INDEX, BEST_VALUE)
@@ -39,7 +39,7 @@ class Reduction(NamedTuple):
 
 
 def join(total: str, a: Value, b: Value) -> Value:
-    if total == "sum" or not a.type.is_float:
+    if total in ("sum", "prod") or not a.type.is_float:
         return FUNCTIONS[TOTALS[total]].emit(a, b)
     # Were the NaN that of `b`, LLVM would merge the two choices, and lose the one-step maximum.
     return (b != b).select(math.nan, a.at_least(b) if total == "max" else a.at_most(b))
@@ -48,4 +48,4 @@ def join(total: str, a: Value, b: Value) -> Value:
 def neutral(total: str, type: Type) -> float:
     """The number that changes no total."""
     least, greatest = type.bounds if type.is_integer else (-math.inf, math.inf)
-    return {"sum": 0, "max": least, "min": greatest}[total]
+    return {"sum": 0, "prod": 1, "max": least, "min": greatest}[total]

@@ -31,6 +31,10 @@ def floor(x: Value) -> Value:
     return (nearest > x).select(nearest - 1.0, nearest)
 
 
+def trunc(x: Value) -> Value:
+    return floor(abs(x)).apply("copysign", x)
+
+
 def saturate(x: Value, target: Type) -> Value:
     """The nearest number of the integer type `target`. Ties go to even, and NaN to zero."""
     low, high = target.bounds

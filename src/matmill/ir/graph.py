@@ -15,7 +15,7 @@ from matmill.ir import operators as op
 from matmill.layout.axes import Shape
 from matmill.layout.sizes import UNBOUNDED, Dim, Scope
 
-#: A `Value`, a number, a `Dim`, a `Number`, None or an ellipsis, or a tuple or slice of operands.
+#: A `Value`, number, `Dim`, `Number`, `Region`, None or ellipsis, or a tuple or slice of operands.
 Operand: TypeAlias = Any
 
 
@@ -92,6 +92,14 @@ class Operation(NamedTuple):
     outputs: tuple[Value, ...]
 
 
+class Region(NamedTuple):
+    """The body of a loop or a branch. It may use any value that was made before it."""
+
+    parameters: tuple[Value, ...]
+    operations: tuple[Operation, ...]
+    results: tuple[Value, ...]
+
+
 class Graph:
     """A function of arrays, of integers that sizes may depend on, and of other numbers.
 
@@ -116,10 +124,7 @@ class Graph:
 
     def structure(self) -> tuple[Any, ...]:
         """Equal for graphs that compute the same."""
-        operations = (
-            (type(operator), operator, _spelt(inputs), len(outputs) and outputs[0].number)
-            for operator, inputs, outputs in self.operations
-        )
+        operations = map(_spelt_operation, self.operations)
         types = tuple(x and (x.number, *x.type) for x in self.inputs)
         return types, *operations, _spelt(self.outputs), self.may_write, self.may_alias
 
@@ -132,6 +137,11 @@ class Graph:
         self.operations.append(Operation(op.Require(low, high), (size,), ()))
 
 
+def _spelt_operation(operation: Operation) -> Any:
+    operator, inputs, outputs = operation
+    return type(operator), operator, _spelt(inputs), len(outputs) and outputs[0].number
+
+
 def _spelt(x: Operand) -> Any:
     """A hashable form of an operand, in which 1 differs from 1.0 and True, and 0.0 from -0.0."""
     if type(x) is Value:
@@ -142,6 +152,8 @@ def _spelt(x: Operand) -> Any:
         return Number, _spelt(x.name), type(x.value)
     if type(x) is Formula:
         return x.function, _spelt(x.operands)
+    if type(x) is Region:
+        return _spelt(x.parameters), *map(_spelt_operation, x.operations), _spelt(x.results)
     if type(x) is slice:
         return slice, _spelt((x.start, x.stop, x.step))
     return (tuple, *map(_spelt, x)) if type(x) is tuple else (type(x), repr(x))

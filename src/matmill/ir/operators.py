@@ -52,6 +52,12 @@ class Iota(NamedTuple):
     """(length) 0, 1, 2 and so on, as int64."""
 
 
+class Full(NamedTuple):
+    """(shape, value or None) Without a value it is not filled."""
+
+    dtype: DType
+
+
 class FullLike(NamedTuple):
     """(x, value or None) Without a value it is not filled."""
 
@@ -98,6 +104,18 @@ class Power(NamedTuple):
     dtype: DType
 
 
+class Round(NamedTuple):
+    """(x) Of floats. Ties go to even."""
+
+    decimals: int
+
+
+class Triangle(NamedTuple):
+    """(x, the last diagonal that is kept) Zeros elsewhere."""
+
+    is_lower: bool
+
+
 class ComplexPart(NamedTuple):
     """(z) A view."""
 
@@ -106,7 +124,9 @@ class ComplexPart(NamedTuple):
 
 # Along axes
 
-Reducer: TypeAlias = Literal["sum", "mean", "max", "min", "any", "all", "var", "std", "norm"]
+Reducer: TypeAlias = Literal[
+    "sum", "prod", "mean", "max", "min", "any", "all", "var", "std", "norm", "logsumexp"
+]
 
 
 class Reduce(NamedTuple):
@@ -119,6 +139,7 @@ class Reduce(NamedTuple):
     #: For a variance: what is taken from the count, and whether the mean's rounding is undone.
     correction: float = 0
     is_compensated: bool = False
+    skips_nan: bool = False
 
 
 class TopK(NamedTuple):
@@ -135,10 +156,33 @@ class FlatArgMax(NamedTuple):
     ranking: Ranking
 
 
-class CumSum(NamedTuple):
-    """(x)"""
+class Cumulative(NamedTuple):
+    """(x) Each element joins the total in turn."""
+
+    function: Literal["add", "multiply", "maximum", "minimum", "logaddexp"]
+    axis: int
+    dtype: DType
+    #: The type to which the total is rounded after each element.
+    total: DType
+
+
+class Sort(NamedTuple):
+    """(x) NaN counts as the largest."""
 
     axis: int
+
+
+class ArgSort(NamedTuple):
+    """(x) NaN counts as the largest, and equal values keep their order."""
+
+    axis: int
+    is_descending: bool = False
+
+
+class SearchSorted(NamedTuple):
+    """(an ascending vector, values of its type) For each value, how many entries are below it."""
+
+    counts_equals: bool
 
 
 class Softmax(NamedTuple):
@@ -154,6 +198,10 @@ class LayerNorm(NamedTuple):
 
 class RmsNorm(NamedTuple):
     """(x, weight or None, eps) Over the last axis."""
+
+
+class GroupNorm(NamedTuple):
+    """(x, groups, weight or None, bias or None, eps) As PyTorch's. The channels are axis 1."""
 
 
 class Pool(NamedTuple):
@@ -175,6 +223,15 @@ class ResizeNearest(NamedTuple):
 
     axis: int
     factor: float | None
+
+
+class Interpolate(NamedTuple):
+    """(x, length) As PyTorch resizes floats, without antialiasing."""
+
+    axis: int
+    factor: float | None
+    method: Literal["linear", "cubic"]
+    aligns_corners: bool
 
 
 # Products
@@ -210,12 +267,23 @@ class Conv(NamedTuple):
     #: The shape and the algorithm of a `PackedConv`.
     packing: tuple[Shape, str] | None
     stride: int | Shape
-    padding: int | Shape | str
+    #: It may also have a pair (before, after) for each axis.
+    padding: int | Shape | str | tuple[tuple[int, int], ...]
     dilation: int | Shape
     groups: int
     activation: str | None = None
     channels_last: bool = False
     dtype: DType | None = None
+
+
+class ConvTranspose(NamedTuple):
+    """(x, weight, bias or None) As PyTorch's, with a batch."""
+
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    output_padding: Shape
+    groups: int
 
 
 class Attention(NamedTuple):
@@ -248,6 +316,20 @@ class Windows(NamedTuple):
     step: int = 1
 
 
+class Pick(NamedTuple):
+    """(x, an index without axes) The entry at an index that is known only at run time."""
+
+    axis: int
+
+
+class StridedView(NamedTuple):
+    """(x) Other elements of a new, dense array. The strides and the offset count bytes."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int
+
+
 class Diagonal(NamedTuple):
     """(x) An `einsum` of one operand that sums nothing."""
 
@@ -258,14 +340,19 @@ class Diagonal(NamedTuple):
 
 
 class Index(NamedTuple):
-    """(x, entries) `x[entries]`, with at most one array among them. Without one it is a view."""
+    """(x, entries) `x[entries]`, whose arrays are of integers. Without any it is a view."""
 
 
 class Assign(NamedTuple):
-    """(x, entries, source) `x[entries] = source`, as if all of the source were read first."""
+    """(x, entries, source) `x[entries] = source`, as if all of the source were read first.
+
+    One entry may be a mask, if the source is the same for all that it selects.
+    """
 
     #: Whether to refuse overlapping vectors, of which NumPy reads what it has just written.
     as_numpy: bool = False
+    #: What combines the source with the old values, once for each time that an index comes.
+    function: str | None = None
 
 
 class Store(NamedTuple):
@@ -287,11 +374,51 @@ class Take(NamedTuple):
     axis: int
 
 
+class TakeAlong(NamedTuple):
+    """(x, indices) `np.take_along_axis`"""
+
+    axis: int
+
+
+class PutAlong(NamedTuple):
+    """(x, indices, source) `np.put_along_axis`, with a function as for `Assign`."""
+
+    axis: int
+    function: str | None = None
+
+
+class Select(NamedTuple):
+    """(x or None, a mask of its shape, count) The first values where the mask is true, in C order.
+
+    Without `x` it gives their flat positions. Zeros stand for any that are missing.
+    """
+
+
+class Repeat(NamedTuple):
+    """(x, count) Each element comes so many times in a row."""
+
+    axis: int
+
+
+class Tile(NamedTuple):
+    """(x, counts) `np.tile`"""
+
+
+class Roll(NamedTuple):
+    """(x, shift)"""
+
+    axis: int
+
+
 class Copy(NamedTuple):
     """(x)"""
 
     dtype: DType
     order: Literal["C", "F", "K"]
+
+
+class Contiguous(NamedTuple):
+    """(x) `x` if it lies in C order without gaps, and else a copy that does."""
 
 
 class Ravel(NamedTuple):
@@ -312,7 +439,38 @@ class Concatenate(NamedTuple):
 
 
 class Pad(NamedTuple):
-    """(x, a pair of widths for each axis, value)"""
+    """(x, a pair of widths for each axis, value) The value counts only if it is "constant"."""
+
+    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant"
+
+
+# Loops and branches. What is carried is a copy, which keeps its shape and type.
+
+
+class Scan(NamedTuple):
+    """(step, carry, xs) The last carry, and then the ys. `step` is a region from both to both."""
+
+    is_reversed: bool = False
+
+
+class While(NamedTuple):
+    """(condition, body, state) Both regions take the state."""
+
+
+class If(NamedTuple):
+    """(condition, then, otherwise) The regions take nothing, and give arrays that are alike."""
+
+
+class Recurrent(NamedTuple):
+    """(x, state, weights, biases) One layer in one direction, with PyTorch's order of gates.
+
+    `x` is (steps, batch, features). The state is (h,) or (h, c). The weights, which may be packed,
+    and the biases, which may be None, are for `x` and for h. A third weight projects h. It gives
+    each step's h, and then the last state.
+    """
+
+    cell: Literal["lstm", "gru", "tanh", "relu"]
+    is_reversed: bool
 
 
 # Packed operands

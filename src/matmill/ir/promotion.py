@@ -16,6 +16,7 @@ from matmill.layout.sizes import hint
 PYTHON_NUMBERS = (bool, int, float, complex)
 _MOST_REMEMBERED = 4096
 BOOL, INDEX = np.dtype(np.bool_), np.dtype(np.int64)
+_OF_SCIPY = {"expit": "sigmoid"}
 _OF_BOOLEANS: dict[np.ufunc, np.ufunc] = {np.add: np.logical_or, np.multiply: np.logical_and}
 
 
@@ -88,17 +89,18 @@ def ufunc_operator(function: np.ufunc, *kinds: Hashable) -> Elementwise:
     common = dtype = result_type(function, *kinds)
     if function in _OF_BOOLEANS and dtype == BOOL:
         return ufunc_operator(_OF_BOOLEANS[function], *kinds)
-    if FUNCTIONS[function.__name__].tests:
+    name = _OF_SCIPY.get(function.__name__, function.__name__)
+    if FUNCTIONS[name].tests:
         common = result_type(np.maximum, kinds[0], kinds[-1])
         if all(np.result_type(sample(kind)).kind in "iub" for kind in kinds):
             if any(kind is int for kind in kinds):  # It may lie outside the array's range.
                 common = np.promote_types(common, np.int64)
             if common.kind == "f":
                 raise Unsupported
-    elif function is np.absolute:  # That of a complex number is real.
+    elif function in (np.absolute, np.bitwise_count):  # The result has another type.
         common = result_type(np.maximum, kinds[0], kinds[0])
-    types = typing(function.__name__, dtype, common)._replace(numbers=common)
-    return Elementwise(function.__name__, types)
+    types = typing(name, dtype, common)._replace(numbers=common)
+    return Elementwise(name, types)
 
 
 def cast_operator(dtype: DType) -> Elementwise:

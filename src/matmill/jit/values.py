@@ -177,11 +177,12 @@ class Value:
         return (self < limit).select(self.like(limit), self)
 
     def settled(self, *, in_order: bool = False) -> Value:
-        """This vector, hidden from LLVM, which would regroup integer sums until they spill.
+        """This value, hidden from LLVM, which would regroup sums or make a branch of a mask.
 
         With `in_order`, it is also computed before any later load.
         """
         type, register = llvm_type(self.type), "v" if self.code.isa.arch == "x86_64" else "w"
+        register = "r" if self.type == i64 else register
         signature = ir.FunctionType(type, [type])
         constraints = f"={register},0"
         same = self.code.builder.asm(signature, "", constraints, [self.ir], side_effect=in_order)

@@ -36,7 +36,10 @@ class Executable:
         #: The sizes that a call needs in Python come after those that kernels read.
         exports = results.Exports(buffers.sizes)
         moved = {x.locations[-1][0] for x in lowered.actions if type(x.planned.plan) in _MOVES}
-        self.allocations = [results.allocation(x, x in moved, exports) for x in lowered.results]
+        makers = dict.fromkeys(moved, results.new_array) | dict.fromkeys(lowered.zeroed, np.zeros)
+        self.allocations = [
+            results.allocation(x, makers.get(x, np.empty), exports) for x in lowered.results
+        ]
         if arena_bytes:
             self.allocations.append((np.empty, exports.add([arena_bytes]), _BYTE))
         self.numbers = [(results.scalar(name, exports), dtype) for name, dtype in buffers.numbers]
@@ -88,7 +91,8 @@ def step_seconds(draft: Draft) -> list[float]:
     for number in draft.written:
         bound[number] = twin(bound[number])
     literals, seconds = bytes(draft.buffers.literals), []
-    for code in [assemble([step], literals, lowered.arena_argument) for step in lowered.steps()[0]]:
+    steps = [step._replace(jump=0) for step in lowered.steps()[0]]
+    for code in [assemble([step], literals, lowered.arena_argument) for step in steps]:
         given = (code.content, this_thread.scratch, *bound)
         start = time.perf_counter()
         executable.execute(*given)

@@ -1,6 +1,7 @@
 """Makes the arrays that a caller gets from the memory that a program fills."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -40,12 +41,12 @@ class Exports:
         return slice(len(self.sizes) - len(sizes), len(self.sizes))
 
 
-def allocation(node: Node, is_moved: bool, exports: Exports) -> Allocation:
+def allocation(node: Node, make: Any, exports: Exports) -> Allocation:
     """How to allocate a result: in the node's own shape if that is in C order, and else flat."""
     if type(node.detail) is Header:
         return lambda shape, dtype: aligned_bytes(*shape), exports.add(node.shape), node.dtype
     shape = node.shape if _is_dense(node) else (math.prod(node.shape),)
-    return new_array if is_moved else np.empty, exports.add(shape), node.dtype
+    return make, exports.add(shape), node.dtype
 
 
 def new_array(shape: Shape, dtype: DType, order: Any = "C") -> Array:
@@ -91,6 +92,8 @@ def readers(draft: Draft, exports: Exports) -> list[Reader]:
         if x.header:
             return _packed_reader(x, places)
         x = x if x.node.is_given else current(x)
+        if x.node.operation == "pick":
+            return _picked_reader(x, places, exports)
         number: int = x.node.detail if x.node.is_given else places[x.node]
         if value.scalar:
             return lambda arguments, sizes: arguments[number].reshape(())[()]
@@ -114,6 +117,24 @@ def _view_reader(x: Tensor, number: int, exports: Exports) -> Reader:
     return lambda arguments, sizes: np.ndarray(
         sizes[shape], dtype, arguments[number], sizes[offset][0], sizes[strides] if gaps else None
     )
+
+
+def _picked_reader(x: Tensor, places: Mapping[Node, int], exports: Exports) -> Reader:
+    node, start, moves = origin_of(x.node)
+    number, indices = node.detail if node.is_given else places[node], [places[i] for i, _ in moves]
+    offsets, dtype, writeable = (
+        [start + x.offset, *(y.panels for _, y in moves)],
+        x.dtype,
+        x.writeable,
+    )
+    shape, strides, distances = map(exports.add, (x.shape, x.strides, offsets))
+
+    def read(arguments: Sequence[Any], sizes: Shape) -> Array:
+        counts = 1, *(int(arguments[place]) for place in indices)
+        offset = sum(map(operator.mul, counts, sizes[distances]))
+        return strided(arguments[number], sizes[shape], sizes[strides], dtype, offset, writeable)
+
+    return read
 
 
 def _packed_reader(x: Tensor, places: Mapping[Node, int]) -> Reader:

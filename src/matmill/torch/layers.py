@@ -3,6 +3,7 @@
 The work is `PackedTensor`'s. These classes add a quicker way to it, and keep it out of state dicts.
 """
 
+import importlib
 from abc import ABCMeta
 from collections.abc import Callable
 from functools import cache
@@ -28,10 +29,12 @@ from matmill.cpu.runtime.threads import get_num_threads
 from matmill.torch.arrays import as_tensor
 from matmill.torch.operators import convolved, multiplied
 from matmill.torch.pickles import unpickle, unpickles
+from matmill.torch.recurrence import recurred
 from matmill.torch.tensors import PackedTensor, as_parameter
 from matmill.torch.weights import Weight
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+RECURRENT = (nn.LSTM, nn.GRU, nn.RNN)
 _PLAIN = (nn.Parameter, Tensor, type(None))
 
 
@@ -187,6 +190,54 @@ class PackedConv(PackedLayer):
         return super().forward(input)
 
 
+class PackedRecurrent(PackedLayer):
+    """An `nn.LSTM`, `nn.GRU` or `nn.RNN`. All its layers are one operator."""
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        parameters = [getattr(self, name) for name in self._flat_weights_names]
+        weights, biases = ([x for x in parameters if x.ndim == rank] for rank in (2, 1))
+        is_lstm, lone = self.mode == "LSTM", 1 if self.batch_first else 0
+        state = [] if hx is None else list(hx) if is_lstm else [hx]
+        if not self._takes(input, state, weights, biases):
+            return super().forward(input, hx)
+        x = input[:, None] if input.ndim == 2 else input.transpose(0, lone)
+        count = self.num_layers * (1 + self.bidirectional)
+        widths = (self.proj_size or self.hidden_size, self.hidden_size)[: 1 + is_lstm]
+        shapes = [(count, x.shape[1], width) for width in widths]
+        state = [y[:, None] if input.ndim == 2 else y for y in state]
+        state = state or [x.new_zeros(shape) for shape in shapes]
+        if [tuple(y.shape) for y in state] != shapes:
+            return super().forward(input, hx)
+        options = self.mode.lower().removeprefix("rnn_"), self.num_layers, self.bidirectional
+        if not is_dynamo_compiling() and all(
+            _is_unobserved(x, weights[0], y) for y in (*state, *biases)
+        ):
+            hs, *last = recurred(x, state, [w._weight.packed for w in weights], biases, *options)
+        else:
+            hs, *last = torch.ops.matmill.recur(x, state, weights, biases, *options)
+        if input.ndim == 2:
+            hs, *last = (y[:, 0] for y in (hs, *last))
+        return hs if input.ndim == 2 else hs.transpose(0, lone), tuple(last) if is_lstm else last[0]
+
+    def _takes(self, x: Any, state: list[Any], weights: list[Any], biases: list[Any]) -> bool:
+        """If not, PyTorch's own code runs, or tells what is wrong."""
+        if not all(isinstance(y, Tensor) for y in (x, *state)) or (self.training and self.dropout):
+            return False
+        everything = [x, *state, *weights, *biases]
+        if is_grad_enabled() and any(y.requires_grad for y in everything):
+            return False
+        is_alike = all(y.dtype == x.dtype and y.device.type == "cpu" for y in everything)
+        is_packed = all(type(w) is PackedTensor for w in weights)
+        fits = x.ndim in (2, 3) and x.shape[-1] == self.input_size and x.numel() > 0
+        fits = fits and all(y.ndim == x.ndim for y in state)
+        return is_alike and is_packed and fits and not torch.is_autocast_enabled("cpu")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._init_flat_weights()
+        return self
+
+
 def is_conv1d_of_transformers(kind: type) -> bool:
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
@@ -205,7 +256,10 @@ def packed_class(original: Any) -> Any:
     members = {"__module__": __name__, "_original": original}
     if is_conv1d_of_transformers(original):
         return PackedLinear.register(ABCMeta("PackedLinear", (_Multiplying, original), members))
+    if original in RECURRENT:  # Dynamo would refuse it for its class, without a look at `forward`.
+        importlib.import_module("torch._dynamo").config.allow_rnn = True
     base = PackedConv if original in CONVOLUTIONS else PackedLayer
+    base = PackedRecurrent if original in RECURRENT else base
     return ABCMeta(f"Packed{original.__name__}", (base, original), members)
 
 
@@ -213,6 +267,8 @@ def install(module: nn.Module, name: str, parameter: PackedTensor) -> None:
     """Give a module a packed parameter in place of its own."""
     module.__class__ = packed_class(original_class(module))
     module._parameters[name] = parameter  # type: ignore[assignment]
+    if isinstance(module, nn.RNNBase):  # Or it would keep the old one alive.
+        module._init_flat_weights()
 
 
 @unpickles("layer")

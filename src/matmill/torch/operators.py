@@ -15,6 +15,7 @@ from matmill.api.conv import conv
 from matmill.api.matmul import matmul
 from matmill.arguments import tensor_as_array
 from matmill.torch.arrays import as_tensor, on_torch_threads
+from matmill.torch.recurrence import recurred
 from matmill.torch.weights import packed_in, some_channels, unpacked
 from matmill.weights.packed import Packed
 from matmill.weights.packed_conv import PackedConv
@@ -22,8 +23,10 @@ from matmill.weights.packed_conv import PackedConv
 _library = torch.library.Library("matmill", "DEF")  # type: ignore[no-untyped-call]
 
 
-def _operator(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
-    name = _library.define(f"{schema} -> Tensor")  # type: ignore[no-untyped-call]
+def _operator(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], result: str = "Tensor"
+) -> Any:
+    name = _library.define(f"{schema} -> {result}")  # type: ignore[no-untyped-call]
     _library.impl(name, run, "CPU")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"matmill::{name}", fake, lib=_library)
     return getattr(torch.ops.matmill, name).default
@@ -92,6 +95,15 @@ def _fake_convolve(
     return torch.empty((x.shape[0], shape[0], *sizes), dtype=x.dtype, memory_format=order)
 
 
+def _recur(x: Tensor, state: Any, codes: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+    return recurred(x, state, list(map(packed_in, codes)), *rest)
+
+
+def _fake_recur(x: Tensor, state: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+    width = state[0].shape[-1] * (1 + rest[-1])
+    return [x.new_empty(shape) for shape in ((*x.shape[:2], width), *(y.shape for y in state))]
+
+
 def _unpack(codes: Tensor, layout: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return unpacked(packed_in(codes, shape if layout == "conv" else None), layout, dtype)
 
@@ -116,6 +128,13 @@ convolve = _operator(
     "int[] dilation)",
     _convolve,
     _fake_convolve,
+)
+recur = _operator(
+    "recur(Tensor x, Tensor[] state, Tensor[] codes, Tensor[] biases, str cell, int layers, "
+    "bool is_bidirectional)",
+    _recur,
+    _fake_recur,
+    "Tensor[]",
 )
 unpack = _operator(
     "unpack(Tensor codes, str layout, int[] shape, ScalarType dtype)",

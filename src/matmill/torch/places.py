@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from matmill.torch.layers import CONVOLUTIONS, is_conv1d_of_transformers, original_class
+from matmill.torch.layers import CONVOLUTIONS, RECURRENT, is_conv1d_of_transformers, original_class
 from matmill.torch.tensors import PackedTensor
 from matmill.torch.weights import Form
 
@@ -56,6 +56,8 @@ def _layouts(module: Any) -> dict[str, str]:
         return {"weight": "kn"}
     if kind in CONVOLUTIONS:
         return {"weight": "conv"}
+    if kind in RECURRENT:
+        return {name: "nk" for name in module._flat_weights_names if name.startswith("weight")}
     if kind is nn.MultiheadAttention:
         return dict.fromkeys(_PROJECTIONS, "nk")
     if kind.__name__.endswith("Experts") and hasattr(module, "is_transposed"):

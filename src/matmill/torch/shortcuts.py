@@ -78,6 +78,10 @@ def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *options: Any) -> An
     return operators.convolve(x, weight.codes, weight.form.shape, bias, *steps)
 
 
+def _recur(x: Tensor, state: Any, weights: list[Any], *rest: Any) -> Any:
+    return operators.recur(x, state, [w._weight.codes for w in weights], *rest)
+
+
 def dense(w: Tensor) -> Tensor:
     """The values of a packed tensor, as a view of all that it is part of."""
     weight = weight_of(w)
@@ -100,6 +104,7 @@ SHORTCUTS: dict[str, Callable[..., Any]] = {
     "transformers::grouped_mm_fallback": _grouped,
     "aten::embedding": _embedding,
     "aten::convolution": _convolution,
+    "matmill::recur": _recur,
     "aten::_native_multi_head_attention": fast_paths.multi_head_attention,
     "aten::_transformer_encoder_layer_fwd": fast_paths.encoder_layer,
 }

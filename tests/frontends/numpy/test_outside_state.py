@@ -465,15 +465,3 @@ def test_a_store_whose_order_cannot_matter_is_fused():
     x = np.arange(10)
     strictly(lambda x: np.copyto(x[:5], x[::2]))(x)
     assert x[:5].tolist() == [0, 2, 4, 6, 8]
-
-
-def test_a_function_that_keeps_being_traced_runs_undecorated(capsys):
-    fused = mm.fuse(lambda x: print(end=".") or x / len(x))
-    for n in range(1, 60):
-        assert fused(np.ones(n))[0] == 1 / n
-    assert "traced again in too many" in str(mm.explain(fused, X))
-    for _ in range(1000):
-        fused(X)
-    capsys.readouterr()
-    assert fused(X)[0] == 0.5
-    assert not capsys.readouterr().out

@@ -369,11 +369,11 @@ def test_strict_names_the_step_and_changes_nothing():
     def function(x):
         x += 1
         try:
-            return np.arctan(x)
+            return np.spacing(x)
         except TypeError:
             return x
 
-    with pytest.raises(TypeError, match="arctan would run in Python"):
+    with pytest.raises(TypeError, match="spacing would run in Python"):
         function(x := X.copy())
     assert x[0] == 1
 

@@ -24,7 +24,7 @@ from matmill.cpu.pack.driver import encode_pack
 from matmill.cpu.pack.plan import SOURCE_SLOT
 from matmill.cpu.report import AnyPlan
 from matmill.cpu.runtime.code import ErrorCallback
-from matmill.cpu.runtime.grid import EncodedJob
+from matmill.cpu.runtime.grid import EncodedJob, GridPlan
 from matmill.cpu.runtime.job import FIRST_SLOT
 from matmill.cpu.runtime.threads import get_num_threads
 from matmill.cpu.transpose.plan import TransposePlan, encode_transpose
@@ -126,6 +126,8 @@ class Planned:
                 return encode_mirror(mirroring)
             case GatePlan() as gate:
                 return encode_gate(gate)
+            case GridPlan() as simple:
+                return simple.encoded()
             case sweep:
                 return encode_pack(sweep)
 
@@ -147,6 +149,8 @@ class Action(NamedTuple):
     on_error: ErrorCallback = ErrorCallback()
     #: Each moves one of the locations, by a stride for each unit of a checked index.
     moves: tuple[tuple[int, int, Node], ...] = ()
+    #: The "jump" node that it stands for.
+    jump: Node | None = None
 
     @property
     def owners(self) -> list[Node | Buffer]:

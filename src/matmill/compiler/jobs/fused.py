@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from matmill.compiler.buffers import Node, Tensor
+from matmill.compiler.buffers import Node, Tensor, owner_of
 from matmill.compiler.fusion import FusionGroup, is_final
 from matmill.compiler.jobs import actions
 from matmill.compiler.jobs.actions import Action, Machine, Planned, Spec, Storage
@@ -99,7 +99,7 @@ def _donations(
     for old in group.reads:
         if not old.node.is_given and old.is_whole:
             users = (*group.factors, *group.reads, *[store.inputs[0] for store in group.stores])
-            if [x.node for x in users].count(old.node) == 1:
+            if [owner_of(x.node) for x in users].count(old.node) == 1:
                 spec = storage.spec(old)
                 pairs += [(new.node, old.node) for new in kept if storage.spec(new) == spec]
     return tuple(pairs)

@@ -8,17 +8,19 @@ from matmill.compiler.fusion import FEW_ITEMS
 from matmill.compiler.jobs import actions
 from matmill.compiler.jobs.actions import Action, Machine, Planned, Spec, Storage
 from matmill.compiler.jobs.fused import GroupKey, plan_group
-from matmill.compiler.ops.indexing import Bounds
+from matmill.compiler.ops.gathering import Bounds
 from matmill.compiler.ops.products import Frame
-from matmill.cpu.gather.plan import plan_channels, plan_check, plan_gather
+from matmill.cpu.gather.kernels import GatherKernel, Interpolator
+from matmill.cpu.gather.plan import GatherPlan, plan_channels, plan_check, plan_gather
 from matmill.cpu.pack.plan import Transfer
 from matmill.cpu.runtime.code import ErrorCallback
 from matmill.cpu.transpose.plan import plan_transpose
 from matmill.formats.elements import DType, element_of, has_element, is_real
 from matmill.formats.header import Header
 from matmill.formats.panels import Panels
+from matmill.formats.strided import Strided
 from matmill.jit.records import WORD
-from matmill.jit.types import i32
+from matmill.jit.types import Type, i32
 from matmill.layout.axes import Axis
 from matmill.layout.permutation import plan_permutation
 from matmill.layout.sizes import typical
@@ -30,7 +32,11 @@ def lower_move(node: Node, storage: Storage, machine: Machine) -> list[Action]:
 
     def action(planned: Planned, *tensors: Tensor) -> Action:
         stores_into = (inputs[0].node,) if node.operation in ("store", "put") else ()
-        return Action(planned, list(map(storage.location, tensors)), stores_into)
+        result = Action(planned, list(map(storage.location, tensors)), stores_into)
+        if not node.may_raise:
+            return result
+        length, *error = node.detail
+        return result._replace(on_error=ErrorCallback(partial(_raise, *error), length))
 
     if not (inputs[-1].size and own.size):
         return []
@@ -39,14 +45,17 @@ def lower_move(node: Node, storage: Storage, machine: Machine) -> list[Action]:
             planned = _plan_store(spec(destination), spec(source), machine)
             return [action(planned, source, destination)]
         case "check", (indices,):
-            check = action(_plan_check(indices.size, node.detail), indices, indices, own)
-            length, *error = node.detail
-            return [check._replace(on_error=ErrorCallback(partial(_raise, *error), length))]
-        case (("take" | "put"), (table, indices, *source)):
-            picked = source[0] if source else own
-            specs = spec(table), spec(indices), spec(picked)
-            planned = _plan_gather(*specs, node.detail, bool(source), machine)
-            return [action(planned, table, indices, picked)]
+            planned = _plan_check(indices.size, indices.dtype, node.detail, machine)
+            return [action(planned, indices, indices, own)]
+        case "take", (table, indices):
+            planned = _plan_gather(spec(table), spec(indices), spec(own), node.may_raise, machine)
+            return [action(planned, table, indices, own)]
+        case "put", (table, indices, source):
+            planned = _plan_scatter(*map(spec, inputs), node.detail, machine)
+            return [action(planned, table, indices, source)]
+        case "blend", (table, indices, weights):
+            planned = _plan_blend(spec(table), spec(indices), spec(own), machine)
+            return [action(planned, table, indices, own, weights)]
         case "channels", (prepacked, indices):
             planned = _plan_channels(prepacked.header, indices.size, node.shape[-1], machine)
             return [action(planned, prepacked, indices, own)]
@@ -80,21 +89,52 @@ def _plan_store(destination: Spec, source: Spec, machine: Machine) -> Planned:
 
 
 @lru_cache(actions.MOST_PLANS)
-def _plan_check(count: int, bounds: Bounds) -> Planned:
-    return Planned(plan_check(count, bounds.length, bounds.error is IndexError), 3)
+def _plan_check(count: int, dtype: DType, bounds: Bounds, machine: Machine) -> Planned:
+    limits = bounds.length, bounds.error is IndexError
+    return Planned(plan_check(count, _access(dtype), *limits, machine.target, machine.threads), 3)
 
 
 @lru_cache(actions.MOST_PLANS)
 def _plan_gather(
-    table: Spec, indices: Spec, picked: Spec, axis: int, into_table: bool, machine: Machine
+    table: Spec, indices: Spec, picked: Spec, checks: bool, machine: Machine
 ) -> Planned:
-    before, after = table.strides[:axis], table.strides[axis + 1 :]
-    of_table = (*before, *[0] * len(indices.shape), *after)
-    of_indices = (*[0] * len(before), *indices.strides, *[0] * len(after))
-    axes = list(map(Axis, picked.shape, zip(of_table, of_indices, picked.strides, strict=True)))
-    indexed, size = (table.shape[axis], table.strides[axis]), table.dtype.itemsize
-    plan = plan_gather(axes, indexed, size, into_table, machine.target, machine.threads)
-    return Planned(plan.in_order() if into_table else plan, 3)
+    item, index = _bits_of(table.dtype), _access(indices.dtype)
+    kernel = GatherKernel(machine.target, item, index, checks, "single", into_table=False)
+    return Planned(_plan_by_indices(kernel, table, indices, picked, machine), 3)
+
+
+@lru_cache(actions.MOST_PLANS)
+def _plan_scatter(
+    table: Spec, indices: Spec, source: Spec, function: str | None, machine: Machine
+) -> Planned:
+    item = element_of(table.dtype) if function else _bits_of(table.dtype)
+    index = _access(indices.dtype)
+    kernel = GatherKernel(machine.target, item, index, False, "single", True, function)
+    return Planned(_plan_by_indices(kernel, table, indices, source, machine).in_order(), 3)
+
+
+@lru_cache(actions.MOST_PLANS)
+def _plan_blend(table: Spec, indices: Spec, result: Spec, machine: Machine) -> Planned:
+    kernel = Interpolator(machine.target, element_of(table.dtype), indices.shape[-1], "single")
+    return Planned(_plan_by_indices(kernel, table, indices, result, machine), 4)
+
+
+def _plan_by_indices(
+    kernel: GatherKernel | Interpolator, table: Spec, indices: Spec, picked: Spec, machine: Machine
+) -> GatherPlan:
+    strides = zip(table.strides, indices.strides, picked.strides, strict=False)
+    axes, indexed = list(map(Axis, picked.shape, strides)), (table.shape[-1], table.strides[-1])
+    if not (isinstance(kernel, GatherKernel) and kernel.into_table):  # Its order does not matter.
+        axes.sort(key=lambda axis: -abs(axis.strides[-1]))
+    return plan_gather(kernel, axes, indexed, machine.threads)
+
+
+def _access(dtype: DType) -> Strided:
+    return Strided(element_of(dtype), swapped=not dtype.isnative)
+
+
+def _bits_of(dtype: DType) -> Type:
+    return Type("uint", 8 * dtype.itemsize)
 
 
 @lru_cache(actions.MOST_PLANS)

@@ -29,6 +29,8 @@ class _Use(NamedTuple):
     source: Location
     #: How often the source's memory has been overwritten so far.
     version: int
+    #: How many jumps come before it. What is packed before a jump may be stale or missing after it.
+    block: int
 
 
 class _Reader(NamedTuple):
@@ -45,13 +47,15 @@ class _Reader(NamedTuple):
 def share_inputs(graph: BufferGraph, actions: list[Action], only_small: bool) -> list[Action]:
     versions: Counter[Node | None] = Counter()
     uses: list[list[tuple[_Reader, _Use]]] = []
+    block = 0
     for action in actions:
+        block += action.jump is not None
         uses.append([])
         for reader in _readers(action.planned):
             node, _ = source = action.locations[reader.slot - FIRST_SLOT]
             is_too_large = only_small and typical(reader.packing.factor.nbytes) > SMALL_BYTES
             if isinstance(node, Node) and (reader.insists or not is_too_large):
-                use = _Use(reader.packing, source, versions[graph.memory_of(node)])
+                use = _Use(reader.packing, source, versions[graph.memory_of(node)], block)
                 uses[-1].append((reader, use))
         for node in action.stores_into:
             versions[graph.memory_of(node)] += 1

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor, current
-from matmill.compiler.ops import elementwise, indexing, stores
+from matmill.compiler.ops import elementwise, gathering, stores
 from matmill.compiler.ops.elementwise import as_factor, as_tensor
 from matmill.compiler.ops.views import broadcast, broadcasts, check_plain, indexed
 from matmill.formats.elements import DTYPES, arithmetic, element_of, is_real
@@ -120,7 +120,7 @@ def _checked_lengths(graph: BufferGraph, lengths: Any, keys: int) -> Tensor:
     message = "attention: a length is {index}, but must be from 0 to the {last} keys"
     given = as_tensor(graph, lengths, np.dtype(np.int64))
     kind_of(given)
-    return indexing.checked(graph, given, indexing.Bounds(keys + 1, message, ValueError))
+    return gathering.checked(graph, given, gathering.Bounds(keys + 1, message, ValueError))
 
 
 def _spread(name: str, x: Tensor, shape: Shape) -> Tensor:

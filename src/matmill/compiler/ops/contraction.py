@@ -10,7 +10,7 @@ import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor, current
 from matmill.compiler.jobs.actions import MOST_PLANS, Machine, Spec, this_machine
-from matmill.compiler.ops import elementwise, indexing, products, stores
+from matmill.compiler.ops import elementwise, products, stores
 from matmill.compiler.ops.arrangement import Arrangement, Pairing
 from matmill.compiler.ops.complex_numbers import unconjugated
 from matmill.compiler.ops.products import product
@@ -80,7 +80,7 @@ def contract(
             _emit(graph, step, memory)
         result = direct or memory[plan.result].view(shape, plan.strides)
     else:
-        result = indexing.zeros(graph, shape, dtype)
+        result = stores.full(graph, shape, 0, dtype)
     if out is None:
         return result
     if result is not out:

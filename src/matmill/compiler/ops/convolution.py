@@ -10,7 +10,7 @@ import numpy as np
 from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.jobs.actions import Spec
 from matmill.compiler.jobs.product import sums_type
-from matmill.compiler.ops import elementwise, filters, indexing, stores
+from matmill.compiler.ops import elementwise, filters, stores
 from matmill.cpu.conv.planner import LONGEST_PATCH
 from matmill.cpu.conv.problem import ConvMethod
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_number, is_real
@@ -41,16 +41,16 @@ def extents(
         lengths,
         kernel,
         _per_axis("stride", stride, rank, 1),
-        padding if isinstance(padding, str) else _per_axis("padding", padding, rank, 0),
+        padding if isinstance(padding, str) else _pairs(padding, rank),
         _per_axis("dilation", dilation, rank, 1),
     )
 
 
 def _extents(
-    lengths: Shape, kernel: Shape, strides: Shape, padding: Shape | str, dilations: Shape
+    lengths: Shape, kernel: Shape, strides: Shape, padding: Any, dilations: Shape
 ) -> tuple[Extent, ...]:
     if not isinstance(padding, str):
-        pads = [(amount, amount) for amount in padding]
+        pads = padding
     elif padding == "valid" or (padding == "same" and set(strides) == {1}):
         totals = [(n - 1) * d * (padding == "same") for n, d in zip(kernel, dilations, strict=True)]
         pads = [(total // 2, total - total // 2) for total in totals]
@@ -64,6 +64,12 @@ def _extents(
             f"conv: the kernel spreads over {reach}, more than the padded input {lengths}"
         )
     return result
+
+
+def _pairs(padding: Any, rank: int) -> Any:
+    if type(padding) is tuple and tuple in map(type, padding):
+        return padding
+    return [(amount, amount) for amount in _per_axis("padding", padding, rank, 0)]
 
 
 def _per_axis(name: str, value: Any, rank: int, least: int) -> Shape:
@@ -150,7 +156,7 @@ class _Call:
 
     def sums(self, x: Tensor, weight: ConvWeight, shape: Shape) -> Tensor:
         if not x.size:
-            return indexing.zeros(self.graph, self.shape, self.dtype)
+            return stores.full(self.graph, self.shape, 0, self.dtype)
         w, target, plain = weight.values, selection.current(), self.options.method
         method, is_short = None, math.prod(shape[1:]) <= LONGEST_PATCH
         for candidate in filter(None, (weight.values, weight.arranged)) if is_short else ():

@@ -162,3 +162,18 @@ def iota(graph: BufferGraph, length: int) -> Tensor:
         )
         numbers = step(graph, "add", promotion.INDEX, starts, iota(graph, _LONGEST_LITERAL))
     return numbers.view((length,), (promotion.INDEX.itemsize,))
+
+
+def round_to(graph: BufferGraph, x: Tensor, decimals: int) -> Tensor:
+    dtype, factor = x.dtype.newbyteorder("="), 10.0 ** abs(decimals)
+    there, back = ("multiply", "divide")[:: 1 if decimals >= 0 else -1]
+    whole = step(graph, "rint", dtype, step(graph, there, dtype, x, factor) if decimals else x)
+    return step(graph, back, dtype, whole, factor) if decimals else whole
+
+
+def triangle(graph: BufferGraph, x: Tensor, diagonal: int, is_lower: bool) -> Tensor:
+    """A vector counts as each row of a square."""
+    rows, columns = (iota(graph, x.shape[axis]) for axis in (-min(x.ndim, 2), -1))
+    ends = step(graph, "add", promotion.INDEX, indexed(rows, (..., None)), diagonal)
+    is_kept = ufunc(graph, np.less_equal if is_lower else np.greater_equal, columns, ends)
+    return step(graph, "where", x.dtype.newbyteorder("="), is_kept, x, False)

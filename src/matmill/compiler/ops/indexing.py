@@ -1,71 +1,77 @@
-"""Indexing with values that are read at run time."""
+"""`x[entries]` and stores by such an index, as NumPy has them."""
 
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor, current
 from matmill.compiler.ops import elementwise
-from matmill.compiler.ops.packed_parts import line_numbers
-from matmill.compiler.ops.stores import assigned, check_writeable, copy, store
-from matmill.compiler.ops.views import broadcast, indexed, transposed
+from matmill.compiler.ops.gathering import Bounds, Lookup, checked, gather, scatter
+from matmill.compiler.ops.stores import assigned, check_writeable, store
+from matmill.compiler.ops.views import has_ellipsis, indexed, transposed
 from matmill.compiler.orders import numpys_strides
-from matmill.formats.blocks import Blocks
-from matmill.formats.elements import DType, has_element
 from matmill.ir.graph import Unsupported
-from matmill.ir.promotion import INDEX, kind_of
-from matmill.layout.axes import Shape, dense_strides, round_up
-from matmill.layout.sizes import Dim, same
-
-_FLOAT32 = np.dtype(np.float32)
-
-
-class Bounds(NamedTuple):
-    """Integers must be below `length`. The message's fields are `index`, `length` and `last`."""
-
-    length: int
-    message: str
-    #: Only indices may be negative, and then count from the end.
-    error: type[Exception] = IndexError
-
-
-class _Index(NamedTuple):
-    """`x[index]` as a look-up along one axis of a view."""
-
-    table: Tensor
-    axis: int
-    indices: Tensor
-    #: The same axis in `x`, for the error.
-    original_axis: int
+from matmill.ir.promotion import BOOL, INDEX
+from matmill.layout.axes import broadcast_shapes
+from matmill.layout.overlap import bounds
+from matmill.layout.sizes import Dim, same, same_shapes
 
 
 def get_item(graph: BufferGraph, x: Tensor, entries: tuple[Any, ...]) -> Tensor:
     if _is_basic(entries):
         return indexed(x, entries)
-    return _take(graph, _parse(x, entries), as_indexing=True)
+    table, axis, indices, limits = _as_one_index(graph, x, entries)
+    lookup, strides = Lookup.along(table, axis, indices, limits), None
+    if table.size:
+        strides = numpys_strides(lookup.shape, x.dtype.itemsize, (table, indices), _indexed, axis)
+    return gather(graph, lookup, strides)
+
+
+def _indexed(arrays: list[Any], axis: int) -> Any:
+    return arrays[0][(*[slice(None)] * axis, arrays[1])]
 
 
 def set_item(
-    graph: BufferGraph, x: Tensor, entries: tuple[Any, ...], value: Any, as_numpy: bool = False
+    graph: BufferGraph,
+    x: Tensor,
+    entries: tuple[Any, ...],
+    value: Any,
+    as_numpy: bool = False,
+    function: str | None = None,
 ) -> None:
     check_writeable(x)
-    if _is_basic(entries):
+    has_mask = any(type(entry) is Tensor and entry.dtype == BOOL for entry in entries)
+    if not (has_mask or _is_basic(entries)):
+        scatter(graph, Lookup.along(*_as_one_index(graph, x, entries)), value, function)
+    elif function:
+        raise Unsupported
+    elif has_mask:
+        _set_where(graph, x, entries, value)
+    else:
         destination = indexed(x, entries)
         if as_numpy and type(value) is Tensor:
             _check_order_is_moot(graph, current(destination), current(value))
         store(graph, destination, assigned(graph, value, destination.shape, x.dtype))
-        return
-    table, axis, indices, original_axis = _parse(x, entries)
-    shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
-    if type(value) is Tensor and value.dtype != x.dtype:  # It can join the job that computes it.
-        value = elementwise.cast(graph, value, x.dtype)
-    source = current(assigned(graph, value, shape, x.dtype))
-    if source.dtype != x.dtype:  # A scalar of NumPy's has a type of its own.
-        source = broadcast(elementwise.cast(graph, source.view((), ()), x.dtype), shape)
-    if graph.may_overlap(source, current(table)):
-        source = copy(graph, source)
-    safe = _checked_for(graph, indices, original_axis, table.shape[axis])
-    graph.add("put", (table, safe, source), (), x.dtype, detail=axis)
+
+
+def _set_where(graph: BufferGraph, x: Tensor, entries: tuple[Any, ...], value: Any) -> None:
+    """Store by one mask. That takes no count, since the other elements get their old values."""
+    (place, mask), *others = ((i, y) for i, y in enumerate(entries) if type(y) is Tensor)
+    is_scalar = type(value) is not Tensor or not value.shape
+    if others or not mask.shape or not (is_scalar or {int, Dim}.isdisjoint(map(type, entries))):
+        raise Unsupported
+    spread = (*entries[:place], *[slice(None)] * mask.ndim, *entries[place + 1 :])
+    destination, (axis, _) = indexed(x, spread), _axes_of(x, spread, place)
+    if not same_shapes(destination.shape[axis : axis + mask.ndim], mask.shape):
+        raise IndexError(f"a boolean index of shape {mask.shape} does not match one of {x.shape}")
+    after = destination.shape[axis + mask.ndim :]
+    if not is_scalar and value.ndim > len(after):
+        raise Unsupported
+    source = assigned(graph, value, after, x.dtype)
+    source = source if source.dtype == x.dtype else elementwise.cast(graph, source, x.dtype)
+    mask, dtype = indexed(mask, (..., *[None] * len(after))), x.dtype.newbyteorder("=")
+    store(graph, destination, elementwise.step(graph, "where", dtype, mask, source, destination))
 
 
 def _check_order_is_moot(graph: BufferGraph, written: Tensor, read: Tensor) -> None:
@@ -89,108 +95,61 @@ def _check_order_is_moot(graph: BufferGraph, written: Tensor, read: Tensor) -> N
         raise Unsupported
 
 
-def zeros(graph: BufferGraph, shape: Shape, dtype: DType) -> Tensor:
-    result = graph.add("empty", (), shape, dtype)
-    set_item(graph, result, (), 0)
-    return result
-
-
-def take(graph: BufferGraph, table: Tensor, indices: Tensor, axis: int) -> Tensor:
-    return _take(graph, _Index(table, axis, indices, axis))
-
-
-def _take(graph: BufferGraph, index: _Index, as_indexing: bool = False) -> Tensor:
-    """Gather in C order, or with `as_indexing` in the order that NumPy's indexing gives."""
-    table, axis, indices, original_axis = index
-    kind_of(table)
-    safe = _checked_for(graph, indices, original_axis, table.shape[axis])
-    shape = (*table.shape[:axis], *safe.shape, *table.shape[axis + 1 :])
-    strides = None
-    if as_indexing and table.size:
-        strides = numpys_strides(shape, table.dtype.itemsize, (table, indices), _indexed, axis)
-    return graph.add("take", (table, safe), shape, table.dtype, strides, axis)
-
-
-def _indexed(arrays: list[Any], axis: int) -> Any:
-    return arrays[0][(*[slice(None)] * axis, arrays[1])]
-
-
-def channels(graph: BufferGraph, packed: Tensor, indices: Tensor, dtype: DType) -> Tensor:
-    """`Packed.channels`"""
-    header, indices = packed.header, as_signed(graph, indices)
-    if header is None or packed.ndim != 2 or not has_element(dtype):
-        raise Unsupported
-    (lines, depth), layout = header.stored_shape, header.layout
-    message = "channels: index {index} is out of range for {length} channels"
-    safe = checked(graph, indices, Bounds(lines, message))
-    room = round_up(depth, layout.group_size) if isinstance(layout, Blocks) else depth
-    rows = graph.add("channels", (packed, safe), (*indices.shape, room), packed.dtype)
-    rows = rows.view((*indices.shape, depth), rows.strides)
-    if header.format == "int8":
-        scales = indexed(line_numbers(graph, packed)["scales"], (slice(None), None))
-        picked = graph.add("take", (scales, safe), (*indices.shape, 1), _FLOAT32, detail=0)
-        rows = elementwise.ufunc(graph, np.multiply, rows, picked)
-    if dtype != rows.dtype:
-        return elementwise.cast(graph, rows, dtype)
-    return rows if room == depth else copy(graph, rows)
-
-
-def as_signed(graph: BufferGraph, indices: Tensor) -> Tensor:
-    """Saturate uint64 indices. NumPy's cast would make the largest count from the end."""
-    is_unsigned = indices.dtype == np.uint64
-    return elementwise.step(graph, "saturate", INDEX, indices) if is_unsigned else indices
-
-
-def _checked_for(graph: BufferGraph, indices: Tensor, axis: int, length: int) -> Tensor:
-    message = f"index {{index}} is out of bounds for axis {axis} with size {{length}}"
-    return checked(graph, indices, Bounds(length, message))
-
-
-def check_indices(
-    graph: BufferGraph, indices: Tensor, length: int, message: str, error: type[Exception]
-) -> Tensor:
-    return checked(graph, indices, Bounds(length, message, error))
-
-
-def checked(graph: BufferGraph, indices: Tensor, bounds: Bounds) -> Tensor:
-    """Check indices at run time. The result is reused until their memory is written."""
-    is_checked = indices.node.operation == "check" and indices.is_whole
-    if is_checked and indices.node.detail.length == bounds.length:
-        return indices
-    known = graph.derived.setdefault(graph.memory_of(current(indices).node), {})
-    if (key := (current(indices), bounds)) not in known:
-        known[key] = _check(graph, indices, bounds)
-    return known[key]
-
-
-def _check(graph: BufferGraph, indices: Tensor, bounds: Bounds) -> Tensor:
-    """A copy as int64. If one is out of bounds, the program stops there and raises."""
-    if indices.dtype != INDEX or indices.strides != dense_strides(indices.shape, INDEX.itemsize):
-        indices = copy(graph, indices, dtype=INDEX)
-    return graph.add("check", (indices,), indices.shape, INDEX, detail=bounds)
-
-
 def _is_basic(entries: tuple[Any, ...]) -> bool:
     return Tensor not in map(type, entries)
 
 
-def _parse(x: Tensor, entries: tuple[Any, ...]) -> _Index:
-    places = [place for place, entry in enumerate(entries) if type(entry) is Tensor]
-    if len(places) > 1:
-        raise Unsupported
-    (place,) = places
+def _axes_of(x: Tensor, entries: tuple[Any, ...], place: int) -> tuple[int, int]:
+    """The axis that an entry stands for: in `x[entries]` if all arrays were slices, and in `x`."""
     before = entries[:place]
-    table = indexed(x, (*before, slice(None), *entries[place + 1 :]))
-
-    def count(kind: type) -> int:
-        return sum(type(entry) is kind for entry in before)
-
     named = sum(entry is not None and entry is not ... for entry in entries)
-    kept = count(slice) + count(type(...)) * (x.ndim - named)
-    axis, original_axis = kept + count(type(None)), kept + count(int) + count(Dim)
+    kept = sum(type(entry) in (slice, Tensor) for entry in before)
+    kept += has_ellipsis(before) * (x.ndim - named)
+    dropped = sum(type(entry) in (int, Dim) for entry in before)
+    return kept + sum(entry is None for entry in before), kept + dropped
+
+
+def _as_one_index(
+    graph: BufferGraph, x: Tensor, entries: tuple[Any, ...]
+) -> tuple[Tensor, int, Tensor, Bounds]:
+    """`x[entries]` as a look-up along one axis of a view: that view, the axis and the indices."""
+    table = indexed(x, tuple(slice(None) if type(y) is Tensor else y for y in entries))
+    places = [place for place, entry in enumerate(entries) if type(entry) is Tensor]
+    axes, own_axes = zip(*(_axes_of(x, entries, place) for place in places), strict=True)
+    limits = [Bounds.of(own, table.shape[axis]) for axis, own in zip(axes, own_axes, strict=True)]
     # To NumPy, integers are then index arrays too. If those are not neighbours, they come first.
     advanced = [i for i, entry in enumerate(entries) if type(entry) in (int, Dim, Tensor)]
-    if advanced[-1] - advanced[0] >= len(advanced):
-        table = transposed(table, (axis, *range(axis), *range(axis + 1, table.ndim)))
-        axis = 0
-    return _Index(table, axis, entries[place], original_axis)
+    axis = 0 if advanced[-1] - advanced[0] >= len(advanced) else axes[0]
+    others = [number for number in range(table.ndim) if number not in axes]
+    table = transposed(table, (*others[:axis], *axes, *others[axis:]))
+    if len(places) == 1:
+        return table, axis, entries[places[0]], limits[0]
+    return _joined(graph, table, axis, [entries[place] for place in places], limits)
+
+
+def _joined(
+    graph: BufferGraph, table: Tensor, axis: int, arrays: list[Tensor], limits: list[Bounds]
+) -> tuple[Tensor, int, Tensor, Bounds]:
+    """Neighbouring axes become one that spans their memory, and their indices one into that."""
+    shape: Any = ()
+    for indices in arrays:
+        if (shape := broadcast_shapes(shape, indices.shape)) is None:
+            listed = " ".join(str(x.shape) for x in arrays)
+            raise IndexError(f"shape mismatch: indexing arrays of shapes {listed} do not broadcast")
+    end, size = axis + len(arrays), table.dtype.itemsize
+    lengths, strides = table.shape[axis:end], table.strides[axis:end]
+    if 0 in shape or 0 in lengths or any(stride % size for stride in strides):
+        raise Unsupported
+    low, high = bounds(lengths, strides, size)
+
+    def moved(flat: Any, number: int) -> Tensor:
+        safe = checked(graph, arrays[number], limits[number])
+        distance = elementwise.step(graph, "multiply", INDEX, safe, strides[number] // size)
+        return elementwise.step(graph, "add", INDEX, flat, distance)
+
+    flat: Any = reduce(moved, range(len(arrays)), -low // size)
+    span = (high - low) // size
+    shape, strides = (
+        (*own[:axis], new, *own[end:]) for own, new in ((table.shape, span), (table.strides, size))
+    )
+    return table.view(shape, strides, low), axis, flat, Bounds.of(axis, span)

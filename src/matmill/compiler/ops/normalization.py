@@ -1,5 +1,6 @@
-"""Softmax, layer norm and RMS norm, as reductions and element-wise nodes."""
+"""Softmax and the norms, as reductions and element-wise nodes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.ops import elementwise, reductions, stores
 from matmill.compiler.ops.elementwise import as_factor
-from matmill.compiler.ops.views import broadcasts, check_plain
+from matmill.compiler.ops.views import broadcasts, check_plain, indexed
 from matmill.compiler.orders import innermost, strides_like
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
 from matmill.ir.promotion import cast_operator, common_float, kind_of, refuse_complex, result_type
@@ -41,6 +42,20 @@ def layer_norm(graph: BufferGraph, x: Any, weight: Any, bias: Any, eps: Any) -> 
 def rms_norm(graph: BufferGraph, x: Any, weight: Any, eps: Any) -> Tensor:
     rows = _Rows(graph, "rms_norm", x, -1, weight=weight)
     return rows.normalized(rows.x, rows.mean(rows.step(np.square, rows.x)), eps, weight, None)
+
+
+def group_norm(
+    graph: BufferGraph, x: Tensor, groups: int, weight: Any, bias: Any, eps: Any
+) -> Tensor:
+    working = DTYPES[arithmetic(element_of(x.dtype))]
+    rows = stores.reshape(graph, x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
+    rows = rows if rows.dtype == working else elementwise.cast(graph, rows, working)
+    result = stores.reshape(graph, layer_norm(graph, rows, None, None, eps), x.shape)
+    for function, vector in (("multiply", weight), ("add", bias)):
+        if vector is not None:
+            per_channel = indexed(vector, (..., *[None] * (x.ndim - 2)))
+            result = elementwise.step(graph, function, working, result, per_channel)
+    return result if result.dtype == x.dtype else elementwise.cast(graph, result, x.dtype)
 
 
 class _Rows:

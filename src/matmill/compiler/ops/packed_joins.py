@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops import elementwise, indexing, stores
+from matmill.compiler.ops import elementwise, gathering, stores
 from matmill.compiler.ops.packed_parts import as_tensor, line_numbers, part_of, pick
 from matmill.cpu.pack.plan import choose_panels
 from matmill.formats.blocks import Blocks
@@ -42,8 +42,10 @@ def _entry(graph: BufferGraph, stack: Tensor, entry: Any) -> Tensor:
         raise IndexError("a matrix of a packed stack is picked by one integer, not by ndarray")
     if entry.dtype.kind not in "iu":
         raise Unsupported
-    index = indexing.as_signed(graph, entry)
-    return pick(graph, stack, indexing.checked(graph, index, indexing.Bounds(length, OUT_OF_RANGE)))
+    index = gathering.as_signed(graph, entry)
+    return pick(
+        graph, stack, gathering.checked(graph, index, gathering.Bounds(length, OUT_OF_RANGE))
+    )
 
 
 def channels_of(graph: BufferGraph, x: Tensor, wanted: range) -> Tensor:

@@ -1,4 +1,4 @@
-"""Pooling as a reduction of windows, and resizing as a gather."""
+"""Pooling as a reduction of windows."""
 
 import itertools
 import math
@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops import elementwise, indexing, reductions, stores
+from matmill.compiler.ops import elementwise, reductions, repeating
 from matmill.compiler.ops.reductions import reduced_shape
 from matmill.compiler.ops.views import broadcast, transposed
 from matmill.expr.reductions import TOTALS
 from matmill.formats.elements import DTYPES, arithmetic, element_of
 from matmill.ir.graph import Unsupported
 from matmill.ir.operators import Pool, Typing
-from matmill.ir.promotion import INDEX
 from matmill.jit.types import Type
 from matmill.layout.axes import Shape
 from matmill.layout.extent import Extent
@@ -24,8 +23,6 @@ from matmill.layout.sizes import Dim, is_symbolic
 
 #: A longer window fills vectors by itself, and one with more values would take many jobs.
 _WIDEST_WINDOW, _LARGEST_WINDOW = 16, 128
-#: By these, all of PyTorch's formulas agree at every length.
-_EXACT_FACTORS = (1, 2, 4, 8)
 
 
 def pool(graph: BufferGraph, x: Tensor, outputs: Shape, **attributes: Any) -> Tensor:
@@ -72,7 +69,7 @@ def _windows(
         after = (count - 1) * extent.stride + extent.reach - extent.before - extent.length
         most = extent.after + ceil * (extent.stride - 1)
         widths.append((extent.before, most if type(after) is Dim else max(after, 0)))
-    x = stores.pad(graph, x, widths, beyond) if any(map(any, widths)) else x
+    x = repeating.pad(graph, x, widths, beyond, "constant") if any(map(any, widths)) else x
     axes = list(zip(x.strides[-rank:], extents, strict=True))
     starts = [stride * extent.stride for stride, extent in axes]
     taps = [stride * extent.dilation for stride, extent in axes]
@@ -109,28 +106,3 @@ def _of_shifted_views(
     for other in others:
         result = elementwise.apply(graph, TOTALS[name], types, (result, other))
     return result
-
-
-def nearest(graph: BufferGraph, x: Tensor, count: int, axis: int, factor: float | None) -> Tensor:
-    length = x.shape[axis]
-    times = next((n for n in _EXACT_FACTORS if count == n * length and factor in (None, n)), None)
-    if times and type(length) is Dim:
-        places = elementwise.iota(graph, count)
-        sources = elementwise.step(graph, "right_shift", INDEX, places, times.bit_length() - 1)
-    else:
-        sources = graph.literal(_nearest_sources(int(length), int(count), factor))
-    return indexing.take(graph, x, sources, axis)
-
-
-def _nearest_sources(length: int, count: int, factor: float | None) -> Any:
-    """PyTorch's kernels have several formulas. It takes over where those disagree."""
-    found = []
-    real: Any
-    for real in (np.float32, np.float64):
-        step = real(1 / factor) if factor else real(length) / real(count)
-        found.append(np.minimum(np.arange(count, dtype=real) * step, length - 1).astype(INDEX))
-    if count in (length, 2 * length):
-        found.append(np.arange(count) * length // count)
-    if not all(np.array_equal(found[0], other) for other in found):
-        raise Unsupported
-    return found[0]

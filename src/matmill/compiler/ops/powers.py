@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops import elementwise, indexing, reductions
+from matmill.compiler.ops import elementwise, gathering, reductions
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
 from matmill.ir.graph import Number
 from matmill.ir.promotion import typing
@@ -57,4 +57,4 @@ def _by_steps(graph: BufferGraph, x: Tensor, exponent: Any, dtype: DType) -> Ten
 def _refuse_negative(graph: BufferGraph, exponents: Tensor) -> None:
     is_negative = elementwise.ufunc(graph, np.less, exponents, 0)
     found = reductions.total(graph, "max", is_negative, range(exponents.ndim), i32)
-    indexing.checked(graph, found, indexing.Bounds(1, _NEGATIVE, ValueError))
+    gathering.checked(graph, found, gathering.Bounds(1, _NEGATIVE, ValueError))

@@ -17,7 +17,7 @@ from matmill.formats.elements import DType, arithmetic, element_of, has_element
 from matmill.formats.header import Header, lines_first
 from matmill.ir.graph import Number, Unsupported
 from matmill.ir.product_types import as_zero_point, check_kind, has_kernels, result_dtype
-from matmill.ir.promotion import kind_of, result_type, value_of
+from matmill.ir.promotion import BOOL, kind_of, result_type, value_of
 from matmill.layout.axes import Gather, Shape, Strides, broadcast_shapes
 from matmill.layout.sizes import Dim, same, same_shapes, typical
 from matmill.lazy import remembered
@@ -26,6 +26,7 @@ from matmill.lazy import remembered
 _WIDE = 128
 #: With fewer rows or a shorter sum, a second triangle is computed as quickly as it is copied.
 _WORTH_MIRRORING = 32
+_BYTE, _COUNT = np.dtype(np.int8), np.dtype(np.int32)
 
 
 class Frame(NamedTuple):
@@ -195,6 +196,9 @@ def matmul(
 
 def operator_product(graph: BufferGraph, a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`: matmill's if one is packed, and otherwise with NumPy's type and layout."""
+    if a.dtype == b.dtype == BOOL:
+        counts = matmul(graph, cast(graph, a, _BYTE), cast(graph, b, _BYTE), dtype=_COUNT)
+        return cast(graph, counts, BOOL)
     dtype, options, strides = _operator_result(_without_memory(a), _without_memory(b))
     return product(graph, (a, b), dtype, options, strides)
 

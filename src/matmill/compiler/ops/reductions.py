@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor, current
-from matmill.compiler.ops import elementwise, indexing, stores
+from matmill.compiler.ops import elementwise, gathering, stores
 from matmill.compiler.orders import following_strides, innermost
 from matmill.expr.reductions import BEST_INDEX, BEST_VALUE, Ranking, Reduction
 from matmill.formats.elements import DTYPES, arithmetic, element_of
@@ -26,10 +26,10 @@ _MOST_SELECTED = 1 << 24
 
 
 def total(graph: BufferGraph, name: str, x: Tensor, axes: Sequence[int], working: Type) -> Tensor:
-    """Reduce by one of `TOTALS`, in the type `working`. An empty reduction gives zero."""
+    """Reduce by one of `TOTALS`, in the type `working`. Of nothing, a product is 1 and others 0."""
     dtype, shape = DTYPES[working], reduced_shape(x.shape, axes)
     if not x.size:
-        return indexing.zeros(graph, shape, dtype)
+        return stores.full(graph, shape, int(name == "prod"), dtype)
     if not _is_computed(x):
         x = _with_merged_axes(x, axes)
     left = [axis for axis in axes if x.shape[axis] > 1]
@@ -69,7 +69,7 @@ def flat_best_index(graph: BufferGraph, x: Tensor, ranking: Ranking) -> Tensor:
         values, columns = (stores.reshape(graph, each, [-1]) for each in in_rows)
         _, row = best(graph, values, 0, 1, ranking)
         start = elementwise.ufunc(graph, np.multiply, row, x.shape[long[-1]])
-        return elementwise.ufunc(graph, np.add, start, indexing.take(graph, columns, row, 0))
+        return elementwise.ufunc(graph, np.add, start, gathering.take(graph, columns, row, 0))
     if len(long) != 1:
         x, long = stores.reshape(graph, x, [-1]), [0]
     return stores.reshape(graph, best(graph, x, long[0], 1, ranking)[1], [1])
@@ -86,19 +86,6 @@ def top_k(
     return best(graph, x, axis, k, ranking)
 
 
-def cumsum(graph: BufferGraph, x: Tensor, axis: int) -> Tensor:
-    """A parallel prefix sum: each round adds the sums from twice as far back."""
-    dtype, reach = x.dtype, 1
-    working = DTYPES[arithmetic(element_of(dtype))]
-    x = x if dtype == working else elementwise.cast(graph, x, working)
-    while reach < x.shape[axis]:
-        widths = [(reach * (i == axis), 0) for i in range(x.ndim)]
-        earlier = stores.narrowed(x, axis, 0, x.shape[axis] - reach)
-        x = elementwise.step(graph, "add", working, x, stores.pad(graph, earlier, widths, 0))
-        reach *= 2
-    return x if dtype == working else elementwise.cast(graph, x, dtype)
-
-
 def reduced_shape(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
 
@@ -113,7 +100,7 @@ def _reduce_once(graph: BufferGraph, name: str, x: Tensor, axis: int, working: T
         reduction = Reduction("columns", axis, _COLUMN_SEGMENT)
     elif length <= _LONGEST_ROW:
         reduction = Reduction("rows", axis, length)
-    elif name == "sum":
+    elif name in ("sum", "prod"):
         reduction = Reduction("segments", axis, _ROW_SEGMENT)
     else:  # A selection can follow any product.
         values, _ = best(graph, x, axis, 1, Ranking(largest=name == "max", nan_wins=True))

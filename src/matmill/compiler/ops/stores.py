@@ -1,4 +1,4 @@
-"""Stores into existing memory, and the operators made of stores: copies, joins and padding."""
+"""Stores into existing memory, and the operators made of stores: copies, fills and joins."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from matmill.compiler.buffers import BufferGraph, Tensor, current, squeezed
+from matmill.compiler.buffers import BufferGraph, Tensor, current, owner_of, squeezed
 from matmill.compiler.ops import elementwise
 from matmill.compiler.ops.elementwise import as_tensor
 from matmill.compiler.ops.views import broadcast, broadcasts, check_plain, reshaping
@@ -23,7 +23,7 @@ from matmill.layout.sizes import same_shapes
 def check_writeable(destination: Tensor) -> None:
     if not destination.writeable:
         raise ValueError("assignment destination is read-only")
-    node = destination.node
+    node = owner_of(destination.node)
     if node.operation == "input" and strides_overlap(node.shape, node.strides, node.dtype.itemsize):
         raise Unsupported
 
@@ -47,16 +47,21 @@ def assigned(graph: BufferGraph, value: Any, shape: Shape, dtype: DType) -> Tens
     return broadcast(source.view(source.shape[extra:], source.strides[extra:]), shape)
 
 
-def store(graph: BufferGraph, destination: Tensor, source: Tensor) -> None:
-    """Copy between tensors of one shape, converting as `astype` does. All is read first."""
+def store(graph: BufferGraph, destination: Tensor, source: Tensor, is_apart: bool = False) -> None:
+    """Copy between tensors of one shape, converting as `astype` does.
+
+    All is read first, unless the two are known to be apart, though they may interleave.
+    """
     original, destination, source = destination.node, current(destination), current(source)
     if not destination.size or source[:5] == destination[:5]:
         return
     is_value = destination.node.working and destination.is_whole
+    is_value = is_value and destination.node.number > graph.block_start
+    is_value = is_value and destination.node not in graph.picked
     if is_value and source.strides == destination.strides and source.dtype == destination.dtype:
         original.successor = copy(graph, source, source.strides).node  # It can still be fused.
         return
-    if graph.may_overlap(source, destination):
+    if not is_apart and graph.may_overlap(source, destination):
         strides = strides_like(source.shape, source.strides, source.dtype.itemsize)
         source = copy(graph, source, strides)
     stores_anywhere = source.node.working or source.node.operation == "attention"
@@ -122,17 +127,34 @@ def reshape(graph: BufferGraph, x: Tensor, lengths: Sequence[int]) -> Tensor:
 
 def ravel(graph: BufferGraph, x: Tensor) -> Tensor:
     """Unlike `reshape`, it copies whatever has gaps."""
-    is_dense = not x.size or same_shapes(x.strides, dense_strides(x.shape, x.dtype.itemsize))
-    return reshape(graph, x if is_dense else copy(graph, x), [x.size])
+    return reshape(graph, dense(graph, x), [x.size])
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether it lies in C order, without gaps."""
+    return not x.size or same_shapes(x.strides, dense_strides(x.shape, x.dtype.itemsize))
+
+
+def dense(graph: BufferGraph, x: Tensor) -> Tensor:
+    return x if is_dense(x) else copy(graph, x)
+
+
+def full(
+    graph: BufferGraph, shape: Shape, value: Any, dtype: DType, strides: Strides | None = None
+) -> Tensor:
+    if any(length < 0 for length in shape):
+        raise ValueError("negative dimensions are not allowed")
+    if value is None:
+        return graph.add("empty", (), shape, dtype, strides)
+    source = assigned(graph, value, shape, dtype)
+    return graph.add("cast", (source,), shape, dtype, strides, working=element_of(dtype))
 
 
 def full_like(graph: BufferGraph, x: Tensor, value: Any, dtype: DType, order: str) -> Tensor:
     like = strides_like(x.shape, x.strides, dtype.itemsize)
-    strides = strides_in_order_a(x, x.shape) if order == "A" else like
-    if value is None:
-        return graph.add("empty", (), x.shape, dtype, strides)
-    source = assigned(graph, value, x.shape, dtype)
-    return graph.add("cast", (source,), x.shape, dtype, strides, working=element_of(dtype))
+    return full(
+        graph, x.shape, value, dtype, strides_in_order_a(x, x.shape) if order == "A" else like
+    )
 
 
 def materialize(
@@ -174,20 +196,6 @@ def concatenate(graph: BufferGraph, *arrays: Tensor, axis: int) -> Tensor:
 
 def _joined(*arrays: Any) -> Any:
     return np.concatenate(arrays)
-
-
-def pad(graph: BufferGraph, x: Tensor, widths: Sequence[Sequence[int]], value: Any) -> Tensor:
-    """Pad with a constant. `widths` has (before, after) for each axis."""
-    kind_of(check_plain(x))
-    shape = tuple(length + sum(pair) for length, pair in zip(x.shape, widths, strict=True))
-    result = inner = graph.add("empty", (), shape, x.dtype, strides_in_order_a(x, shape))
-    for axis, (before, after) in enumerate(widths):
-        for start, length in ((0, before), (before + x.shape[axis], after)):
-            border = narrowed(inner, axis, start, length)
-            store(graph, border, assigned(graph, value, border.shape, x.dtype))
-        inner = narrowed(inner, axis, before, x.shape[axis])
-    store(graph, inner, x)
-    return result
 
 
 def narrowed(x: Tensor, axis: int, start: int, length: int) -> Tensor:

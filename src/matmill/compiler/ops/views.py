@@ -157,3 +157,17 @@ def _with_unknown_filled(lengths: Sequence[int], size: int) -> Shape:
     if not fits:
         raise ValueError(f"cannot reshape array of size {size} into shape {tuple(lengths)}")
     return tuple([length if length >= 0 else size // rest for length in lengths])
+
+
+def strided_view(
+    graph: BufferGraph, x: Tensor, shape: Shape, strides: Strides, offset: int
+) -> Tensor:
+    return x.view(shape, strides, offset)
+
+
+def moved_to_the_end(x: Tensor, axis: int) -> Tensor:
+    return transposed(x, (*range(axis), *range(axis + 1, x.ndim), axis))
+
+
+def moved_from_the_end(x: Tensor, axis: int) -> Tensor:
+    return transposed(x, (*range(axis), x.ndim - 1, *range(axis, x.ndim - 1)))

@@ -3,7 +3,13 @@
 import math
 from typing import NamedTuple
 
-from matmill.cpu.gather.kernels import ChannelGather, GatherJob, GatherKernel, IndexChecker
+from matmill.cpu.gather.kernels import (
+    ChannelGather,
+    GatherJob,
+    GatherKernel,
+    IndexChecker,
+    Interpolator,
+)
 from matmill.cpu.gemm.problem import Factor
 from matmill.cpu.pack.blocks import Expand
 from matmill.cpu.pack.elements import Packer
@@ -12,6 +18,7 @@ from matmill.cpu.pack.records import Packing
 from matmill.cpu.runtime.grid import EncodedJob, Grid
 from matmill.cpu.runtime.job import COLD_BYTES_PER_CYCLE, FIRST_SLOT, threads_for
 from matmill.formats.panels import Panels
+from matmill.formats.strided import Strided
 from matmill.jit.compiler import BASELINE, address_of
 from matmill.jit.records import WORD
 from matmill.jit.types import Type
@@ -25,7 +32,7 @@ TABLE, INDICES, PICKED = range(3)
 _STILL = Axis(1, (0, 0, 0))
 #: The cycles of one item: long beside the cost of finding it, and short beside a task.
 _ITEM_CYCLES = 2_000
-_CYCLES_PER_INDEX = 4
+_CYCLES_PER_INDEX, _CYCLES_PER_CHECK = 3, 1
 
 
 class PrepackedTable(NamedTuple):
@@ -35,7 +42,7 @@ class PrepackedTable(NamedTuple):
 
 
 class GatherPlan(NamedTuple):
-    driver: IndexChecker | GatherKernel | ChannelGather
+    driver: IndexChecker | GatherKernel | Interpolator | ChannelGather
     #: The length of the axis that is indexed, and its stride in the table.
     entries: int
     entry_stride: int
@@ -67,31 +74,34 @@ class GatherPlan(NamedTuple):
         return self._replace(thread_limit=1) if items_share_entries else self
 
 
-def plan_check(count: int, entries: int, wraps: bool) -> GatherPlan:
-    """On one thread, so that the first bad index is the one that is reported."""
-    indices = Axis(count, (0, WORD, WORD))
-    checker = IndexChecker(BASELINE, wraps)
-    return GatherPlan(checker, entries, 0, (), indices, _STILL, _CYCLES_PER_INDEX, 1)
+def plan_check(
+    count: int, index: Strided, entries: int, wraps: bool, target: Target, thread_limit: int
+) -> GatherPlan:
+    indices = Axis(count, (0, index.element.size, WORD))
+    checker = IndexChecker(target, index, wraps)
+    return GatherPlan(checker, entries, 0, (), indices, _STILL, _CYCLES_PER_CHECK, thread_limit)
 
 
 def plan_gather(
+    kernel: GatherKernel | Interpolator,
     axes: list[Axis],
     indexed: tuple[int, int],
-    size: int,
-    into_table: bool,
-    target: Target,
     thread_limit: int,
 ) -> GatherPlan:
-    """`axes` are those of what is picked, and `indexed` is the table's (length, stride)."""
-    outer = merge_axes(axes)
+    """`axes` are those of what is picked, and `indexed` is the table's (length, stride).
+
+    The kernel's kind of entry is filled in.
+    """
+    outer, size = merge_axes(axes), kernel.element.size
     run = outer.pop() if outer and not outer[-1].strides[INDICES] else _STILL
     along = [number for number, axis in enumerate(outer) if axis.strides[INDICES]]
     indices = outer.pop(along[-1]) if along else _STILL
-    dense = run.strides[TABLE] == run.strides[PICKED] == size
+    is_dense = run.strides[TABLE] == run.strides[PICKED] == size
+    kernel = kernel._replace(entry="single" if run is _STILL else "dense" if is_dense else "spaced")
     # A table that is large enough for threads to matter, as a key-value cache is, is seldom in L2.
-    cycles = _CYCLES_PER_INDEX + largest(run.length) * (size / COLD_BYTES_PER_CYCLE if dense else 1)
-    driver = GatherKernel(target, size, dense, into_table)
-    return GatherPlan(driver, *indexed, tuple(outer), indices, run, cycles, thread_limit)
+    per_item = size / COLD_BYTES_PER_CYCLE if is_dense else 1
+    cycles = _CYCLES_PER_INDEX + largest(run.length) * per_item
+    return GatherPlan(kernel, *indexed, tuple(outer), indices, run, cycles, thread_limit)
 
 
 def plan_channels(
@@ -123,14 +133,17 @@ def encode_gather(plan: GatherPlan) -> EncodedJob:
             depth_stride=factor.depth_stride,
             step_stride=run.strides[PICKED],
         )
-    for array, offset in ((TABLE, table_offset), (INDICES, 0), (PICKED, 0)):
+    weights = [INDICES] * isinstance(plan.driver, Interpolator)
+    for slot, array in enumerate((TABLE, INDICES, PICKED, *weights), FIRST_SLOT):
         strides = (*(axis.strides[array] for axis in plan.outer), block * indices.strides[array])
-        grid.operand(FIRST_SLOT + array, offset, strides)
+        grid.operand(slot, table_offset * (array == TABLE), strides)
     details = GatherJob.pack(
         indices=indices.length,
         block=block,
         entries=plan.entries,
         entry_stride=plan.entry_stride,
+        table_stride=indices.strides[TABLE],
+        index_stride=indices.strides[INDICES],
         picked_stride=indices.strides[PICKED],
         run=run.length,
         table_step=run.strides[TABLE],

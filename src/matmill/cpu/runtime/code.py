@@ -38,6 +38,8 @@ class StepRecord(Record):
     #: A Python function that raises, given the bad index and this limit as the bytes of two words.
     on_error = Field(pointer)
     limit = Field()
+    #: How many steps it skips if its job says so. A loop's is negative.
+    jump = Field()
 
 
 class Binding(Record):
@@ -75,6 +77,7 @@ class Step(NamedTuple):
     on_error: ErrorCallback = ErrorCallback()
     #: The words of each `Move`.
     moves: Sequence[tuple[int, int, int, int]] = ()
+    jump: int = 0
 
 
 class Code(NamedTuple):
@@ -100,13 +103,13 @@ def assemble(steps: Sequence[Step], data: bytes = b"", arena: int = _NO_ARENA) -
     records: list[int] = []
     words: list[int] = []
     relative, held, contents = [], list[object](), Objects().contents
-    for job, bindings, on_error, moves in steps:
+    for job, bindings, on_error, moves, jump in steps:
         if job.is_symbolic:
             relative.append(first_step // WORD + len(records))
         address = own_jobs[job.code] if job.is_symbolic else id(job.code) + contents
         count = len(bindings) // 2
         # The fields of a `StepRecord`. Packing each by name would take twice as long.
-        records += address, end, count, len(moves), id(on_error.function), on_error.limit
+        records += address, end, count, len(moves), id(on_error.function), on_error.limit, jump
         words += bindings
         for move in moves:
             words += move
@@ -114,7 +117,8 @@ def assemble(steps: Sequence[Step], data: bytes = b"", arena: int = _NO_ARENA) -
         held += on_error.function, None if job.is_symbolic else job.code
     threads = max((step.job.threads for step in steps), default=1)
     cycles = sum(step.job.cycles + _CYCLES_PER_STEP for step in steps)
-    needs = {"threads": threads, "releases_gil": cycles > _WORTH_THE_GIL or threads > 1}
+    is_long = cycles > _WORTH_THE_GIL or any(step.jump < 0 for step in steps)
+    needs = {"threads": threads, "releases_gil": is_long or threads > 1}
     head = ProgramHead.pack(first_step=first_step, steps=len(steps), arena=arena, **needs)
     content = b"".join([head, data, pack_words(records), *own_jobs, pack_words(words)])
     return Code(content, tuple({id(x): x for x in held}.values()), relative)

@@ -120,7 +120,7 @@ class _Run:
         fn, pool, program = self.fn, self.pool, self.program
         steps = StepRecord(program.address + program.first_step)
         own, number = Invocation(fn.stack(Invocation.size)), fn.variable(0)
-        own.failed = 0
+        own.failed = own.jumps = 0
         with fn.when(program.releases_gil != 0):
             self.thread_state.value = fn.call(pool.PyEval_SaveThread, cpython.GIVES_POINTER)
 
@@ -135,10 +135,10 @@ class _Run:
             self._bind(step, Invocation(invocation))
             with fn.branch(pooled.value) as (together, alone):
                 with together:
-                    self._lead(Job(step.job))
+                    self._lead(Job(step.job), own)
                 with alone:
                     self._work_alone(Job(step.job), own)
-            number.value += 1
+            number.value += 1 + step.jump * own.jumps
 
         with fn.when(program.releases_gil != 0):
             fn.call(pool.PyEval_RestoreThread, cpython.TAKES_POINTER, self.thread_state.value)
@@ -172,10 +172,11 @@ class _Run:
             with fn.when(~self.raised.value):
                 fn.call(job.work, WORK, invocation.address, task, self.scratch, fresh.cast(i64))
 
-    def _lead(self, job: Job) -> None:
+    def _lead(self, job: Job, own: Invocation) -> None:
         """Do the job on several threads, and then let go of the pool."""
         fn, pool, team = self.fn, self.pool, self.pool.team
         team.threads, team.float_mode = job.threads.at_most(pool.threads), float_mode(fn)
+        team.invocation.failed = 0
         with fn.when(self.uses_blas.value):
             self.uses_blas.value = ~pool.blas.is_shunned(fn)
         with fn.branch(self.uses_blas.value) as (blas, usual):
@@ -183,6 +184,7 @@ class _Run:
                 self._hand_to_blas(job)
             with usual:
                 self._work_with_helpers(job)
+        own.failed, own.culprit = team.invocation.failed, team.invocation.culprit
         pool.busy.exchange(0)
 
     def _hand_to_blas(self, job: Job) -> None:

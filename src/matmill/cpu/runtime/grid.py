@@ -4,10 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matmill.cpu.runtime.job import BETWEEN_SIGNALS, JOB_SLOT, MAX_OPERANDS, TASKS_PER_THREAD, Job
+from matmill.cpu.runtime.job import (
+    BETWEEN_SIGNALS,
+    FIRST_SLOT,
+    JOB_SLOT,
+    MAX_OPERANDS,
+    TASKS_PER_THREAD,
+    Job,
+)
 from matmill.jit.compiler import Kernel, address_of
 from matmill.jit.records import pack_words, placeholders_in
-from matmill.layout.axes import Strides, ceil_div
+from matmill.layout.axes import Axis, Shape, Strides, ceil_div
 from matmill.layout.sizes import largest, maximum, minimum
 
 #: In cycles. Claiming a task takes about a fiftieth of this.
@@ -89,3 +96,35 @@ class Grid:
         )
         code = header + details + pack_words(words)
         return EncodedJob(code, bool(placeholders_in(code)), int(cycles), threads)
+
+
+class GridPlan(NamedTuple):
+    """A job that leaves a planner nothing to search for: one kernel, on each item of a grid."""
+
+    driver: Kernel
+    #: For `explain`.
+    verb: str
+    shape: Shape
+    #: Outermost first. Their strides are for one counter, and then for each array.
+    axes: tuple[Axis, ...]
+    details: bytes
+    cycles: float
+    threads: int
+
+    @property
+    def arrays(self) -> int:
+        return len(self.axes[0].strides) - 1
+
+    def encoded(self) -> EncodedJob:
+        grid = Grid([axis.length for axis in self.axes])
+        counted, *others = zip(*(axis.strides for axis in self.axes), strict=True)
+        grid.counter(counted)
+        for slot, strides in enumerate(others, FIRST_SLOT):
+            grid.operand(slot, 0, strides)
+        return grid.job(self.driver, self.details, self.cycles, self.threads)
+
+
+def in_blocks(outer: Sequence[Axis], inner: Axis, block: int) -> tuple[Axis, ...]:
+    """The axes of a `GridPlan` whose items are blocks of `inner`. Its counter is their start."""
+    blocks = Axis(ceil_div(inner.length, block), (block, *(block * x for x in inner.strides)))
+    return *(Axis(length, (0, *strides)) for length, strides in outer), blocks

@@ -56,6 +56,8 @@ class Invocation(Record):
     #: Set by a job that finds an index out of range, with that index. It stops the program.
     failed = Field()
     culprit = Field()
+    #: Set by a job whose step has a jump, if that is to be taken.
+    jumps = Field()
     arrays = Nested(Address, MAX_OPERANDS)
 
 

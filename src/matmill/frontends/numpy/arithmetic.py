@@ -12,7 +12,8 @@ from matmill.compiler.ops.powers import is_by_steps
 from matmill.compiler.ops.views import broadcasts
 from matmill.expr.functions import FUNCTIONS
 from matmill.expr.rounding import ROUNDINGS
-from matmill.formats.elements import DType, has_element
+from matmill.formats.elements import DType, has_element, is_real
+from matmill.frontends.numpy.creating import as_value, scalar_type
 from matmill.frontends.numpy.operands import array, check_some_array, target, unless_it_overflows
 from matmill.ir import operators as op
 from matmill.ir import promotion
@@ -20,6 +21,8 @@ from matmill.ir.graph import Unsupported, Value
 from matmill.layout.sizes import hint
 
 _INT32 = np.dtype(np.int32)
+#: Up to here, the powers of ten are exact.
+_MOST_DECIMALS = 22
 
 
 def delivered(ir: Builder, result: Value, out: Any) -> Value:
@@ -36,16 +39,67 @@ def delivered(ir: Builder, result: Value, out: Any) -> Value:
     return destination
 
 
-def ufunc(function: np.ufunc, ir: Builder, /, *operands: Any, out: Any = None) -> Value:
+def ufunc(
+    function: np.ufunc,
+    ir: Builder,
+    /,
+    *operands: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+) -> Value:
+    if any(type(x) is Value and not x.scalar for x in operands):  # A scalar may repeat a list.
+        operands = tuple(as_value(ir, x) if type(x) in (list, tuple) else x for x in operands)
     check_some_array(*operands)
     operator = promotion.ufunc_operator(function, *map(promotion.kind_of, operands))
+    if dtype is not None:
+        operator = _in_type(operator, np.dtype(dtype))
+        operands = tuple(
+            ir.cast(x, operator.types.dtype) if type(x) is Value else x for x in operands
+        )
     if out is not None:  # NumPy minds the type before the shapes.
         _target(out, operator.types.dtype)
         operator = operator._replace(is_in_place=True)
     # NumPy compares with integers of any size.
     with unless_it_overflows() if FUNCTIONS[operator.function].tests else nullcontext():
         result = ir.add(operator, *operands)
+    if where is not True:
+        if out is None or type(where) is not Value or where.dtype != promotion.BOOL:
+            raise Unsupported
+        old = _target(out, result.dtype)
+        result = choose(ir, where, ir.cast(result, old.dtype), old)
     return delivered(ir, result, out)
+
+
+def _in_type(operator: op.Elementwise, dtype: DType) -> op.Elementwise:
+    """A ufunc's `dtype=`, where that is a float type."""
+    if (
+        not is_real(dtype)
+        or FUNCTIONS[operator.function].tests
+        or operator.types.dtype.kind not in "fiu"
+    ):
+        raise Unsupported
+    types = promotion.typing(operator.function, dtype, dtype)._replace(numbers=dtype)
+    return operator._replace(types=types)
+
+
+def outer(function: np.ufunc, ir: Builder, a: Any, b: Any, /) -> Value:
+    a, b = as_value(ir, a), as_value(ir, b)
+    return ufunc(function, ir, ir.index(a, ..., *[None] * b.ndim), b)
+
+
+def larger_or_smaller(test: np.ufunc, ir: Builder, a: Any, b: Any, /) -> Value:
+    """Python's `max` or `min`. It gives one of the two, so they must have one type."""
+    if (dtype := promotion.kind_of(a)) is not promotion.kind_of(b) or not isinstance(
+        dtype, np.dtype
+    ):
+        raise Unsupported
+    return choose(ir, ufunc(test, ir, b, a), b, a).as_returned()
+
+
+def scalar_astype(ir: Builder, x: Any, /, dtype: Any) -> Value:
+    """A scalar's `astype`."""
+    return scalar_type(np.dtype(dtype).type, ir, x)
 
 
 def power(
@@ -78,7 +132,7 @@ def in_place(lowering: Callable[..., Value], ir: Builder, x: Any, other: Any, /)
     return lowering(ir, x, other, out=x)
 
 
-def where(ir: Builder, condition: Any, x: Any, y: Any, /) -> Value:
+def choose(ir: Builder, condition: Any, x: Any, y: Any, /) -> Value:
     dtype = promotion.result_type(np.where, *map(promotion.kind_of, (condition, x, y)))
     if type(condition) is not Value:
         condition = ir.add(op.FromNumber(promotion.BOOL), condition)
@@ -137,9 +191,10 @@ def conjugate(ir: Builder, x: Any, /) -> Value:
 
 
 def round(ir: Builder, a: Any, decimals: Any = 0) -> Value:
-    if type(decimals) is not int or decimals or array(a).dtype.kind != "f":
+    check_some_array(a)
+    if type(decimals) is not int or abs(decimals) > _MOST_DECIMALS or a.dtype.kind != "f":
         raise Unsupported
-    return ufunc(np.rint, ir, a)
+    return ir.add(op.Round(decimals), a).as_returned()
 
 
 def rescale(ir: Builder, x: Any, multiplier: Any, shift: Any, rounding: Any = "even") -> Value:

@@ -1,4 +1,4 @@
-"""Lowerings of views, copies, joins and indexing."""
+"""Lowerings of views, copies and joins."""
 
 import itertools
 from collections.abc import Callable
@@ -10,15 +10,18 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from matmill.compiler.builder import Builder
 from matmill.formats.elements import has_element
 from matmill.frontends.numpy import operands
-from matmill.frontends.numpy.operands import array, arrays, integer, integers
+from matmill.frontends.numpy.creating import as_value
+from matmill.frontends.numpy.operands import array, integer, integers
 from matmill.ir import operators as op
-from matmill.ir.graph import Unsupported, Value
+from matmill.ir.graph import Number, Unsupported, Value
 from matmill.ir.promotion import kind_of, result_type
+from matmill.ir.subscripts import equation_of
 from matmill.layout.overlap import phantom
 from matmill.layout.permutation import checked_axes
-from matmill.layout.sizes import minimum
+from matmill.layout.sizes import Dim, minimum
 
 _ALL = slice(None)
+_PADDINGS = ("edge", "reflect", "symmetric", "wrap")
 
 
 def permuted(
@@ -58,7 +61,7 @@ def flip(ir: Builder, m: Any, axis: Any = None) -> Value:
     return ir.index(m, *(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim)))
 
 
-def broadcast_to(ir: Builder, array: Any, shape: Any) -> Value:
+def broadcast_to(ir: Builder, array: Any, shape: Any, subok: Any = False) -> Value:
     return ir.add(op.Broadcast(), operands.array(array), integers(shape))
 
 
@@ -129,7 +132,9 @@ def reshape_function(ir: Builder, a: Any, /, shape: Any, order: Any = "C") -> Va
 
 
 def ravel(ir: Builder, a: Any, /) -> Value:
-    return ir.add(op.Ravel(), array(a))
+    return ir.add(
+        op.Ravel(), array(a) if not (type(a) is Value and a.scalar) else ir.cast(a, a.dtype)
+    )
 
 
 def flatten(ir: Builder, a: Any, /) -> Value:
@@ -164,20 +169,6 @@ def copyto(as_numpy: bool, ir: Builder, dst: Any, src: Any) -> None:
     ir.add_any(op.Assign(as_numpy), dst, (), src)
 
 
-def get_item(ir: Builder, x: Any, index: Any) -> Value:
-    entries = operands.index_entries(ir, index)
-    if type(x) is Value and x.scalar and all(each is None or each is ... for each in entries):
-        x = ir.cast(x, x.dtype)  # A scalar has no views.
-    result = ir.index(array(x), *entries)
-    if result.ndim or any(entry is ... for entry in entries):
-        return result
-    return ir.cast(result, result.dtype).as_returned()
-
-
-def set_item(ir: Builder, x: Any, index: Any, value: Any) -> None:
-    ir.add_any(op.Assign(as_numpy=True), array(x), operands.index_entries(ir, index), value)
-
-
 def packed_item(ir: Builder, x: Value, index: Any) -> Value:
     entries = index if type(index) is tuple else (index,)
     operands.check_no_array([entry for entry in entries if type(entry) is slice])
@@ -210,17 +201,21 @@ def filled_with(value: Any, ir: Builder, a: Any, /, dtype: Any = None) -> Value:
 
 def full_like(ir: Builder, a: Any, fill_value: Any, /, dtype: Any = None) -> Value:
     """Releases of NumPy differ on a number that an integer type cannot hold."""
-    if fill_value is None or np.dtype(array(a).dtype if dtype is None else dtype).kind in "iu":
+    is_integer = np.dtype(array(a).dtype if dtype is None else dtype).kind in "iu"
+    if fill_value is None or (is_integer and kind_of(fill_value) is not int):
         raise Unsupported
-    return filled_with(fill_value, ir, a, dtype)
+    with operands.unless_it_overflows():
+        return filled_with(fill_value, ir, a, dtype)
 
 
 def concatenate(ir: Builder, parts: Any, /, axis: Any = 0) -> Value:
-    return ir.add(op.Concatenate(integer(axis)), *arrays(parts))
+    if type(parts) in (list, tuple) and any(type(x) in (Number, Dim, int, float) for x in parts):
+        raise Unsupported
+    return ir.add(op.Concatenate(integer(axis)), *_arrays(ir, parts))
 
 
 def stack(ir: Builder, arrays: Any, axis: Any = 0) -> Value:
-    first, *others = parts = operands.arrays(arrays)
+    first, *others = parts = _arrays(ir, arrays)
     if any(x.ndim != first.ndim for x in others):
         raise ValueError("all input arrays must have the same shape")
     axis = normalize_axis_index(integer(axis), first.ndim + 1)
@@ -228,19 +223,27 @@ def stack(ir: Builder, arrays: Any, axis: Any = 0) -> Value:
 
 
 def hstack(ir: Builder, parts: Any, /) -> Value:
-    layers = [x if x.ndim else ir.index(x, None) for x in arrays(parts)]
+    layers = [x if x.ndim else ir.index(x, None) for x in _arrays(ir, parts)]
     return concatenate(ir, layers, int(layers[0].ndim > 1))
 
 
 def vstack(ir: Builder, parts: Any, /) -> Value:
-    return concatenate(ir, [ir.index(x, *[None] * (2 - x.ndim)) for x in arrays(parts)])
+    return concatenate(ir, [ir.index(x, *[None] * (2 - x.ndim)) for x in _arrays(ir, parts)])
+
+
+def _arrays(ir: Builder, sequence: Any) -> list[Value]:
+    if type(sequence) not in (list, tuple) or not sequence:
+        raise Unsupported
+    return [as_value(ir, x) for x in sequence]
 
 
 def pad(
     ir: Builder, array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0
 ) -> Value:
     operands.check_no_array(pad_width, constant_values)
-    if mode != "constant" or not operands.array(array).ndim or type(pad_width) is dict:
+    if mode != "constant" and (mode not in _PADDINGS or constant_values != 0):
+        raise Unsupported
+    if not operands.array(array).ndim or type(pad_width) is dict:
         raise Unsupported
     widths = np.broadcast_to(np.array(pad_width, object), (array.ndim, 2)).tolist()
     if any(width < 0 for pair in widths for width in integers(pair)):
@@ -249,11 +252,53 @@ def pad(
     if array.dtype.kind in "iub" and result_type(np.add, array.dtype, kind).kind == "f":
         raise Unsupported
     with operands.unless_it_overflows():
-        return ir.add(op.Pad(), array, tuple(map(integers, widths)), constant_values)
+        return ir.add(op.Pad(mode), array, tuple(map(integers, widths)), constant_values)
 
 
-def take(ir: Builder, a: Any, indices: Any, axis: Any = None) -> Value:
-    table, axis = (ir.reshape(array(a), -1), 0) if axis is None else (array(a), integer(axis))
-    if not -table.ndim <= axis < table.ndim or not table.size:
+def repeat(ir: Builder, a: Any, repeats: Any, axis: Any = None) -> Value:
+    a = as_value(ir, a)
+    if axis is None or not a.ndim:
+        a, axis = ir.reshape(a, -1), axis or 0
+    return ir.add(op.Repeat(normalize_axis_index(integer(axis), a.ndim)), a, integer(repeats))
+
+
+def tile(ir: Builder, A: Any, reps: Any) -> Value:
+    counts = integers(reps)
+    if all(count == 1 for count in counts):
+        raise Unsupported  # It then keeps the order of the axes in memory.
+    return ir.add(op.Tile(), as_value(ir, A), counts)
+
+
+def roll(ir: Builder, a: Any, shift: Any, axis: Any = None) -> Value:
+    if axis is None:
+        return ir.reshape(roll(ir, ravel(ir, a), shift, 0), *a.shape)
+    shifts, axes = integers(shift), normalize_axis_tuple(integers(axis), array(a).ndim, None, True)
+    if not (count := max(len(shifts), len(axes))) or not {len(shifts), len(axes)} <= {1, count}:
         raise Unsupported
-    return ir.add(op.Take(axis % table.ndim), table, operands.indices(ir, indices)).as_returned()
+    for number in range(count):
+        a = ir.add(op.Roll(axes[number % len(axes)]), a, shifts[number % len(shifts)])
+    return array(a)
+
+
+def triangle(is_lower: bool, ir: Builder, m: Any, k: Any = 0) -> Value:
+    if not array(m).ndim:
+        raise Unsupported
+    return ir.add(op.Triangle(is_lower), m, integer(k))
+
+
+def diagonal(ir: Builder, a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Value:
+    """It is read-only."""
+    view = writeable_diagonal(ir, a, offset, axis1, axis2)
+    return ir.add(op.Broadcast(), view, view.shape)
+
+
+def writeable_diagonal(
+    ir: Builder, a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1
+) -> Value:
+    if array(a).ndim < 2:
+        raise Unsupported
+    axes, offset = normalize_axis_tuple(integers((axis1, axis2)), a.ndim), integer(offset)
+    a = ir.add(op.Transpose((*(i for i in range(a.ndim) if i not in axes), *axes)), a)
+    a = ir.index(a, ..., slice(max(-offset, 0), None), slice(max(offset, 0), None))
+    square = ir.index(a, ..., *[slice(minimum(*a.shape[-2:]))] * 2)
+    return ir.add(op.Diagonal(equation_of("...ii->...i", [square])), square)

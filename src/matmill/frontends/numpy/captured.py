@@ -78,7 +78,7 @@ class Captured:
             except _Again:
                 self.names, self._live = Names(self.names.home), {}
             except Opaque as error:
-                self.obstacle = str(error)
+                self.obstacle = self.names.located(str(error))
             except RecursionError:
                 self.obstacle = "its arguments are nested too deeply"
 
@@ -178,7 +178,7 @@ class Captured:
         except Opaque as error:
             if value is self._root or type(value) not in _CALLABLES:
                 raise
-            self._opaque[id(value)] = str(error)
+            self._opaque[id(value)] = self.names.located(str(error))
             raise _Again from None
 
     def _visit_container(self, place: int, free_integers: bool) -> None:

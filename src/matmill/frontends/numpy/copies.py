@@ -9,22 +9,24 @@ import sys
 import types
 from abc import ABCMeta
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from matmill.frontends.numpy import containers
+from matmill.frontends.numpy import containers, trust
 from matmill.frontends.numpy.captured import Captured, Holding
 from matmill.frontends.numpy.containers import MISSING, Access, Items, are_identical
 from matmill.frontends.numpy.guards import Global
+from matmill.frontends.numpy.interception import replacement_for
 from matmill.frontends.numpy.naming import DESCRIPTORS, Opaque, Wrapping
+from matmill.frontends.numpy.redirects import redirected
 
 #: The attribute by which the copy of a class knows its original.
 _ORIGINAL = "__matmill_original__"
 
 
-def needing_copies(captured: Captured) -> dict[int, Any]:
-    """The code that leads to a live or assigned variable, by its address."""
-    assigned = {use.variable.key for use in captured.uses if use.is_assigned}
+def needing_copies(captured: Captured, redirecting: Iterable[Any]) -> dict[int, Any]:
+    """The code that leads to a live or assigned variable or to a redirected call, by address."""
+    assigned = _assigned(captured)
     users: defaultdict[int, list[Any]] = defaultdict(list)
     pending: list[Any] = []
     for user, variable, _, is_followed in captured.uses:
@@ -39,17 +41,23 @@ def needing_copies(captured: Captured) -> dict[int, Any]:
         if "__del__" in vars(kind):
             pending.append(kind)
     found: dict[int, Any] = {}
-    while pending:
-        if id(user := pending.pop()) not in found:
-            found[id(user)] = user
-            pending += users[id(user)]
-    if enums := [x for x in found.values() if isinstance(x, enum.EnumType)]:
-        raise Opaque(f"the methods of {enums[0].__name__} use something that can change")
+    for others, are_needed in ((pending, True), (list(redirecting), False)):
+        while others:
+            if isinstance(user := others.pop(), enum.EnumType):
+                if are_needed:
+                    raise Opaque(f"the methods of {user.__name__} use something that can change")
+            elif id(user) not in found:
+                found[id(user)] = user
+                others += users[id(user)]
     if captured.names.sets_attributes:
         others = [use.user for use in captured.uses if use.is_followed]
         others += captured.names.classes.values()
         found |= {id(x): x for x in others if not isinstance(x, enum.EnumType)}
     return found
+
+
+def _assigned(captured: Captured) -> set[Hashable]:
+    return {use.variable.key for use in captured.uses if use.is_assigned}
 
 
 def function_like(function: Any, namespace: dict[str, Any], closure: Any) -> Any:
@@ -116,7 +124,13 @@ class Copies:
     def __init__(self, captured: Captured, tracers: dict[int, Any]) -> None:
         """`tracers` are for the arrays, numbers and opaque objects, by their places."""
         self._captured, self._tracers = captured, tracers
-        self._code = needing_copies(captured)
+        functions = {id(x): x for x, *_ in captured.uses if type(x) is types.FunctionType}
+        assigned = _assigned(captured)
+        self._redirected = {
+            x: redirected(y, replacement_for, assigned) for x, y in functions.items()
+        }
+        changed = (x for x in functions.values() if self._redirected[id(x)] is not x.__code__)
+        self._code = needing_copies(captured, changed)
         self._named = {use.variable.key for use in captured.uses}
         self._holdings: dict[int, list[Holding]] = {}
         for holding in captured.holdings:
@@ -160,6 +174,10 @@ class Copies:
         """The place of each container that the body sees, by its address."""
         return {id(self.at(place)): place for place in self._captured.places.values()}
 
+    def knows(self, kind: type) -> bool:
+        """Whether the class is one whose changes are seen, or a library's."""
+        return id(kind) in self._captured.names.classes or trust.is_library(trust.module_of(kind))
+
     def changes(self) -> Iterator[Watched]:
         return (x for x in self.watched if x.has_changed)
 
@@ -202,6 +220,7 @@ class Copies:
             return new
         closure = code.__closure__ and tuple(map(self._cell, code.__closure__))
         new = function_like(code, self._namespace(code.__globals__), closure)
+        new.__code__ = self._redirected.get(id(code), code.__code__)
         return self._note(code, new, containers.ATTRIBUTES, containers.DEFAULTS)
 
     def _namespace(self, original: dict[str, Any]) -> dict[str, Any]:

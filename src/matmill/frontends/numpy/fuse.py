@@ -10,12 +10,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 from matmill.api.explain import Description, Explainable
 from matmill.frontends.numpy import outs
 from matmill.frontends.numpy.captured import Captured
+from matmill.frontends.numpy.costs import Costs
+from matmill.frontends.numpy.history import History, Obstacle
 from matmill.frontends.numpy.naming import Leftover, Opaque, Wrapping
 from matmill.frontends.numpy.pytrees import Arguments, Options, leaves
 from matmill.frontends.numpy.recording import NotFused
 from matmill.frontends.numpy.trace import Stale
 from matmill.frontends.numpy.tracers import apply, current_recorder, is_tracer, recorders
-from matmill.frontends.numpy.tracing import History, Obstacle, TracedCall
+from matmill.frontends.numpy.tracing import TracedCall
 from matmill.frontends.numpy.trust import raises_float_errors
 from matmill.program.calls import Report, prepared
 
@@ -44,6 +46,9 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
         # Each step counts in a call of a few microseconds.
         if not history or (recorders and current_recorder()) or raises_float_errors():
             return self.undecorated(*arguments, **options)
+        if history.rest > 0:
+            history.rest -= 1
+            return (self.undecorated if options else self.__wrapped__)(*arguments, **options)
         history.calls += 1
         if (shortcut := history.shortcut) and not options:
             read_variables, kinds, pick, graph = shortcut
@@ -60,13 +65,17 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
             if (values := trace.guards.match(arguments, options)) is not None:
                 try:
                     result = trace.play(values)
-                except Stale:
+                except Stale as stale:
+                    if stale.is_late and not self._strict:
+                        history.note_waste(trace)
                     continue
-                if history.traces[:1] != (trace,):
+                if history.traces and history.traces[:1] != (trace,):
                     history.remember(trace)
                 return result
+        if not self._strict:
+            history.note_miss()
         is_known = any(obstacle.holds_for(arguments, options) for obstacle in history.obstacles)
-        if is_known or not (self._strict or history.allows_a_trace()):
+        if is_known or (history.is_restless and not self._strict):
             return self.undecorated(*arguments, **options)
         traced = self._prepare_trace(history, arguments, options, may_write=True)
         if isinstance(traced, TracedCall):
@@ -75,6 +84,7 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
             raise NotFused(traced.reason)
         if traced:
             history.remember(traced)
+            history.note_trace(Costs())
         return self.undecorated(*arguments, **options)
 
     def describe(self, /, *arguments: Any, **options: Any) -> Description:
@@ -87,6 +97,8 @@ class Fused(Explainable, Wrapping, Generic[P, R]):
                 except Stale:
                     continue
         try:
+            if known := [x for x in history.obstacles if x.holds_for(arguments, options)]:
+                raise NotFused(known[0].reason)
             if history.is_restless and not self._strict:
                 raise NotFused("it has had to be traced again in too many of its calls")
             call = self._prepare_trace(history, arguments, options, may_write=False)
@@ -172,6 +184,7 @@ def _run(call: TracedCall, history: History) -> Any:
     try:
         return call.run()
     finally:
+        history.note_trace(call.recording.costs)
         if call.outcome:
             history.remember(call.outcome)
 
@@ -193,7 +206,7 @@ def fuse(function: Any = ..., *, strict: bool = False) -> Any:
     of them.
 
     What cannot be fused runs in Python, and `explain` says what. With `strict`, that raises
-    TypeError instead, and a call is one native call.
+    TypeError instead.
     """
     if function is ...:
         return functools.partial(fuse, strict=strict)

@@ -63,6 +63,8 @@ def dot(ir: Builder, a: Any, b: Any, /) -> Value:
         raise Unsupported
     if a.header and b.header:
         raise Unsupported
+    if a.dtype == b.dtype == np.bool_:
+        return numpy_matmul(ir, a, b)
     dtype = None if a.header or b.header else result_type(np.dot, a.dtype, b.dtype)
     return matmul(ir, a, b, dtype=dtype)
 

@@ -163,6 +163,18 @@ class Names:
         self.followed: set[Hashable] = set()
         #: The classes whose members have been followed.
         self.classes: dict[int, type] = {}
+        self.codes: list[CodeType] = []
+
+    def located(self, reason: str) -> str:
+        """A reason, with the file and line of the name that it ends in, if the code has that."""
+        if reason.endswith(")"):
+            return reason
+        name = reason.partition(",")[0].rpartition(" ")[2].rpartition(".")[2]
+        for code in (inner for outer in self.codes for inner in _codes(outer)):
+            for x in dis.get_instructions(code):
+                if x.argval == name and x.positions and x.opname in (*_VARIABLES, *_ATTRIBUTES):
+                    return f"{reason} ({code.co_filename}:{x.positions.lineno})"
+        return reason
 
     def has(self, attribute: str) -> bool:
         return attribute in self.attributes or not self.attributes.isdisjoint(trust.REFLECTING)
@@ -226,7 +238,8 @@ class Names:
         for attribute in sorted(self.attributes):
             value = namespace.get(attribute, MISSING)
             if value is MISSING:
-                if "__getattr__" in namespace and (not is_closed or attribute in dir(module)):
+                is_lazy = "__getattr__" in namespace and not trust.is_library(f"{name}.{attribute}")
+                if is_lazy and (not is_closed or attribute in dir(module)):
                     raise Opaque(f"it may use {name}.{attribute}")
             elif not is_closed or isinstance(value, types.ModuleType) or trust.is_frozen(value):
                 yield Use(module, Global(namespace, attribute))
@@ -253,6 +266,7 @@ class Names:
         if _is_generated(code):
             return
         named = mentions(code)
+        self.codes.append(code)
         if revealing := named.attributes & trust.REVEALING:
             raise Opaque(f"it uses {min(revealing)}")
         self.attributes |= named.attributes

@@ -9,7 +9,7 @@ import numpy as np
 from matmill.compiler.builder import Builder
 from matmill.frontends.numpy.pytrees import leaves
 from matmill.ir import operators as op
-from matmill.ir.graph import Operand, Unsupported, Value
+from matmill.ir.graph import Unsupported, Value
 from matmill.ir.promotion import INDEX
 from matmill.layout.sizes import Dim
 
@@ -19,12 +19,6 @@ def array(x: Any) -> Value:
     if type(x) is not Value or x.header or x.scalar:
         raise Unsupported
     return x
-
-
-def arrays(sequence: Any) -> list[Value]:
-    if type(sequence) not in (list, tuple) or not sequence:
-        raise Unsupported
-    return list(map(array, sequence))
 
 
 def array_or_packed(x: Any) -> Value:
@@ -60,20 +54,9 @@ def indices(ir: Builder, x: Any) -> Value:
         if not (items := integers(x)) or type(x) is tuple:
             raise Unsupported
         x = ir.constant(np.asarray(list(map(int, items)) if type(x) is list else x))
-    if array(x).dtype.kind not in "iu":
+    if type(x) is not Value or x.header or x.dtype.kind not in "iu":
         raise Unsupported
-    return array(x)
-
-
-def index_entries(ir: Builder, index: Any) -> tuple[Operand, ...]:
-    def entry(x: Any) -> Operand:
-        if type(x) is slice:
-            return slice(*(y if y is None else integer(y) for y in (x.start, x.stop, x.step)))
-        if x is None or x is ...:
-            return x
-        return integer(x) if is_integer(x) else indices(ir, x)
-
-    return tuple(map(entry, index if type(index) is tuple else (index,)))
+    return x
 
 
 def check_some_array(*operands: Any) -> None:

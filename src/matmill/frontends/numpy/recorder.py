@@ -1,21 +1,27 @@
 """The recorder, to which tracers report. It decides how each call of the body is recorded."""
 
 import itertools
+import math
+import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from matmill.arguments import as_array
-from matmill.frontends.numpy import graph_breaks, lowerings, scalars, trust
+from matmill.frontends.numpy import decompositions, graph_breaks, lowerings, scalars, trust
 from matmill.frontends.numpy.arithmetic import is_general_exponent
 from matmill.frontends.numpy.captured import Captured
-from matmill.frontends.numpy.graph_breaks import Unrecordable
+from matmill.frontends.numpy.copies import Copies
 from matmill.frontends.numpy.guards import as_target
+from matmill.frontends.numpy.interception import CREATORS
+from matmill.frontends.numpy.lowerings import Lowering
+from matmill.frontends.numpy.made import MadeArrays, is_made
 from matmill.frontends.numpy.naming import Opaque
 from matmill.frontends.numpy.pytrees import Arguments, Options, leaves, mapped
-from matmill.frontends.numpy.recording import Recording
+from matmill.frontends.numpy.recording import Recording, Unrecordable
 from matmill.frontends.numpy.trace import ARRAYS, Tag
 from matmill.frontends.numpy.tracers import (
     UNKNOWN,
@@ -34,7 +40,8 @@ from matmill.weights.packed import Packed
 
 MOST_OPERATIONS = 100_000
 _TOO_LONG = f"the function has more than {MOST_OPERATIONS} operations"
-_BRANCHES = "it branches on an array's value. Use np.where, or branch outside it"
+#: A larger array of one value is quicker to fill in each call than to read from the trace.
+_LARGEST_PLAIN_CONSTANT = 1024
 
 
 class _Foreign(NamedTuple):
@@ -49,7 +56,9 @@ class Recorder:
     def __init__(self, objects: int, strict: bool, may_write: bool, catches: bool) -> None:
         """`catches` is as in `Mentions`, and the rest as for `Recording`."""
         self.recording = Recording(self, objects, strict, may_write)
-        self._catches, self._operations = catches, itertools.count(1)
+        self.made, self._catches = MadeArrays(self.recording), catches
+        #: What the body runs on.
+        self.copies: Copies
         #: By the tags of their ndarrays, the foreign arrays with their places and tracers.
         self._foreign: dict[int, _Foreign] = {}
         #: The tracers of those ndarrays, by the places.
@@ -87,7 +96,8 @@ class Recorder:
 
     def apply(self, function: Callable[..., Any], arguments: Arguments, options: Options) -> Any:
         try:
-            if next(self._operations) > MOST_OPERATIONS:
+            self.recording.costs.operations += 1
+            if self.recording.costs.operations > MOST_OPERATIONS:
                 if self.recording.strict:
                     self.recording.refuse(ValueError(f"fuse: {_TOO_LONG}"))
                 raise Unrecordable(_TOO_LONG)
@@ -110,16 +120,29 @@ class Recorder:
         return foreign.given if foreign else result
 
     def convert(self, function: Callable[..., Any], x: Tracer, name: str) -> Any:
-        cell = cell_of(x)
-        if not cell.is_static:
-            reason = _BRANCHES if function is bool else f"{name} takes the values out of an array"
-            self.give_up(reason)
-            return function(cell.value)
-        if function in (bool, int) and cell.kind is not function and not cell.is_pinned:
-            return scalars.guard(self.recording, function, x)
-        return function(scalars.pinned(self.recording, x))
+        cell, reason = cell_of(x), f"{name} takes the values out of an array"
+        if is_made(cell):
+            result = function(self.made.settled(x))
+            if not trust.is_frozen(result):
+                self.made.escape(x)
+            return result
+        if cell.is_static:
+            if function in (bool, int) and cell.kind is not function and not cell.is_pinned:
+                return scalars.guard(self.recording, function, x)
+            return function(scalars.pinned(self.recording, x))
+        try:
+            if function is bool:
+                return graph_breaks.branch(self.recording, x)
+        except Unrecordable as error:
+            reason = str(error)
+        self.give_up(reason)
+        return function(cell.value)
 
     def describe(self, x: Tracer, name: str, is_size: bool) -> Any:
+        if is_size:
+            self.build(x)
+        if is_made(cell_of(x)):
+            return getattr(real(x), name)
         return scalars.describe(self.recording, x, name, is_size)
 
     def give_up(self, reason: str) -> None:
@@ -135,39 +158,96 @@ class Recorder:
             raise Unrecordable("it asks for floating-point errors")
         given = leaves((arguments, options))
         cells = [cell_of(x) for x in given if is_tracer(x)]
-        has_made = any(type(x) in ARRAYS for x in given)
-        written = lowerings.destinations(function, arguments, options) if has_made else ()
-        writes_made = np.ndarray in map(type, written)
-        is_static = all(cell.is_static for cell in cells)
-        is_arithmetic = cells and lowerings.is_arithmetic(function) and not writes_made
-        if is_static and is_arithmetic and not options and all(map(_is_number, arguments)):
+        if self.recording.is_sealed and not graph_breaks.is_infallible(function, arguments):
+            raise Unrecordable("it goes on after it has needed a value and stored into an argument")
+        if cells and not options and self._is_work_on_numbers(function, arguments):
             return scalars.compute(self.recording, function, arguments)
+        lowering = lowerings.find(function, arguments, options)
+        has_data = not all(cell.is_static or is_made(cell) for cell in cells)
+        if not has_data:
+            if (
+                function in CREATORS
+                and lowering
+                and _is_worth_deferring(function, arguments, cells)
+            ):
+                return self.made.deferred(function, arguments, options)
+            can_join = lowering or decompositions.has(function)
+            if not (can_join and _varies(function, arguments, given, cells)):
+                return self.made.fold(function, arguments, options)
+        self._prepare(function, arguments, options, given)
+        if lowering:
+            with suppress(Unsupported):
+                return self.put_off(lowering, arguments, options)
+        result = decompositions.attempt(self.recording, function, arguments, options)
+        if result is not NotImplemented:
+            return result
+        if all(cell.is_static or is_made(cell) for cell in cells):
+            return self.made.fold(function, arguments, options)
+        return graph_breaks.run(self.recording, function, arguments, options)
 
-        if not is_static or (is_arithmetic and has_made):
-            self._check(lowerings.name_of(function), given, writes_made)
-            if lowering := lowerings.find(function, arguments, options):
-                try:
-                    return self._put_off(lowering, arguments, options)
-                except Unsupported:
-                    pass
-        if not is_static:
-            return graph_breaks.run(self.recording, function, arguments, options)
-        pin = partial(scalars.pinned, self.recording)  # The result is one that the body has made.
-        return function(*mapped(arguments, pin), **mapped(options, pin))
+    def _is_work_on_numbers(self, function: Callable[..., Any], arguments: Arguments) -> bool:
+        cells = [cell_of(x) for x in arguments if is_tracer(x)]
+        if any(cell.kind in ARRAYS or cell.value is UNKNOWN for cell in cells):
+            return False
+        if not all(is_tracer(x) or trust.is_scalar(x) or type(x) is bool for x in arguments):
+            return False
+        return lowerings.gives_numbers(function)
 
-    def _check(self, name: str, given: list[Any], writes_made: bool) -> None:
-        if writes_made:
-            raise Unrecordable(f"{name} stores into an array that the function made")
+    def _prepare(
+        self, function: Callable[..., Any], arguments: Arguments, options: Options, given: list[Any]
+    ) -> None:
+        """Check what a call is given, and bring the body's arrays into the graph as it needs."""
+        name = lowerings.name_of(function)
         for x in given:
             kind = cell_of(x).kind if is_tracer(x) else type(x)
             is_usual = issubclass(kind, (*ARRAYS, int, float, type))
             if not (is_usual or trust.is_scalar_type(kind) or trust.is_frozen(x)):
                 raise Unrecordable(f"{name} is given a {kind.__name__}")
+            self.build(x)
+        for x in lowerings.destinations(function, arguments, options):
+            if type(x) is np.ndarray:
+                raise Unrecordable(f"{name} stores into an array that was made without a tracer")
+            if is_tracer(x) and cell_of(x).is_constant:
+                self.made.promote(x)
+        is_view = function is operator.getitem and not any(map(_is_array, leaves(arguments[1])))
+        if is_view and is_tracer(x := arguments[0]) and cell_of(x).is_constant:
+            self.made.promote(x)
 
-    def _put_off(self, lowering: lowerings.Lowering, arguments: Arguments, options: Options) -> Any:
+    def build(self, x: Any) -> None:
+        """Make a deferred array in the graph, or else make it a constant."""
+        if not (is_tracer(x) and (recipe := cell_of(x).recipe)):
+            return
+        cell, lowering = cell_of(x), lowerings.find(*recipe)
+        assert lowering
+        try:
+            made = self.put_off(lowering, *mapped(recipe[1:], self._own))
+        except Unsupported:
+            self.made.settled(x)
+        else:
+            cell.recipe, cell.value = None, UNKNOWN
+            self.recording.open.add(cell, cell_of(made).operand)
+
+    def put_off(self, lowering: Lowering, arguments: Arguments, options: Options) -> Any:
+        """Add a call to the open subgraph. If it needs a size that is computed there, that ends."""
+        try:
+            return self._put_off(lowering, arguments, options)
+        except Unsupported:
+            named = (*enumerate(arguments), *options.items())
+            sizes = leaves([x for key, x in named if lowering.use_of(key, True) == "size"])
+            unknown = (cell_of(x) for x in sizes if is_tracer(x) and cell_of(x).value is UNKNOWN)
+            if not any(issubclass(cell.kind, np.integer) for cell in unknown):
+                raise
+        self.recording.pause("it needs a size that depends on values")
+        return self._put_off(lowering, arguments, options)
+
+    def _put_off(self, lowering: Lowering, arguments: Arguments, options: Options) -> Any:
         recording, subgraph = self.recording, self.recording.open
-        frozen = _listed if lowering.takes_lists else recording.snapshot
-        arguments, options = mapped((arguments, options), frozen)
+        if lowering.takes_lists:
+            arguments, options = (
+                (*arguments[:1], *mapped(arguments[1:], _listed)),
+                mapped(options, _listed),
+            )
+        arguments, options = mapped((arguments, options), recording.snapshot)
         if lowering.has_exponent and self._is_general(arguments[1]):
             lowering = lowering._replace(operands=None)
 
@@ -181,15 +261,16 @@ class Recorder:
         with subgraph.ir.transaction():
             value = recording.attempt(lowering.build, subgraph.ir, *given, **named)
             added = subgraph.buffers.nodes[known:]
-            if self._catches and any(node.operation == "check" for node in added):
+            if self._catches and any(node.may_raise for node in added):
                 raise Unrecordable("it may catch the IndexError of a look-up")
+        recording.costs.add_call(added, is_scalar=type(value) is Value and value.scalar)
         if written := subgraph.newly_written():
             self._note_stores(written)
         if value is None:
             return None
         tracers = filter(is_tracer, leaves((arguments, options)))
         result = next((x for x in tracers if subgraph.value_of(cell_of(x)) is value), None)
-        return mapped(value, self._promised) if result is None else result
+        return mapped(value, self.promised) if result is None else result
 
     def _is_general(self, exponent: Any) -> bool:
         if not is_tracer(exponent) or cell_of(exponent).kind in ARRAYS:
@@ -209,18 +290,35 @@ class Recorder:
     def let_go(self) -> None:
         """Drop the call's arrays, which would otherwise live until the next garbage collection."""
         self._foreign, self._arrays = {}, {}
+        del self.copies
         self.recording.let_go()
 
-    def _promised(self, value: Value) -> Tracer:
+    def promised(self, value: Value) -> Tracer:
         kind = Packed if value.header else value.dtype.type if value.scalar else np.ndarray
         x = self.recording.new(kind, UNKNOWN)
         self.recording.open.add(cell_of(x), value)
         return x
 
 
-def _is_number(x: Any) -> bool:
-    return is_tracer(x) or trust.is_scalar(x) or type(x) is bool
+def _is_array(x: Any) -> bool:
+    return (cell_of(x).kind if is_tracer(x) else type(x)) is np.ndarray
+
+
+def _is_worth_deferring(function: Any, arguments: Arguments, cells: list[Cell]) -> bool:
+    if cells:
+        return all(cell.is_static for cell in cells)
+    lengths = leaves(arguments[:1]) if function in (np.zeros, np.ones, np.empty, np.full) else ()
+    return all(type(x) is int for x in lengths) and math.prod(lengths) > _LARGEST_PLAIN_CONSTANT
+
+
+def _varies(function: Any, arguments: Arguments, given: list[Any], cells: list[Cell]) -> bool:
+    """Whether a call on numbers and made arrays is better part of the graph than done now."""
+    if any(cell.recipe or (cell.is_static and cell.kind is not int) for cell in cells):
+        return True
+    takes_numbers = lowerings.is_arithmetic(function) and any(map(_is_array, given))
+    return takes_numbers and any(cell.is_static for cell in cells)
 
 
 def _listed(x: Any) -> Any:
-    return x.tolist() if type(x) is np.ndarray else x
+    is_constant = type(x) is np.ndarray or (is_tracer(x) and cell_of(x).is_constant)
+    return real(x).tolist() if is_constant else x

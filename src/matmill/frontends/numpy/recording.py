@@ -6,27 +6,37 @@ and the body goes on with real values.
 """
 
 import itertools
+import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
-from matmill.compiler.buffers import BufferGraph, Node, Tensor
+from matmill.compiler.buffers import BufferGraph, Node, Tensor, owner_of
 from matmill.compiler.builder import Builder
 from matmill.compiler.lowering import aliasing
 from matmill.formats.elements import has_element
 from matmill.frontends.numpy import tracers
+from matmill.frontends.numpy.costs import Costs
 from matmill.frontends.numpy.trace import ARRAYS, Inputs, Piece, Subgraph, Tag
 from matmill.frontends.numpy.tracers import Cell, Listener, Tracer
 from matmill.ir.graph import Number, Operand, Unsupported, Value
+from matmill.layout.overlap import twin
 from matmill.program.calls import Report
 from matmill.program.drafts import ERRORS
 from matmill.program.families import argument_type
 
 #: What a scalar is to a call: an operand that is read at run time, a size, or part of the graph.
 Use: TypeAlias = Literal["operand", "size", "constant"]
+#: A trace keeps the arrays that the body has computed from nothing but constants.
+_MOST_CONSTANT_BYTES = 256 << 20
+#: After so many programs in one call it is clear whether they pay.
+_FEW_PROGRAMS = 16
+TOO_SMALL = "the pieces between its steps in Python are too small to pay"
+_OWN = ("matmill", "numpy", "scipy", "contextlib", "copy")
 
 
 class _BuffersOfArrays(BufferGraph):
@@ -101,6 +111,11 @@ class OpenSubgraph:
     def add(self, cell: Cell, operand: Operand) -> None:
         cell.operand, self._cells[cell.tag] = operand, cell
 
+    def forget(self, first_tag: int) -> None:
+        """Drop what it computes from that tag on."""
+        for tag in [tag for tag in self._live_cells() if tag >= first_tag]:
+            self._cells.pop(tag, None)
+
     def newly_written(self) -> dict[int, Any]:
         """The inputs that it has first stored into since it was last asked, by their tags."""
         written = self.buffers.written_inputs(self._nodes) - self.written
@@ -119,7 +134,13 @@ class OpenSubgraph:
         graph.may_write = frozenset(node.detail for node in self.written)
         tags, arrays = list(results), [x if type(x) is Value else None for x in results.values()]
         aliases = {tags[place] for place in aliasing(self.ir.example.operand(tuple(arrays)))}
-        return Subgraph(graph, self._inputs, results, aliases)
+        return Subgraph(graph, self._inputs, results, aliases, self.stores_outside)
+
+    def spare_the_arguments(self) -> None:
+        """Make it store into copies of the caller's arrays."""
+        for node in self.written & self._outside:
+            tag = self._inputs.arrays[node.detail]
+            self._given[tag] = twin(self._given[tag])
 
     def arguments(self) -> list[list[Any]]:
         return [[self._given[tag] for tag in tags] for tags in self._inputs]
@@ -129,7 +150,9 @@ class OpenSubgraph:
         cells = self._live_cells()
         for tag, value in zip(subgraph.outputs, subgraph.run(*self.arguments()), strict=True):
             if (cell := cells.get(tag)) and type(cell.operand) is Value:
-                cell.is_fresh = self.ir.example.operand(cell.operand).node not in self._outside
+                cell.is_fresh = (
+                    owner_of(self.ir.example.operand(cell.operand).node) not in self._outside
+                )
                 cell.value = value
         for cell in cells.values():
             cell.operand, cell.sources = None, ()
@@ -144,6 +167,14 @@ class NotFused(TypeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NotFused, (self.reason,)
+
+
+class Unrecordable(Exception):
+    """The call cannot be part of a trace."""
+
+
+class Abandoned(BaseException):
+    """Ends a trial. It passes the `except` clauses of the code that is being tried."""
 
 
 class Recording:
@@ -163,19 +194,33 @@ class Recording:
         #: How NumPy treated floating-point errors when the call began.
         self.errors = np.geterr()
         self._tags = itertools.count(objects)
-        self._snapshots: dict[int, Cell] = {}
+        self._snapshots: dict[Hashable, Cell] = {}
+        self._snapshot_bytes = 0
+        #: Whether a closed subgraph has stored into the caller's memory. Nothing may then go stale.
+        self.is_sealed = False
+        #: For each trial that is under way, why it has failed, if it has.
+        self._trials: list[str | None] = []
+        self.costs = Costs()
+        #: The results of work on numbers, by what was done.
+        self.known_numbers: dict[Hashable, Any] = {}
 
     def new(self, kind: type, value: Any, is_static: bool = False) -> Tracer:
         return tracers.tracer_for(Cell(self.recorder, next(self._tags), kind, value, is_static))
 
     def snapshot(self, x: Any) -> Any:
         """An array that the body has made counts as it is now, since the body may change it."""
+        x = tracers.real(x) if tracers.is_tracer(x) and tracers.cell_of(x).is_constant else x
         if type(x) not in ARRAYS:
             return x
-        cell = self._snapshots.get(id(x))
+        is_plain = type(x) is np.ndarray
+        key = (x.shape, x.dtype, _order_of(x), hash(x.tobytes())) if is_plain else id(x)
+        cell = self._snapshots.get(key)
         if cell is None or not (cell.value is x or _are_equal(cell.value, x)):
-            value = read_only(x.copy("K")) if type(x) is np.ndarray else x
-            cell = self._snapshots[id(x)] = tracers.cell_of(self.new(type(x), value))
+            self._snapshot_bytes += x.nbytes * is_plain
+            if self._snapshot_bytes > _MOST_CONSTANT_BYTES and not self.strict:
+                raise Unrecordable("its constant arrays would take too much memory")
+            value = read_only(x.copy("K")) if is_plain else x
+            cell = self._snapshots[key] = tracers.cell_of(self.new(type(x), value))
             self.constants[cell.tag] = value
         return tracers.tracer_for(cell)
 
@@ -188,12 +233,56 @@ class Recording:
 
     def flush(self) -> None:
         """Compute all that is put off."""
+        self.end_any_trial("it needs the values of an array")
         closing, self.open = self.open, OpenSubgraph()
+        self.is_sealed |= closing.stores_outside
         if not closing.is_empty:
-            self.pieces.append(subgraph := closing.closed())
+            self.pieces.append(subgraph := self.close(closing))
             if not self.may_write:
                 self.reports.append(subgraph.report(*closing.arguments()))
+                closing.spare_the_arguments()
             self.run(closing, subgraph)
+
+    def close(self, closing: OpenSubgraph) -> Subgraph:
+        subgraph = closing.closed()
+        self.costs.add_program(len(subgraph.inputs.arrays) + len(subgraph.inputs.numbers))
+        return subgraph
+
+    def pause(self, why: str) -> None:
+        """Compute all that is put off, for a step after which the trace may yet prove stale."""
+        if self.open.stores_outside or self.is_sealed:  # That could not be taken back.
+            raise Unrecordable(f"{why}, after a store into an argument")
+        self.flush()
+        if self.costs.programs >= _FEW_PROGRAMS and not (self.strict or self.costs.pays):
+            raise Unrecordable(TOO_SMALL)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """A block whose calls must all join the open subgraph. Else it raises `Abandoned`.
+
+        Its operations are then taken back. The block's own arrays are gone when it ends.
+        """
+        subgraph, has_raised, first_tag = self.open, self.has_raised, next(self._tags)
+        self._trials.append(None)
+        try:
+            with subgraph.ir.transaction():
+                yield
+                if reason := self._trials[-1]:  # A bare `except` has hidden it.
+                    raise Abandoned(reason)
+        except (Exception, Abandoned) as error:
+            self.has_raised = has_raised
+            subgraph.forget(first_tag)
+            raise Abandoned(self._trials[-1]) from error
+        finally:
+            self._trials.pop()
+
+    def end_any_trial(self, reason: str) -> None:
+        if self._trials:
+            self._trials[-1] = self._trials[-1] or located(reason)
+            raise Abandoned(reason)
+
+    def next_tag(self) -> int:
+        return next(self._tags)
 
     def run(self, closing: OpenSubgraph, subgraph: Subgraph) -> None:
         self.open = OpenSubgraph()
@@ -203,6 +292,8 @@ class Recording:
             self.refuse(error)
 
     def give_up(self, reason: str) -> None:
+        self.end_any_trial(reason)
+        reason = reason if reason == TOO_SMALL else located(reason)
         if self.strict or not self.may_write:
             self.refuse(NotFused(reason))
         self.obstacle = reason
@@ -210,11 +301,20 @@ class Recording:
         self.flush()
 
     def let_go(self) -> None:
-        self.open = OpenSubgraph()
+        self.open, self.known_numbers = OpenSubgraph(), {}
 
     def refuse(self, error: Exception) -> NoReturn:
+        self.end_any_trial(getattr(error, "reason", str(error)))
         self.refusal = self.refusal or error
         raise self.refusal
+
+
+def located(text: str) -> str:
+    """With the file and line at which the user's code is, unless it has a place already."""
+    frame: Any = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _OWN:
+        frame = frame.f_back
+    return text if text.endswith(")") else f"{text} ({frame.f_code.co_filename}:{frame.f_lineno})"
 
 
 def tag_of(x: Any) -> Any:
@@ -229,7 +329,10 @@ def read_only(x: Any) -> Any:
     return x
 
 
+def _order_of(x: Any) -> tuple[int, ...]:
+    """That of the axes in memory."""
+    return tuple(sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])))
+
+
 def _are_equal(a: Any, b: Any) -> bool:
-    if not type(a) is type(b) is np.ndarray:
-        return False
-    return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+    return type(a) is type(b) is np.ndarray and a.tobytes() == b.tobytes()

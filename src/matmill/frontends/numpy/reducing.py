@@ -13,7 +13,8 @@ from matmill.compiler.builder import Builder
 from matmill.expr.reductions import Ranking
 from matmill.formats.elements import DType
 from matmill.frontends.numpy import operands
-from matmill.frontends.numpy.arithmetic import delivered
+from matmill.frontends.numpy.arithmetic import choose, delivered
+from matmill.frontends.numpy.creating import as_value
 from matmill.ir import operators as op
 from matmill.ir.graph import Unsupported, Value
 from matmill.ir.promotion import kind_of, refuse_complex, result_type
@@ -30,7 +31,7 @@ def _operator(
     if type(axis) is list or type(keepdims) not in (bool, int):
         raise Unsupported
     is_to_real = dtype is not None and np.dtype(dtype).kind != "c"
-    if is_to_real or function in ("var", "std", "max", "min"):
+    if is_to_real or function in ("var", "std", "max", "min", "prod", "logsumexp"):
         refuse_complex(x)
     result = result_type(like if dtype is None else _in(like, np.dtype(dtype)), kind_of(x))
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(operands.integers(axis), x.ndim)
@@ -46,7 +47,7 @@ def _delivered(ir: Builder, result: Value, out: Any) -> Value:
 
 
 def sum_mean(
-    function: op.Reducer,
+    function: str,
     ir: Builder,
     a: Any,
     axis: Any = None,
@@ -58,7 +59,7 @@ def sum_mean(
 
 
 def var_std(
-    function: op.Reducer,
+    function: str,
     ir: Builder,
     a: Any,
     axis: Any = None,
@@ -69,20 +70,38 @@ def var_std(
 ) -> Value:
     if type(ddof) not in _REAL_NUMBERS and not isinstance(ddof, np.integer):
         raise Unsupported
-    operator = _operator(function, getattr(np, function), a, axis, dtype, keepdims)
+    name: Any = function.removeprefix("nan")
+    a = as_value(ir, a) if type(a) in (list, tuple) else a
+    operator = _operator(name, getattr(np, name), a, axis, dtype, keepdims)
+    skips_nan = name != function and a.dtype.kind == "f"
+    if name != function and (a.dtype.kind not in "fiub" or operator.dtype.kind not in "fiub"):
+        raise Unsupported
+    if skips_nan and operator.dtype.kind != "f":
+        raise Unsupported
     x = a if dtype is None else ir.cast(a, operator.dtype)
-    return _delivered(ir, ir.add(operator._replace(correction=float(ddof)), x), out)
+    operator = operator._replace(correction=float(ddof), skips_nan=skips_nan)
+    return _delivered(ir, ir.add(operator, x), out)
 
 
 def max_min_any_all(
-    function: op.Reducer,
+    function: str,
     ir: Builder,
     a: Any,
     axis: Any = None,
     out: Any = None,
     keepdims: Any = False,
+    initial: Any = None,
 ) -> Value:
-    return var_std(function, ir, a, axis, None, out, 0, keepdims)
+    if initial is None:
+        return var_std(function, ir, a, axis, None, out, 0, keepdims)
+    if function not in ("max", "min") or out is not None or type(initial) not in _REAL_NUMBERS:
+        raise Unsupported
+    start = ir.constant(np.array(initial, operands.array(a).dtype))
+    if not a.size:
+        shape = var_std("sum", ir, a, axis, keepdims=keepdims).shape
+        return ir.add(op.Full(a.dtype), shape, start).as_returned()
+    extreme = var_std(function, ir, a, axis, keepdims=keepdims)
+    return ir.ufunc(np.maximum if function == "max" else np.minimum, extreme, start).as_returned()
 
 
 def argmax_argmin(
@@ -124,6 +143,35 @@ def reduce(
 ) -> Value:
     """A ufunc's method."""
     return lowering(ir, array, axis, keepdims=keepdims)
+
+
+def logsumexp(ir: Builder, a: Any, axis: Any = None, *, keepdims: Any = False) -> Value:
+    a = _for_scipy(ir, a)
+    if not a.size:
+        raise Unsupported
+    return ir.add(_operator("logsumexp", np.max, a, axis, None, keepdims), a).as_returned()
+
+
+def scipy_softmax(is_log: bool, ir: Builder, x: Any, axis: Any = None) -> Value:
+    """SciPy shifts a logarithm's row by its largest value only if that is finite."""
+    if not (x := _for_scipy(ir, x)).size:
+        raise Unsupported
+    if axis is None:
+        return ir.reshape(scipy_softmax(is_log, ir, ir.reshape(x, -1), 0), *x.shape)
+    if not is_log:
+        return ir.add(op.Softmax(operands.integer(axis)), x)
+    largest = max_min_any_all("max", ir, x, operands.integer(axis), keepdims=True)
+    shifted = ir.ufunc(np.subtract, x, choose(ir, ir.ufunc(np.isfinite, largest), largest, 0))
+    total = sum_mean("sum", ir, ir.ufunc(np.exp, shifted), axis, keepdims=True)
+    return ir.ufunc(np.subtract, shifted, ir.ufunc(np.log, total))
+
+
+def _for_scipy(ir: Builder, x: Any) -> Value:
+    """Its releases differ on the type that integers give."""
+    result = as_value(ir, x)
+    if result.dtype.kind != "f" or not result.ndim:
+        raise Unsupported
+    return result
 
 
 def softmax(ir: Builder, x: Any, axis: Any = -1) -> Value:

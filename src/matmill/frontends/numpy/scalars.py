@@ -1,11 +1,11 @@
-"""Recording work on static numbers: those that come from scalar arguments and from sizes.
+"""Recording work on numbers that are known: scalar arguments, sizes, and what steps in Python give.
 
 Work on sizes is part of the graph. The rest is done in Python in each call, before that runs.
 A guard is such work whose result the body has seen: the trace holds only where it is the same.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,30 +15,39 @@ from matmill.frontends.numpy import trace, trust
 from matmill.frontends.numpy.pytrees import Arguments, leaves, mapped
 from matmill.frontends.numpy.recording import Recording, Use, tag_of
 from matmill.frontends.numpy.trace import ARRAYS, PythonCall
-from matmill.frontends.numpy.tracers import Tracer, cell_of, is_tracer, real
+from matmill.frontends.numpy.tracers import Cell, Tracer, cell_of, is_tracer, real
 from matmill.ir import operators as op
 from matmill.ir.graph import Formula, Number, Operand, Value
-from matmill.layout.sizes import Dim, hint
+from matmill.layout.sizes import Dim, hint, maximum, minimum
 
 #: Of integers, these give formulas of the sizes, or guards on them.
-_ON_SIZES = {
-    getattr(operator, x) for x in "add sub mul floordiv mod neg abs lt le gt ge eq ne".split()
+_ON_SIZES: dict[Any, Callable[..., Any]] = {
+    x: x
+    for x in map(vars(operator).get, "add sub mul floordiv mod neg abs lt le gt ge eq ne".split())
 }
+_ON_SIZES |= {min: minimum, max: maximum, int: lambda size: size}
+_ON_SIZES |= {getattr(operator, f"i{x}"): getattr(operator, x) for x in ("add", "sub", "mul")}
 
 
 def compute(recording: Recording, function: Callable[..., Any], arguments: Arguments) -> Any:
+    """Of numbers that are all known by now."""
     value, subgraph = recording.attempt(function, *map(real, arguments)), recording.open
     cells = [cell_of(x) for x in arguments if is_tracer(x)]
     is_guard, is_of_sizes = type(value) is bool, any(map(subgraph.computes, cells))
-    if not is_of_sizes and (is_guard or trust.is_scalar(value)):
-        return _in_python(recording, function, arguments, value, is_guard)
+    if not is_of_sizes and (is_guard or all(map(trust.is_scalar, leaves(value)))):
+        key = function, *(cell_of(x).tag if is_tracer(x) else (type(x), repr(x)) for x in arguments)
+        if key not in recording.known_numbers:  # A loop may repeat it in every turn.
+            recording.known_numbers[key] = _in_python(
+                recording, function, arguments, value, is_guard
+            )
+        return mapped(recording.known_numbers[key], lambda x: x)
     if function in _ON_SIZES and {type(real(x)) for x in arguments} == {int}:
-        size = function(*(operand(recording, x, "size") for x in arguments))
-        return value if is_guard else _in_graph(recording, value, size)
+        size = _ON_SIZES[function](*(operand(recording, x, "size") for x in arguments))
+        return value if is_guard else _in_graph(recording, value, size, cells)
     if is_guard or not trust.is_scalar(value):
         return function(*[pinned(recording, x) for x in arguments])
     formula = Formula(function, tuple(operand(recording, x, "operand") for x in arguments))
-    result = _in_graph(recording, value, Number(formula, value))
+    result = _in_graph(recording, value, Number(formula, value), cells)
     cell_of(result).sources = arguments
     return result
 
@@ -95,10 +104,12 @@ def describe(recording: Recording, x: Tracer, name: str, is_size: bool) -> Any:
     return mapped(sizes, lambda size: _in_graph(recording, hint(size), size))
 
 
-def _in_graph(recording: Recording, value: Any, operand: Operand) -> Any:
+def _in_graph(
+    recording: Recording, value: Any, operand: Operand, sources: Sequence[Cell] = ()
+) -> Any:
     if type(operand) is int:
         return operand
-    x = recording.new(type(value), value, True)
+    x = recording.new(type(value), value, all(cell.is_static for cell in sources))
     recording.open.add(cell_of(x), operand)
     return x
 
@@ -110,7 +121,9 @@ def _in_python(
     value: Any,
     is_guard: bool,
 ) -> Any:
-    result = value if is_guard else mapped(value, lambda x: recording.new(type(x), x, True))
+    cells = (cell_of(x) for x in arguments if is_tracer(x))
+    is_static = all(x.is_static or x.kind in ARRAYS for x in cells)
+    result = value if is_guard else mapped(value, lambda x: recording.new(type(x), x, is_static))
     tags = [] if is_guard else [cell_of(x).tag for x in leaves(result)]
     judge = trace.exact_value if is_guard else trace.types_of
     template = mapped(arguments, tag_of)

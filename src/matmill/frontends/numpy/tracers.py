@@ -21,7 +21,7 @@ from matmill.weights.packed import Packed
 #: The value of an array that the open subgraph has yet to compute.
 UNKNOWN: Any = None
 
-_BINARY = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor"
+BINARY = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor"
 _OTHERS = "neg pos abs invert lt le gt ge eq ne getitem setitem delitem"
 #: They need the value, and give something for which there is no tracer.
 _CONVERSIONS: dict[str, Callable[..., Any]] = {
@@ -50,8 +50,8 @@ class Cell:
     """What is known of one traced value. Only its tracer keeps it alive."""
 
     __slots__ = (
-        "__weakref__", "is_fresh", "is_pinned", "is_static", "kind", "operand", "recorder",
-        "sources", "tag", "value",
+        "__weakref__", "is_constant", "is_fresh", "is_pinned", "is_static", "kind", "operand",
+        "recipe", "recorder", "sources", "tag", "value",
     )  # fmt: skip
 
     def __init__(
@@ -65,6 +65,10 @@ class Cell:
         #: While the open subgraph computes it: what it is there, and for a formula its operands.
         self.operand: Operand = None
         self.sources: tuple[Any, ...] = ()
+        #: For an array that the body has made and no graph has yet: whether it is the same in every
+        #: call, or else the function, arguments and options that made it.
+        self.is_constant = False
+        self.recipe: tuple[Any, Arguments, Options] | None = None
 
 
 class Listener(Protocol):
@@ -188,7 +192,8 @@ def _items(x: Any) -> Iterator[Any]:
         raise TypeError("iteration over a 0-d array")
     if x.ndim < 3 and not hasattr(x, "__len__"):
         raise TypeError(f"a Packed of shape {x.shape} is no stack, so it is not iterable")
-    return (x[index] for index in range(_length(x)))
+    length = _convert(x, len, "len") if cell_of(x).recipe else _length(x)
+    return (x[index] for index in range(length))
 
 
 def _special_methods() -> dict[str, Callable[..., Any]]:
@@ -207,9 +212,9 @@ def _special_methods() -> dict[str, Callable[..., Any]]:
         return method
 
     methods: dict[str, Callable[..., Any]] = {"len": _length, "iter": _items}
-    for name in f"{_BINARY} {_OTHERS}".split():
+    for name in f"{BINARY} {_OTHERS}".split():
         methods[name] = forward(getattr(operator, f"__{name}__"))
-    for name in _BINARY.split():
+    for name in BINARY.split():
         methods[f"r{name}"] = reflected(getattr(operator, f"__{name}__"))
         methods[f"i{name}"] = forward(getattr(operator, f"__i{name}__"))
     methods["pow"] = lambda x, y, *modulus: apply(pow if modulus else operator.pow, x, y, *modulus)

@@ -20,14 +20,22 @@ _LIBRARIES = frozenset(
     "numpy ml_dtypes matmill builtins math cmath operator _operator functools _functools itertools "
     "collections dataclasses typing abc enum numbers contextlib warnings _warnings".split()
 )
+#: The same for SciPy. Its `_lib` has the decorators of the others.
+_OF_SCIPY = tuple(
+    f"scipy.{name}."
+    for name in "linalg special fft signal ndimage spatial.distance integrate _lib".split()
+)
 #: They have state, or reach the world outside, or would tell a tracer from its value.
 IMPURE = frozenset(
     "type id memoryview open input eval exec globals locals __import__ random load loadtxt "
     "fromfile genfromtxt memmap save savez savez_compressed savetxt frombuffer seterr explain "
-    "get_num_threads set_num_threads lru_cache cache".split()
+    "get_num_threads set_num_threads lru_cache cache clarkson_woodruff_transform qmc_quad".split()
 )
 #: The same for attributes of any object.
-REVEALING = {"ndarray.*", "__array_interface__", "__array_struct__", "__globals__", "__closure__"}
+REVEALING = frozenset(
+    "ndarray.* __array_interface__ __array_struct__ __globals__ __closure__ rvs random_state "
+    "interpolative clarkson_woodruff_transform qmc_quad".split()
+)
 #: With these, code can read attributes that it does not name.
 REFLECTING = frozenset(
     "getattr hasattr vars __dict__ __getattribute__ attrgetter methodcaller asdict astuple "
@@ -54,7 +62,7 @@ def is_constant(value: Any) -> bool:
         return not value.__name__.endswith("(vectorized)")
     if kind is frozenset:
         return all(is_frozen(x) or _is_library_class(x) for x in value)
-    return issubclass(kind, _CONSTANTS) or kind is object
+    return issubclass(kind, _CONSTANTS) or kind is object or is_distribution(value)
 
 
 def _is_library_class(value: Any) -> bool:
@@ -97,7 +105,29 @@ def module_of(value: Any) -> str | None:
 
 def is_library(module: str | None) -> bool:
     package, _, rest = (module or "").partition(".")
+    if package == "scipy":
+        return f"{module}.".startswith(_OF_SCIPY) and "interpolative" not in rest
     return package in _LIBRARIES and not rest.startswith(("random", "torch", "gpu"))
+
+
+def is_numeric_package(module: str) -> bool:
+    return module.partition(".")[0] in ("numpy", "math", "scipy")
+
+
+def is_distribution(value: Any) -> bool:
+    """Whether it is one of the families of `scipy.stats`. Only their `rvs` has a state."""
+    kind = type(value)
+    is_theirs = "scipy.stats" in sys.modules and str(kind.__module__).startswith("scipy.stats.")
+    return is_theirs and any(x.__name__.endswith("rv_generic") for x in kind.__mro__)
+
+
+def is_of_scipy(function: Any) -> bool:
+    """Whether it is a function of SciPy's whose result depends on its arguments alone."""
+    if type(function) is types.MethodType:
+        return is_distribution(function.__self__)
+    is_function = type(function) is types.FunctionType or type(function).__module__ == "uarray"
+    module = str(function.__module__) if is_function else ""
+    return module.startswith("scipy.") and is_library(module)
 
 
 def is_self_contained(value: Any) -> bool:

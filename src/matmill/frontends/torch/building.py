@@ -5,12 +5,14 @@ must stay views, and in one that leaves the program. Those are *pinned*. Any oth
 lowering leaves it, and may share memory with what it is a copy of.
 """
 
-from collections.abc import Collection, Iterable
-from functools import cache
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
+from torch._ops import HigherOrderOperator
+
 from matmill.compiler.builder import Builder
-from matmill.frontends.torch.calls import AtenCall, Traced, mapped
+from matmill.frontends.torch.calls import AtenCall, Block, Traced, mapped
 from matmill.frontends.torch.lowerings import ATEN_LOWERINGS, name_in
 from matmill.frontends.torch.site import AtenLowering, Lengths, Site
 from matmill.ir import operators as op
@@ -45,6 +47,9 @@ class Translator:
             for tensor in results:
                 self.values[tensor] = self.values[tensor.base]
             return
+        if isinstance(call.operator, HigherOrderOperator):
+            self._add_control(call)
+            return
         lowering, site = lowering_for(call.operator), Site(self._ir, call, self._lengths)
         assert lowering
         arguments, options = mapped(self._operand, (call.arguments, call.options))
@@ -59,6 +64,32 @@ class Translator:
             expected = tuple(map(hint, shape)), NUMPY_TYPES[tensor.spec.dtype]
             assert (self._ir.example.operand(value).shape, value.dtype) == expected, call.operator
             self.bind(tensor, value if tensor.source else self._placed(tensor, value, call))
+
+    def _add_control(self, call: AtenCall) -> None:
+        ir, (*blocks, last) = self._ir, mapped(self._operand, call.arguments)
+        try:
+            if call.operator.name() == "cond":
+                condition, *blocks = blocks
+                regions = (ir.region(partial(self._inside, x, last)) for x in blocks)
+                made = ir.add_any(op.If(), condition, *regions)
+            else:
+                *blocks, state = blocks
+                regions = (ir.region(partial(self._inside, x, last), *state) for x in blocks)
+                made = ir.add_any(op.While(), *regions, tuple(state))
+        except (TypeError, ValueError):
+            raise Unsupported from None
+        for tensor, value in zip(call.results, made, strict=True):
+            self.bind(tensor, self._placed(tensor, value, call))
+
+    def _inside(self, block: Block, fixed: Sequence[Any], *carried: Value) -> list[Value]:
+        written = {call.result.base for call in block.calls if call.writes}
+        inner = Translator(self._ir, self._lengths, written, ())
+        for tensor, value in zip(block.parameters, (*carried, *fixed), strict=True):
+            if type(tensor) is Traced:
+                inner.bind(tensor, value)
+        for call in block.calls:
+            inner.add(call)
+        return [inner.values[x] for x in block.results]
 
     def _operand(self, x: Any) -> Any:
         return self.values[x] if type(x) is Traced else self._lengths.of(x)

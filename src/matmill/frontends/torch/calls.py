@@ -1,6 +1,7 @@
 """ATen calls on traced tensors, whose lengths may be symbolic."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -85,6 +86,16 @@ class AtenCall(NamedTuple):
     @property
     def writes(self) -> bool:
         return self.result is (self.arguments[0] if self.arguments else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A branch of `torch.cond`, or a function of `torch.while_loop`."""
+
+    module: Callable[..., Any]
+    parameters: list[Any]
+    calls: list[AtenCall]
+    results: list[Traced]
 
 
 class Size(tuple[Any, ...]):

@@ -11,6 +11,8 @@ from torch._decomp import core_aten_decompositions
 from matmill.frontends.torch.lowerings import name_in
 from matmill.torch import fast_paths
 
+aten = torch.ops.aten
+
 
 def _norm(
     x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
@@ -22,38 +24,30 @@ def _norm(
     return (total if ord == 1 else total.sqrt()).to(x.dtype)
 
 
-def _roll(x: Tensor, shifts: Any, dims: Any = ()) -> Any:
-    if not dims or not x.numel():
-        return NotImplemented
-    for shift, dim in zip(shifts, dims, strict=True):
-        length = x.shape[dim]
-        x = torch.cat(x.split_with_sizes([length - shift % length, shift % length], dim)[::-1], dim)
-    return x
+def _on_a_clone(name: str) -> Callable[..., Any]:
+    return lambda x, *rest, **options: getattr(aten, f"{name}_")(x.clone(), *rest, **options)
 
 
+_SCATTERS = "index_copy index_put index_add scatter scatter_add scatter_reduce"
 _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _norm,
     "_native_multi_head_attention": fast_paths.multi_head_attention,
     "_transformer_encoder_layer_fwd": fast_paths.encoder_layer,
-    "roll": _roll,
     "stack": lambda tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),
-    "index_copy.default": lambda x, *rest: x.clone().index_copy_(*rest),
-    "index_put.default": lambda x, *rest: torch.ops.aten.index_put_(x.clone(), *rest),
+    **{name: _on_a_clone(name) for name in _SCATTERS.split()},
     "copy.default": lambda x, source, *rest: x.clone().copy_(source),
 }
 
 
 #: PyTorch's decompositions are not all true to its operators. These pass `tests/torch_samples.py`.
 _TRUSTED = frozenset(
-    """_chunk_cat _prelu_kernel _safe_softmax addcdiv addcmul addr alias_copy all aminmax block_diag
-    celu channel_shuffle count_nonzero deg2rad diag_embed diagonal_copy elu expand_copy eye
-    floor_divide frac glu hardshrink hardsigmoid hardswish heaviside huber_loss im2col index_fill
-    isin isinf isneginf isposinf lerp linalg_cross log_sigmoid_forward logaddexp logaddexp2
-    logit logsumexp mish mse_loss nan_to_num nansum nll_loss_forward norm pixel_shuffle
-    pixel_unshuffle rad2deg reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
-    replication_pad2d replication_pad3d rot90 select_scatter sgn sinc smooth_l1_loss softplus
-    softshrink split_with_sizes_copy squeeze_copy t_copy take threshold trace transpose_copy
-    unfold_copy unsqueeze_copy vdot xlogy""".split()
+    """_chunk_cat _prelu_kernel _safe_softmax addcdiv addcmul addr alias_copy all aminmax
+    block_diag celu channel_shuffle count_nonzero deg2rad diag_embed diagonal_copy elu
+    expand_copy eye frac glu hardshrink hardsigmoid hardswish heaviside huber_loss im2col
+    index_fill isin isneginf isposinf lerp linalg_cross log_sigmoid_forward logit mish mse_loss
+    nan_to_num nll_loss_forward norm pixel_shuffle pixel_unshuffle rad2deg rot90 select_scatter
+    sgn sinc smooth_l1_loss softplus softshrink split_with_sizes_copy squeeze_copy t_copy take
+    threshold trace transpose_copy unfold_copy unsqueeze_copy vdot xlogy""".split()
 )
 
 
@@ -69,16 +63,9 @@ def decomposition_for(operator: Any) -> Callable[..., Any] | None:
     return _pytorchs().get(operator) if name_in(_TRUSTED, operator) else None
 
 
-def is_true_to_its_parts(operator: Any, x: Any = None, *rest: Any) -> bool:
-    """Whether `operator.decompose` may be used. For resizing, that is not what eager runs.
-
-    Eager rounds bytes after each axis, and copies an axis whose length stays, whatever its factor.
-    """
-    if "upsample_" not in (name := operator.name()):
-        return True
-    factors = rest[-1] if name.endswith(".vec") else None
-    is_plain = all(type(factor) is float and not 1 < factor < 2 for factor in factors or ())
-    return is_plain and x.is_floating_point() and "nearest" not in name
+def is_true_to_its_parts(operator: Any) -> bool:
+    """Whether `operator.decompose` may be used. For resizing, that is not what eager runs."""
+    return "upsample_" not in operator.name()
 
 
 def twin_of(operator: Any) -> Any:
@@ -90,4 +77,4 @@ def twin_of(operator: Any) -> Any:
         twin = name.removesuffix("_")
     else:
         return None
-    return getattr(getattr(torch.ops.aten, twin, None), overload or "default", None)
+    return getattr(getattr(aten, twin, None), overload or "default", None)

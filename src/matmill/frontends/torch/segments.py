@@ -12,6 +12,7 @@ from matmill.compiler.builder import Builder
 from matmill.frontends.torch.building import Translator
 from matmill.frontends.torch.calls import (
     AtenCall,
+    Block,
     Traced,
     leaves,
     mapped,
@@ -136,12 +137,14 @@ def _in_pytorch(
     def operand(x: Any) -> Any:
         if type(x) is np.ndarray:
             return as_tensor(x)
+        if type(x) is Block:
+            return x.module
         return known[x] if type(x) is Traced else lengths.of(x)
 
     with torch._C._DisableAutocast(), torch.no_grad():  # Its casts are among the calls.
         for call in calls:
             arguments, options = mapped(operand, (call.arguments, call.options))
             if call.operator.namespace == "matmill":
-                arguments = [getattr(x, "_codes", x) for x in arguments]
+                arguments = mapped(lambda x: getattr(x, "_codes", x), arguments)
             made = leaves(call.operator(*arguments, **options))
             known.update(zip(call.results, made, strict=True))

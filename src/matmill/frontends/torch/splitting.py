@@ -9,7 +9,15 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from matmill.frontends.torch.calls import AtenCall, Symbolic, Traced, leaves, mapped, values_in
+from matmill.frontends.torch.calls import (
+    AtenCall,
+    Block,
+    Symbolic,
+    Traced,
+    leaves,
+    mapped,
+    values_in,
+)
 from matmill.frontends.torch.segments import Segment
 from matmill.frontends.torch.tracing import Lacking, NodeTracer, spec_of
 
@@ -19,6 +27,7 @@ _SWITCHES = frozenset(
     set_autocast_cache_enabled autocast_increment_nesting autocast_decrement_nesting
     clear_autocast_cache _log_api_usage_once""".split()
 )
+_CONTROL = ("cond", "while_loop")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -75,6 +84,8 @@ class Splitter:
         example, target = example_of(node), node.target
         if isinstance(example, _SYMBOLIC):  # Dynamo has worked it out.
             return self._tracer.number(example)
+        if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in _CONTROL:
+            return self._control(node)
         if node.op == "call_module" or isinstance(target, torch._ops.HigherOrderOperator):
             raise Lacking("it calls other graphs")
         arguments = mapped(self._operand, (tuple(node.args), dict(node.kwargs)))
@@ -95,6 +106,41 @@ class Splitter:
             raise Lacking("autocast changes its parts")
         self._calls += calls
         return result
+
+    def _control(self, node: fx.Node) -> Any:
+        """A branch or a loop, all of whose nodes have lowerings."""
+        is_loop, (first, second, *rest) = name_of(node) == "while_loop", node.args
+        graphs, operands = (
+            ((first, second), rest) if is_loop else ((second, rest[0]), (first, rest[1]))
+        )
+        decisive, fixed = mapped(self._operand, tuple(operands))
+        carried = list(decisive) if is_loop else []
+        if node.kwargs or any(type(x) is not Traced for x in leaves(decisive)):
+            raise Lacking("it does not depend on tensors alone")
+        blocks = [self._block(x, [*carried, *fixed]) for x in graphs]
+        results = [Traced(spec_of(x)) for x in example_of(node)]
+        self._tracer.check_known(results)
+        arguments = (*blocks, decisive, fixed) if is_loop else (decisive, *blocks, fixed)
+        self._calls.append(AtenCall(node.target, arguments, {}, results))
+        return results
+
+    def _block(self, attribute: Any, given: list[Any]) -> Block:
+        module = operator.attrgetter(attribute.target)(attribute.graph.owning_module)
+        parameters = [Traced(x.spec) if type(x) is Traced else x for x in given]
+        *nodes, output = module.graph.nodes
+        inputs = [node for node in nodes if node.op == "placeholder"]
+        outer = self._calls, self._own
+        self._calls, self._own = [], dict(zip(inputs, parameters, strict=True))
+        try:
+            for node in nodes:
+                if node.op.startswith("call"):
+                    self._own[node] = self._traced(node)
+            results, calls = list(leaves(mapped(self._operand, output.args))), self._calls
+        finally:
+            self._calls, self._own = outer
+        if any(type(x) is not Traced for x in results):
+            raise Lacking("it gives more than tensors")
+        return Block(module, parameters, calls, results)
 
     def _operand(self, x: Any) -> Any:
         if not isinstance(x, fx.Node):

@@ -104,7 +104,7 @@ class AtenRecorder(TorchDispatchMode):
         if lowering := lowering_for(operator):
             result = operator(*arguments, **options)
             return self._record(operator, arguments, options, result, lowering.is_view)
-        if not is_true_to_its_parts(operator, *arguments):
+        if not is_true_to_its_parts(operator):
             raise Lacking(operator=str(operator))
         with self:
             result = operator.decompose(*arguments, **options)

@@ -22,6 +22,11 @@ _FUNCTIONS = {
     **{name: name for name in "sqrt reciprocal exp log log1p sin cos tanh sigmoid silu".split()},
     **{name: name for name in "relu floor ceil maximum minimum".split()},
     **{name: name for name in "bitwise_and bitwise_or bitwise_xor".split()},
+    **{name: name for name in "exp2 expm1 log2 log10 tan sinh cosh erf erfc trunc hypot".split()},
+    **{name: name for name in "copysign fmax fmin logaddexp logaddexp2".split()},
+    **{f"a{name}": f"arc{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()},
+    **{"special_ndtr": "ndtr", "bitwise_left_shift": "left_shift", "__lshift__": "left_shift"},
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), "right_shift"),
     **{"abs": "absolute", "neg": "negative", "mul": "multiply", "round.default": "rint"},
     **{"bitwise_not": "invert", "where.self": "where"},
     **dict.fromkeys(("div.Tensor", "div.Scalar"), "divide"),
@@ -29,7 +34,8 @@ _FUNCTIONS = {
 _COMPARISONS = {
     **{"eq": "equal", "lt": "less", "le": "less_equal"},
     **{"ne": "not_equal", "gt": "greater", "ge": "greater_equal"},
-    **{name: name for name in "isnan logical_and logical_or logical_xor logical_not".split()},
+    **{name: name for name in "logical_and logical_or logical_xor logical_not".split()},
+    **{name: name for name in "isnan isinf signbit".split()},
 }
 
 
@@ -63,6 +69,39 @@ def _sum(name: str, reverse: bool = False) -> Callable[..., Value]:
         return _function(name)(site, x, y)
 
     return build
+
+
+def _sign(site: Site, x: Value) -> Value:
+    """That of NaN is 0."""
+    numbers = site.step("where", site.test("isnan", x, dtype=x.dtype), 0, x)
+    return x if x.dtype == BOOL else site.step("sign", numbers)
+
+
+def _division(name: str) -> Callable[..., Value]:
+    def build(site: Site, x: Any, y: Any) -> Value:
+        if is_real(site.dtype) or (type(y) in (int, Dim) and y != 0):
+            return site.step(name, x, y)
+        if type(y) is not Value or not site.ir.example.operand(y).size or 0 in site.shape:
+            raise Unsupported
+        is_zero = site.test("equal", site.cast(y), 0, dtype=site.dtype)
+        site.ir.add(op.CheckIndices("ZeroDivisionError", RuntimeError), is_zero, 1)
+        return site.step(name, x, y)
+
+    return build
+
+
+def _divide(site: Site, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor" or (rounding_mode and not is_real(site.dtype)):
+        name = "floor_divide" if rounding_mode == "floor" else "truncated_quotient"
+        return _division(name)(site, x, y)
+    quotient = site.step("divide", x, y)
+    return site.step("trunc", quotient) if rounding_mode else quotient
+
+
+def _round(site: Site, x: Value, decimals: int) -> Value:
+    if not is_real(x.dtype):
+        raise Unsupported
+    return site.cast(site.ir.add(op.Round(int(decimals)), site.cast(x, site.working)))
 
 
 def _power(site: Site, x: Any, exponent: Any) -> Value:
@@ -128,6 +167,10 @@ _BUILDERS: dict[str, Callable[..., Value]] = {
     "add": _sum("add"),
     "sub": _sum("subtract"),
     "rsub": _sum("subtract", reverse=True),
+    **{name: _division(name) for name in ("remainder", "fmod", "floor_divide")},
+    **dict.fromkeys(("div.Tensor_mode", "div.Scalar_mode"), _divide),
+    "sign": _sign,
+    "round.decimals": _round,
     "pow": _power,
     "rsqrt": lambda site, x: site.step("reciprocal", site.inner("sqrt", x)),
     "clamp": _clamp,

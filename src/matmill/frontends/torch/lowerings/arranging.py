@@ -7,7 +7,7 @@ from typing import Any
 from matmill.frontends.torch.lowerings.arithmetic import filled
 from matmill.frontends.torch.site import AtenLowering, Site, axis_of
 from matmill.ir import operators as op
-from matmill.ir.graph import Value
+from matmill.ir.graph import Unsupported, Value
 
 
 def _reshaped(site: Site, x: Value, *arguments: Any) -> Value:
@@ -66,30 +66,31 @@ def _flip(site: Site, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
-def _repeat(site: Site, x: Value, repeats: Sequence[int]) -> Value:
-    lengths = (1,) * (len(repeats) - x.ndim) + x.shape
-    spaced = site.ir.reshape(x, *(n for length in lengths for n in (1, length)))
-    tiled = tuple(n for pair in zip(repeats, lengths, strict=True) for n in pair)
-    return _reshaped(site, site.ir.add(op.Broadcast(), spaced, tiled))
+def _roll(site: Site, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    if not dims:
+        return _reshaped(site, _roll(site, site.ir.reshape(x, x.size), shifts, [0]))
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = site.ir.add(op.Roll(axis_of(x, dim)), x, shift)
+    return x
 
 
-def _pad(site: Site, x: Value, amounts: Sequence[int], value: Any = 0) -> Value:
-    """The amounts start with the last axis, and one that is negative cuts."""
-    widths = [(0, 0)] * x.ndim
-    for number in range(len(amounts) // 2):
-        axis, (before, after) = x.ndim - 1 - number, amounts[2 * number : 2 * number + 2]
-        x = _along(site, x, axis, slice(max(-before, 0), after if after < 0 else None))
-        widths[axis] = max(before, 0), max(after, 0)
-    return site.ir.add(op.Pad(), x, tuple(widths), value)
-
-
-def _triangle(comparison: str) -> Callable[..., Value]:
-    def build(site: Site, x: Value, diagonal: int = 0) -> Value:
-        rows, columns = site.positions(x.shape[-2], 1), site.positions(x.shape[-1])
-        shifted = site.step("add", rows, diagonal, dtype=rows.dtype)
-        return site.step("where", site.test(comparison, columns, shifted), x, 0)
+def _pad(mode: Any) -> Callable[..., Value]:
+    def build(site: Site, x: Value, amounts: Sequence[int], value: Any = 0) -> Value:
+        """The amounts start with the last axis, and one that is negative cuts."""
+        widths, cuts = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
+        for number in range(len(amounts) // 2):
+            axis, (before, after) = x.ndim - 1 - number, amounts[2 * number : 2 * number + 2]
+            cuts[axis] = slice(max(-before, 0), after if after < 0 else None)
+            widths[axis] = max(before, 0), max(after, 0)
+        if mode == "wrap" and any(amount < 0 for amount in amounts):
+            raise Unsupported  # It cuts first.
+        return site.ir.index(site.ir.add(op.Pad(mode), x, tuple(widths), value), *cuts)
 
     return build
+
+
+def _triangle(is_lower: bool) -> Callable[..., Value]:
+    return lambda site, x, diagonal=0: site.ir.add(op.Triangle(is_lower), x, diagonal)
 
 
 def _copy_into(site: Site, x: Value, source: Any, non_blocking: bool = False) -> Value:
@@ -116,9 +117,13 @@ ATEN_LOWERINGS = {
     **{name: AtenLowering(build, is_view=True) for name, build in _VIEWS.items()},
     "cat.default": AtenLowering(_cat),
     "flip": AtenLowering(_flip),
-    "repeat": AtenLowering(_repeat),
-    "constant_pad_nd": AtenLowering(_pad),
-    "tril": AtenLowering(_triangle("less_equal")),
-    "triu": AtenLowering(_triangle("greater_equal")),
+    "repeat": AtenLowering(lambda site, x, counts: site.ir.add(op.Tile(), x, tuple(counts))),
+    "roll": AtenLowering(_roll),
+    "constant_pad_nd": AtenLowering(_pad("constant")),
+    **{f"reflection_pad{rank}d": AtenLowering(_pad("reflect")) for rank in (1, 2, 3)},
+    **{f"replication_pad{rank}d": AtenLowering(_pad("edge")) for rank in (1, 2, 3)},
+    "_pad_circular": AtenLowering(_pad("wrap")),
+    "tril": AtenLowering(_triangle(is_lower=True)),
+    "triu": AtenLowering(_triangle(is_lower=False)),
     "copy_.default": AtenLowering(_copy_into),
 }

@@ -1,7 +1,7 @@
-"""Lowerings of products, convolutions, norms and attention."""
+"""Lowerings of products, convolutions, norms, recurrent layers and attention."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from matmill.formats.elements import is_real
 from matmill.frontends.torch.site import AtenLowering, Site, axis_of
 from matmill.ir import operators as op
 from matmill.ir.graph import Unsupported, Value
+from matmill.torch.recurrence import add_layers
 
 
 def _product(site: Site, x: Value, w: Value, bias: Value | None = None) -> Value:
@@ -51,9 +52,17 @@ def _convolved(
 
 
 def _convolution(site: Site, x: Value, w: Value, bias: Any, *rest: Any) -> Value:
-    *steps, is_transposed, _, groups = rest
-    if is_transposed or not is_real(site.dtype):
+    *steps, is_transposed, output_padding, groups = rest
+    if not is_real(site.dtype):
         raise Unsupported
+    if is_transposed:
+        per_axis = (
+            np.broadcast_to([*map(int, y)], w.ndim - 2).tolist() for y in (*steps, output_padding)
+        )
+        stride, padding, dilation, extra = map(tuple, per_axis)
+        return site.ir.add(
+            op.ConvTranspose(stride, padding, dilation, extra, int(groups)), x, w, bias
+        )
     return _convolved(site, x, (w,), bias, None, steps, groups)
 
 
@@ -102,12 +111,39 @@ def _group_norm(
     eps: Any = 1e-5,
     *_: Any,
 ) -> Value:
-    grouped = site.ir.reshape(x, x.shape[0], groups, math.prod(x.shape[1:]) // groups)
-    normalized = site.ir.add(op.LayerNorm(), site.cast(grouped, site.working), None, None, eps)
-    x = site.ir.reshape(normalized, *site.shape)
-    for operation, vector in (("multiply", weight), ("add", bias)):
-        x = x if vector is None else site.inner(operation, x, _per_channel(site, vector))
-    return site.cast(x)
+    return site.ir.add(op.GroupNorm(), x, groups, weight, bias, eps)
+
+
+def _instance_norm(site: Site, x: Value, weight: Any, bias: Any, *rest: Any) -> Value:
+    mean, variance, uses_its_own, _, eps, _ = rest
+    if not uses_its_own:
+        return _batch_norm(site, x, weight, bias, *rest)
+    if mean is not None or variance is not None:  # They would have to be updated.
+        raise Unsupported
+    return _group_norm(site, x, x.shape[1], weight, bias, eps)
+
+
+def _recur(
+    site: Site, x: Value, state: Any, weights: Any, biases: Any, *options: Any
+) -> list[Value]:
+    return add_layers(site.ir, x, state, weights, biases, *options)
+
+
+def _recurrent(cell: str) -> Callable[..., list[Value]]:
+    def build(
+        site: Site, x: Value, state: Any, parameters: Sequence[Value], *rest: Any
+    ) -> list[Value]:
+        _, layers, dropout, is_training, is_bidirectional, is_batch_first = rest
+        if dropout and is_training:
+            raise Unsupported
+        turned = op.Transpose((1, 0, 2) if is_batch_first else (0, 1, 2))
+        weights = [site.ir.add(op.Transpose((1, 0)), w) for w in parameters if w.ndim == 2]
+        biases, state = [b for b in parameters if b.ndim == 1], state if cell == "lstm" else [state]
+        options = cell, layers, is_bidirectional
+        hs, *last = add_layers(site.ir, site.ir.add(turned, x), state, weights, biases, *options)
+        return [site.ir.add(turned, hs), *last]
+
+    return build
 
 
 def _rms_norm(
@@ -158,6 +194,10 @@ ATEN_LOWERINGS = {
     "batch_norm": AtenLowering(_batch_norm),
     "layer_norm": AtenLowering(_layer_norm),
     "group_norm": AtenLowering(_group_norm),
+    "instance_norm": AtenLowering(_instance_norm),
+    "matmill::recur": AtenLowering(_recur),
+    **{f"{name}.input": AtenLowering(_recurrent(name)) for name in ("lstm", "gru")},
+    **{f"rnn_{name}.input": AtenLowering(_recurrent(name)) for name in ("tanh", "relu")},
     "rms_norm": AtenLowering(_rms_norm),
     **dict.fromkeys(("softmax.int", "_softmax"), AtenLowering(_softmax)),
     **dict.fromkeys(("log_softmax.int", "_log_softmax"), AtenLowering(_log_softmax)),

@@ -1,4 +1,4 @@
-"""Lowerings of reductions and of pooling."""
+"""Lowerings of reductions, of sorting and of pooling."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +11,8 @@ from matmill.frontends.torch.site import AtenLowering, Site, axis_of
 from matmill.ir import operators as op
 from matmill.ir.graph import Number, Unsupported, Value
 from matmill.ir.promotion import BOOL
+
+_WIDER = {np.dtype(np.float32): np.dtype(np.float64), np.dtype(np.complex64): np.dtype(complex)}
 
 
 def _reduced(
@@ -71,8 +73,46 @@ def _topk(
     return _best(site, x, dim, k, Ranking(largest, nan_wins=largest))
 
 
-def _cumsum(site: Site, x: Value, dim: int, dtype: Any = None) -> Value:
-    return site.ir.add(op.CumSum(axis_of(x, dim)), site.cast(x))
+def _cumulative(function: Any) -> Callable[..., Value]:
+    def build(site: Site, x: Value, dim: int, dtype: Any = None) -> Value:
+        """PyTorch's totals are wider than its floats."""
+        total = _WIDER.get(site.dtype, site.working)
+        return site.ir.add(
+            op.Cumulative(function, axis_of(x, dim), site.dtype, total), site.cast(x)
+        )
+
+    return build
+
+
+def _sort(
+    site: Site, x: Value, dim: int = -1, descending: bool = False, stable: Any = None
+) -> list[Value]:
+    """Whichever of the two results is not used costs nothing."""
+    axis = axis_of(x, dim)
+    values = site.ir.along(
+        site.ir.add(op.Sort(axis), x), axis, slice(None, None, -1 if descending else 1)
+    )
+    return [values, site.ir.add(op.ArgSort(axis, descending), x)]
+
+
+def _search(
+    site: Site, entries: Value, x: Any, *, right: bool = False, side: Any = None, **rest: Any
+) -> Value:
+    if entries.ndim != 1 or type(x) is not Value or x.dtype != entries.dtype or rest.get("sorter"):
+        raise Unsupported
+    return site.cast(site.ir.add(op.SearchSorted(right or side == "right"), entries, x))
+
+
+def _logsumexp(site: Site, x: Value, dim: Any, keepdim: bool = False) -> Value:
+    return _reduced(site, "logsumexp", x, dim, site.dtype)
+
+
+def _nansum(
+    site: Site, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    if is_real(x.dtype) and not is_real(site.dtype):
+        raise Unsupported
+    return _reduced(site, "sum", site.cast(x), dim, site.dtype, skips_nan=is_real(site.dtype))
 
 
 def _pooled(site: Site, x: Value, rank: int, pool: op.Pool) -> Value:
@@ -125,7 +165,15 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "argmax": _argmax_argmin(True),
     "argmin": _argmax_argmin(False),
     "topk": _topk,
-    "cumsum.default": _cumsum,
+    **dict.fromkeys(("prod.default", "prod.dim_int"), _reduction("prod")),
+    "nansum": _nansum,
+    "logsumexp.default": _logsumexp,
+    "cumsum.default": _cumulative("add"),
+    "cumprod.default": _cumulative("multiply"),
+    "logcumsumexp.default": _cumulative("logaddexp"),
+    **dict.fromkeys(("sort.default", "sort.stable"), _sort),
+    "searchsorted.Tensor": _search,
+    "bucketize.Tensor": lambda site, x, entries, **options: _search(site, entries, x, **options),
     "max_pool1d": _max_pool(1),
     "max_pool2d": _max_pool(2),
     "max_pool3d": _max_pool(3),

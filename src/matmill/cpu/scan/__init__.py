@@ -1,0 +1,1 @@
+"""Work that carries something along an axis: cumulative totals, and selection by a mask."""

@@ -1,0 +1,1 @@
+"""Sorting integer keys, and searching sorted ones."""
