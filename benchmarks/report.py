@@ -31,7 +31,10 @@ TABLES = {
     "compiled-others": "models others",
     "compiled-decoder": "models decoder",
     **{name: name for name in "lengths jobs startup torch_costs beside_numpy".split()},
-    **{name: name for name in "ordinary recurrent costs programs growth planner cores".split()},
+    **{
+        name: name
+        for name in "ordinary recurrent layers costs programs growth planner cores".split()
+    },
 }
 #: The rows of the README: a name, and the table and jobs under `fuse` and by `torch.compile`.
 HEADLINES = [

@@ -100,8 +100,8 @@ def _shapes_agree(node: Node) -> bool:
             return same_shapes(x.shape, node.shape)
         case "select", (mask, *values):
             return all(_is_dense(x, mask.shape) for x in (mask, *values))
-        case "sort", (keys,):
-            return _is_dense(keys, node.shape if node.detail else node.shape[1:])
+        case (("sort" | "mend"), _):
+            return all(_is_dense(x, node.shape) for x in node.inputs)
         case "search", (entries, keys):
             return _is_dense(entries, (maximum(entries.size, 1),)) and _is_dense(keys, node.shape)
         case "channels", (packed, indices):

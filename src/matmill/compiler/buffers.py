@@ -40,6 +40,7 @@ class Node:
     | "select" | a mask, and any values | |
     | "accumulate" | x | `Cumulative` |
     | "sort" | keys, or an earlier round | the length of the runs that it merges, or 0 |
+    | "mend" | sorted words that end in indices; the keys | the bits of an index |
     | "search" | sorted keys, keys | whether equal ones count |
     | "jump" | any condition, and then what must be in memory there | `Jump` |
     | "channels" | packed matrix, checked indices | |

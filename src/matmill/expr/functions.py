@@ -58,6 +58,10 @@ def _right_shift(x: Value, count: Value) -> Value:
     return _in_range(count).select(x >> (count & x.type.bits - 1), x >> x.type.bits - 1 >> 1)
 
 
+def _leading_zeros(x: Value) -> Value:
+    return x.code.intrinsic(f"ctlz.{x.type.suffix}", x.type, x, x.code.constant(boolean, 0))
+
+
 def _sign(x: Value) -> Value:
     return (x > 0).select(1, (x < 0).select(-1, (x == 0).select(0, x)))
 
@@ -177,6 +181,7 @@ FUNCTIONS = {
     "ndtr": ElementFunction(normal.ndtr, "f", 52),
     # Ours.
     "truncated_quotient": ElementFunction(division.truncated_quotient, "i", 80),
+    "leading_zeros": ElementFunction(_leading_zeros, "i"),
     "sort_key": ElementFunction(ordering.sort_key, "fi", 5, gives=lambda x: x.as_kind("int")),
     "keyed_float": ElementFunction(
         ordering.keyed_float, "i", 3, gives=lambda type: type.as_kind("float")

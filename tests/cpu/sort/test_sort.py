@@ -47,3 +47,9 @@ def test_searching(rng, dtype):
     x[:2] = (np.nan, -0.0) if dtype != "u1" else 255
     for count in (0, 1, 2, 50, 1003):
         np.testing.assert_array_equal(fused(np.sort(x[:count]), x), search(np.sort(x[:count]), x))
+
+
+def test_keys_that_differ_only_in_their_last_bits(rng):
+    near = rng.integers(0, 3000, (2, 9000))
+    check(strictly(both), 1 + near * np.finfo(float).eps)
+    check(strictly(both), near + (near % 3 << 62))

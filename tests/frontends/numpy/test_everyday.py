@@ -61,6 +61,8 @@ np.subtract.outer(v, v), np.meshgrid(v, x[:, 0]), np.meshgrid(v, i, v, indexing=
 np.select([x > 2, y > 1], [x, y], 1)
 np.atleast_1d(v[0]), np.atleast_2d(v), np.atleast_3d(x), np.dstack([x, y]), v[:3] + [1, 2, 3]
 np.fliplr(x), np.flipud(x), np.rot90(x)
+np.r_[v, 0, v[:2]], np.c_[v, v * 2], np.c_[np.ones(len(x)), x], np.unique(i), x[:, :2] @ [1, 2]
+np.average(x, 1, v + 1), np.average(x, weights=y * y + 1), max(v[0], v[1], v[2])
 np.polyval(v[:2], x), np.inner(x, v), x.max(1, initial=3), x[:0].min(0, initial=3)
 """
 FLOATS = """
@@ -73,6 +75,11 @@ np.divide(x, y, out=np.zeros_like(x), where=y > 1), np.exp(x, dtype=float), np.s
 np.cov(x), np.cov(x, rowvar=False), np.corrcoef(x), np.corrcoef(v, v * v), np.average(x, 0)
 np.gradient(x), np.gradient(v, 0.5), np.trapezoid(x), np.trapezoid(v, v * v), np.angle(x + 1j * y)
 np.linalg.norm(x, 1, axis=1), np.linalg.norm(v, np.inf), np.linalg.norm(v, 3), np.linalg.norm(x, 1)
+z = x.astype(float); return np.percentile(z, [0, 30, 100], axis=1), np.quantile(z, 0.77)
+z = x.astype(float); return np.histogram(z), np.histogram(z * 0, 3), np.cross(x[:, :3], v[:3])
+z = x.astype(float); return np.interp(z, np.sort(z[0]), np.where(z[1] > 3, np.inf, z[1]))
+[np.convolve(v, x[0, :n], mode) for n in (3, 4) for mode in ("full", "same", "valid")]
+scipy.special.xlogy(np.floor(x), y), scipy.special.logit(x / 4)
 np.logaddexp(x, y), np.logaddexp.reduce(x), np.logaddexp.accumulate(x, 1)
 scipy.special.expit(x), scipy.special.erf(x), scipy.special.ndtr(x), scipy.special.erfc(x)
 scipy.special.softmax(x), scipy.special.softmax(x, 1), scipy.special.log_softmax(x, axis=0)
@@ -140,13 +147,16 @@ z = v.copy(); z[v > -9] = v[:2]; return z
 z = x.copy(); z[v > 0] = 1; return z
 out = np.zeros(3, int); out += v[:3]; return out
 math.sqrt(-v.sum())
+np.average(v, weights=v * 0)
+np.histogram(v / 0)
 """
 
 
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("text", ERRORS.strip().splitlines())
 def test_errors_are_numpys(rng, text):
     function, given = program(text), arguments(rng, 5, 7, "f8", "C")
-    with pytest.raises((ValueError, IndexError, TypeError)) as expected:
+    with pytest.raises((ValueError, IndexError, TypeError, ZeroDivisionError)) as expected:
         function(*given)
     fused = mm.fuse(function)
     for _ in range(2):

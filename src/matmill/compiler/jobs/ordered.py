@@ -10,14 +10,14 @@ from matmill.cpu.runtime.grid import GridPlan
 from matmill.cpu.runtime.jumps import When, plan_jump
 from matmill.cpu.scan.cumulative import Cumulative, plan_cumulative
 from matmill.cpu.scan.selection import plan_selection
-from matmill.cpu.sort.plan import plan_search, plan_sort
+from matmill.cpu.sort.plan import plan_mending, plan_search, plan_sort
 from matmill.formats.elements import element_of
 from matmill.formats.strided import Strided
 from matmill.ir import operators as op
 from matmill.jit.types import Type
 from matmill.layout.axes import Axis
 
-ORDERED = ("jump", "accumulate", "select", "sort", "search")
+ORDERED = ("jump", "accumulate", "select", "sort", "mend", "search")
 
 
 def lower_ordered(node: Node, storage: Storage, machine: Machine) -> list[Action]:
@@ -50,11 +50,16 @@ def _plan(operation: str, detail: Any, specs: tuple[Spec, ...], machine: Machine
             item = Type("uint", 8 * result.dtype.itemsize) if others else None
             plan = plan_selection(size, result.shape[0], item, target)
         case "sort":
-            planes, *rows, length = result.shape
-            plan = plan_sort(math.prod(rows), length, detail, element, planes > 1, target, threads)
+            plan = plan_sort(*_as_rows(result), detail, element, target, threads)
+        case "mend":
+            plan = plan_mending(*_as_rows(result), detail, target, threads)
         case _:
             plan = plan_search(size, others[0].shape[0], element, detail, target, threads)
     return Planned(plan, len(specs))
+
+
+def _as_rows(x: Spec) -> tuple[int, int]:
+    return math.prod(x.shape[:-1]), x.shape[-1]
 
 
 def _plan_cumulative(how: op.Cumulative, source: Spec, result: Spec, machine: Machine) -> GridPlan:

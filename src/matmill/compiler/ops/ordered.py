@@ -5,19 +5,17 @@ from typing import Any
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops import elementwise, stores
-from matmill.compiler.ops.views import indexed, moved_from_the_end, moved_to_the_end
+from matmill.compiler.ops import elementwise, reductions, stores
+from matmill.compiler.ops.views import moved_from_the_end, moved_to_the_end
 from matmill.compiler.orders import strides_like
 from matmill.cpu.sort.plan import CHUNK
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
 from matmill.ir.operators import Cumulative
 from matmill.ir.promotion import BOOL, INDEX, refuse_complex, typing
-from matmill.jit.types import boolean, i32
+from matmill.jit.types import boolean, i32, i64
 from matmill.layout.axes import Strides, dense_strides
 from matmill.layout.sizes import largest
 
-#: A 32-bit key and an index below this are sorted together, as one 64-bit key.
-_LOW_HALF = 1 << 32
 _BYTE = np.dtype(np.uint8)
 
 
@@ -34,7 +32,7 @@ def cumulative(graph: BufferGraph, x: Tensor, **attributes: Any) -> Tensor:
 
 def sort(graph: BufferGraph, x: Tensor, axis: int) -> Tensor:
     working, dtype = _working(x), x.dtype.newbyteorder("=")
-    keys = indexed(_sorted(graph, _keys(graph, moved_to_the_end(x, axis)), planes=1), (0,))
+    keys = _sorted(graph, _keys(graph, moved_to_the_end(x, axis)))
     if working.kind == "f":
         types = typing("keyed_float", working, keys.dtype)
         keys = elementwise.apply_before_view(graph, "keyed_float", types, [keys])
@@ -47,21 +45,53 @@ def sort(graph: BufferGraph, x: Tensor, axis: int) -> Tensor:
 
 
 def argsort(graph: BufferGraph, x: Tensor, axis: int, is_descending: bool) -> Tensor:
+    """A key and its index are sorted as one word. For that a long key gives up its last bits."""
+
+    def step(function: str, *operands: Any, dtype: DType = INDEX) -> Tensor:
+        return elementwise.step(graph, function, dtype, *operands)
+
+    keys = _keys(graph, moved_to_the_end(x, axis), joins_zeros=True)
+    if not x.size:
+        return stores.full(graph, x.shape, None, INDEX)
+    keys = step("invert", keys, dtype=keys.dtype) if is_descending else keys
+    bits = max(largest(x.shape[axis]) - 1, 1).bit_length()
+    is_exact = 8 * keys.dtype.itemsize + bits <= 64
+    if not is_exact:
+        keys = stores.dense(
+            graph, keys if keys.dtype == INDEX else elementwise.cast(graph, keys, INDEX)
+        )
+    leading = step("left_shift", keys, bits) if is_exact else _spread_out(graph, keys, x.dtype)
+    word = step(
+        "bitwise_or",
+        step("bitwise_and", leading, -1 << bits),
+        elementwise.iota(graph, x.shape[axis]),
+    )
+    words = _sorted(graph, word)
+    if is_exact:
+        indices = step("bitwise_and", words, (1 << bits) - 1)
+    else:
+        indices = graph.add("mend", (words, keys), words.shape, INDEX, None, bits)
+    strides = dense_strides(x.shape, INDEX.itemsize)
+    return _laid_out(graph, moved_from_the_end(indices, axis), INDEX, strides)
+
+
+def _spread_out(graph: BufferGraph, keys: Tensor, dtype: DType) -> Tensor:
+    """Keys in the same order whose leading bits differ. Those of floats do already."""
+    if dtype.kind == "f":
+        return keys
+
     def step(function: str, *operands: Any) -> Tensor:
         return elementwise.step(graph, function, INDEX, *operands)
 
-    keys = _keys(graph, moved_to_the_end(x, axis), joins_zeros=True)
-    keys = elementwise.step(graph, "invert", keys.dtype, keys) if is_descending else keys
-    if keys.dtype != INDEX and largest(x.shape[axis]) <= _LOW_HALF:
-        both = step(
-            "add", step("multiply", keys, _LOW_HALF), elementwise.iota(graph, x.shape[axis])
-        )
-        indices = step("bitwise_and", indexed(_sorted(graph, both, planes=1), (0,)), _LOW_HALF - 1)
-    else:
-        wide = keys if keys.dtype == INDEX else elementwise.cast(graph, keys, INDEX)
-        indices = step("positive", indexed(_sorted(graph, wide, planes=2), (1,)))
-    strides = dense_strides(x.shape, INDEX.itemsize)
-    return _laid_out(graph, moved_from_the_end(indices, axis), INDEX, strides)
+    least, most = (
+        reductions.total(graph, name, keys, [keys.ndim - 1], i64) for name in ("min", "max")
+    )
+    spread = step(
+        "left_shift",
+        step("subtract", keys, least),
+        step("leading_zeros", step("subtract", most, least)),
+    )
+    return step("bitwise_xor", spread, i64.bounds[0])
 
 
 def search_sorted(graph: BufferGraph, entries: Tensor, x: Tensor, counts_equals: bool) -> Tensor:
@@ -87,9 +117,9 @@ def _keys(graph: BufferGraph, x: Tensor, joins_zeros: bool = False) -> Tensor:
     return elementwise.apply(graph, "sort_key", types, [x])
 
 
-def _sorted(graph: BufferGraph, keys: Tensor, planes: int) -> Tensor:
-    """Sort along the last axis. A new first axis has the keys, and perhaps then their indices."""
-    shape, run = (planes, *keys.shape), CHUNK
+def _sorted(graph: BufferGraph, keys: Tensor) -> Tensor:
+    """Along the last axis."""
+    shape, run = keys.shape, CHUNK
     result = graph.add("sort", (stores.dense(graph, keys),), shape, keys.dtype, None, 0)
     while run < largest(shape[-1]):
         result, run = graph.add("sort", (result,), shape, keys.dtype, None, run), 2 * run

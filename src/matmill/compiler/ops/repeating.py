@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops.stores import assigned, full_like, narrowed, store
+from matmill.compiler.ops.stores import assigned, full_like, narrowed, ordered_copy, store
 from matmill.compiler.ops.views import broadcast, check_plain, indexed
 from matmill.compiler.orders import strides_in_order_a
 from matmill.ir.promotion import kind_of
@@ -39,6 +39,8 @@ def _spread(graph: BufferGraph, x: Tensor, repeated: Shape, shape: Shape) -> Ten
 
 def roll(graph: BufferGraph, x: Tensor, shift: int, axis: int) -> Tensor:
     kind_of(x)
+    if type(shift) is int and not shift:
+        return ordered_copy(graph, x, x.dtype, "K")
     result, length = full_like(graph, x, None, x.dtype, "K"), x.shape[axis]
     shift += length if shift < 0 else 0
     shift = shift if 0 <= shift <= length else shift % max(length, 1)

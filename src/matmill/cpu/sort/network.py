@@ -1,61 +1,52 @@
 """Bitonic networks, which sort or merge a few vectors in registers without a branch."""
 
-from matmill.jit.types import boolean
+from collections.abc import Sequence
+
 from matmill.jit.values import Value
 
-#: A vector of keys, and perhaps one of their indices, which settle ties.
-Lanes = tuple[Value, ...]
 
-
-def precedes(a: Lanes, b: Lanes) -> Value:
-    return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | (a[0] == b[0]) & (a[1] < b[1])
-
-
-def sorted_block(vectors: list[Lanes]) -> list[Lanes]:
-    size = 1
-    while (size := 2 * size) <= len(vectors) * vectors[0][0].type.lanes:
-        vectors = merged(vectors, size)
+def sorted_block(vectors: list[Value]) -> list[Value]:
+    lanes = vectors[0].type.lanes
+    sizes = [2 << power for power in range((len(vectors) * lanes).bit_length() - 1)]
+    vectors = _within(vectors, [x for size in sizes if size <= lanes for x in _stages(size)])
+    for size in (size // lanes for size in sizes if size > lanes):
+        runs = (vectors[first : first + size] for first in range(0, len(vectors), size))
+        vectors = [x for run in runs for x in merged(run)]
     return vectors
 
 
-def merged(vectors: list[Lanes], size: int) -> list[Lanes]:
-    """Sort each run of `size` elements, whose halves are sorted."""
-    vectors, distance = _exchanged(vectors, size - 1), size // 2
-    while distance := distance // 2:
-        vectors = _exchanged(vectors, distance)
-    return vectors
+def merged(vectors: list[Value]) -> list[Value]:
+    """Sort vectors whose two halves are sorted."""
+    lanes, distance = vectors[0].type.lanes, len(vectors) // 2
+    backwards = [x.shuffle(range(lanes)[::-1]) for x in reversed(vectors[distance:])]
+    vectors = [*vectors[:distance], *backwards]
+    while distance:
+        for low in (number for number in range(len(vectors)) if not number & distance):
+            vectors[low], vectors[low + distance] = _ordered(vectors[low], vectors[low + distance])
+        distance //= 2
+    return _within(vectors, _stages(2 * lanes)[1:])
 
 
-def _exchanged(vectors: list[Lanes], difference: int) -> list[Lanes]:
-    """Order each element with the one whose position differs in these bits."""
-    lanes = vectors[0][0].type.lanes
-    apart, within = divmod(difference, lanes)
+def _stages(size: int) -> list[int]:
+    """What merges runs to that size. A stage orders the positions that differ in its bits."""
+    return [size - 1, *(size >> shift for shift in range(2, size.bit_length()))]
 
-    def partners(vector: Lanes) -> Lanes:
-        return tuple(x.shuffle([i ^ within for i in range(lanes)]) if within else x for x in vector)
 
-    if not apart:
-        return [_within(x, partners(x), within) for x in vectors]
-    result = list(vectors)
-    for number, vector in enumerate(vectors):
-        if number < number ^ apart:
-            low, high = _ordered(vector, partners(vectors[number ^ apart]))
-            result[number], result[number ^ apart] = low, partners(high)
+def _within(vectors: list[Value], stages: Sequence[int]) -> list[Value]:
+    """Stages within each vector. Two go together, so that no lane's comparison is made twice."""
+    lanes, result = vectors[0].type.lanes, []
+    for a, b in zip(vectors[::2], vectors[1::2], strict=True):
+        positions = list(range(2 * lanes))  # Of what the lanes of a, and then of b, have now.
+        for difference in stages:
+            by_lane = sorted(positions, key=lambda x: positions.index(x) % lanes)
+            lows = [x for x in by_lane if x < x ^ difference]
+            sides = lows, [x ^ difference for x in lows]
+            a, b = _ordered(*(a.shuffle([*map(positions.index, side)], b) for side in sides))
+            positions = [*sides[0], *sides[1]]
+        halves = range(lanes), range(lanes, 2 * lanes)
+        result += [a.shuffle([*map(positions.index, half)], b) for half in halves]
     return result
 
 
-def _within(vector: Lanes, partners: Lanes, difference: int) -> Lanes:
-    code, lanes = vector[0].code, vector[0].type.lanes
-    is_upper = code.table(boolean, [int(lane > lane ^ difference) for lane in range(lanes)])
-    if len(vector) == 1:
-        (low,), (high,) = _ordered(vector, partners)
-        return (is_upper.select(high, low),)
-    stays = precedes(vector, partners) ^ is_upper
-    return tuple(map(stays.select, vector, partners))
-
-
-def _ordered(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
-    if len(a) == 1:
-        return (a[0].apply("smin", *b),), (a[0].apply("smax", *b),)
-    is_in_order = precedes(a, b)
-    return tuple(map(is_in_order.select, a, b)), tuple(map(is_in_order.select, b, a))
+def _ordered(a: Value, b: Value) -> tuple[Value, Value]:
+    return a.apply("smin", b), a.apply("smax", b)

@@ -89,7 +89,7 @@ class Captured:
         return Guards(self.objects, self._arity, bindings, *places)
 
     def _progress(self) -> tuple[int, ...]:
-        return len(self.names.attributes), self.names.compares_identity, len(self._live)
+        return *self.names.progress, len(self._live)
 
     def _check_is_closed(self, strict: bool) -> None:
         """The body runs on copies, so nothing that it calls may find a way to the originals.

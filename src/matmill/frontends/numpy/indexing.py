@@ -65,6 +65,10 @@ def select(ir: Builder, x: Any, mask: Any, count: Any) -> Value:
     return ir.add(op.Select(), x and array(x), array(mask), integer(count))
 
 
+def refuse_if(ir: Builder, condition: Any, error: type[Exception], message: str) -> None:
+    ir.add(op.CheckIndices(message, error), as_value(ir, condition), 1)
+
+
 def _source(ir: Builder, value: Any, destination: Value | None) -> Operand:
     if type(value) not in (list, tuple):
         return value

@@ -25,6 +25,7 @@ from matmill.frontends.numpy import (
     reducing,
     trust,
 )
+from matmill.frontends.numpy.decompositions import primitives
 from matmill.frontends.numpy.interception import is_of_math
 from matmill.frontends.numpy.pytrees import Arguments, Options, leaves
 from matmill.frontends.numpy.recording import Use
@@ -55,7 +56,7 @@ _SCATTERING = (np.add, np.subtract, np.multiply, np.maximum, np.minimum, np.bitw
 _WRITING = {
     *(getattr(operator, f"__i{name}__") for name in BINARY.split()),
     *(operator.setitem, np.copyto, permute.copyto, np.put_along_axis, np.fill_diagonal),
-    *(np.ndarray.fill, np.ndarray.sort, decompositions.writeable_diagonal),
+    *(np.ndarray.fill, np.ndarray.sort, primitives.writeable_diagonal),
     *(ufunc.at for ufunc in _SCATTERING),
 }
 _PERMUTATIONS = "transpose swapaxes moveaxis matrix_transpose"
@@ -116,8 +117,9 @@ def _lowerings() -> dict[Any, Lowering]:
         np.roll: Lowering(arranging.roll, sizes=[1, "shift"]),
         np.tril: Lowering(partial(arranging.triangle, True), sizes=[1, "k"]),
         np.triu: Lowering(partial(arranging.triangle, False), sizes=[1, "k"]),
-        decompositions.writeable_diagonal: Lowering(arranging.writeable_diagonal),
-        decompositions.select: Lowering(indexing.select, sizes=[2]),
+        primitives.writeable_diagonal: Lowering(arranging.writeable_diagonal),
+        primitives.select: Lowering(indexing.select, sizes=[2]),
+        primitives.refuse_if: Lowering(indexing.refuse_if, [0]),
         np.take_along_axis: Lowering(indexing.take_along_axis),
         np.put_along_axis: Lowering(indexing.put_along_axis, [2, "values"]),
         np.zeros: Lowering(partial(creating.filled_with, 0), sizes=None),
@@ -272,7 +274,8 @@ def destinations(function: Callable[..., Any], arguments: Arguments, options: Op
     """The arguments into which a call that has a lowering would store."""
     if function is outs.deliver:
         return leaves(arguments[1])
-    return leaves(arguments[:1] if function in _WRITING else options.get("out"))
+    given = arguments[2:3] if function in (np.matmul, matmul.matmul) else ()
+    return leaves(arguments[:1] if function in _WRITING else (options.get("out"), given))
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -8,6 +8,7 @@ from matmill.api.conv import conv_options
 from matmill.compiler.builder import Builder
 from matmill.formats.elements import BFLOAT16
 from matmill.frontends.numpy import operands
+from matmill.frontends.numpy.creating import as_value
 from matmill.frontends.numpy.operands import array, array_or_packed, check_no_array
 from matmill.ir import operators as op
 from matmill.ir.graph import Unsupported, Value
@@ -36,6 +37,7 @@ def matmul(
 
 def numpy_matmul(ir: Builder, a: Any, b: Any, /, out: Any = None, *, dtype: Any = None) -> Value:
     """`a @ b`: matmill's product if one is a `Packed`, and otherwise with NumPy's types."""
+    a, b = (as_value(ir, x) if type(x) in (list, tuple) else x for x in (a, b))
     if type(a) is not Value or type(b) is not Value:
         raise Unsupported
     if out is None and dtype is None:
@@ -59,6 +61,7 @@ def in_place(ir: Builder, a: Any, b: Any, /) -> Value:
 
 
 def dot(ir: Builder, a: Any, b: Any, /) -> Value:
+    a, b = (as_value(ir, x) if type(x) in (list, tuple) else x for x in (a, b))
     if type(a) is not Value or type(b) is not Value or not (a.ndim and 1 <= b.ndim <= 2):
         raise Unsupported
     if a.header and b.header:

@@ -41,6 +41,8 @@ class Mentions(NamedTuple):
     #: Each with whether it is a global, and so not in a cell, and whether it is assigned.
     variables: tuple[tuple[str, bool, bool], ...]
     attributes: frozenset[str]
+    #: Each attribute with the global that it follows directly, or else with nothing.
+    owners: frozenset[tuple[str, str]]
     imports: frozenset[str]
     #: What stands after each `is`: a global and its attributes, or nothing if it is anything else.
     compared: frozenset[tuple[str, ...]]
@@ -53,11 +55,11 @@ class Mentions(NamedTuple):
 @remembered
 def mentions(code: CodeType) -> Mentions:
     assigned: dict[tuple[str, bool], bool] = {}
-    attributes, imports = set[str](), set[str]()
+    attributes, imports, owners = set[str](), set[str](), set[tuple[str, str]]()
     compared, catches, sets_attributes = set[tuple[str, ...]](), False, False
     for instructions in _bodies(code):
-        for place, (operation, argument) in enumerate(instructions):
-            before = instructions[place - 1]
+        for place, (operation, argument, is_joined) in enumerate(instructions):
+            before = instructions[place - 1][:2]
             if operation in _VARIABLES:
                 assigned.setdefault((argument, "DEREF" not in operation), False)
             elif operation in _ASSIGNMENTS:
@@ -65,6 +67,9 @@ def mentions(code: CodeType) -> Mentions:
             elif operation in _ATTRIBUTES:
                 # An unbound method of ndarray takes nothing but an ndarray.
                 attributes.add("ndarray.*" if before[1] == "ndarray" else argument)
+                owners.add(
+                    (argument, before[1] if before[0] == "LOAD_GLOBAL" and not is_joined else "")
+                )
             elif operation in ("STORE_ATTR", "DELETE_ATTR"):
                 attributes.add(argument)  # It may be a property.
                 sets_attributes |= before != ("LOAD_FAST", "self")
@@ -79,15 +84,16 @@ def mentions(code: CodeType) -> Mentions:
     sets_attributes |= not _SETTERS.isdisjoint([*attributes, *(name for name, _ in assigned)])
     variables = tuple((*variable, is_assigned) for variable, is_assigned in assigned.items())
     flags = frozenset(compared), catches, sets_attributes
-    return Mentions(variables, frozenset(attributes), frozenset(imports), *flags)
+    names = frozenset(attributes), frozenset(owners), frozenset(imports)
+    return Mentions(variables, *names, *flags)
 
 
-def _path_before(instructions: list[tuple[str, str]], end: int) -> tuple[str, ...]:
+def _path_before(instructions: list[tuple[str, str, bool]], end: int) -> tuple[str, ...]:
     start = end - 1
     while instructions[start][0] == "LOAD_ATTR":
         start -= 1
     is_global = instructions[start][0] == "LOAD_GLOBAL"
-    return tuple(name for _, name in instructions[start:end] if is_global)
+    return tuple(name for _, name, _ in instructions[start:end] if is_global)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -97,14 +103,14 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def _bodies(code: CodeType) -> Iterator[list[tuple[str, str]]]:
+def _bodies(code: CodeType) -> Iterator[list[tuple[str, str, bool]]]:
     for each in _codes(code):
         instructions = [x for x in dis.get_instructions(each) if x.opname != "EXTENDED_ARG"]
         raises = [x for x in instructions if x.opname == "RAISE_VARARGS"]
         kept = (
             x for x in instructions if x.argval != "type" or not any(_lies_in(x, y) for y in raises)
         )
-        yield [(x.opname, str(x.argval)) for x in kept]
+        yield [(x.opname, str(x.argval), x.is_jump_target) for x in kept]
 
 
 def _lies_in(instruction: dis.Instruction, statement: dis.Instruction) -> bool:
@@ -164,6 +170,8 @@ class Names:
         #: The classes whose members have been followed.
         self.classes: dict[int, type] = {}
         self.codes: list[CodeType] = []
+        #: The attributes that are not only asked of a library, as `exp` is in `np.exp`.
+        self._not_of_libraries: set[str] = set()
 
     def located(self, reason: str) -> str:
         """A reason, with the file and line of the name that it ends in, if the code has that."""
@@ -175,6 +183,11 @@ class Names:
                 if x.argval == name and x.positions and x.opname in (*_VARIABLES, *_ATTRIBUTES):
                     return f"{reason} ({code.co_filename}:{x.positions.lineno})"
         return reason
+
+    @property
+    def progress(self) -> tuple[int, ...]:
+        """It stays the same once all that the code can reach has been followed."""
+        return len(self.attributes), len(self._not_of_libraries), self.compares_identity
 
     def has(self, attribute: str) -> bool:
         return attribute in self.attributes or not self.attributes.isdisjoint(trust.REFLECTING)
@@ -235,7 +248,7 @@ class Names:
             yield from self._follow_library(module)
             return
         is_closed = self.is_closed(name)
-        for attribute in sorted(self.attributes):
+        for attribute in sorted(self._not_of_libraries if is_closed else self.attributes):
             value = namespace.get(attribute, MISSING)
             if value is MISSING:
                 is_lazy = "__getattr__" in namespace and not trust.is_library(f"{name}.{attribute}")
@@ -270,6 +283,9 @@ class Names:
         if revealing := named.attributes & trust.REVEALING:
             raise Opaque(f"it uses {min(revealing)}")
         self.attributes |= named.attributes
+        self._not_of_libraries |= {
+            x for x, y in named.owners if not _is_a_library(namespace.get(y))
+        }
         self.catches |= named.catches
         self.compares_identity |= not all(_is_unique(namespace, x) for x in named.compared)
         self.sets_attributes |= named.sets_attributes
@@ -310,6 +326,10 @@ def _is_unique(namespace: dict[str, Any], path: tuple[str, ...]) -> bool:
     for name in path[1:]:
         value = getattr(value, name, None) if isinstance(value, type | types.ModuleType) else None
     return value is not None and (trust.is_constant(value) or is_code(value))
+
+
+def _is_a_library(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and trust.is_library(value.__name__)
 
 
 def _is_a_librarys(value: Any) -> bool:

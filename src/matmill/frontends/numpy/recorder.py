@@ -209,6 +209,8 @@ class Recorder:
                 raise Unrecordable(f"{name} stores into an array that was made without a tracer")
             if is_tracer(x) and cell_of(x).is_constant:
                 self.made.promote(x)
+            if _is_array(x) and x.itemsize == 1:  # It may be a mask.
+                self.recording.counts.clear()
         is_view = function is operator.getitem and not any(map(_is_array, leaves(arguments[1])))
         if is_view and is_tracer(x := arguments[0]) and cell_of(x).is_constant:
             self.made.promote(x)

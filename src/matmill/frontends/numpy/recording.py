@@ -203,6 +203,8 @@ class Recording:
         self.costs = Costs()
         #: The results of work on numbers, by what was done.
         self.known_numbers: dict[Hashable, Any] = {}
+        #: How many trues some masks have, by their tags.
+        self.counts: dict[int, Any] = {}
 
     def new(self, kind: type, value: Any, is_static: bool = False) -> Tracer:
         return tracers.tracer_for(Cell(self.recorder, next(self._tags), kind, value, is_static))
@@ -276,6 +278,10 @@ class Recording:
         finally:
             self._trials.pop()
 
+    @property
+    def is_on_trial(self) -> bool:
+        return bool(self._trials)
+
     def end_any_trial(self, reason: str) -> None:
         if self._trials:
             self._trials[-1] = self._trials[-1] or located(reason)
@@ -301,7 +307,7 @@ class Recording:
         self.flush()
 
     def let_go(self) -> None:
-        self.open, self.known_numbers = OpenSubgraph(), {}
+        self.open, self.known_numbers, self.counts = OpenSubgraph(), {}, {}
 
     def refuse(self, error: Exception) -> NoReturn:
         self.end_any_trial(getattr(error, "reason", str(error)))

@@ -20,13 +20,15 @@ from matmill.lazy import remembered
 #: Gives what is to be called in the place of a function, or None.
 Chooser = Callable[[Any], Callable[..., Any] | None]
 _NAMES, _ATTRIBUTES = ("LOAD_GLOBAL", "LOAD_DEREF"), ("LOAD_ATTR", "LOAD_METHOD")
+#: Calls, and indexing.
+_USES = ("CALL", "BINARY_SUBSCR", "BINARY_OP")
 _PREFIX = "EXTENDED_ARG"
 #: A callee lies on the stack beside a null.
 _IS_NULL_FIRST = sys.version_info < (3, 13)
 
 
 class _Callee(NamedTuple):
-    """The instructions that load a dotted name, which is then called."""
+    """The instructions that load a dotted name, which is then called or indexed."""
 
     path: tuple[str, ...]
     is_global: bool
@@ -81,7 +83,7 @@ def _resolved(value: Any, attributes: list[str]) -> Any:
 @remembered
 def _callees(code: CodeType) -> list[_Callee]:
     instructions, found = list(dis.get_instructions(code)), []
-    calls = {_start_of(x) for x in instructions if x.opname.startswith("CALL")}
+    calls = {_start_of(x) for x in instructions if x.opname.startswith(_USES)}
     for place, load in enumerate(instructions):
         if load.opname not in _NAMES or None in _start_of(load) or _start_of(load) not in calls:
             continue
