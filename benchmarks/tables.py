@@ -67,5 +67,6 @@ RACE_COLUMNS = "job", "matmill, ms:", "peer", "its ms:", "ratio:", "bar:", "resu
 def race_line(name: str, times: dict[str, float], bar: float | None, quality: str) -> str:
     """`times` has matmill's seconds, and each peer's."""
     peer = min(times.keys() - {OURS}, key=times.__getitem__)
-    figures = f"{times[OURS] * 1e3:.1f}", peer, f"{times[peer] * 1e3:.1f}"
+    digits = 1 if times[OURS] >= 1e-3 else 2
+    figures = f"{times[OURS] * 1e3:.{digits}f}", peer, f"{times[peer] * 1e3:.{digits}f}"
     return line(name, *figures, ratio_cell(times[peer] / times[OURS], bar), bar or "", quality)

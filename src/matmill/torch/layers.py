@@ -191,46 +191,47 @@ class PackedConv(PackedLayer):
 
 
 class PackedRecurrent(PackedLayer):
-    """An `nn.LSTM`, `nn.GRU` or `nn.RNN`. All its layers are one operator."""
+    """An `nn.LSTM`, `nn.GRU` or `nn.RNN`. All its layers are one operator.
+
+    For anything unusual PyTorch's own code runs, or tells what is wrong.
+    """
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        parameters = [getattr(self, name) for name in self._flat_weights_names]
-        weights, biases = ([x for x in parameters if x.ndim == rank] for rank in (2, 1))
-        is_lstm, lone = self.mode == "LSTM", 1 if self.batch_first else 0
+        names, is_lstm = self._flat_weights_names, self.mode == "LSTM"
+        weights, biases = ([self._parameters.get(x) for x in names if x[0] == y] for y in "wb")
         state = [] if hx is None else list(hx) if is_lstm else [hx]
-        if not self._takes(input, state, weights, biases):
+        if not self._takes([input, *state], weights, biases):
             return super().forward(input, hx)
-        x = input[:, None] if input.ndim == 2 else input.transpose(0, lone)
-        count = self.num_layers * (1 + self.bidirectional)
+        is_batched, is_turned = input.ndim == 3, input.ndim == 3 and self.batch_first
+        x, *state = (y if is_batched else y[:, None] for y in (input, *state))
+        x, count = x.transpose(0, 1) if is_turned else x, self.num_layers * (1 + self.bidirectional)
         widths = (self.proj_size or self.hidden_size, self.hidden_size)[: 1 + is_lstm]
         shapes = [(count, x.shape[1], width) for width in widths]
-        state = [y[:, None] if input.ndim == 2 else y for y in state]
-        state = state or [x.new_zeros(shape) for shape in shapes]
-        if [tuple(y.shape) for y in state] != shapes:
+        if hx is not None and [y.shape for y in state] != shapes:
             return super().forward(input, hx)
         options = self.mode.lower().removeprefix("rnn_"), self.num_layers, self.bidirectional
-        if not is_dynamo_compiling() and all(
-            _is_unobserved(x, weights[0], y) for y in (*state, *biases)
-        ):
-            hs, *last = recurred(x, state, [w._weight.packed for w in weights], biases, *options)
+        is_plain = all(type(y) in _PLAIN for y in (*state, *biases))
+        if not is_dynamo_compiling() and is_plain and _is_unobserved(x, weights[0], None):
+            packed = [w._weight.packed for w in weights]
+            hs, *last = recurred(x, state or shapes, packed, biases, *options)
         else:
+            state = state or [x.new_zeros(shape) for shape in shapes]
             hs, *last = torch.ops.matmill.recur(x, state, weights, biases, *options)
-        if input.ndim == 2:
-            hs, *last = (y[:, 0] for y in (hs, *last))
-        return hs if input.ndim == 2 else hs.transpose(0, lone), tuple(last) if is_lstm else last[0]
+        hs, *last = (y if is_batched else y[:, 0] for y in (hs, *last))
+        return hs.transpose(0, 1) if is_turned else hs, tuple(last) if is_lstm else last[0]
 
-    def _takes(self, x: Any, state: list[Any], weights: list[Any], biases: list[Any]) -> bool:
-        """If not, PyTorch's own code runs, or tells what is wrong."""
-        if not all(isinstance(y, Tensor) for y in (x, *state)) or (self.training and self.dropout):
-            return False
-        everything = [x, *state, *weights, *biases]
-        if is_grad_enabled() and any(y.requires_grad for y in everything):
-            return False
-        is_alike = all(y.dtype == x.dtype and y.device.type == "cpu" for y in everything)
+    def _takes(self, given: list[Any], weights: list[Any], biases: list[Any]) -> bool:
+        x, plain = given[0], [*given, *biases]
         is_packed = all(type(w) is PackedTensor for w in weights)
+        if not (is_packed and all(isinstance(y, Tensor) for y in plain)):
+            return False
+        if is_grad_enabled() and any(y.requires_grad for y in (*plain, *weights)):
+            return False
+        dtype = weights[0].dtype if is_dynamo_compiling() else weights[0]._context[1]
+        is_alike = all(y.dtype == dtype for y in plain) and x.device.type == "cpu"
         fits = x.ndim in (2, 3) and x.shape[-1] == self.input_size and x.numel() > 0
-        fits = fits and all(y.ndim == x.ndim for y in state)
-        return is_alike and is_packed and fits and not torch.is_autocast_enabled("cpu")
+        is_exact = not (self.training and self.dropout) and not torch.is_autocast_enabled("cpu")
+        return is_alike and fits and is_exact and all(y.ndim == x.ndim for y in given)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from matmill.arguments import tensor_as_array
@@ -48,12 +49,15 @@ def add_layers(
 
 def recurred(
     x: Tensor,
-    state: Sequence[Tensor],
+    state: Sequence[Any],
     weights: Sequence[Packed],
     biases: Sequence[Tensor],
     *options: Any,
 ) -> list[Tensor]:
-    arrays = [*map(tensor_as_array, (x, *state, *biases)), *weights]
+    """A shape in the place of a state stands for zeros."""
+    array = tensor_as_array(x)
+    starts = (np.zeros(y, array.dtype) if type(y) is tuple else tensor_as_array(y) for y in state)
+    arrays = [array, *starts, *map(tensor_as_array, biases), *weights]
     results = on_torch_threads(run, _build, (len(state), len(biases), *options), arrays)
     if results is None:
         raise TypeError(f"a recurrent layer has no kernels for {x.dtype}")

@@ -15,6 +15,12 @@ def by_hand(step, carry, xs):
     return carry, np.array(ys)
 
 
+def assert_native(fused, *given):
+    explanation = mm.explain(fused, *given)
+    assert "jump" in str(explanation)
+    assert len(explanation.plans) == len(explanation.steps) < 30
+
+
 def recurrent(scan, xs, w):
     def step(h, x):
         h = np.tanh(h @ w + x)
@@ -78,7 +84,7 @@ def test_a_scan_gives_what_a_loop_by_hand_does(rng, function):
         expected = function(by_hand, *given)
         assert_alike(function(mm.scan, *given), expected, 1e-10)
         assert_alike(fused(*given), expected, 1e-10)
-    assert len(mm.explain(fused, *given).plans) < 30
+    assert_native(fused, *given)
 
 
 @pytest.mark.parametrize("function", [recurrent, swapping, of_scalars, nested])
@@ -104,6 +110,7 @@ def test_large_turns_on_threads(rng):
         return mm.scan(lambda h, x: (mm.softmax(h @ w + x), (h @ w.T, None)), xs[0] @ w, xs)
 
     assert_alike(strictly(function)(xs, w), function(xs, w), 1e-4)
+    assert_native(strictly(function), xs, w)
 
 
 def newton(x):
@@ -140,6 +147,7 @@ def test_while_loops():
         fused = strictly(function)
         for x in (np.array([27.0, 2, 7]), np.ones(1), np.arange(1.0, 20), np.arange(1.0, 22)):
             assert_alike(fused(x), function(x))
+        assert_native(fused, x)
 
 
 def test_the_callers_carry_is_left_alone():
@@ -149,6 +157,7 @@ def test_the_callers_carry_is_left_alone():
     for run in (function, strictly(function)):
         last, ys = run(h := np.zeros(2), np.ones((3, 2)))
         assert (last.tolist(), ys, h.tolist()) == ([3, 3], None, [0, 0])
+    assert_native(run, h, np.ones((3, 2)))
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops import elementwise, gathering
+from matmill.compiler.ops import elementwise, gathering, repeating
 from matmill.compiler.ops.views import broadcast, indexed
 from matmill.compiler.orders import strides_like
 from matmill.formats.elements import DTYPES, arithmetic, element_of
 from matmill.ir.graph import Unsupported
 from matmill.ir.operators import Interpolate
 from matmill.ir.promotion import INDEX
-from matmill.layout.sizes import Dim, same
+from matmill.layout.sizes import same
 
 #: By these, all of PyTorch's formulas agree at every length.
 _EXACT_FACTORS = (1, 2, 4, 8)
@@ -26,12 +26,11 @@ _FLOAT64 = np.dtype(np.float64)
 def nearest(graph: BufferGraph, x: Tensor, count: int, axis: int, factor: float | None) -> Tensor:
     length = x.shape[axis]
     times = next((n for n in _EXACT_FACTORS if count == n * length and factor in (None, n)), None)
-    if times and type(length) is Dim:
-        places = elementwise.iota(graph, count)
-        sources = elementwise.step(graph, "right_shift", INDEX, places, times.bit_length() - 1)
-    else:
-        sources = graph.literal(_nearest_sources(int(length), int(count), factor))
-    return gathering.take(graph, x, sources, axis)
+    if times:
+        return x if times == 1 else repeating.repeat(graph, x, times, axis)
+    return gathering.take(
+        graph, x, graph.literal(_nearest_sources(int(length), int(count), factor)), axis
+    )
 
 
 def _nearest_sources(length: int, count: int, factor: float | None) -> Any:

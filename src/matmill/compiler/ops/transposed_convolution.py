@@ -1,23 +1,56 @@
-"""Transposed convolution as direct ones, which multiply no zeros.
+"""Transposed convolution, without multiplying any zeros.
 
-With a stride of s, an output sees every s-th tap, from the one that its *phase* names. Phases with
-equally many taps become further output channels of one convolution, and are then interleaved.
+With a stride of s, an output sees every s-th tap, from the one that its *phase* names. The sums are
+made phase by phase, as (batch, channels, *phases, *pixels), and are then interleaved.
 """
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops import repeating, stores
+from matmill.compiler.ops import elementwise, products, repeating, stores
 from matmill.compiler.ops.convolution import convolve
-from matmill.compiler.ops.views import indexed, transposed
+from matmill.compiler.ops.views import indexed, moved_to_the_end, transposed
+from matmill.formats.elements import DTYPES, arithmetic, element_of
 from matmill.ir.operators import Conv, ConvTranspose
-from matmill.layout.axes import Shape, ceil_div
+from matmill.layout.axes import ceil_div
+from matmill.layout.sizes import typical
+
+#: Adding up a few shifted products beats rearranging the weight, up to so many pixels for each
+#: input channel. It also beats a convolution whose outputs would not fill its vectors.
+_FEW_SHIFTS, _FEW_PIXELS, _FEW_OUTPUTS = 9, 12, 32
+_ALL = slice(None)
+
+
+class _Axis(NamedTuple):
+    length: int
+    taps: int
+    stride: int
+    dilation: int
+    #: The outputs that are left out at the start, and those that are kept.
+    cut: int
+    outputs: int
+
+    @property
+    def first(self) -> int:
+        """The first pixel of the sums that has an output."""
+        return self.cut // self.stride
+
+    @property
+    def pixels(self) -> int:
+        return ceil_div(self.cut + self.outputs, self.stride) - self.first
+
+    def phases(self) -> list["_Phases"]:
+        """Those with one more tap come first."""
+        each, more = divmod(self.taps, self.stride)
+        both = _Phases(0, more, each + 1), _Phases(more, self.stride - more, each)
+        return [x for x in both if x.phases]
 
 
 class _Phases(NamedTuple):
-    """Some neighbouring phases of one axis."""
+    """Some neighbouring phases of one axis, which have equally many taps."""
 
     first: int
     phases: int
@@ -27,77 +60,125 @@ class _Phases(NamedTuple):
 def convolve_transposed(
     graph: BufferGraph, x: Tensor, w: Tensor, bias: Tensor | None, **attributes: Any
 ) -> Tensor:
-    strides, padding, dilations, extra, groups = ConvTranspose(**attributes)
-    w = w._replace(shape=tuple(map(int, w.shape)))
-    reaches = [(taps - 1) * gap + 1 for taps, gap in zip(w.shape[2:], dilations, strict=True)]
-    axes = zip(x.shape[2:], strides, reaches, padding, extra, strict=True)
-    lengths = [(n - 1) * stride + reach - 2 * cut + more for n, stride, reach, cut, more in axes]
-    if any(length < 1 for length in lengths):
-        raise ValueError(f"a transposed convolution would give lengths of {lengths}")
-    if any(stride > 1 and gap > 1 for stride, gap in zip(strides, dilations, strict=True)):
-        x, strides = _with_zeros_between(graph, x, strides), (1,) * len(strides)
-    firsts = [cut // stride for cut, stride in zip(padding, strides, strict=True)]
-    starts = [cut % stride for cut, stride in zip(padding, strides, strict=True)]
-    counts = [ceil_div(a + n, s) for a, n, s in zip(starts, lengths, strides, strict=True)]
-
-    batch, channels = x.shape[0], groups * w.shape[1]
-    spans = [count * stride for count, stride in zip(counts, strides, strict=True)]
-    whole = graph.add("empty", (), (batch, channels, *spans), x.dtype)
-    for phases in itertools.product(*map(_phases_of, w.shape[2:], strides)):
-        destination = _outputs_of(whole, phases, strides, counts)
-        if not all(each.taps for each in phases):
-            value = 0 if bias is None else indexed(bias, (..., *[None] * (2 * len(phases))))
-            stores.store(
-                graph, destination, stores.assigned(graph, value, destination.shape, x.dtype)
-            )
-            continue
-        pads = tuple(
-            ((each.taps - 1) * gap - first, first + count - n)
-            for each, gap, first, count, n in zip(
-                phases, dilations, firsts, counts, x.shape[2:], strict=True
-            )
-        )
-        biases = bias and repeating.repeat(graph, bias, math.prod(y.phases for y in phases), 0)
-        options = Conv(None, 1, pads, dilations, groups, dtype=x.dtype)._asdict()
-        sums = convolve(
-            graph, x, (_weight_of(graph, w, phases, strides, groups),), biases, **options
-        )
-        stores.store(graph, destination, stores.reshape(graph, sums, destination.shape))
-    cuts = (slice(start, start + n) for start, n in zip(starts, lengths, strict=True))
-    return indexed(whole, (..., *cuts))
+    *steps, groups = ConvTranspose(**attributes)
+    w, axes = w._replace(shape=tuple(map(int, w.shape))), []
+    for length, taps, stride, cut, gap, more in zip(x.shape[2:], w.shape[2:], *steps, strict=True):
+        outputs = (length - 1) * stride + (taps - 1) * gap + 1 - 2 * cut + more
+        if outputs < 1:
+            raise ValueError(f"a transposed convolution would give a length of {outputs}")
+        axes.append(_Axis(length, taps, stride, gap, cut, outputs))
+    if any(axis.stride > 1 and axis.dilation > 1 for axis in axes):
+        x = _with_zeros_between(graph, x, [axis.stride for axis in axes])
+        axes = [y._replace(length=n, stride=1) for y, n in zip(axes, x.shape[2:], strict=True)]
+    shape = (x.shape[0], groups * w.shape[1], *(axis.outputs for axis in axes))
+    result = graph.add("empty", (), shape, x.dtype)
+    shifts = math.prod(ceil_div(axis.taps, axis.stride) for axis in axes)
+    is_small = typical(x.size) < _FEW_PIXELS * x.shape[1] * w.shape[0] // groups
+    is_narrow = w.shape[1] * math.prod(axis.stride for axis in axes) < _FEW_OUTPUTS
+    if 1 < shifts <= _FEW_SHIFTS and (is_small or is_narrow):
+        every = [_Phases(0, axis.stride, 0) for axis in axes]
+        _interleave(graph, result, _by_products(graph, x, w, bias, axes, groups), axes, every)
+        return result
+    # With the input channels innermost, the taps of each phase are quick to gather.
+    w = moved_to_the_end(w, 0)
+    w = stores.copy(graph, w) if shifts > 1 else w
+    for phases in itertools.product(*(axis.phases() for axis in axes)):
+        sums = _by_convolution(graph, x, w, bias, axes, phases, groups)
+        _interleave(graph, result, sums, axes, phases)
+    return result
 
 
-def _phases_of(taps: int, stride: int) -> list[_Phases]:
-    each, more = divmod(taps, stride)
-    return [x for x in (_Phases(0, more, each + 1), _Phases(more, stride - more, each)) if x.phases]
-
-
-def _outputs_of(
-    whole: Tensor, phases: tuple[_Phases, ...], strides: Shape, counts: list[int]
+def _by_convolution(
+    graph: BufferGraph,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    axes: list[_Axis],
+    phases: Any,
+    groups: int,
 ) -> Tensor:
-    """As (batch, channels, *phases, *pixels)."""
-    steps = whole.strides[2:]
-    shape = (*whole.shape[:2], *(x.phases for x in phases), *counts)
-    pitches = [step * stride for step, stride in zip(steps, strides, strict=True)]
-    offset = sum(x.first * step for x, step in zip(phases, steps, strict=True))
-    return whole.view(shape, (*whole.strides[:2], *steps, *pitches), offset)
+    """The phases become further output channels of a direct convolution. Its taps run backwards."""
+    counts, taps = [y.phases for y in phases], [y.taps for y in phases]
+    shape = (x.shape[0], groups * w.shape[0], *counts, *(axis.pixels for axis in axes))
+    if not all(taps):
+        return stores.assigned(graph, _per_channel(bias, len(shape)), shape, x.dtype)
+    (along_out, *steps, along_in), inputs = w.strides, w.shape[-1] // groups
+    backwards = [-axis.stride * step for axis, step in zip(axes, steps, strict=True)]
+    last = sum(
+        y.first * step - (y.taps - 1) * back
+        for y, step, back in zip(phases, steps, backwards, strict=True)
+    )
+    strides = (inputs * along_in, along_out, *steps, *backwards, along_in)
+    view = w.view((groups, w.shape[0], *counts, *taps, inputs), strides, last)
+    weight = transposed(
+        stores.reshape(graph, view, (-1, *taps, inputs)), (0, -1, *range(1, len(taps) + 1))
+    )
+    pads = tuple(
+        ((count - 1) * axis.dilation - axis.first, axis.first + axis.pixels - axis.length)
+        for axis, count in zip(axes, taps, strict=True)
+    )
+    options = Conv(None, 1, pads, tuple(axis.dilation for axis in axes), groups, dtype=x.dtype)
+    biases = bias and repeating.repeat(graph, bias, math.prod(counts), 0)
+    return stores.reshape(graph, convolve(graph, x, (weight,), biases, **options._asdict()), shape)
 
 
-def _weight_of(
-    graph: BufferGraph, w: Tensor, phases: tuple[_Phases, ...], strides: Shape, groups: int
+def _by_products(
+    graph: BufferGraph, x: Tensor, w: Tensor, bias: Tensor | None, axes: list[_Axis], groups: int
 ) -> Tensor:
-    """The weight of the direct convolution. Its taps run backwards."""
-    inputs, (along_in, along_out, *steps) = w.shape[0] // groups, w.strides
-    taps, axes = [x.taps for x in phases], list(zip(phases, strides, steps, strict=True))
-    shape = (groups, w.shape[1], *(x.phases for x in phases), *taps, inputs)
-    backwards = [-stride * step for _, stride, step in axes]
-    last = sum((x.first + (x.taps - 1) * stride) * step for x, stride, step in axes)
-    view = w.view(shape, (inputs * along_in, along_out, *steps, *backwards, along_in), last)
-    taps_first = stores.reshape(graph, view, (-1, *taps, inputs))
-    return transposed(taps_first, (0, len(taps) + 1, *range(1, len(taps) + 1)))
+    """One product of all taps with all pixels reads the weight as it lies. Its parts are added."""
+    working, batch = DTYPES[arithmetic(element_of(x.dtype))], x.shape[0]
+    inputs, channels = w.shape[0] // groups, groups * w.shape[1]
+    matrices = transposed(stores.reshape(graph, w, (groups, inputs, -1)), (0, 2, 1))
+    pixels = stores.reshape(graph, x, (batch, groups, inputs, math.prod(x.shape[2:])))
+    terms = products.matmul(graph, matrices, pixels, dtype=working)
+    terms = stores.reshape(graph, terms, (batch, channels, *w.shape[2:], *x.shape[2:]))
+    shifts = [ceil_div(axis.taps, axis.stride) for axis in axes]
+    reaches = (y.length + (count - 1) * y.dilation for y, count in zip(axes, shifts, strict=True))
+    spans = (max(y.first + y.pixels, reach) for y, reach in zip(axes, reaches, strict=True))
+    shape = (batch, channels, *(axis.stride for axis in axes), *spans)
+    sums = stores.full(graph, shape, _per_channel(bias, len(shape)), working)
+    for shift in itertools.product(*map(range, shifts)):
+        pairs = list(zip(axes, shift, strict=True))
+        part = indexed(
+            terms, (_ALL, _ALL, *(slice(n * y.stride, (n + 1) * y.stride) for y, n in pairs))
+        )
+        places = (slice(n * y.dilation, n * y.dilation + y.length) for y, n in pairs)
+        total = indexed(sums, (*map(slice, part.shape[: -len(axes)]), *places))
+        stores.store(graph, total, elementwise.step(graph, "add", working, total, part))
+    return indexed(sums, (..., *(slice(y.first, y.first + y.pixels) for y in axes)))
 
 
-def _with_zeros_between(graph: BufferGraph, x: Tensor, strides: Shape) -> Tensor:
+def _per_channel(bias: Tensor | None, rank: int) -> Any:
+    return 0 if bias is None else indexed(bias, (..., *[None] * (rank - 2)))
+
+
+def _interleave(
+    graph: BufferGraph, result: Tensor, sums: Tensor, axes: list[_Axis], phases: Any
+) -> None:
+    steps = result.strides[2:]
+    pitches = [axis.stride * step for axis, step in zip(axes, steps, strict=True)]
+    for blocks in itertools.product(*map(_kept_blocks, axes, phases)):
+        own_phases, pixels, starts = zip(*blocks, strict=True)
+        source = indexed(sums, (_ALL, _ALL, *own_phases, *pixels))
+        offset = sum(start * step for start, step in zip(starts, steps, strict=True))
+        destination = result.view(source.shape, (*result.strides[:2], *steps, *pitches), offset)
+        stores.store(graph, destination, source)
+
+
+def _kept_blocks(axis: _Axis, own: _Phases) -> Iterator[tuple[slice, slice, int]]:
+    """Some of these phases, some pixels, and their first output. The outer pixels lack some."""
+    skipped = axis.cut % axis.stride
+    whole, rest = divmod(skipped + axis.outputs, axis.stride)
+    inner = min(int(skipped > 0), whole)
+    blocks = (0, inner, skipped, axis.stride), (inner, whole, 0, axis.stride)
+    for start, stop, low, high in (*blocks, (whole, whole + 1, 0 if whole else skipped, int(rest))):
+        low, high = max(low, own.first), min(high, own.first + own.phases)
+        if low < high and start < stop:
+            phases = slice(low - own.first, high - own.first)
+            yield phases, slice(start, stop), start * axis.stride + low - skipped
+
+
+def _with_zeros_between(graph: BufferGraph, x: Tensor, strides: list[int]) -> Tensor:
     lengths = [(n - 1) * stride + 1 for n, stride in zip(x.shape[2:], strides, strict=True)]
     result = stores.full(graph, (*x.shape[:2], *lengths), 0, x.dtype)
     stores.store(graph, indexed(result, (..., *(slice(None, None, s) for s in strides))), x)

@@ -90,9 +90,8 @@ def outer(function: np.ufunc, ir: Builder, a: Any, b: Any, /) -> Value:
 
 def larger_or_smaller(test: np.ufunc, ir: Builder, a: Any, b: Any, /) -> Value:
     """Python's `max` or `min`. It gives one of the two, so they must have one type."""
-    if (dtype := promotion.kind_of(a)) is not promotion.kind_of(b) or not isinstance(
-        dtype, np.dtype
-    ):
+    kinds = promotion.kind_of(a), promotion.kind_of(b)
+    if not all(isinstance(kind, np.dtype) for kind in kinds) or kinds[0] != kinds[1]:
         raise Unsupported
     return choose(ir, ufunc(test, ir, b, a), b, a).as_returned()
 

@@ -76,6 +76,11 @@ def branch(recording: Recording, x: Tracer) -> bool:
     return bool(outcome)
 
 
+def note(recording: Recording, text: str) -> None:
+    """Add a step that does nothing, for `explain` to show."""
+    _add(recording, PythonCall(bool, (), {}, [], False, bool, text), (), {})
+
+
 def _add(recording: Recording, entry: PythonCall, arguments: Arguments, options: Options) -> None:
     recording.pieces.append(entry)
     if not recording.may_write:

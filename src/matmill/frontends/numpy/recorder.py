@@ -295,7 +295,9 @@ class Recorder:
         del self.copies
         self.recording.let_go()
 
-    def promised(self, value: Value) -> Tracer:
+    def promised(self, value: Value | None) -> Tracer | None:
+        if value is None:
+            return None
         kind = Packed if value.header else value.dtype.type if value.scalar else np.ndarray
         x = self.recording.new(kind, UNKNOWN)
         self.recording.open.add(cell_of(x), value)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from matmill.frontends.numpy import containers, scalars, trust
+from matmill.frontends.numpy import containers, graph_breaks, scalars, trust
 from matmill.frontends.numpy.copies import Watched
 from matmill.frontends.numpy.creating import as_value
 from matmill.frontends.numpy.lowerings import Lowering
@@ -65,11 +65,12 @@ def natively(name: str, functions: list[Any], build: Callable[..., Any], *arrays
         with recording.trial(), state.unchanged():
             return recorder.put_off(Lowering(lower, None, nests=True), arrays, {})
     except (Abandoned, Unrecordable) as failure:
-        (reason,) = failure.args  # None for an error, which Python's loop will meet again.
-    if reason:
+        (reason,), error = failure.args, failure.__cause__
+    if reason:  # Else it has met an error, which Python's loop will raise if it is a real one.
         recording.end_any_trial(reason)
         if recording.strict:
             recording.refuse(NotFused(f"{name} cannot be a native loop: {located(reason)}"))
+    graph_breaks.note(recording, located(f"{name}, turn by turn: {reason or error}"))
     return NotImplemented
 
 
