@@ -289,7 +289,7 @@ def test_explain_runs_nothing_and_profile_changes_nothing(capsys, monkeypatch):
         explanation = mm.explain(strictly(function), x, w, at)
     assert "look up" in str(explanation)
     explanation.profile()
-    mm.explain(mm.fuse(lambda x: np.fft.ifftshift(x @ w) + 1), x).profile()
+    mm.explain(mm.fuse(lambda x: np.fft.ifftshift(x @ w) + 1), np.ones((3000, 20))).profile()
     lines = capsys.readouterr().out.splitlines()
     assert sum(" us " in line for line in lines) == len(explanation.steps) + 3
     assert any("product 30 x 20, k = 20" in line for line in lines)

@@ -40,7 +40,8 @@ class Reduction(NamedTuple):
 
 def join(total: str, a: Value, b: Value) -> Value:
     if total in ("sum", "prod") or not a.type.is_float:
-        return FUNCTIONS[TOTALS[total]].emit(a, b)
+        combined: Value = FUNCTIONS[TOTALS[total]].emit(a, b)
+        return combined
     # Were the NaN that of `b`, LLVM would merge the two choices, and lose the one-step maximum.
     return (b != b).select(math.nan, a.at_least(b) if total == "max" else a.at_most(b))
 

@@ -196,9 +196,16 @@ class PackedRecurrent(PackedLayer):
     For anything unusual PyTorch's own code runs, or tells what is wrong.
     """
 
+    mode: str
+    num_layers: int
+    bidirectional: bool
+    _flat_weights_names: list[str]
+    _init_flat_weights: Callable[[], None]
+
     def forward(self, input: Any, hx: Any = None) -> Any:
         names, is_lstm = self._flat_weights_names, self.mode == "LSTM"
-        weights, biases = ([self._parameters.get(x) for x in names if x[0] == y] for y in "wb")
+        parameters: Any = self._parameters
+        weights, biases = ([parameters.get(x) for x in names if x[0] == y] for y in "wb")
         state = [] if hx is None else list(hx) if is_lstm else [hx]
         if not self._takes([input, *state], weights, biases):
             return super().forward(input, hx)

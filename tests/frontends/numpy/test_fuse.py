@@ -22,6 +22,7 @@ from support import (
 )
 
 import matmill as mm
+from matmill.frontends.numpy.costs import Costs
 
 
 def in_float64(function, *arguments):
@@ -152,7 +153,7 @@ def aliases(x, w):
         (lambda x, w: ((y := x @ w) * 2) @ w.T @ w + y, "KKK"),
         (lambda x, w: sum(x @ w * i for i in range(6)), "KKK"),
         (lambda x, w: (x * np.longdouble(2)) @ w + [1] * 10, "ppp"),
-        (lambda x, w: (x @ w)[x @ w > 0] + 1, "KKKKK"),
+        (lambda x, w: (x @ w)[x @ w > 0] + 1, "KKKKKK"),
         (lambda x, w: np.asarray(x) @ w, "K"),
         (lambda x, w: mm.matmul(x, w, bias=w[0], activation="relu").clip(max=1), "K"),
         (lambda x, w: np.concatenate([x @ w + 1, mm.relu(x @ w)]), "KK"),
@@ -163,7 +164,8 @@ def aliases(x, w):
         (aliases, "K"),
     ],
 )
-def test_where_the_cuts_are(rng, function, steps):
+def test_where_the_cuts_are(rng, monkeypatch, function, steps):
+    monkeypatch.setattr(Costs, "pays", True)
     fused = mm.fuse(function, strict="p" not in steps)
     for m, k in [(5, 8), (31, 8), (2, 3)]:
         x, w = random(rng, (m, k), "f8"), random(rng, (k, 10), "f8")

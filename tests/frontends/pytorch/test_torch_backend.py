@@ -260,7 +260,7 @@ def test_explain_lists_what_dynamo_leaves_out():
 def test_a_lacking_operator_runs_between_two_programs():
     def function(x):
         y = (x * 2).mT
-        order = y.sort(-1)
+        order = y.cummax(-1)
         y.add_(order.values)
         return y.sum(0) + torch.rand(2).floor(), order.indices, x[x > 0].mean()
 
@@ -268,8 +268,8 @@ def test_a_lacking_operator_runs_between_two_programs():
     for model in (compiled(function), compiled(lambda x: function(x), fullgraph=True)):
         torch.testing.assert_close(model(x), function(x))
     explanation = mm.torch.explain(model, x)
-    assert explanation.in_pytorch[0] == "aten.sort.default"
-    assert "in PyTorch: aten.sort.default" in repr(explanation)
+    assert explanation.in_pytorch[0] == "aten.cummax.default"
+    assert "in PyTorch: aten.cummax.default" in repr(explanation)
     with pytest.raises(ValueError, match="ran no graph"):
         mm.torch.explain(function, x)
 

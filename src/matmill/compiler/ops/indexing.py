@@ -1,6 +1,5 @@
 """`x[entries]` and stores by such an index, as NumPy has them."""
 
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -142,12 +141,11 @@ def _joined(
         raise Unsupported
     low, high = bounds(lengths, strides, size)
 
-    def moved(flat: Any, number: int) -> Tensor:
-        safe = checked(graph, arrays[number], limits[number])
+    flat: Any = -low // size
+    for number, array in enumerate(arrays):
+        safe = checked(graph, array, limits[number])
         distance = elementwise.step(graph, "multiply", INDEX, safe, strides[number] // size)
-        return elementwise.step(graph, "add", INDEX, flat, distance)
-
-    flat: Any = reduce(moved, range(len(arrays)), -low // size)
+        flat = elementwise.step(graph, "add", INDEX, flat, distance)
     span = (high - low) // size
     shape, strides = (
         (*own[:axis], new, *own[end:]) for own, new in ((table.shape, span), (table.strides, size))

@@ -51,13 +51,13 @@ class IndexChecker(NamedTuple):
     """Copies dense indices, counted from the start. Nobody can change the copy while it is used."""
 
     target: Target
-    index: Strided
+    indices: Strided
     #: Whether a negative index counts from the end.
     wraps: bool
 
     @signed(WORK)
     def generate(self, fn: Function) -> None:
-        item, lanes, size = Item(fn), self.target.lanes(i64), self.index.element.size
+        item, lanes, size = Item(fn), self.target.lanes(i64), self.indices.element.size
         job = GatherJob(item.details)
         entries, step = job.entries.splat(lanes), job.index_stride
         with item.each():
@@ -65,14 +65,14 @@ class IndexChecker(NamedTuple):
             is_outside = fn.variable(entries < 0)
 
             def check(first: Value, count: Count) -> None:
-                index = self.index.load(fn, given + first * size, step, lanes, count).cast(i64)
+                index = self.indices.load(fn, given + first * size, step, lanes, count).cast(i64)
                 position = _from_the_start(index, entries) if self.wraps else index
                 is_outside.value |= ~_is_within(position, entries)
                 store_vector(fn, checked + first * WORD, position, count)
 
             sweep(fn, count, lanes, check)
             with fn.when(is_outside.value.reduce("or")), fn.loop(count) as number:
-                index = self.index.load(fn, given + number * size, step, 1, None).cast(i64)
+                index = self.indices.load(fn, given + number * size, step, 1, None).cast(i64)
                 with fn.when(~_is_within(Integer(checked)[number].value, job.entries)):
                     _report(item, index)
 
@@ -96,7 +96,7 @@ class GatherKernel(NamedTuple):
     target: Target
     #: Of the items, and of the indices. If it checks those, they may count from the end.
     element: Type
-    index: Strided
+    indices: Strided
     needs_checks: bool
     #: How the items of an entry lie, on both sides.
     entry: Literal["single", "dense", "spaced"]
@@ -116,7 +116,7 @@ class GatherKernel(NamedTuple):
             last = job.indices - item.number(FIRST_INDEX) - 1
 
             def index_at(number: Value) -> Value:
-                return self.index.load(fn, indices + number * step, step, 1, None).cast(i64)
+                return self.indices.load(fn, indices + number * step, step, 1, None).cast(i64)
 
             def move(number: Value, position: Value) -> None:
                 entry = table + (position * strides[0] + number * strides[1])

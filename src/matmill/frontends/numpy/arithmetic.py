@@ -191,7 +191,8 @@ def conjugate(ir: Builder, x: Any, /) -> Value:
 
 def round(ir: Builder, a: Any, decimals: Any = 0) -> Value:
     check_some_array(a)
-    if type(decimals) is not int or abs(decimals) > _MOST_DECIMALS or a.dtype.kind != "f":
+    is_float = a.dtype.kind == "f" and not a.header
+    if type(decimals) is not int or abs(decimals) > _MOST_DECIMALS or not is_float:
         raise Unsupported
     return ir.add(op.Round(decimals), a).as_returned()
 

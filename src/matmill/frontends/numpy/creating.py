@@ -39,7 +39,8 @@ def _natural_type(tree: Any) -> DType:
     """Here a Python number does not adapt to the others."""
     if not (items := leaves(tree)) or (is_branch(tree) and type(tree) not in (list, tuple)):
         raise Unsupported
-    kinds = dict.fromkeys(np.dtype(kind_of(x)) for x in items)
+    types: list[Any] = [kind_of(x) for x in items]
+    kinds = dict.fromkeys(map(np.dtype, types))
     if not all(-(1 << 63) <= x < 1 << 63 for x in map(value_of, items) if type(x) is int):
         raise Unsupported
     return _checked(np.result_type(*kinds))

@@ -41,7 +41,7 @@ class _Joiner:
         self._joiner = joiner
 
     def __getitem__(self, index: Any) -> Any:
-        items = index if type(index) is tuple else (index,)
+        items: Any = index if type(index) is tuple else (index,)
         is_traced = current_recorder() and any(map(is_tracer, leaves(items)))
         if not is_traced or any(type(x) in (slice, str) for x in items):
             return self._joiner[index]

@@ -234,7 +234,7 @@ class Recorder:
         try:
             return self._put_off(lowering, arguments, options)
         except Unsupported:
-            named = (*enumerate(arguments), *options.items())
+            named: list[Any] = [*enumerate(arguments), *options.items()]
             sizes = leaves([x for key, x in named if lowering.use_of(key, True) == "size"])
             unknown = (cell_of(x) for x in sizes if is_tracer(x) and cell_of(x).value is UNKNOWN)
             if not any(issubclass(cell.kind, np.integer) for cell in unknown):

@@ -108,7 +108,7 @@ class _Writer:
     def function(
         self, pieces: list[Piece], dying: list[list[int]], result: Any
     ) -> Callable[[list[Any]], Any]:
-        lines = []
+        lines: list[str] = []
         for piece, tags in zip(pieces, dying, strict=True):
             lines += self._subgraph(piece) if isinstance(piece, Subgraph) else self._call(piece)
             lines += [f"del t{tag}" for tag in tags]

@@ -23,7 +23,9 @@ from matmill.layout.sizes import Dim, hint, maximum, minimum
 #: Of integers, these give formulas of the sizes, or guards on them.
 _ON_SIZES: dict[Any, Callable[..., Any]] = {
     x: x
-    for x in map(vars(operator).get, "add sub mul floordiv mod neg abs lt le gt ge eq ne".split())
+    for x in map(
+        vars(operator).__getitem__, "add sub mul floordiv mod neg abs lt le gt ge eq ne".split()
+    )
 }
 _ON_SIZES |= {min: minimum, max: maximum, int: lambda size: size}
 _ON_SIZES |= {getattr(operator, f"i{x}"): getattr(operator, x) for x in ("add", "sub", "mul")}
@@ -35,7 +37,8 @@ def compute(recording: Recording, function: Callable[..., Any], arguments: Argum
     cells = [cell_of(x) for x in arguments if is_tracer(x)]
     is_guard, is_of_sizes = type(value) is bool, any(map(subgraph.computes, cells))
     if not is_of_sizes and (is_guard or all(map(trust.is_scalar, leaves(value)))):
-        key = function, *(cell_of(x).tag if is_tracer(x) else (type(x), repr(x)) for x in arguments)
+        names = (cell_of(x).tag if is_tracer(x) else (type(x), repr(x)) for x in arguments)
+        key: tuple[Any, ...] = function, *names
         if key not in recording.known_numbers:  # A loop may repeat it in every turn.
             recording.known_numbers[key] = _in_python(
                 recording, function, arguments, value, is_guard

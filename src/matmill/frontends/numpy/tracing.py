@@ -81,7 +81,7 @@ class TracedCall:
                 recording.give_up(error.reason)
         closing, costs = recording.open, recording.costs
         pieces = [*recording.pieces, *([] if closing.is_empty else [recording.close(closing)])]
-        has_breaks = any(type(x) is not Subgraph and x.name for x in pieces)
+        has_breaks = any(not isinstance(x, Subgraph) and x.name for x in pieces)
         if (has_breaks or costs.programs > 1) and not (
             recording.obstacle or recording.strict or costs.pays
         ):

@@ -84,7 +84,7 @@ class Splitter:
         example, target = example_of(node), node.target
         if isinstance(example, _SYMBOLIC):  # Dynamo has worked it out.
             return self._tracer.number(example)
-        if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in _CONTROL:
+        if isinstance(target, torch._ops.HigherOrderOperator) and target.__name__ in _CONTROL:
             return self._control(node)
         if node.op == "call_module" or isinstance(target, torch._ops.HigherOrderOperator):
             raise Lacking("it calls other graphs")

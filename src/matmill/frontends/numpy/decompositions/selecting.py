@@ -26,7 +26,7 @@ def _count(mask: Any) -> Any:
 
 
 def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    is_scalar_an_int = type(np.count_nonzero([1])) is int  # Before NumPy 2.3.
+    is_scalar_an_int = not isinstance(np.count_nonzero([1]), np.generic)  # Before NumPy 2.3.
     if not is_array(a):
         return NotImplemented
     count = (a != 0 if a.dtype != np.bool_ else a).sum(axis, np.intp, keepdims=keepdims)
@@ -43,7 +43,7 @@ def _flatnonzero(a: Any) -> Any:
 def _nonzero(a: Any) -> Any:
     if (rest := _flatnonzero(a)) is NotImplemented:
         return rest
-    indices = []
+    indices: list[Any] = []
     for length in a.shape[:0:-1]:
         outer = rest // length
         rest, indices = outer, [rest - outer * length, *indices]
@@ -89,7 +89,8 @@ def _without_masks(x: Any, index: Any) -> tuple[Any, ...] | None:
     if not (is_array(x) and any(map(is_mask, entries))):
         return None
     ranks = [y.ndim if is_mask(y) else y is not None and y is not ... for y in entries]
-    axis, plain = 0, []
+    plain: list[Any] = []
+    axis = 0
     for entry, rank in zip(entries, ranks, strict=True):
         if is_mask(entry) and entry.shape != x.shape[axis : axis + rank]:
             return None

@@ -50,4 +50,5 @@ def decomposition_for(function: Any) -> Callable[..., Any] | None:
     if stats and getattr(function, "__self__", None) is stats.norm:
         is_known = function.__name__ in ("cdf", "sf", "pdf", "logpdf")
         return functools.partial(_of_the_normal, function.__name__) if is_known else None
-    return {special.xlogy: _xlogy, special.logit: _logit}.get(function) if special else None
+    known: dict[Any, Any] = {special.xlogy: _xlogy, special.logit: _logit} if special else {}
+    return known.get(function)

@@ -1,6 +1,7 @@
 """Lowerings of the operators that take indices in tensors."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -168,7 +169,7 @@ ATEN_LOWERINGS = {
     "_unsafe_index.Tensor": AtenLowering(_index),
     "gather.default": AtenLowering(_gather),
     **dict.fromkeys(("scatter_", "scatter_reduce_"), AtenLowering(_scatter)),
-    "scatter_add_": AtenLowering(lambda site, *given: _scatter(site, *given, reduce="add")),
+    "scatter_add_": AtenLowering(partial(_scatter, reduce="add")),
     "index_add_": AtenLowering(_index_add),
     "nonzero_static": AtenLowering(_nonzero_static),
     "index_copy_.default": AtenLowering(_index_copy),
