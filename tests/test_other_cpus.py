@@ -101,6 +101,7 @@ def test_other_cpus_have_the_same_results_and_files(tmp_path, arch, cpu, target)
         "scaled_formats packed_parts integers",
         "products complex symmetric gates permute",
         "functions reductions rows attention conv",
+        "sort scans gather",
     ],
 )
 def test_arm_passes_the_kernel_tests(names):

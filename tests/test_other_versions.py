@@ -50,6 +50,5 @@ def test_the_floor_of_every_dependency(tmp_path):
 
 @pytest.mark.parametrize("build", ["python-gil", "python-freethreading"])
 def test_the_newest_python_and_dependencies(tmp_path, build):
-    assert passes(
-        tmp_path / "env", [f"{build}=3.14"], [], [*SHORT, "tracers", "process", "programs"]
-    )
+    tests = [*SHORT, "tracers", "breaks", "process", "programs"]
+    assert passes(tmp_path / "env", [f"{build}=3.14"], ["scipy"], tests)

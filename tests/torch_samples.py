@@ -28,12 +28,16 @@ from matmill.frontends.torch.explain import Watcher, watcher
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 DTYPES = (*FLOATS, torch.float64, torch.int64, torch.uint8, torch.bool)
-#: Their results are random or uninitialized, or they take Python functions or raw memory.
-UNCOMPARABLE = re.compile(r"empty|^jiterator|^resize|as_strided|_lowrank|^sparse|FractionalMax")
+#: Their results are random, uninitialized or unordered, or take Python functions or raw memory.
+UNCOMPARABLE = re.compile(
+    r"^argsort|empty|^jiterator|^resize|as_strided|_lowrank|^sparse|FractionalMax"
+)
 #: LAPACK ends the process for values that are not finite.
 LAPACK = re.compile(r"linalg\.(?!.*norm|vecdot|cross)|^(svd|qr|lu|cholesky|pinverse|geqrf)|nuc")
 #: Their Python code subtracts a mean, whose last bit is all that is left far from zero.
 CANCELLING = ("masked.var", "masked.std")
+#: Their result is not defined for a sequence that a NaN or an infinity has put out of order.
+NEED_ORDER = ("searchsorted", "bucketize")
 #: Their indices may be any of those that tie.
 ONLY_VALUES = ("topk", "sort", "kthvalue", "median", "nanmedian", "mode")
 #: Rounding errors, in units of a type's precision, beyond what eager's own allow.
@@ -83,7 +87,7 @@ VARIANTS = {
 
 
 def operator_cases(info):
-    is_robust = not LAPACK.search(info.name)
+    is_robust = not LAPACK.search(info.name) and info.name not in NEED_ORDER
     variants = [x for x in VARIANTS if x != "far from zero" or info.name not in CANCELLING]
     functions = {"": info.op or info.method_variant, "in place, ": info.inplace_variant}
     for dtype in (x for x in DTYPES if x in info.supported_dtypes("cpu")):

@@ -176,3 +176,16 @@ def test_zeros_that_are_returned_are_not_written():
 
     assert_alike(strictly(function)(X), function(X))
     assert not mm.explain(strictly(lambda: np.zeros((3000, 3000)))).plans
+
+
+@pytest.mark.parametrize("dtype", ["m8[m]", "O", "U3", "g"])
+def test_the_body_may_make_arrays_of_types_without_kernels(dtype):
+    def shifted(x):
+        out = np.zeros(len(x), x.dtype)
+        out[1:] = x[:-1]
+        return out, np.diag(x), np.append(x, x[:1])
+
+    fused = mm.fuse(shifted)
+    for x in (np.arange(n).astype(dtype) for n in (3, 4, 3)):
+        for result, expected in zip(fused(x), shifted(x), strict=True):
+            np.testing.assert_array_equal(result, expected, strict=True)

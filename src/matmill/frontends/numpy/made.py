@@ -32,7 +32,9 @@ class MadeArrays:
 
     def deferred(self, function: Callable[..., Any], arguments: Arguments, options: Options) -> Any:
         given, named = mapped((arguments, options), real)
-        x = self._recording.new(np.ndarray, self._recording.attempt(function, *given, **named))
+        if not has_element((value := self._recording.attempt(function, *given, **named)).dtype):
+            return self.fold(function, arguments, options)
+        x = self._recording.new(np.ndarray, value)
         cell_of(x).recipe = function, mapped(arguments, lambda y: y), dict(options)
         return x
 

@@ -22,7 +22,7 @@ from matmill.frontends.numpy.redirects import redirected
 from matmill.lazy import remembered
 
 #: `tests/frontends/numpy/test_everyday.py` tries each.
-_TRACED = """angle append atleast_1d atleast_2d atleast_3d column_stack corrcoef cov
+_TRACED = """angle atleast_1d atleast_2d atleast_3d column_stack corrcoef cov
 diff dstack fliplr flipud gradient isclose isneginf isposinf linalg.norm
 polyval rot90 sinc trapezoid tri""".split()
 _OURS = building.DECOMPOSITIONS | selecting.DECOMPOSITIONS | statistics.DECOMPOSITIONS

@@ -50,6 +50,16 @@ def _fill_diagonal(a: Any, val: Any) -> Any:
     return None
 
 
+def _append(arr: Any, values: Any, axis: Any = None) -> Any:
+    """Versions of NumPy differ on the type that a Python number brings."""
+    if not is_array(arr):
+        return NotImplemented
+    other = apply(np.asarray, values)
+    if values.__class__ in (int, float) and np.result_type(arr.dtype, other.dtype) != arr.dtype:
+        return NotImplemented
+    return np.concatenate((arr.ravel(), other.ravel()) if axis is None else (arr, other), axis or 0)
+
+
 def _trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
     return np.diagonal(a, offset, axis1, axis2).sum(-1)
 
@@ -108,6 +118,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((divmod, np.divmod), _divmod),
     np.nan_to_num: _nan_to_num,
     np.select: _choose_by_conditions,
+    np.append: _append,
     np.diag: _diag,
     np.fill_diagonal: _fill_diagonal,
     np.meshgrid: _meshgrid,
