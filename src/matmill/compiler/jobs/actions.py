@@ -17,7 +17,7 @@ from matmill.cpu.gate.plan import GatePlan, encode_gate
 from matmill.cpu.gather.plan import GatherPlan, encode_gather
 from matmill.cpu.gemm.encoder import encode_product
 from matmill.cpu.gemm.plan import Plan
-from matmill.cpu.gemm.planner import plan_product
+from matmill.cpu.gemm.planner import Warmth, plan_product
 from matmill.cpu.gemm.problem import Factor, Problem, View
 from matmill.cpu.mirror.plan import MirrorPlan, encode_mirror
 from matmill.cpu.pack.driver import encode_pack
@@ -31,7 +31,6 @@ from matmill.cpu.transpose.plan import TransposePlan, encode_transpose
 from matmill.formats.elements import Array, DType, element_of
 from matmill.formats.header import Header, lines_first
 from matmill.layout.axes import Shape, Strides, compact_strides
-from matmill.lazy import lazy
 from matmill.targets import host, selection
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
@@ -72,20 +71,24 @@ class Machine:
     target: Target
     caches: Caches
     threads: int
-    #: Whether prepacked operands have left the caches by the time that they are used again.
-    is_cold: bool = field(default=False, kw_only=True)
+    weights: Warmth = field(default="warm", kw_only=True)
 
     def plan(self, problem: Problem) -> Plan:
-        return plan_product(problem, self.target, self.caches, self.threads, self.is_cold)
+        return plan_product(problem, self.target, self.caches, self.threads, self.weights)
 
-    def for_weights(self, nbytes: int) -> "Machine":
+    def for_weights(self, nbytes: int, has_loops: bool) -> "Machine":
         """The machine as a program sees it that reads `nbytes` of prepacked weights per call."""
         room = self.caches.l3 if self.caches.is_l3_quick else self.caches.l2 * self.threads
-        return self._cold if nbytes > room and self.threads > 1 else self
+        if self.threads == 1 or not nbytes:
+            return self
+        if has_loops and nbytes <= self.caches.l2 // 2:
+            return _with_weights(self, "resident")
+        return _with_weights(self, "cold") if nbytes > room else self
 
-    @lazy
-    def _cold(self) -> "Machine":
-        return replace(self, is_cold=True)
+
+@cache
+def _with_weights(machine: Machine, weights: Warmth) -> Machine:
+    return replace(machine, weights=weights)
 
 
 _machine = cache(Machine)
