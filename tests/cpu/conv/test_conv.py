@@ -251,7 +251,8 @@ def test_int8_scales_each_pixel_by_itself(integer_target, rng):
     x[0, 0, 0, 19] = np.nan
     w = mm.pack_conv(random(rng, (16, 32, 3, 3), "f4"), "int8")
     result, expected = mm.conv(x, w), reference(x, w.unpack())
-    assert "pixel by pixel" in str(mm.explain(mm.conv, x, w))
+    is_scaled = "pixel by pixel" in str(mm.explain(mm.conv, x, w))
+    assert is_scaled == (integer_target.name != "neon-i8mm")  # No form reads its panels.
     np.testing.assert_array_equal(np.isnan(result), np.isnan(expected))
     small = np.s_[..., :8]
     assert np.linalg.norm((result - expected)[small]) < 1e-2 * np.linalg.norm(expected[small])
