@@ -76,16 +76,29 @@ def convolve_transposed(
     is_small = typical(x.size) < _FEW_PIXELS * x.shape[1] * w.shape[0] // groups
     is_narrow = w.shape[1] * math.prod(axis.stride for axis in axes) < _FEW_OUTPUTS
     if 1 < shifts <= _FEW_SHIFTS and (is_small or is_narrow):
-        every = [_Phases(0, axis.stride, 0) for axis in axes]
-        _interleave(graph, result, _by_products(graph, x, w, bias, axes, groups), axes, every)
-        return result
-    # With the input channels innermost, the taps of each phase are quick to gather.
-    w = moved_to_the_end(w, 0)
-    w = stores.copy(graph, w) if shifts > 1 else w
-    for phases in itertools.product(*(axis.phases() for axis in axes)):
-        sums = _by_convolution(graph, x, w, bias, axes, phases, groups)
-        _interleave(graph, result, sums, axes, phases)
+        sums = _by_products(graph, x, w, bias, axes, groups)
+    else:
+        # With the input channels innermost, the taps of each phase are quick to gather.
+        w = moved_to_the_end(w, 0)
+        w = stores.copy(graph, w) if shifts > 1 else w
+        sums = _by_convolutions(graph, x, w, bias, axes, groups)
+    _interleave(graph, result, sums, axes)
     return result
+
+
+def _by_convolutions(
+    graph: BufferGraph, x: Tensor, w: Tensor, bias: Tensor | None, axes: list[_Axis], groups: int
+) -> Tensor:
+    """One for each kind of phase."""
+    kinds = list(itertools.product(*(axis.phases() for axis in axes)))
+    if len(kinds) == 1:
+        return _by_convolution(graph, x, w, bias, axes, kinds[0], groups)
+    lengths = *(axis.stride for axis in axes), *(axis.pixels for axis in axes)
+    sums = graph.add("empty", (), (x.shape[0], groups * w.shape[0], *lengths), x.dtype)
+    for phases in kinds:
+        own = indexed(sums, (_ALL, _ALL, *(slice(y.first, y.first + y.phases) for y in phases)))
+        stores.store(graph, own, _by_convolution(graph, x, w, bias, axes, phases, groups))
+    return sums
 
 
 def _by_convolution(
@@ -152,30 +165,26 @@ def _per_channel(bias: Tensor | None, rank: int) -> Any:
     return 0 if bias is None else indexed(bias, (..., *[None] * (rank - 2)))
 
 
-def _interleave(
-    graph: BufferGraph, result: Tensor, sums: Tensor, axes: list[_Axis], phases: Any
-) -> None:
+def _interleave(graph: BufferGraph, result: Tensor, sums: Tensor, axes: list[_Axis]) -> None:
     steps = result.strides[2:]
     pitches = [axis.stride * step for axis, step in zip(axes, steps, strict=True)]
-    for blocks in itertools.product(*map(_kept_blocks, axes, phases)):
-        own_phases, pixels, starts = zip(*blocks, strict=True)
-        source = indexed(sums, (_ALL, _ALL, *own_phases, *pixels))
+    for blocks in itertools.product(*map(_kept_blocks, axes)):
+        phases, pixels, starts = zip(*blocks, strict=True)
+        source = indexed(sums, (_ALL, _ALL, *phases, *pixels))
         offset = sum(start * step for start, step in zip(starts, steps, strict=True))
         destination = result.view(source.shape, (*result.strides[:2], *steps, *pitches), offset)
         stores.store(graph, destination, source)
 
 
-def _kept_blocks(axis: _Axis, own: _Phases) -> Iterator[tuple[slice, slice, int]]:
-    """Some of these phases, some pixels, and their first output. The outer pixels lack some."""
+def _kept_blocks(axis: _Axis) -> Iterator[tuple[slice, slice, int]]:
+    """Some phases, some pixels, and their first output. The outer pixels lack some."""
     skipped = axis.cut % axis.stride
     whole, rest = divmod(skipped + axis.outputs, axis.stride)
     inner = min(int(skipped > 0), whole)
     blocks = (0, inner, skipped, axis.stride), (inner, whole, 0, axis.stride)
     for start, stop, low, high in (*blocks, (whole, whole + 1, 0 if whole else skipped, int(rest))):
-        low, high = max(low, own.first), min(high, own.first + own.phases)
         if low < high and start < stop:
-            phases = slice(low - own.first, high - own.first)
-            yield phases, slice(start, stop), start * axis.stride + low - skipped
+            yield slice(low, high), slice(start, stop), start * axis.stride + low - skipped
 
 
 def _with_zeros_between(graph: BufferGraph, x: Tensor, strides: list[int]) -> Tensor:
