@@ -12,9 +12,9 @@ from matmill.lazy import on_demand
 __version__ = "0.1.0"
 
 __all__ = [
-    "Packed", "PackedConv", "attention", "concatenate", "conv", "copyto", "einsum", "explain",
-    "fixed_point", "from_blocks", "from_buffer", "from_quantized", "fuse", "gelu",
-    "get_num_threads", "layer_norm", "leaky_relu", "load", "matmul", "num_threads", "pack",
+    "Packed", "PackedConv", "Program", "attention", "concatenate", "conv", "copyto", "einsum",
+    "explain", "export", "fixed_point", "from_blocks", "from_buffer", "from_quantized", "fuse",
+    "gelu", "get_num_threads", "layer_norm", "leaky_relu", "load", "matmul", "num_threads", "pack",
     "pack_conv", "packed_nbytes", "patch_numpy", "permute", "qmatmul", "relu", "rescale",
     "rms_norm", "saturate", "save", "scan", "set_num_threads", "sigmoid", "silu", "softmax",
     "tensordot", "topk", "unpatch_numpy", "while_loop",
@@ -32,9 +32,11 @@ if TYPE_CHECKING:  # With a `__getattr__`, a checker would take any misspelt nam
     from matmill.api.permute import copyto, permute
     from matmill.api.quantized import fixed_point, qmatmul, rescale, saturate
     from matmill.api.rows import attention, layer_norm, rms_norm, softmax, topk
+    from matmill.frontends.numpy.export import export
     from matmill.frontends.numpy.fuse import fuse
     from matmill.frontends.numpy.loops import scan, while_loop
     from matmill.frontends.ufunc_patch import patch_numpy, unpatch_numpy
+    from matmill.program.program import Program
     from matmill.weights.files.load import load
     from matmill.weights.files.native import save
     from matmill.weights.importers import from_blocks, from_quantized
@@ -53,9 +55,11 @@ else:
         "matmill.api.permute": "copyto permute",
         "matmill.api.quantized": "fixed_point qmatmul rescale saturate",
         "matmill.api.rows": "attention layer_norm rms_norm softmax topk",
+        "matmill.frontends.numpy.export": "export",
         "matmill.frontends.numpy.fuse": "fuse",
         "matmill.frontends.numpy.loops": "scan while_loop",
         "matmill.frontends.ufunc_patch": "patch_numpy unpatch_numpy",
+        "matmill.program.program": "Program",
         "matmill.weights.files.load": "load",
         "matmill.weights.files.native": "save",
         "matmill.weights.importers": "from_blocks from_quantized",

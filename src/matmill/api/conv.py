@@ -21,7 +21,7 @@ from matmill.program.calls import run
 from matmill.typing import Activation, Algorithm, ArrayLike, ElementFormat
 from matmill.weights.pack import pack
 from matmill.weights.packed import as_operand
-from matmill.weights.packed_conv import ALGORITHMS, PackedConv
+from matmill.weights.packed_conv import ALGORITHMS, PackedConv, parts
 
 
 def conv(
@@ -52,7 +52,7 @@ def conv(
     if not isinstance(w, PackedConv):
         return convolution(options, x, bias, None, w)
     packing = w.shape, w.algorithm
-    return convolution(options, x, bias, packing, w.matrix, w._arranged, w._transformed)
+    return convolution(options, x, bias, packing, *parts(w))
 
 
 @deferrable

@@ -22,6 +22,7 @@ from matmill.ir.graph import Unsupported
 from matmill.jit.compiler import assembly
 from matmill.program import calls
 from matmill.program.calls import Report
+from matmill.program.program import Program
 
 #: A title, and the steps.
 Description: TypeAlias = tuple[str, list[Report]]
@@ -97,8 +98,8 @@ class Explanation:
 def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Explanation:
     """The program for `function(*arguments, **options)`. It changes none of the arguments.
 
-    `function` is one of matmill's operations, or a fused function. Nothing is computed, unless a
-    fused function has steps in Python: what follows those depends on their results.
+    `function` is one of matmill's operations, a `Program` or a fused function. Nothing is computed,
+    unless a fused function has steps in Python: what follows those depends on their results.
     """
     if isinstance(function, types.MethodType):
         arguments = (function.__self__, *arguments)
@@ -112,6 +113,8 @@ def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
 def _describer(function: Any) -> Callable[..., Description]:
     if isinstance(function, Explainable):
         return function.describe
+    if isinstance(function, Program):
+        return lambda *given, **named: (repr(function), [function._report(*given, **named)])
     for operation, describe in _DESCRIBERS.items():
         if function is operation:
             return describe

@@ -14,7 +14,7 @@ from matmill.compiler.buffers import ArgumentType, BufferGraph, Tensor
 from matmill.compiler.lowering import Environment
 from matmill.formats.elements import DType
 from matmill.ir import operators as op
-from matmill.ir.graph import Graph, Operand, Operation, Region, Value
+from matmill.ir.graph import Graph, Operand, Operation, Region, Value, with_nested
 from matmill.ir.promotion import cast_operator, kind_of, ufunc_operator
 from matmill.typing import Array
 
@@ -89,7 +89,7 @@ class Builder:
         try:
             yield
         except BaseException:
-            dropped, operations[start:] = list(_with_nested(operations[start:])), []
+            dropped, operations[start:] = list(with_nested(operations[start:])), []
             inputs = {x.number for x in self.graph.inputs if x}
             for number in set(range(first, self._values)) - inputs:
                 self.example.tensors.pop(number, None)
@@ -104,10 +104,3 @@ class Builder:
         self._values += 1
         self.example.tensors[value.number] = x
         return value
-
-
-def _with_nested(operations: Sequence[Operation]) -> Iterator[Operation]:
-    for operation in operations:
-        for region in (x for x in operation.inputs if type(x) is Region):
-            yield from _with_nested(region.operations)
-        yield operation

@@ -151,6 +151,8 @@ class Environment:
             return self.tensors[x.number]
         if kind is Dim:
             return x.substituted(self._size)
+        if kind is Formula:
+            return x.function(*self.operand(x.operands))
         if kind is slice:
             return slice(*self.operand((x.start, x.stop, x.step)))
         if kind is Number and type(x.name) is Formula:

@@ -24,9 +24,17 @@ DTYPES: dict[Type, DType] = {
     **{Type("uint", bits): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
+_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
 _ELEMENTS = {
     dtype.newbyteorder(order): type for type, dtype in DTYPES.items() for order in ("=", "S")
 }
+
+
+def dtype_named(name: object) -> DType:
+    """One of `DTYPES`, for a name from a file."""
+    if not isinstance(name, str) or name not in _BY_NAME:
+        raise ValueError(f"{name!a:.40} is no type of an array")
+    return _BY_NAME[name]
 
 
 def has_element(dtype: DType) -> bool:

@@ -2,7 +2,10 @@
 
 import math
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from matmill.formats import catalog
 from matmill.formats.blocks import LONGEST_GROUP, Blocks
@@ -142,6 +145,21 @@ def parse_header(buffer: Array) -> Header:
             f"the buffer has {buffer.size} bytes, but its header describes {header.nbytes}"
         )
     return header
+
+
+def serialized(header: Header, memory: Array) -> Iterator[Array]:
+    """The bytes of a buffer of its own, piece by piece. `memory` may be another operand's."""
+    own = header._replace(apart=None)
+    size = PER_LINE * math.prod(header.stored_shape[:-1])
+    sums, scales = size * header.has_sums, size * (header.format == "int8")
+    yield np.frombuffer(header.to_bytes(), np.uint8)
+    for start, length, room in (
+        (own.data_offset, own.data_end - own.data_offset, own.sums_offset - own.data_offset),
+        (header.sums_offset, sums, own.scales_offset - own.sums_offset),
+        (header.scales_offset, scales, own.nbytes - own.scales_offset),
+    ):
+        yield memory[start : start + length]
+        yield np.zeros(room - length, np.uint8)
 
 
 def _layout(element_name: str, format: str, width: int, group: int) -> Layout | None:

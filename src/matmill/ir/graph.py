@@ -6,7 +6,7 @@ size, up to the `Require` operations that its front end has left in it.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from matmill.formats.elements import DType
@@ -16,6 +16,7 @@ from matmill.layout.axes import Shape
 from matmill.layout.sizes import UNBOUNDED, Dim, Scope
 
 #: A `Value`, number, `Dim`, `Number`, `Region`, None or ellipsis, or a tuple or slice of operands.
+#: A program's graph has a `Formula` of `ir.formulas.OF_SIZES` in the place of each `Dim`.
 Operand: TypeAlias = Any
 
 
@@ -135,6 +136,25 @@ class Graph:
 
     def _require(self, size: Dim, low: int, high: int) -> None:
         self.operations.append(Operation(op.Require(low, high), (size,), ()))
+
+
+def leaves_of(x: Operand) -> Iterator[Any]:
+    """The values and constants in an operand, with those that its sizes and regions use."""
+    if type(x) in (tuple, Number, Formula, Operation, Region):
+        for part in x[1:] if type(x) in (Formula, Operation) else x:
+            yield from leaves_of(part)
+    elif type(x) is slice:
+        yield from leaves_of((x.start, x.stop, x.step))
+    else:
+        yield x
+
+
+def with_nested(operations: Sequence[Operation]) -> Iterator[Operation]:
+    """Each comes after those of its regions."""
+    for operation in operations:
+        for region in (x for x in operation.inputs if type(x) is Region):
+            yield from with_nested(region.operations)
+        yield operation
 
 
 def _spelt_operation(operation: Operation) -> Any:

@@ -34,6 +34,7 @@ class Kernel(Protocol):
 
 _serial = itertools.count()
 _addresses: dict[tuple[type, Kernel], int] = {}
+_by_key: dict[str, int] = {}
 
 #: Held around every call of LLVM.
 _lock = threading.RLock()
@@ -50,13 +51,26 @@ def address_of(kernel: Kernel) -> int:
         if identity not in _addresses:
             back_end = kernel.target.isa, llvm.llvm_version_info, llvm.get_process_triple()
             key = repr((kernel, *back_end))
-            code = disk_cache.read(key)
-            if code is None:
-                code = object_code(kernel)
-                disk_cache.write(key, code)
+            if linked(key) is None:
+                disk_cache.write(key, code := object_code(kernel))
                 gc.collect(0)  # Its IR is a megabyte of cycles, and the collector may be paused.
-            _addresses[identity] = _link(code)
+                _by_key[key] = _link(code)
+            _addresses[identity] = _by_key[key]
         return _addresses[identity]
+
+
+def linked(key: str) -> int | None:
+    """The address of the kernel with that key, if it is in memory or in the disk cache."""
+    with _lock:
+        if key not in _by_key and (code := disk_cache.read(key)) is not None:
+            _by_key[key] = _link(code)
+        return _by_key.get(key)
+
+
+def kernel_keys() -> dict[int, str]:
+    """The key in the disk cache of each kernel in memory, by its address."""
+    with _lock:
+        return {address: key for key, address in _by_key.items()}
 
 
 def host_cpu_name() -> str:
@@ -71,7 +85,7 @@ def host_cpu_features() -> frozenset[str]:
 
 def linked_kernels() -> int:
     """How many this process has loaded or compiled so far."""
-    return len(_addresses)
+    return len(_by_key)
 
 
 def object_code(kernel: Kernel) -> bytes:

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk: one checksummed file each, written atomically.
+"""Kernels and the plans of programs, on disk: one checksummed file each, written atomically.
 
 The cache is only ever a shortcut. Whatever is wrong with it costs a compilation.
 """
@@ -9,8 +9,11 @@ import os
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import platformdirs
+
+Kind = Literal["kernel", "plan"]
 
 _PACKAGE = Path(__file__).parent.parent
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
@@ -22,13 +25,13 @@ def directory() -> Path:
     return platformdirs.user_cache_path("matmill", appauthor=False)
 
 
-def files() -> list[Path]:
-    return list(directory().glob("*.kernel"))
+def files(kind: Kind = "kernel") -> list[Path]:
+    return list(directory().glob(f"*.{kind}"))
 
 
-def read(key: str) -> bytes | None:
-    """The object code stored under `key`, if it is there and whole."""
-    path = _path(key)
+def read(key: str, kind: Kind = "kernel") -> bytes | None:
+    """What is stored under `key`, if it is there and whole."""
+    path = _path(key, kind)
     try:
         content = path.read_bytes()
     except OSError:
@@ -37,8 +40,8 @@ def read(key: str) -> bytes | None:
     return code if checksum == _checksum(path, code) else None
 
 
-def write(key: str, code: bytes) -> None:
-    path = _path(key)
+def write(key: str, code: bytes, kind: Kind = "kernel") -> None:
+    path = _path(key, kind)
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -47,9 +50,9 @@ def write(key: str, code: bytes) -> None:
             draft.replace(path)
 
 
-def _path(key: str) -> Path:
+def _path(key: str, kind: Kind) -> Path:
     name = hashlib.sha256(source_digest(_PACKAGE) + key.encode()).hexdigest()[:40]
-    return directory() / f"{name}.kernel"
+    return directory() / f"{name}.{kind}"
 
 
 def _checksum(path: Path, code: bytes) -> bytes:
@@ -62,8 +65,10 @@ def source_digest(package: Path) -> bytes:
     """Changes when any module under `package` is edited, added, moved or removed."""
     digest = hashlib.sha256()
     # A .pyc outside __pycache__ is a module of an installation that has no sources.
-    for module in sorted(package.rglob("*.py*")):
-        if module.suffix in (".py", ".pyc") and module.parent.name != "__pycache__":
-            digest.update(module.relative_to(package).as_posix().encode())
-            digest.update(hashlib.sha256(module.read_bytes()).digest())
+    for folder, folders, names in os.walk(package):  # `pathlib` would take three times as long.
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        for name in sorted(name for name in names if name.endswith((".py", ".pyc"))):
+            with open(path := os.path.join(folder, name), "rb", buffering=0) as module:
+                digest.update(os.fsencode(path.removeprefix(str(package))))
+                digest.update(hashlib.sha256(module.read()).digest())
     return digest.digest()

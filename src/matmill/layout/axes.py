@@ -10,6 +10,8 @@ from matmill.lazy import remembered
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 
+#: As in NumPy.
+MOST_AXES = 64
 CACHE_LINE = 64
 
 

@@ -31,6 +31,8 @@ UNBOUNDED = 1 << 63
 LARGEST_OFFSET = 1 << 31
 #: No plan is made for a bound that is so many times too large, as that of a difference can be.
 _LOOSEST = 16
+#: Each product of sums can square their number. A model's sizes have a few dozen.
+_MOST_TERMS = 4096
 _FUNCTIONS: dict[Kind, Callable[[int, int], int]] = {"min": min, "max": max}
 _FUNCTIONS |= {"floordiv": operator.floordiv, "mod": operator.mod}
 
@@ -367,7 +369,7 @@ def tabulated(function: Callable[..., int], *sizes: int) -> int:
 def _planned_bounds(size: Dim) -> Interval:
     """Lengths come with a range. Other integers get theirs once a plan depends on them."""
     if size.scope.offsets:
-        for symbol in _symbols_in(size) & size.scope.offsets:
+        for symbol in symbols_in(size) & size.scope.offsets:
             size.scope.offsets.remove(symbol)
             symbol.narrow(*range_of(symbol.hint))
     if size.bounds[1] > _LOOSEST * size.hint > 0:
@@ -375,13 +377,13 @@ def _planned_bounds(size: Dim) -> Interval:
     return size.bounds
 
 
-def _symbols_in(size: Any) -> set[Dim]:
+def symbols_in(size: Any) -> set[Dim]:
     if type(size) is not Dim:
         return set()
     if size.kind == "polynomial":
         atoms = (size.scope.dims[atom] for monomial in size.terms for atom in monomial)
-        return set().union(*map(_symbols_in, atoms))
-    return {size} if size.kind == "symbol" else set().union(*map(_symbols_in, size.operands))
+        return set().union(*map(symbols_in, atoms))
+    return {size} if size.kind == "symbol" else set().union(*map(symbols_in, size.operands))
 
 
 def _with_other_number(function: Callable[[Any, Any], Any], dim: Dim, other: Any) -> Any:
@@ -396,6 +398,8 @@ def _terms_of(size: int) -> Terms:
 
 
 def _multiplied(a: Terms, b: Terms) -> Terms:
+    if min(len(a), len(b)) > 1 and len(a) * len(b) > _MOST_TERMS:
+        raise OverflowError(f"a product of sizes has more than {_MOST_TERMS} terms")
     terms: Terms = {}
     for left, x in a.items():
         for right, y in b.items():

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from matmill.compiler.buffers import BufferGraph, Tensor, current
+from matmill.compiler.buffers import BufferGraph, Tensor, current, owner_of
 from matmill.compiler.builder import Builder
 from matmill.compiler.jobs.actions import this_machine
 from matmill.compiler.lowering import lower
+from matmill.compiler.ops.stores import ordered_copy
 from matmill.compiler.pipeline import Lowered
 from matmill.cpu.runtime.fingerprint import MOST_ARGUMENTS, TWIN
 from matmill.ir.graph import Graph, Number, Operand, Unsupported
@@ -55,6 +56,7 @@ class Draft:
         else:
             ir = built(request, self.buffers)
             self.graph, self.outputs = ir.graph, ir.example.operand(ir.graph.outputs)
+        self.outputs = tuple(_outside_the_code(self.buffers, x) for x in self.outputs)
         for x in self.outputs:
             if type(x) is Number:  # It is computed with the numbers, before the program runs.
                 self.buffers.number(x.name, OBJECT)
@@ -70,6 +72,12 @@ def built(request: Request, buffers: BufferGraph) -> Builder:
     values += map(ir.integer, request.integers)
     ir.graph.outputs = tuple(request.source(ir, values, *request.options))
     return ir
+
+
+def _outside_the_code(buffers: BufferGraph, x: Any) -> Any:
+    """Literals and sizes lie in a program's own bytes, of which a caller gets no view."""
+    is_inside = type(x) is Tensor and owner_of(x.node).operation in ("literal", "size")
+    return ordered_copy(buffers, x, x.dtype, "K") if is_inside else x
 
 
 def _twins(arguments: Sequence[Any]) -> set[int]:

@@ -12,10 +12,13 @@ from matmill.torch.optimize import optimize
 from matmill.torch.pickles import unpickle
 
 __all__ = ["PackedConv", "PackedEmbedding", "PackedLinear"]
-__all__ += ["explain", "load", "optimize", "save", "unpickle"]
+__all__ += ["explain", "export", "load", "optimize", "save", "unpickle"]
 
 
 if TYPE_CHECKING:
     from matmill.frontends.torch.explain import explain
+    from matmill.frontends.torch.export import export
 else:  # The backend of torch.compile builds on this package.
-    __getattr__ = on_demand(globals(), {"explain": "matmill.frontends.torch.explain"})
+    __getattr__ = on_demand(
+        globals(), {x: f"matmill.frontends.torch.{x}" for x in ("explain", "export")}
+    )

@@ -5,8 +5,8 @@ import operator
 import numpy as np
 
 from matmill.arguments import as_array, check_choice, deferrable
-from matmill.compiler.jobs.actions import plain_factor
-from matmill.cpu.pack.plan import choose_panels
+from matmill.cpu.pack.factors import plain_factor
+from matmill.cpu.pack.panels import choose_panels
 from matmill.formats.blocks import LONGEST_GROUP, WIDTH, Blocks
 from matmill.formats.catalog import ACTIVATIONS, GGML, group_blocks, unpacked_codes
 from matmill.formats.elements import Array, is_real

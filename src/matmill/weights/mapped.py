@@ -14,6 +14,7 @@ from matmill.formats.elements import Array
 
 #: The clock that stamps files may stand still for so many seconds.
 _TICK = 0.011
+_LFS_POINTER = b"version https://git-lfs"
 
 Identity = tuple[int, ...]
 _mapped: weakref.WeakValueDictionary[Identity, "MappedFile"] = weakref.WeakValueDictionary()
@@ -52,6 +53,15 @@ def _identity(descriptor: int) -> Identity:
     """Without the time of the last change of status, which renaming and replacing move too."""
     status = os.fstat(descriptor)
     return status.st_mtime_ns, status.st_size, status.st_ino, status.st_dev
+
+
+def map_file(path: Path) -> Array:
+    if path.stat().st_size < 8 or not path.is_file():
+        raise ValueError(f"{path} is not a whole safetensors or GGUF file: it is empty or no file")
+    memory = MappedFile.open(path).array()
+    if memory[: len(_LFS_POINTER)].tobytes() == _LFS_POINTER:
+        raise ValueError(f"{path} is only a Git LFS pointer: run 'git lfs pull' to get the weights")
+    return memory
 
 
 def file_of(array: Array) -> MappedFile | None:

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from matmill.arguments import as_array, as_bytes, check_choice, deferrable
-from matmill.compiler.jobs.actions import plain_factor
 from matmill.cpu.gemm.problem import Factor
-from matmill.cpu.pack.plan import choose_panels
+from matmill.cpu.pack.factors import plain_factor
+from matmill.cpu.pack.panels import choose_panels
 from matmill.cpu.pack.records import LARGEST_CODE
 from matmill.formats.blocks import WIDTH
 from matmill.formats.catalog import (

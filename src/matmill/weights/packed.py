@@ -13,19 +13,17 @@ from numpy.typing import DTypeLike
 
 from matmill import hooks
 from matmill.arguments import Deferred, as_array, as_bytes, check_choice
-from matmill.compiler.jobs.actions import prepacked_factor
-from matmill.cpu.pack.plan import choose_panels
+from matmill.cpu.pack.panels import choose_panels
 from matmill.cpu.runtime.cpython import Wrapper
 from matmill.cpu.runtime.memory import aligned_bytes
 from matmill.formats.catalog import ACTIVATIONS
 from matmill.formats.elements import Array, DType
-from matmill.formats.header import Header, parse_header
+from matmill.formats.header import Header, parse_header, serialized
 from matmill.formats.panels import Panels
 from matmill.formats.parts import Part, matrix_number, parse_index
 from matmill.layout.axes import CACHE_LINE, Shape
 from matmill.targets import selection
 from matmill.typing import ArrayLike, Narrowing, Side
-from matmill.weights import storage
 from matmill.weights.mapped import file_of
 
 _NOT_AN_ARRAY = (
@@ -101,11 +99,11 @@ class Packed(Wrapper):
 
     def tobytes(self) -> bytes:
         """A copy of the bytes, which `matmill.from_buffer` reads."""
-        return b"".join(piece.data for piece in storage.serialized(self._header, self._memory()))
+        return b"".join(piece.data for piece in serialized(self._header, self._memory()))
 
     def unpack(self, dtype: DTypeLike | None = None) -> Array:
         """The values that the kernels multiply by."""
-        lines = storage.read_lines(self._header, self._memory())
+        lines = hooks.read_lines(self._header, self._memory())
         values = lines.reshape(self.shape) if self.side == "lhs" or self.ndim == 1 else lines.mT
         return values.astype(self.dtype if dtype is None else dtype, copy=False)
 
@@ -207,9 +205,7 @@ def for_this_machine(packed: Packed) -> Packed:
         panels = choose_panels(old.layout.element, lines, depth, selection.current(), old.format)
         new = old._replace(layout=panels)
     if new != old:
-        scales = storage.scales_of(old, packed._bytes) if old.format == "int8" else None
-        source = prepacked_factor(old)
-        return Packed(storage.write_panels(new, packed._bytes, source, scales=scales), new)
+        return Packed(hooks.repacked(old, new, packed._bytes), new)
     if packed._bytes.ctypes.data % CACHE_LINE:
         memory = aligned_bytes(old.nbytes)
         memory[:] = packed._bytes

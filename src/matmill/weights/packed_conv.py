@@ -1,15 +1,18 @@
 """A convolution's weight as the right side of a product, and what the kernels make of that."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
 
 from matmill import hooks
-from matmill.compiler.jobs.actions import plain_factor
 from matmill.compiler.ops.filters import method_as_packed, plain_method
+from matmill.cpu.pack.factors import plain_factor
 from matmill.formats import winograd
+from matmill.formats.catalog import ELEMENT_FORMATS
 from matmill.formats.elements import DTYPES, Array, arithmetic, element_of
 from matmill.formats.header import Header
 from matmill.formats.panels import Panels
@@ -18,6 +21,8 @@ from matmill.targets import selection
 from matmill.typing import Algorithm
 from matmill.weights import storage
 from matmill.weights.packed import Packed
+
+Parts = tuple[Packed, Packed | None, Packed | None]
 
 ALGORITHMS: tuple[Algorithm, ...] = get_args(Algorithm)
 #: With fewer channels to a group, in or out, Winograd's transforms cost more than they save.
@@ -41,16 +46,20 @@ class PackedConv:
     _transformed: Packed | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        """Any derived matrices that it has already are kept if they suit this machine."""
         arranged = transformed = None
         sums = arithmetic(element_of(self.matrix.dtype))
         if sums.is_float and all(self.shape):
-            target = selection.current()
-            method = plain_method(self.shape, self.groups, sums, target)
+            target, (groups, depth, lines) = selection.current(), self.matrix.shape
+            method = plain_method(self.shape, groups, sums, target)
             if not method_as_packed(self.matrix._header, sums, method, target):
-                values = self.matrix.unpack()
-                arranged = _in_panels(values.T if method.is_depthwise else values, method.layout)
+                shape = (lines, depth, groups) if method.is_depthwise else (groups, depth, lines)
+                values = partial(self._values, method.is_depthwise)
+                arranged = _in_panels(self._arranged, shape, method.layout, values)
             if self._takes_winograd():
-                transformed = _in_panels(self._at_points(), method.layout)
+                points = math.prod(len(winograd.evaluation(n)) for n in (1, *self.shape[2:])[-2:])
+                shape = groups * points, self.shape[1], lines
+                transformed = _in_panels(self._transformed, shape, method.layout, self._at_points)
         vars(self).update(_arranged=arranged, _transformed=transformed)
 
     @property
@@ -87,6 +96,10 @@ class PackedConv:
             return min(channels, out // self.groups) >= _FEWEST_FOR_WINOGRAD
         return channels > 1 or self.groups == 1
 
+    def _values(self, is_transposed: bool) -> Array:
+        values = self.matrix.unpack()
+        return values.T if is_transposed else values
+
     def _at_points(self) -> Array:
         out, channels, *kernel = self.shape
         evaluation = np.kron(*map(winograd.evaluation, (1, *kernel)[-2:]))
@@ -96,6 +109,35 @@ class PackedConv:
         return at_points.reshape(-1, channels, out // self.groups)
 
 
-def _in_panels(values: Array, layout: Panels) -> Packed:
-    header = Header(values.shape, layout, None, "rhs", "exact")
+def restored_parts(shape: Shape, algorithm: str, matrix: Packed, *derived: Packed | None) -> Parts:
+    """The `parts` for this machine, given those from a file."""
+    groups = matrix.shape[0]
+    is_weight = 3 <= len(shape) <= 5 and groups > 0 and shape[0] % groups == 0 and min(shape) >= 0
+    if not (
+        is_weight
+        and matrix.shape == (groups, math.prod(shape[1:]), shape[0] // groups)
+        and matrix.side == "rhs"
+        and matrix.dtype.kind != "c"
+        and matrix.format in (None, *ELEMENT_FORMATS)
+        and algorithm in ALGORITHMS
+    ):
+        raise ValueError("a convolution's packed weight does not suit its shape")
+    weight, (arranged, transformed) = object.__new__(PackedConv), derived
+    members = {"_arranged": arranged, "_transformed": transformed}
+    weight.__setstate__({"shape": shape, "matrix": matrix, "algorithm": algorithm, **members})
+    return parts(weight)
+
+
+def parts(weight: PackedConv) -> Parts:
+    """What a `Conv` takes of it."""
+    return weight.matrix, weight._arranged, weight._transformed
+
+
+def _in_panels(
+    known: Packed | None, shape: Shape, layout: Panels, make: Callable[[], Array]
+) -> Packed:
+    header = Header(shape, layout, None, "rhs", "exact")
+    if known and known._header == header:
+        return known
+    values = make()
     return Packed(storage.write_panels(header, values, plain_factor(values, "rhs")), header)

@@ -1,13 +1,10 @@
 """Writing the bytes of a packed operand, and reading its values back."""
 
-import math
-from collections.abc import Iterator
-
 import numpy as np
 
-from matmill.compiler.jobs.actions import plain_factor, prepacked_factor
 from matmill.cpu.gemm.problem import Factor, Statistic
 from matmill.cpu.pack.driver import encode_pack
+from matmill.cpu.pack.factors import plain_factor, prepacked_factor
 from matmill.cpu.pack.plan import PackPlan, Transfer
 from matmill.cpu.runtime.code import FIRST_ARGUMENT, Step, assemble
 from matmill.cpu.runtime.memory import aligned_bytes, this_thread
@@ -16,7 +13,7 @@ from matmill.cpu.runtime.threads import get_num_threads
 from matmill.formats.blocks import WIDTH, Blocks
 from matmill.formats.catalog import Interchange
 from matmill.formats.elements import DTYPES, Array
-from matmill.formats.header import PER_LINE, Header
+from matmill.formats.header import Header
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32, i32
 from matmill.layout.axes import Shape, round_up
@@ -68,6 +65,12 @@ def write_panels(
     return seal(header, memory)
 
 
+def repacked(old: Header, new: Header, memory: Array) -> Array:
+    """The same values in other panels."""
+    scales = scales_of(old, memory) if old.format == "int8" else None
+    return write_panels(new, memory, prepacked_factor(old), scales=scales)
+
+
 def write_blocks(kind: Interchange, rows: Array, memory: Array, offset: int) -> None:
     """Import `rows`, (*batch, lines, bytes). All but a matrix's last lot must fill whole panels."""
     if rows.size:
@@ -87,21 +90,6 @@ def begin(header: Header, memory: Array | None = None) -> Array:
 def seal(header: Header, memory: Array) -> Array:
     memory[: header.data_offset] = np.frombuffer(header.to_bytes(), np.uint8)
     return memory
-
-
-def serialized(header: Header, memory: Array) -> Iterator[Array]:
-    """The bytes of a buffer of its own, piece by piece. `memory` may be another operand's."""
-    own = header._replace(apart=None)
-    size = PER_LINE * math.prod(header.stored_shape[:-1])
-    sums, scales = size * header.has_sums, size * (header.format == "int8")
-    yield np.frombuffer(header.to_bytes(), np.uint8)
-    for start, length, room in (
-        (own.data_offset, own.data_end - own.data_offset, own.sums_offset - own.data_offset),
-        (header.sums_offset, sums, own.scales_offset - own.sums_offset),
-        (header.scales_offset, scales, own.nbytes - own.scales_offset),
-    ):
-        yield memory[start : start + length]
-        yield np.zeros(room - length, np.uint8)
 
 
 def read_lines(header: Header, memory: Array) -> Array:

@@ -18,19 +18,18 @@ from matmill.cpu.gather.plan import GatherPlan, encode_gather
 from matmill.cpu.gemm.encoder import encode_product
 from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.gemm.planner import Warmth, plan_product
-from matmill.cpu.gemm.problem import Factor, Problem, View
+from matmill.cpu.gemm.problem import Problem
 from matmill.cpu.mirror.plan import MirrorPlan, encode_mirror
 from matmill.cpu.pack.driver import encode_pack
-from matmill.cpu.pack.plan import SOURCE_SLOT
 from matmill.cpu.report import AnyPlan
 from matmill.cpu.runtime.code import ErrorCallback
 from matmill.cpu.runtime.grid import EncodedJob, GridPlan
 from matmill.cpu.runtime.job import FIRST_SLOT
 from matmill.cpu.runtime.threads import get_num_threads
 from matmill.cpu.transpose.plan import TransposePlan, encode_transpose
-from matmill.formats.elements import Array, DType, element_of
-from matmill.formats.header import Header, lines_first
-from matmill.layout.axes import Shape, Strides, compact_strides
+from matmill.formats.elements import DType
+from matmill.formats.header import Header
+from matmill.layout.axes import Shape, Strides
 from matmill.targets import host, selection
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
@@ -46,24 +45,6 @@ class Spec(NamedTuple):
     strides: Strides
     dtype: DType
     header: Header | None = None
-
-
-def plain_factor(array: Spec | Array, side: str, slot: int = SOURCE_SLOT) -> Factor:
-    """One side of a product, with strides for (*batch, lines)."""
-    *lines, depth_stride = lines_first(array.strides, side, 0)
-    if lines_first(array.shape, side)[-1] <= 1:
-        depth_stride = array.dtype.itemsize
-    view = View(slot, element_of(array.dtype), tuple(lines), not array.dtype.isnative)
-    return Factor(view, depth_stride)
-
-
-def prepacked_factor(header: Header, slot: int = SOURCE_SLOT) -> Factor:
-    *batch, lines, depth = header.stored_shape
-    layout = header.layout
-    matrices = compact_strides(tuple(batch), layout.matrix_bytes(lines, depth))
-    strides = (*matrices, layout.line_bytes(depth))
-    view = View(slot, layout.element, strides, offset=header.data_offset)
-    return Factor(view, layout.element.size, layout)
 
 
 @dataclass(frozen=True, eq=False)  # There is one of each, so it is hashed by its address.

@@ -19,6 +19,7 @@ from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.gemm.problem import Problem, View
 from matmill.cpu.gemm.split_k import split_k_plans
 from matmill.cpu.mirror.plan import plan_mirrors
+from matmill.cpu.pack.factors import prepacked_factor
 from matmill.cpu.reduce.shards import sharded_plans
 from matmill.cpu.runtime.job import FIRST_SLOT
 from matmill.expr.reductions import BEST_INDEX, BEST_VALUE, REDUCTIONS
@@ -181,7 +182,7 @@ def _plan_convolution(
     (_, strides, dtype, _), slot, *_ = inputs[0]
     x = channels_last(View(slot, element_of(dtype), strides, not dtype.isnative))
     weights, *transformed = (
-        actions.prepacked_factor(x.header, at).view for x, at, *_ in inputs if x.header
+        prepacked_factor(x.header, at).view for x, at, *_ in inputs if x.header
     )
     epilogue = epilogue._replace(
         shape=(*(x.outputs for x in options.extents), epilogue.shape[options.channel_axis]),

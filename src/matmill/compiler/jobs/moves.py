@@ -1,7 +1,6 @@
 """Plans the jobs that only move values: stores, gathers and packing."""
 
-from functools import lru_cache, partial
-from typing import NoReturn
+from functools import lru_cache
 
 from matmill.compiler.buffers import Node, Tensor
 from matmill.compiler.fusion import FEW_ITEMS
@@ -12,6 +11,7 @@ from matmill.compiler.ops.gathering import Bounds
 from matmill.compiler.ops.products import Frame
 from matmill.cpu.gather.kernels import GatherKernel, Interpolator
 from matmill.cpu.gather.plan import GatherPlan, plan_channels, plan_check, plan_gather
+from matmill.cpu.pack.factors import plain_factor, prepacked_factor
 from matmill.cpu.pack.plan import Transfer
 from matmill.cpu.runtime.code import ErrorCallback
 from matmill.cpu.transpose.plan import plan_transpose
@@ -19,6 +19,7 @@ from matmill.formats.elements import DType, element_of, has_element, is_real
 from matmill.formats.header import Header
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
+from matmill.ir.errors import BadIndex
 from matmill.jit.records import WORD
 from matmill.jit.types import Type, i32
 from matmill.layout.axes import Axis
@@ -36,7 +37,7 @@ def lower_move(node: Node, storage: Storage, machine: Machine) -> list[Action]:
         if not node.may_raise:
             return result
         length, *error = node.detail
-        return result._replace(on_error=ErrorCallback(partial(_raise, *error), length))
+        return result._replace(on_error=ErrorCallback(BadIndex(*error), length))
 
     if not (inputs[-1].size and own.size):
         return []
@@ -142,7 +143,7 @@ def _plan_channels(header: Header, count: int, row_length: int, machine: Machine
     element = element_of(header.dtype)
     lines, depth = header.stored_shape
     rows = Axis(count, (0, WORD, row_length * element.size))
-    factor = actions.prepacked_factor(header)
+    factor = prepacked_factor(header)
     plan = plan_channels(factor, (lines, depth), rows, element, machine.target, machine.threads)
     return Planned(plan, 3)
 
@@ -154,19 +155,12 @@ def _plan_pack(
     """Plan the copies into panels, and then the row sums if the layout keeps those."""
     assert isinstance(header.layout, Panels)
     if matrices.header:
-        source = actions.prepacked_factor(matrices.header)
+        source = prepacked_factor(matrices.header)
     else:
-        source = actions.plain_factor(matrices, header.side)
+        source = plain_factor(matrices, header.side)
     transfer = Transfer(source, header.stored_shape, machine.target, machine.threads)
     copies = [Planned(sweep, 3) for sweep in transfer.copy(header.layout, header.data_offset)]
     if not header.has_sums:
         return copies, []
-    measure = transfer._replace(source=actions.prepacked_factor(header)).measure(
-        i32, header.sums_offset
-    )
+    measure = transfer._replace(source=prepacked_factor(header)).measure(i32, header.sums_offset)
     return copies, [Planned(measure, 3)]
-
-
-def _raise(message: str, error: type[Exception], failure: bytes) -> NoReturn:
-    index, length = memoryview(failure).cast("q")
-    raise error(message.format(index=index, length=length, last=length - 1))

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from matmill.compiler.buffers import Tensor
-from matmill.compiler.jobs.actions import Spec, plain_factor, prepacked_factor
+from matmill.compiler.jobs.actions import Spec
 from matmill.compiler.ops.products import Frame, ProductOptions
 from matmill.cpu.gemm.kernels.outliers import most_outliers
 from matmill.cpu.gemm.problem import DEPTH_SLOT, Factor, Problem, Product, Statistic, View
+from matmill.cpu.pack.factors import plain_factor, prepacked_factor
 from matmill.expr.expression import ExpressionBuilder
 from matmill.expr.reductions import Reduction
 from matmill.formats.blocks import Blocks

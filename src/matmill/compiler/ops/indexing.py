@@ -16,6 +16,9 @@ from matmill.layout.axes import broadcast_shapes
 from matmill.layout.overlap import bounds
 from matmill.layout.sizes import Dim, same, same_shapes
 
+#: Comparing the places of so many elements takes a second.
+_MOST_COMPARED = 1 << 22
+
 
 def get_item(graph: BufferGraph, x: Tensor, entries: tuple[Any, ...]) -> Tensor:
     if _is_basic(entries):
@@ -84,7 +87,7 @@ def _check_order_is_moot(graph: BufferGraph, written: Tensor, read: Tensor) -> N
         return
     if not graph.may_overlap(written, read):
         return
-    if written.node is not read.node or written.dtype != read.dtype:
+    if written.node is not read.node or written.dtype != read.dtype or length > _MOST_COMPARED:
         raise Unsupported
     places = np.arange(int(length))
     writing, reading = (int(x.offset) + int(x.strides[-1]) * places for x in (written, read))

@@ -10,7 +10,7 @@ import numpy as np
 from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.ops import elementwise, gathering, stores
 from matmill.compiler.ops.packed_parts import as_tensor, line_numbers, part_of, pick
-from matmill.cpu.pack.plan import choose_panels
+from matmill.cpu.pack.panels import choose_panels
 from matmill.formats.blocks import Blocks
 from matmill.formats.header import Header, Layout
 from matmill.formats.panels import Panels

@@ -1,5 +1,6 @@
 """Resizing along one axis: the nearest entry, or a weighted sum of a few."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.ops import elementwise, gathering, repeating
 from matmill.compiler.ops.views import broadcast, indexed
 from matmill.compiler.orders import strides_like
-from matmill.formats.elements import DTYPES, arithmetic, element_of
+from matmill.formats.elements import BFLOAT16, DTYPES, arithmetic, element_of
 from matmill.ir.graph import Unsupported
 from matmill.ir.operators import Interpolate
 from matmill.ir.promotion import INDEX
@@ -20,7 +21,11 @@ _EXACT_FACTORS = (1, 2, 4, 8)
 _TAPS = {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 #: Keys' cubic with a = -0.75, highest power first: within a distance of 1, and beyond.
 _NEAR, _FAR = (1.25, -2.25, 0.0, 1.0), (-0.75, 3.75, -6.0, 3.0)
-_FLOAT64 = np.dtype(np.float64)
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+#: For these types they also agree on a given size, which they divide in float32.
+_BY_FLOAT32 = _FLOAT32, np.dtype(np.float16), BFLOAT16
+#: The longest table of sources. A program holds it in its own bytes.
+_MOST_SOURCES = 1 << 20
 
 
 def nearest(graph: BufferGraph, x: Tensor, count: int, axis: int, factor: float | None) -> Tensor:
@@ -28,6 +33,16 @@ def nearest(graph: BufferGraph, x: Tensor, count: int, axis: int, factor: float 
     times = next((n for n in _EXACT_FACTORS if count == n * length and factor in (None, n)), None)
     if times:
         return x if times == 1 else repeating.repeat(graph, x, times, axis)
+    if factor is None and x.dtype in _BY_FLOAT32 and length:
+        step = partial(elementwise.step, graph)
+        places = step(
+            "multiply",
+            _FLOAT32,
+            elementwise.iota(graph, count),
+            step("divide", _FLOAT32, length, count),
+        )
+        sources = step("minimum", INDEX, elementwise.cast(graph, places, INDEX), length - 1)
+        return gathering.take(graph, x, sources, axis)
     return gathering.take(
         graph, x, graph.literal(_nearest_sources(int(length), int(count), factor)), axis
     )
@@ -35,6 +50,8 @@ def nearest(graph: BufferGraph, x: Tensor, count: int, axis: int, factor: float 
 
 def _nearest_sources(length: int, count: int, factor: float | None) -> Any:
     """PyTorch's kernels have several formulas. It takes over where those disagree."""
+    if count > _MOST_SOURCES:
+        raise Unsupported
     found = []
     real: Any
     for real in (np.float32, np.float64):

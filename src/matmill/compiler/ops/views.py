@@ -8,6 +8,7 @@ from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.ir.graph import Unsupported
 from matmill.ir.subscripts import Equation
 from matmill.layout.axes import (
+    MOST_AXES,
     Shape,
     Strides,
     broadcast_shapes,
@@ -17,9 +18,6 @@ from matmill.layout.axes import (
 )
 from matmill.layout.sizes import same, same_shapes
 from matmill.lazy import remembered
-
-#: As in NumPy.
-_MOST_AXES = 64
 
 
 def check_plain(x: Any) -> Tensor:
@@ -55,8 +53,8 @@ def indexed(x: Tensor, index: tuple[Any, ...]) -> Tensor:
             else:
                 first = _counted_from_start(entry, axis, length)
             axis, offset = axis + 1, offset + first * stride
-    if len(axes) > _MOST_AXES:
-        raise IndexError(f"number of dimensions must be within [0, {_MOST_AXES}]")
+    if len(axes) > MOST_AXES:
+        raise IndexError(f"number of dimensions must be within [0, {MOST_AXES}]")
     shape, strides = zip(*axes, strict=True) if axes else ((), ())
     return x.view(shape, strides, 0 if 0 in shape else offset)
 
@@ -150,8 +148,8 @@ def _with_unknown_filled(lengths: Sequence[int], size: int) -> Shape:
     known = [length for length in lengths if length >= 0]
     if len(lengths) - len(known) > 1:
         raise ValueError("can only specify one unknown dimension")
-    if len(lengths) > _MOST_AXES:
-        raise ValueError(f"maximum supported dimension for an ndarray is currently {_MOST_AXES}")
+    if len(lengths) > MOST_AXES:
+        raise ValueError(f"maximum supported dimension for an ndarray is currently {MOST_AXES}")
     rest = math.prod(known)
     fits = same(rest, size) if len(known) == len(lengths) else rest and not size % rest
     if not fits:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import reduce
 from typing import NamedTuple
 
@@ -198,7 +199,12 @@ class LaneWeighing:
             is_flag = mask.access.element == boolean
             address.store((x != 0.0).select(score, -math.inf) if is_flag else score + x)
 
-        self._each_line(mask, keys, apply)
+        def has_effect(rows: list[Value]) -> Value:
+            """Most squares of a mask keep all their keys, and need no transposing."""
+            flags = (~x if x.type.scalar == boolean else x.cast(self.type) != 0.0 for x in rows)
+            return reduce(Value.__or__, flags).reduce("or")
+
+        self._each_line(mask, keys, apply, has_effect)
 
     def _top(self, scores: Value, keys: Value) -> Value:
         fn = self.fn
@@ -227,13 +233,20 @@ class LaneWeighing:
                 address.store(weights.shuffle(range(line * self.lanes, (line + 1) * self.lanes)))
         return halved(sums.load(self.type.vector(self.lanes**2)), self.lanes, Value.__add__)
 
-    def _each_line(self, rows: Lane, length: Value, use: Callable[[Value, Value], None]) -> None:
-        """Transpose the rows in squares. The lines after the last are zeros."""
+    def _each_line(
+        self,
+        rows: Lane,
+        length: Value,
+        use: Callable[[Value, Value], None],
+        is_wanted: Callable[[list[Value]], Value] | None = None,
+    ) -> None:
+        """Transpose the rows in squares, or in the wanted ones. Lines after the last are zeros."""
 
         def square(first: Value, count: Count) -> None:
             starts = (rows.starts[lane].value + first * rows.step for lane in range(self.lanes))
             loaded = [rows.access.load(self.fn, x, rows.step, self.lanes, count) for x in starts]
-            for line, x in enumerate(transpose([x.cast(self.type) for x in loaded])):
-                use(first + line, x)
+            with self.fn.when(is_wanted(loaded)) if is_wanted else nullcontext():
+                for line, x in enumerate(transpose([x.cast(self.type) for x in loaded])):
+                    use(first + line, x)
 
         sweep(self.fn, length, self.lanes, square)

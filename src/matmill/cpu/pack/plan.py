@@ -1,4 +1,4 @@
-"""Chooses the layout and the kernel that pack an operand, and plans the jobs that do it.
+"""Chooses the kernel that packs an operand, and plans the jobs that do it.
 
 Every job here takes the source, the destination and perhaps the lines' scales, in that order.
 """
@@ -16,11 +16,10 @@ from matmill.cpu.pack.statistics import LineStatistic
 from matmill.cpu.runtime.job import FIRST_SLOT, threads_for
 from matmill.formats.blocks import WIDTH, Blocks
 from matmill.formats.catalog import Interchange
-from matmill.formats.elements import arithmetic, flipped
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import Kernel
-from matmill.jit.types import Type, bf16, f32, i32, i64
+from matmill.jit.types import Type, f32
 from matmill.layout.axes import Shape, ceil_div, planned_stride, round_up
 from matmill.layout.sizes import largest
 from matmill.targets.target import Target
@@ -96,25 +95,6 @@ def packing_cycles(packer: AnyPacker | None, lines: int, depth: int) -> float:
     along, across = (depth, lines) if packer.along_depth else (lines, depth)
     interleaving = 2 * (packer.destination.step_depth > 1 and not packer.along_depth)
     return ceil_div(along, lanes) * across * (per_vector + interleaving)
-
-
-def choose_panels(
-    element: Type, lines: int, depth: int, target: Target, format: str | None = None
-) -> Panels:
-    sums = (i64 if element.bits == 64 else i32) if element.is_integer else arithmetic(element)
-    lanes = target.lanes(sums)
-    if 2 * lines <= lanes and depth >= 16 * lines:
-        return Panels(element, 1)  # Too few lines to fill a vector: lanes will run along k.
-    if element.is_complex:
-        step_depth = 1
-    elif element == bf16:  # Pairs suit its dot, and elsewhere they widen with a shift or a mask.
-        step_depth = 2 if depth % 2 == 0 or depth > 50 else 1
-    elif format == "int8" and target.saturating_dot:
-        step_depth = target.saturating_dot.depth
-    else:
-        others = (element, flipped(element)) if element.bits == 8 else (element,)
-        step_depth = max(target.dot(other, element, sums).depth for other in others)
-    return Panels(element, lanes * target.panel_vectors, step_depth)
 
 
 class Destination(NamedTuple):

@@ -5,7 +5,7 @@ binds to places in those arguments. So layers that are alike share one job.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from matmill.cpu.runtime.cpython import Objects
 from matmill.cpu.runtime.grid import EncodedJob
@@ -43,6 +43,7 @@ class StepRecord(Record):
 
 
 class Binding(Record):
+    #: Or else ~n, for the nth of the addresses that the first argument lists.
     argument = Field()
     offset = Field()
 
@@ -66,7 +67,7 @@ _NO_ARENA = -1
 class ErrorCallback(NamedTuple):
     """How a job that checks indices reports a bad one."""
 
-    function: Callable[[bytes], NoReturn] | None = None
+    function: Callable[[bytes], object] | None = None
     limit: int = 0
 
 

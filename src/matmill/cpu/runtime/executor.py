@@ -158,9 +158,13 @@ class _Run:
 
     def _find(self, binding: Binding) -> Value:
         is_own = binding.argument == code.PROGRAM_ARGUMENT
-        argument = self.arguments[is_own.select(code.SCRATCH_ARGUMENT, binding.argument)].value
-        data = self.objects.memory(argument, self.pool.ndarray).data
-        start = is_own.select(self.program.address, data)
+        is_listed = binding.argument < 0
+        number = is_listed.select(code.FIRST_ARGUMENT, binding.argument)
+        argument = self.arguments[is_own.select(code.SCRATCH_ARGUMENT, number)].value
+        data = self.fn.variable(self.objects.memory(argument, self.pool.ndarray).data)
+        with self.fn.when(is_listed):
+            data.value = Address(data.value)[-1 - binding.argument].value
+        start = is_own.select(self.program.address, data.value)
         is_arena = binding.argument == self.program.arena
         skipped = is_arena.select(-start.as_integer() & CACHE_LINE - 1, 0)
         return start + (skipped + binding.offset)

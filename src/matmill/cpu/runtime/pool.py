@@ -112,6 +112,13 @@ def runner() -> Callable[..., None]:
     return cpython.builtin("run", Executor(BASELINE, Objects()), _workers().memory)
 
 
+def link_pool() -> None:
+    """Compile all that `runner` and its workers can need."""
+    runner()
+    for kernel in (Worker, Guest, BlasGuest):
+        address_of(kernel(BASELINE))
+
+
 @cache
 def share_openmp(library: str) -> None:
     """Borrow the threads of the OpenMP runtime that a loaded `library` links to.

@@ -39,6 +39,7 @@ class Trace:
     ) -> None:
         """The tags of the guarded objects are their places. `result` is a template."""
         self.guards, self.costs, self._constants = guards, costs, constants
+        self.result = result
         wanted, dying = set(tags_in(result)), []
         self.pieces: list[Piece] = []
         for piece in reversed(pieces):
@@ -67,6 +68,15 @@ class Trace:
             return None
         arrays = getter([tag - 1 for tag in subgraph.inputs.arrays])
         return Shortcut(self.guards.bindings.read, types, arrays, subgraph.graph)
+
+    def before_subgraphs(self, objects: list[Any]) -> dict[int, Any]:
+        """By their tags: the objects, the constants, and the numbers that follow from those."""
+        values = dict(enumerate(objects)) | self._constants
+        for piece in self.pieces:
+            if isinstance(piece, PythonCall) and values.keys() >= set(tags_in(piece[1:3])):
+                made = _call(piece, *filled(piece[1:3], values))
+                values.update(zip(piece.tags, made, strict=False))
+        return values
 
     def reports(self, objects: list[Any]) -> list[Report]:
         """Describe each piece. Only what later ones need is run, which writes no argument."""

@@ -103,17 +103,17 @@ class Subgraph:
     ) -> None:
         """`results` are by their tags. `aliases` are those of them that view an input."""
         self.inputs, self.outputs, self.stores_outside = inputs, list(results), stores_outside
-        self._whole, self._results, self._aliases = graph, results, aliases
+        self.whole, self.results, self._aliases = graph, results, aliases
 
     def giving(self, outputs: Sequence[int]) -> "Subgraph":
-        results = {tag: self._results[tag] for tag in outputs}
-        return Subgraph(self._whole, self.inputs, results, self._aliases, self.stores_outside)
+        results = {tag: self.results[tag] for tag in outputs}
+        return Subgraph(self.whole, self.inputs, results, self._aliases, self.stores_outside)
 
     @lazy
     def graph(self) -> Graph:
         """Subgraphs that are alike share it, and so their programs."""
-        graph = copy.copy(self._whole)
-        graph.outputs = tuple(self._results.values())
+        graph = copy.copy(self.whole)
+        graph.outputs = tuple(self.results.values())
         graph.may_alias = frozenset(i for i, tag in enumerate(self.outputs) if tag in self._aliases)
         return _graphs.setdefault(graph.structure(), graph)
 

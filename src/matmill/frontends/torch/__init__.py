@@ -11,7 +11,8 @@ from torch._subclasses import FakeTensor
 
 from matmill.frontends.torch.calls import leaves
 from matmill.frontends.torch.explain import watcher
-from matmill.frontends.torch.splitting import Splitter, example_of, name_of
+from matmill.frontends.torch.nodes import example_of, name_of
+from matmill.frontends.torch.splitting import Splitter
 from matmill.torch.arrays import share_threads
 from matmill.torch.tensors import PackedTensor
 

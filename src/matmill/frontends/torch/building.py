@@ -13,8 +13,9 @@ from torch._ops import HigherOrderOperator
 
 from matmill.compiler.builder import Builder
 from matmill.frontends.torch.calls import AtenCall, Block, Traced, mapped
+from matmill.frontends.torch.lengths import Lengths
 from matmill.frontends.torch.lowerings import ATEN_LOWERINGS, name_in
-from matmill.frontends.torch.site import AtenLowering, Lengths, Site
+from matmill.frontends.torch.site import AtenLowering, Site
 from matmill.ir import operators as op
 from matmill.ir.graph import Unsupported, Value
 from matmill.layout.sizes import hint

@@ -24,6 +24,14 @@ def _norm(
     return (total if ord == 1 else total.sqrt()).to(x.dtype)
 
 
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    if v.ndim < 2:
+        return NotImplemented
+    wide = v.to(torch.promote_types(v.dtype, torch.float32))
+    norms = (wide * wide).sum([x for x in range(v.ndim) if x != dim], keepdim=True).sqrt()
+    return (wide * (g / norms)).to(v.dtype), norms
+
+
 def _on_a_clone(name: str) -> Callable[..., Any]:
     return lambda x, *rest, **options: getattr(aten, f"{name}_")(x.clone(), *rest, **options)
 
@@ -31,6 +39,7 @@ def _on_a_clone(name: str) -> Callable[..., Any]:
 _SCATTERS = "index_copy index_put index_add scatter scatter_add scatter_reduce"
 _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _norm,
+    "_weight_norm_interface": _weight_norm,
     "_native_multi_head_attention": fast_paths.multi_head_attention,
     "_transformer_encoder_layer_fwd": fast_paths.encoder_layer,
     "stack": lambda tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),

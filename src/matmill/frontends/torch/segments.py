@@ -21,10 +21,11 @@ from matmill.frontends.torch.calls import (
     values_in,
 )
 from matmill.frontends.torch.explain import watcher
-from matmill.frontends.torch.site import Lengths
+from matmill.frontends.torch.lengths import Lengths
 from matmill.program.calls import run
 from matmill.program.drafts import Request
 from matmill.torch.arrays import Borrower, as_tensor, on_torch_threads
+from matmill.weights.packed_conv import parts
 
 
 class Segment:
@@ -88,7 +89,7 @@ class Segment:
         arrays += [x._weight.packed for x in tensors[plain:filters]]
         algorithms: tuple[str, ...] = ()
         for packed in (x._weight.packed for x in tensors[filters:]):
-            arrays += packed.matrix, packed._arranged, packed._transformed
+            arrays += parts(packed)
             algorithms += (packed.algorithm,)
         request = Request(self._build, (algorithms,), arrays, (), tuple(lengths.symbols.values()))
         made = run(*request)

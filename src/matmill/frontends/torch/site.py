@@ -1,30 +1,16 @@
 """What a lowering is given: one ATen call, and the builder of the IR."""
 
-import math
-import operator
-from collections.abc import Callable, Iterable, Mapping
-from functools import reduce
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from matmill.compiler.builder import Builder
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
-from matmill.frontends.torch.calls import AtenCall, Symbolic, TensorMeta
+from matmill.frontends.torch.calls import AtenCall
+from matmill.frontends.torch.lengths import Lengths
 from matmill.ir import operators as op
-from matmill.ir.graph import Formula, Number, Unsupported, Value
+from matmill.ir.graph import Unsupported, Value
 from matmill.ir.promotion import BOOL, INDEX, typing
-from matmill.layout.axes import Shape
-from matmill.layout.sizes import hint, is_symbolic, maximum, minimum
 from matmill.torch.arrays import NUMPY_TYPES
-
-#: The SymPy functions of sizes that a `Dim` has too, by their names.
-_ON_SIZES: dict[str, Callable[..., int]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
-    "Max": maximum,
-    "Min": minimum,
-}
 
 
 class AtenLowering(NamedTuple):
@@ -32,43 +18,6 @@ class AtenLowering(NamedTuple):
 
     build: Callable[..., Any]
     is_view: bool = False
-
-
-class Lengths:
-    """What PyTorch's symbolic numbers stand for, given an integer or a `Dim` for each symbol."""
-
-    def __init__(self, symbols: Mapping[Any, int]) -> None:
-        self.symbols = symbols
-        self._known: dict[Symbolic, Any] = {}
-
-    def of(self, x: Any) -> Any:
-        if type(x) is not Symbolic:
-            return x
-        if x not in self._known:
-            self._known[x] = self._size(x.expression) if x.type is int else self._number(x)
-        return self._known[x]
-
-    def shape(self, spec: TensorMeta) -> Shape:
-        return tuple(map(self.of, spec.shape))
-
-    def _size(self, expression: Any) -> int:
-        if expression.is_Symbol:
-            return self.symbols[expression]
-        if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
-            return math.prod([self._size(expression.base)] * int(expression.exp))
-        function = _ON_SIZES.get(type(expression).__name__)
-        if function and all(x.is_integer for x in expression.args):
-            return reduce(function, map(self._size, expression.args))
-        return int(Symbolic(expression, int).at(*self._values(expression.free_symbols)))
-
-    def _number(self, x: Symbolic) -> Any:
-        sizes = self._values(x.symbols)
-        if x.type is bool or not is_symbolic(sizes):
-            return x.at(*sizes)
-        return Number(Formula(x.at, sizes), x.at(*map(hint, sizes)))
-
-    def _values(self, symbols: Iterable[Any]) -> tuple[int, ...]:
-        return tuple(self.symbols[symbol] for symbol in sorted(symbols, key=str))
 
 
 class Site:

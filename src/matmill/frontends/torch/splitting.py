@@ -9,15 +9,8 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from matmill.frontends.torch.calls import (
-    AtenCall,
-    Block,
-    Symbolic,
-    Traced,
-    leaves,
-    mapped,
-    values_in,
-)
+from matmill.frontends.torch.calls import Traced, leaves
+from matmill.frontends.torch.nodes import SYMBOLIC, NodeReader, example_of, name_of
 from matmill.frontends.torch.segments import Segment
 from matmill.frontends.torch.tracing import Lacking, NodeTracer, spec_of
 
@@ -27,19 +20,9 @@ _SWITCHES = frozenset(
     set_autocast_cache_enabled autocast_increment_nesting autocast_decrement_nesting
     clear_autocast_cache _log_api_usage_once""".split()
 )
-_CONTROL = ("cond", "while_loop")
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def example_of(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def name_of(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target))
-
-
-class Splitter:
+class Splitter(NodeReader):
     def __init__(self, module: fx.GraphModule) -> None:
         self.graph = fx.Graph()
         #: Why, for each node that stays PyTorch's.
@@ -48,7 +31,7 @@ class Splitter:
         self._examples = {x: example_of(node).node.hint for x, node in self._symbols.items()}
         fakes = (x for node in module.graph.nodes for x in leaves(example_of(node)))
         mode = next((x.fake_mode for x in fakes if type(x) is FakeTensor), None)
-        self._tracer = NodeTracer(mode or FakeTensorMode(), self._examples)
+        super().__init__(NodeTracer(mode or FakeTensorMode(), self._examples))
         #: The nodes of the new graph, by those of the old.
         self._copies: dict[fx.Node, fx.Node] = {}
         self._switched: dict[fx.Node, Any] = {}
@@ -59,9 +42,8 @@ class Splitter:
 
     def _begin(self) -> None:
         """An empty segment."""
-        self._calls: list[AtenCall] = []
-        #: The results of its nodes, and those of earlier ones that it reads.
-        self._own: dict[fx.Node, Any] = {}
+        self._calls, self._own = [], {}
+        #: The results of earlier nodes that it reads.
         self._outer: dict[fx.Node, Any] = {}
 
     def _add(self, node: fx.Node) -> None:
@@ -80,68 +62,6 @@ class Splitter:
                 self._end()
         self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
 
-    def _traced(self, node: fx.Node) -> Any:
-        example, target = example_of(node), node.target
-        if isinstance(example, _SYMBOLIC):  # Dynamo has worked it out.
-            return self._tracer.number(example)
-        if isinstance(target, torch._ops.HigherOrderOperator) and target.__name__ in _CONTROL:
-            return self._control(node)
-        if node.op == "call_module" or isinstance(target, torch._ops.HigherOrderOperator):
-            raise Lacking("it calls other graphs")
-        arguments = mapped(self._operand, (tuple(node.args), dict(node.kwargs)))
-        is_constant = not {Traced, Symbolic}.intersection(map(type, leaves(arguments)))
-        if is_constant and callable(target) and target.__module__ == operator.add.__module__:
-            return target(*arguments[0])
-        gives_tensors = any(isinstance(x, (torch.Tensor, *_SYMBOLIC)) for x in leaves(example))
-        if not (gives_tensors or target is operator.setitem):
-            raise Lacking("it gives no tensor")
-
-        def method(x: Any, *rest: Any, **options: Any) -> Any:
-            return getattr(x, str(target))(*rest, **options)
-
-        function = target if callable(target) else method
-        calls, result = self._tracer.trace(target, function, arguments)
-        expected = [x.dtype for x in leaves(example) if isinstance(x, torch.Tensor)]
-        if gives_tensors and [x.spec.dtype for x in values_in(result)] != expected:
-            raise Lacking("autocast changes its parts")
-        self._calls += calls
-        return result
-
-    def _control(self, node: fx.Node) -> Any:
-        """A branch or a loop, all of whose nodes have lowerings."""
-        is_loop, (first, second, *rest) = name_of(node) == "while_loop", node.args
-        graphs, operands = (
-            ((first, second), rest) if is_loop else ((second, rest[0]), (first, rest[1]))
-        )
-        decisive, fixed = mapped(self._operand, tuple(operands))
-        carried = list(decisive) if is_loop else []
-        if node.kwargs or any(type(x) is not Traced for x in leaves(decisive)):
-            raise Lacking("it does not depend on tensors alone")
-        blocks = [self._block(x, [*carried, *fixed]) for x in graphs]
-        results = [Traced(spec_of(x)) for x in example_of(node)]
-        self._tracer.check_known(results)
-        arguments = (*blocks, decisive, fixed) if is_loop else (decisive, *blocks, fixed)
-        self._calls.append(AtenCall(node.target, arguments, {}, results))
-        return results
-
-    def _block(self, attribute: Any, given: list[Any]) -> Block:
-        module = operator.attrgetter(attribute.target)(attribute.graph.owning_module)
-        parameters = [Traced(x.spec) if type(x) is Traced else x for x in given]
-        *nodes, output = module.graph.nodes
-        inputs = [node for node in nodes if node.op == "placeholder"]
-        outer = self._calls, self._own
-        self._calls, self._own = [], dict(zip(inputs, parameters, strict=True))
-        try:
-            for node in nodes:
-                if node.op.startswith("call"):
-                    self._own[node] = self._traced(node)
-            results, calls = list(leaves(mapped(self._operand, output.args))), self._calls
-        finally:
-            self._calls, self._own = outer
-        if any(type(x) is not Traced for x in results):
-            raise Lacking("it gives more than tensors")
-        return Block(module, parameters, calls, results)
-
     def _operand(self, x: Any) -> Any:
         if not isinstance(x, fx.Node):
             return x
@@ -149,9 +69,9 @@ class Splitter:
             return self._own[x]
         if x not in self._outer:
             example = example_of(x)
-            if not isinstance(example, (torch.Tensor, *_SYMBOLIC)):
+            if not isinstance(example, (torch.Tensor, *SYMBOLIC)):
                 raise Lacking("an argument is neither a tensor nor a length")
-            is_number = isinstance(example, _SYMBOLIC)
+            is_number = isinstance(example, SYMBOLIC)
             operand = self._tracer.number(example) if is_number else Traced(spec_of(example))
             self._tracer.check_known(operand)
             self._outer[x] = operand

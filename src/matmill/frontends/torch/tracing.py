@@ -29,7 +29,7 @@ from matmill.frontends.torch.calls import (
     values_in,
 )
 from matmill.frontends.torch.decompositions import decomposition_for, is_true_to_its_parts, twin_of
-from matmill.frontends.torch.site import Lengths
+from matmill.frontends.torch.lengths import Lengths
 from matmill.ir.graph import Unsupported
 from matmill.torch.arrays import NUMPY_TYPES
 from matmill.torch.tensors import PackedTensor

@@ -12,7 +12,7 @@ from matmill.weights.files import gguf_header, shards
 from matmill.weights.files.ggml import Gguf
 from matmill.weights.files.mapping import Weights
 from matmill.weights.files.native import Safetensors
-from matmill.weights.mapped import MappedFile
+from matmill.weights.mapped import map_file
 
 #: What a folder is searched for, in turn. The first that matches must match just one model.
 _IN_FOLDER = (
@@ -22,7 +22,6 @@ _IN_FOLDER = (
     ("*.safetensors", "*.gguf"),
     ("*.packed",),
 )
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def load(path: str | os.PathLike[str], *, activations: Narrowing | None = None) -> Weights:
@@ -70,11 +69,6 @@ def _is_index(path: Path) -> bool:
 
 
 def _open_file(path: Path, activations: Narrowing | None) -> Weights:
-    if path.stat().st_size < 8 or not path.is_file():
-        raise ValueError(f"{path} is not a whole safetensors or GGUF file: it is empty or no file")
-    memory = MappedFile.open(path).array()
-    start = memory[: len(_LFS_POINTER)].tobytes()
-    if start == _LFS_POINTER:
-        raise ValueError(f"{path} is only a Git LFS pointer: run 'git lfs pull' to get the weights")
-    kind = Gguf if start.startswith(gguf_header.MAGIC) else Safetensors
+    memory = map_file(path)
+    kind = Gguf if memory[: len(gguf_header.MAGIC)].tobytes() == gguf_header.MAGIC else Safetensors
     return kind(path, memory, activations)

@@ -4,16 +4,17 @@ import json
 import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from matmill.arguments import as_array
 from matmill.formats.elements import Array
+from matmill.formats.header import serialized
+from matmill.layout.axes import CACHE_LINE
 from matmill.typing import Narrowing
 from matmill.weights.files import container
 from matmill.weights.files.atomic import replacing
 from matmill.weights.files.mapping import Weights
 from matmill.weights.packed import Packed, for_this_machine, from_buffer
-from matmill.weights.storage import serialized
 
 VERSION = "1"
 _PREFIX = "matmill."
@@ -47,23 +48,37 @@ def save_each(
     if container.METADATA in names or any(key.startswith(_PREFIX) for key in metadata):
         raise ValueError(f"save: {container.METADATA!r} and keys like '{_PREFIX}*' are reserved")
     with replacing(path) as file:
-        writer, layouts, plain, raw = container.Writer(file, names, metadata), {}, {}, {}
-        for name, tensor in items:
-            if isinstance(tensor, Packed):
-                writer.add(name, (tensor.nbytes,), *serialized(tensor._header, tensor._memory()))
-                layouts[name] = _layout(tensor)
-            elif isinstance(tensor, container.Member):
-                raw[name] = tensor
-            elif container.can_hold(array := as_array(tensor)):
-                plain[name] = array
-            else:
-                raise TypeError(f"save: {name!r} is of {array.dtype}, which a file cannot hold")
-        # The format allows no gaps, so it is this order that keeps every tensor aligned.
-        for name, array in sorted(plain.items(), key=lambda item: -item[1].itemsize):
-            writer.add(name, array.shape, array)
-        for name, (type, shape, memory) in raw.items():
-            writer.add(name, shape, memory, type=type)
-        writer.finish({**metadata, _VERSION_KEY: VERSION, _PACKED_KEY: json.dumps(layouts)})
+        write(file, names, items, metadata)
+
+
+def write(
+    file: BinaryIO,
+    names: Collection[str],
+    items: Iterable[tuple[str, Any]],
+    metadata: dict[str, str],
+) -> None:
+    writer, layouts, plain, raw = container.Writer(file, names, metadata), {}, {}, {}
+    for name, tensor in items:
+        if isinstance(tensor, Packed):
+            writer.add(name, (tensor.nbytes,), *serialized(tensor._header, tensor._memory()))
+            layouts[name] = _layout(tensor)
+        elif isinstance(tensor, container.Member):
+            raw[name] = tensor
+        elif container.can_hold(array := as_array(tensor)):
+            plain[name] = array
+        else:
+            raise TypeError(f"save: {name!r} is of {array.dtype}, which a file cannot hold")
+    # The format allows no gaps, so it is this order that keeps every tensor aligned.
+    for name, array in sorted(plain.items(), key=lambda item: _alignment_rank(item[1])):
+        writer.add(name, array.shape, array)
+    for name, (type, shape, memory) in raw.items():
+        writer.add(name, shape, memory, type=type)
+    writer.finish({**metadata, _VERSION_KEY: VERSION, _PACKED_KEY: json.dumps(layouts)})
+
+
+def _alignment_rank(array: Array) -> tuple[bool, int]:
+    """Those of whole cache lines go first, and then those with the largest items."""
+    return array.nbytes % CACHE_LINE > 0, -array.itemsize
 
 
 class Safetensors(Weights):

@@ -157,8 +157,8 @@ def _arange(site: Site, *bounds: Any, **options: Any) -> Value:
     return site.cast(numbers)
 
 
-def _constant(site: Site, values: np.ndarray[Any, Any]) -> Value:
-    return site.ir.constant(values)
+def _constant(site: Site, values: Value | np.ndarray[Any, Any]) -> Value:
+    return values if isinstance(values, Value) else site.ir.constant(values)
 
 
 _BUILDERS: dict[str, Callable[..., Value]] = {

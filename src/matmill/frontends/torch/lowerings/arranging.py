@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from matmill.frontends.torch.lowerings.arithmetic import filled
 from matmill.frontends.torch.site import AtenLowering, Site, axis_of
 from matmill.ir import operators as op
@@ -12,6 +14,13 @@ from matmill.ir.graph import Unsupported, Value
 
 def _reshaped(site: Site, x: Value, *arguments: Any) -> Value:
     return site.ir.reshape(x, *site.shape)
+
+
+def _squeeze(site: Site, x: Value, dims: int | Sequence[int] | None = None) -> Value:
+    """It drops other axes when one that varies has a length of 1, so that needs a guard."""
+    for dim in range(x.ndim) if dims is None else np.atleast_1d(dims)[: x.ndim]:
+        bool(x.shape[dim] == 1)
+    return _reshaped(site, x)
 
 
 def _expand(site: Site, x: Value, *rest: Any, **options: Any) -> Value:
@@ -54,7 +63,8 @@ def _unfold(site: Site, x: Value, dim: int, size: int, step: int) -> Value:
 
 
 def _cat(site: Site, tensors: Sequence[Value], dim: int = 0) -> Value:
-    parts = [site.cast(x) for x in tensors if x.size]
+    specs = (x.spec for x in site.call.arguments[0])
+    parts = [site.cast(x) for x, spec in zip(tensors, specs, strict=True) if 0 not in spec.shape]
     if not parts:
         return filled(site, 0)
     return parts[0] if len(parts) == 1 else site.ir.add(op.Concatenate(int(dim)), *parts)
@@ -100,7 +110,8 @@ def _copy_into(site: Site, x: Value, source: Any, non_blocking: bool = False) ->
 
 _VIEWS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("view.default", "_unsafe_view", "_reshape_alias"), _reshaped),
-    **dict.fromkeys(("squeeze", "unsqueeze"), _reshaped),
+    "squeeze": _squeeze,
+    "unsqueeze": _reshaped,
     **dict.fromkeys(("alias", "detach"), lambda site, x: x),
     "expand": _expand,
     "permute": _permute,

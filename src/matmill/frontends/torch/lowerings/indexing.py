@@ -8,16 +8,14 @@ from typing import Any
 from matmill.formats.elements import element_of, is_real
 from matmill.frontends.torch.site import AtenLowering, Site, axis_of
 from matmill.ir import operators as op
+from matmill.ir.errors import OutOfRange
 from matmill.ir.graph import Number, Unsupported, Value
 from matmill.ir.promotion import BOOL, INDEX
+from matmill.layout.sizes import hint
 
 _COMBINING = {None: None, "amax": "maximum", "amin": "minimum"}
 _COMBINING |= {"add": "add", "sum": "add", "multiply": "multiply", "prod": "multiply"}
 _LINEAR = ("linear1d", "bilinear2d", "trilinear3d")
-
-
-class OutOfRange(IndexError, RuntimeError):
-    """PyTorch raises the one or the other, by the operator."""
 
 
 def _checked(site: Site, indices: Value, length: int, wraps: bool = False) -> Value:
@@ -147,7 +145,7 @@ def _interpolation(method: Any) -> Callable[..., Value]:
         """The last axis is the slow one to resize, and so goes where the array is smallest."""
         if not is_real(x.dtype) or not x.size:
             raise Unsupported
-        order = -1 if site.shape[-1] >= x.shape[-1] else 1
+        order = -1 if hint(site.shape[-1]) >= hint(x.shape[-1]) else 1  # Either is right.
         x = site.cast(x, site.working)
         for axis, factor in list(_factors(x, scales))[::order]:
             x = site.ir.add(

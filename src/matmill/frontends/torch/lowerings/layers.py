@@ -15,7 +15,7 @@ from matmill.torch.recurrence import add_layers
 
 
 def _product(site: Site, x: Value, w: Value, bias: Value | None = None) -> Value:
-    return site.ir.add(op.MatMul(site.dtype), x, w, None, bias)
+    return site.ir.add(op.MatMul(site.dtype), x, w, None, bias, None, None)
 
 
 def _linear(site: Site, x: Value, w: Value, bias: Value | None = None) -> Value:
@@ -27,7 +27,7 @@ def _added_product(
 ) -> Value:
     if beta == alpha == 1:
         return _product(site, x, w, bias)
-    sums = site.ir.add(op.MatMul(site.working), x, w)
+    sums = site.ir.add(op.MatMul(site.working), x, w, None, None, None, None)
     result = site.inner("multiply", sums, alpha)
     if beta == 0:
         return site.cast(result)

@@ -1,0 +1,1 @@
+"""From a front end's trace of a whole model to a `Program`."""

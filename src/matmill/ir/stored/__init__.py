@@ -1,0 +1,1 @@
+"""A graph as JSON, which is how a program keeps it. docs/programs.md has the format."""

@@ -1,0 +1,236 @@
+"""The contents of a `Program`, and their file. docs/programs.md describes the format."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
+
+import numpy as np
+
+from matmill import hooks
+from matmill.formats.elements import Array, dtype_named, has_element
+from matmill.layout.axes import MOST_AXES
+from matmill.layout.sizes import LARGEST_OFFSET
+from matmill.program.interface import Input, Interface, Nesting, Port, Symbol, Varying
+from matmill.weights.files import native
+from matmill.weights.packed import Packed
+
+VERSION = "1"
+_VERSION_KEY, _CHECKSUM_KEY = "matmill.program", "matmill.program.sha256"
+_OUTLINE = "program"
+#: The safetensors header, and the outline with all graphs. A large model's take under 1 MB.
+MOST_HEADER_BYTES, MOST_TEXT_BYTES = 32 << 20, 32 << 20
+MOST_GRAPHS, MOST_SYMBOLS, MOST_PORTS = 64, 64, 4096
+#: Their entries fit in the header, and no array in any memory has a longer axis.
+MOST_WEIGHTS, LONGEST_AXIS = 50_000, 1 << 47
+#: What a malformed file can make Python raise.
+_FAULTS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+
+class Filter(NamedTuple):
+    """The three weights from `first` on are the parts of a `PackedConv`."""
+
+    first: int
+    shape: tuple[int, ...]
+    algorithm: str
+
+
+class Variant(NamedTuple):
+    """A graph, and values of the symbols at which it holds."""
+
+    text: bytes
+    sizes: tuple[int, ...]
+
+
+Weight: TypeAlias = Array | Packed | None
+
+
+class Contents(NamedTuple):
+    interface: Interface
+    #: A call runs the first that holds for its sizes. All take the inputs, and then the weights.
+    variants: Sequence[Variant]
+    weights: Sequence[Weight]
+    filters: Sequence[Filter]
+
+    def texts(self) -> list[bytes]:
+        """The outline, and then the graphs."""
+        inputs, symbols, outputs, nesting = self.interface
+        outline = {
+            "inputs": [(name, dtype.name, axes) for name, dtype, axes in inputs],
+            "symbols": symbols,
+            "outputs": [(name, dtype.name, shape) for name, dtype, shape in outputs],
+            "nesting": _nesting_as_json(nesting),
+            "graphs": [x.sizes for x in self.variants],
+            "weights": len(self.weights),
+            "filters": self.filters,
+        }
+        return [json.dumps(outline).encode(), *(x.text for x in self.variants)]
+
+    def digest(self) -> str:
+        """Of all that a plan depends on, which is all but the weights' values."""
+        forms = [x._header if type(x) is Packed else _form_of(x) for x in self.weights]
+        return _checksum([*self.texts(), repr(forms).encode()])
+
+
+def _form_of(x: Any) -> Any:
+    return None if x is None else (x.dtype.name, x.shape)
+
+
+def _checksum(texts: Sequence[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(texts)).hexdigest()
+
+
+def _text_names(graphs: int) -> list[str]:
+    return [_OUTLINE, *(f"graph.{number}" for number in range(graphs))]
+
+
+def check_limits(contents: Contents) -> None:
+    """So that nothing is saved which could not be loaded."""
+    interface, text_bytes = contents.interface, sum(map(len, contents.texts()))
+    for what, count, most in (
+        ("bytes of graphs", text_bytes, MOST_TEXT_BYTES),
+        ("inputs", len(interface.inputs), MOST_PORTS),
+        ("outputs", len(interface.outputs), MOST_PORTS),
+        ("sizes that vary", len(interface.symbols), MOST_SYMBOLS),
+        ("graphs", len(contents.variants), MOST_GRAPHS),
+        ("weights", len(contents.weights), MOST_WEIGHTS),
+    ):
+        if count > most:
+            raise ValueError(f"it has {count} {what}, but a program may have {most}")
+
+
+def write(file: BinaryIO, contents: Contents) -> None:
+    texts = contents.texts()
+    arrays = (np.frombuffer(x, np.uint8) for x in texts)
+    tensors: dict[str, Any] = dict(zip(_text_names(len(texts) - 1), arrays, strict=True))
+    tensors |= {f"weight.{i}": x for i, x in enumerate(contents.weights) if x is not None}
+    metadata = {_VERSION_KEY: VERSION, _CHECKSUM_KEY: _checksum(texts)}
+    native.write(file, tensors.keys(), tensors.items(), metadata)
+
+
+def is_program(tensors: Any) -> bool:
+    """Of what `matmill.load` gives."""
+    return _VERSION_KEY in tensors.metadata
+
+
+def read(path: Path, memory: Array) -> Contents:
+    """`path` is for messages. The weights lie in `memory`, unless this CPU wants other panels."""
+    if (header := int.from_bytes(memory[:8].tobytes(), "little")) > MOST_HEADER_BYTES:
+        raise ValueError(
+            f"{path} is no program: it claims a header of {header} bytes, "
+            f"and the most is {MOST_HEADER_BYTES}"
+        )
+    tensors = native.Safetensors(path, memory, None)
+    if not is_program(tensors):
+        raise ValueError(f"{path} has tensors, but no program. matmill.load reads those")
+    if (version := tensors.metadata[_VERSION_KEY]) != VERSION:
+        raise ValueError(
+            f"{path} is a program of format version {version!a:.20}, but this matmill reads "
+            f"{VERSION!r}. A newer release may open it"
+        )
+    try:
+        contents = _contents(tensors)
+        check_limits(contents)
+        return contents
+    except _FAULTS as error:
+        raise damaged(path, error) from None
+
+
+def damaged(path: Path, error: Exception) -> ValueError:
+    cause = error if type(error) is ValueError else repr(error)
+    return ValueError(f"{path} is no valid program: {str(cause)!a:.300}")
+
+
+def _contents(tensors: native.Safetensors) -> Contents:
+    names = _text_names(sum(name.startswith("graph.") for name in tensors))
+    if (size := sum(tensors[name].nbytes for name in names)) > MOST_TEXT_BYTES:
+        raise ValueError(f"it has {size} bytes of graphs, but a program may have {MOST_TEXT_BYTES}")
+    texts = [tensors[name].tobytes() for name in names]
+    if _checksum(texts) != tensors.metadata[_CHECKSUM_KEY]:
+        raise ValueError("its graph does not match its checksum")
+    outline = json.loads(texts[0])
+    interface = _interface(outline)
+    examples = (tuple(map(_length, sizes)) for sizes in outline["graphs"])
+    variants = [Variant(*pair) for pair in zip(texts[1:], examples, strict=True)]
+    if {len(x.sizes) for x in variants} != {len(interface.symbols)}:
+        raise ValueError("it has no graph, or one without a size for each symbol")
+    count = _integer(outline["weights"], 0, MOST_WEIGHTS)
+    weights = [tensors.get(f"weight.{number}") for number in range(count)]
+    if not all(x is None or has_element(x.dtype) for x in weights):
+        raise ValueError("a weight has a type without kernels")
+    filters, end = [], 0
+    for first, shape, algorithm in outline["filters"]:
+        filters.append(Filter(_integer(first, end, count - 3), _shape(shape, _length), algorithm))
+        end = first + 3
+        weights[first:end] = _filter_parts(filters[-1], weights[first:end])
+    return Contents(interface, variants, weights, filters)
+
+
+def _filter_parts(x: Filter, parts: Sequence[Any]) -> Sequence[Weight]:
+    if type(parts[0]) is not Packed or np.ndarray in map(type, parts):
+        raise ValueError("a convolution's weight is not packed")
+    return list(hooks.restored_parts(x.shape, x.algorithm, *parts))
+
+
+def _interface(outline: Any) -> Interface:
+    symbols = tuple(
+        Symbol(_name(name), _length(least), None if most is None else _length(most))
+        for name, least, most in outline["symbols"]
+    )
+
+    def axis(x: Any) -> int | Varying:
+        if type(x) is int:
+            return _length(x)
+        symbol, scale, shift = x
+        place, limit = _integer(symbol, 0, len(symbols) - 1), LARGEST_OFFSET
+        return Varying(place, _integer(scale, 1, limit), _integer(shift, -limit, limit))
+
+    def label(x: Any) -> int | str:
+        return _name(x) if type(x) is str else _length(x)
+
+    inputs = [Input(_name(x), dtype_named(y), _shape(z, axis)) for x, y, z in outline["inputs"]]
+    outputs = [Port(_name(x), dtype_named(y), _shape(z, label)) for x, y, z in outline["outputs"]]
+    nesting = _nesting_from_json(outline["nesting"], len(outputs))
+    interface = Interface(tuple(inputs), symbols, tuple(outputs), nesting)
+    for named in (inputs, symbols):
+        if len({x.name for x in named}) < len(named):
+            raise ValueError("two inputs or two symbols have one name")
+    interface.sources()  # Each symbol must be the length of some input.
+    return interface
+
+
+def _name(x: Any) -> str:
+    if type(x) is not str or not x.isprintable():
+        raise ValueError(f"{x!a:.40} is no name")
+    return x
+
+
+def _integer(x: Any, least: int, most: int) -> int:
+    if type(x) is not int or not least <= x <= most:
+        raise ValueError(f"{x!a:.40} is no integer from {least} to {most}")
+    return x
+
+
+def _length(x: Any) -> int:
+    return _integer(x, 0, LONGEST_AXIS)
+
+
+def _shape(axes: Any, read_axis: Any) -> tuple[Any, ...]:
+    _integer(len(axes), 0, MOST_AXES)
+    return tuple(map(read_axis, axes))
+
+
+def _nesting_as_json(x: Nesting) -> Any:
+    if type(x) is dict:
+        return {"dict": {key: _nesting_as_json(y) for key, y in x.items()}}
+    return {type(x).__name__: list(map(_nesting_as_json, x))} if type(x) in (tuple, list) else x
+
+
+def _nesting_from_json(x: Any, outputs: int) -> Nesting:
+    match x:
+        case {"dict": dict(items)}:
+            return {key: _nesting_from_json(y, outputs) for key, y in items.items()}
+        case {"tuple": list(items)} | {"list": list(items)}:
+            return (tuple if "tuple" in x else list)(_nesting_from_json(y, outputs) for y in items)
+    return None if x is None else _integer(x, 0, outputs - 1)
