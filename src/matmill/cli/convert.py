@@ -13,9 +13,10 @@ from rich.console import Console
 from rich.filesize import decimal
 
 import matmill as mm
-from matmill.cli.display import printable, relative_error, table_of, with_progress
+from matmill.cli.display import printable, relative_error, table_of
 from matmill.formats.catalog import FORMATS
 from matmill.formats.elements import is_real
+from matmill.progress import shown
 from matmill.typing import Format, Narrowing, Side
 from matmill.weights.files import settings
 from matmill.weights.files.checkpoints import Checkpoint, Layer, Reader, naming
@@ -23,6 +24,7 @@ from matmill.weights.files.container import Member
 from matmill.weights.files.mapping import Weights
 from matmill.weights.files.native import save_each
 from matmill.weights.files.shards import numbered_like
+from matmill.weights.mapped import release
 
 #: The error is measured on this many output channels, evenly spread.
 _CHECKED_CHANNELS = 512
@@ -89,12 +91,12 @@ def convert(console: Console, source: Path, destination: Path, choice: Choice) -
     tensors = mm.load(source)
     checkpoint = Checkpoint(tensors, int(not choice.transposed))
     layers = list(checkpoint.layers())
-    tasks = _tasks(tensors, layers, choice)
+    tasks = _tasks(tensors, checkpoint, layers, choice)
     table = table_of(["tensor", "k x n", "format"], ["before", "after", "error"])
     left: dict[str, list[str]] = defaultdict(list)
 
     def items() -> Iterator[tuple[str, Any]]:
-        for name, task in with_progress(console, list(tasks.items()), "Packing"):
+        for name, task in shown(tasks.items(), "Packing", in_logs=True):
             stored = list(map(tensors.stored, task.members))
             if reason := None if task.read else task.reason or _why_unsuitable(stored[0]):
                 left[reason].append(name)
@@ -106,6 +108,7 @@ def convert(console: Console, source: Path, destination: Path, choice: Choice) -
             labels = " x ".join(map(str, packed.shape)), packed.format or packed.dtype.name
             sizes = decimal(sum(x.nbytes for x in stored)), decimal(packed.nbytes)
             table.add_row(printable(name), *labels, *sizes, f"{error:.1e}")
+            release(stored[0])
             yield name, packed
         if not table.row_count:
             raise ValueError(f"no matrix of floats in {source} is chosen, so nothing was written")
@@ -127,16 +130,19 @@ def convert(console: Console, source: Path, destination: Path, choice: Choice) -
     )
 
 
-def _tasks(tensors: Weights, layers: list[Layer], choice: Choice) -> dict[str, _Task]:
+def _tasks(
+    tensors: Weights, checkpoint: Checkpoint, layers: list[Layer], choice: Choice
+) -> dict[str, _Task]:
     """The tensors to write, by name. Bad options are refused here, before any work."""
     tasks = {name: _Task([name], choice.why_not([name])) for name in tensors}
-    for name, members, prepare in layers:
+    for layer in layers:
+        name, members, prepare = layer
         reason = choice.why_not([name, members[0]])
         if reason or not prepare:
             tasks |= {member: _Task([member], reason or _FLOAT8) for member in members}
             continue
         with naming(name):
-            task = _Task(members, read=prepare())
+            task = _Task(members, read=checkpoint.reader(layer))
         for member in members:
             tasks.pop(member, None)
         tasks[name] = task
@@ -160,7 +166,7 @@ def _why_unsuitable(tensor: Any) -> str | None:
 
 
 def _format(name: str, task: _Task, tensor: Any, choice: Choice) -> Format | None:
-    """The format of a tensor, or None to keep its values. Only a pattern changes GPTQ or AWQ."""
+    """The format of a tensor, or None to keep its values. Only a pattern changes imported codes."""
     is_imported = task.read and isinstance(tensor, mm.Packed)
     default = None if is_imported else choice.default_format
     return choice.format_by_pattern([name, task.members[0]]) or default

@@ -71,6 +71,15 @@ def file_of(array: Array) -> MappedFile | None:
     return owner if type(owner) is MappedFile else None
 
 
+def release(array: Any) -> None:
+    """Let go of the pages of a mapped array that has been copied. Reading brings them back."""
+    file = file_of(array) if type(array) is np.ndarray and array.size else None
+    if file and hasattr(mmap, "MADV_DONTNEED"):  # Windows trims them by itself.
+        start = array.ctypes.data - file.array().ctypes.data
+        skipped = start % mmap.PAGESIZE
+        file.madvise(mmap.MADV_DONTNEED, start - skipped, array.nbytes + skipped)
+
+
 def checking(files: Collection[Identity], function: Callable[..., None]) -> Callable[..., None]:
     """`function` after a check of some files. Its arguments must keep them mapped."""
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copyreg
+import math
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -18,7 +19,7 @@ from matmill.cpu.runtime.cpython import Wrapper
 from matmill.cpu.runtime.memory import aligned_bytes
 from matmill.formats.catalog import ACTIVATIONS
 from matmill.formats.elements import Array, DType
-from matmill.formats.header import Header, parse_header, serialized
+from matmill.formats.header import PER_LINE, Header, parse_header, serialized
 from matmill.formats.panels import Panels
 from matmill.formats.parts import Part, matrix_number, parse_index
 from matmill.layout.axes import CACHE_LINE, Shape
@@ -195,6 +196,23 @@ def from_buffer(buffer: Any) -> Packed:
     memory = as_bytes("from_buffer", buffer)
     header = parse_header(memory)
     return Packed(memory[: header.nbytes], header)
+
+
+def stacked(matrices: Sequence[Packed]) -> Packed:
+    """A stack of copies. All must have the same header."""
+    one = matrices[0]._header
+    header = one._replace(shape=(len(matrices), *one.shape), apart=None)
+    memory, lines = aligned_bytes(header.nbytes), PER_LINE * math.prod(one.stored_shape[:-1])
+    memory[: header.data_offset] = np.frombuffer(header.to_bytes(), np.uint8)
+    memory[header.data_end :] = 0
+    for start, own, size in (
+        (header.data_offset, one.data_offset, one.data_end - one.data_offset),
+        (header.sums_offset, one.sums_offset, lines * one.has_sums),
+        (header.scales_offset, one.scales_offset, lines * (one.format == "int8")),
+    ):
+        for number, x in enumerate(matrices):
+            memory[start + number * size :][:size] = x._memory()[own:][:size]
+    return Packed(memory, header)
 
 
 def for_this_machine(packed: Packed) -> Packed:

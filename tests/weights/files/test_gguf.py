@@ -1,7 +1,9 @@
 """GGUF files, with the `gguf` package as the oracle."""
 
 import struct
+import sys
 import tracemalloc
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -158,3 +160,13 @@ def test_real_weights_through_gguf_and_the_command(tmp_path, rng):
         x = random(rng, (9, len(values)), "f4")
         for w in (imported[name], converted[name]):
             assert np.linalg.norm(x @ w - x @ values) < 0.015 * np.linalg.norm(x @ values)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of the pages")
+def test_the_pages_of_repacked_tensors_leave_memory(tmp_path, rng):
+    blocks = ggml_blocks(rng, "q4_k", 2048, 4096), gguf.GGMLQuantizationType.Q4_K
+    write_gguf(tmp_path / "big.gguf", {f"w{number}": blocks for number in range(8)})
+    weights = dict(file := mm.load(tmp_path / "big.gguf"))
+    about = Path("/proc/self/smaps").read_text().partition(str(tmp_path / "big.gguf"))[2]
+    assert int(about.partition("Rss:")[2].split()[0]) << 10 < weights["w0"].nbytes
+    assert mm.load(file.path)["w7"].tobytes() == weights["w0"].tobytes()

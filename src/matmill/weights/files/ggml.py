@@ -15,6 +15,7 @@ from matmill.typing import BlockFormat, Narrowing
 from matmill.weights.files.gguf_header import GgufHeader, Stored
 from matmill.weights.files.mapping import Weights
 from matmill.weights.importers import from_blocks
+from matmill.weights.mapped import file_of, release
 from matmill.weights.pack import pack
 from matmill.weights.packed import Packed
 
@@ -65,10 +66,16 @@ class Gguf(Weights):
         return self._header.metadata()
 
     def _make(self, name: str) -> Array | Packed:
-        number, shape, _ = tensor = self._header.tensors[name]
-        if not (type := _type_of(tensor)):
-            raise self._unsupported(name, str(number))
-        rows = self._bytes(name, type)
+        stored = self._header.tensors[name]
+        if not (type := _type_of(stored)):
+            raise self._unsupported(name, str(stored.type))
+        tensor = self._converted(name, type, rows := self._bytes(name, type))
+        if isinstance(tensor, Packed) or not file_of(tensor):
+            release(rows)
+        return tensor
+
+    def _converted(self, name: str, type: _Type, rows: Array) -> Array | Packed:
+        number, shape, _ = self._header.tensors[name]
         are_matrices = _are_matrices(name, shape, is_quantized=number not in _PLAIN)
         if number in _IN_BLOCKS:
             packed = from_blocks(np.atleast_2d(rows), cast(BlockFormat, _IN_BLOCKS[number].name))

@@ -14,6 +14,7 @@ from matmill.typing import Narrowing
 from matmill.weights.files import container
 from matmill.weights.files.atomic import replacing
 from matmill.weights.files.mapping import Weights
+from matmill.weights.mapped import release
 from matmill.weights.packed import Packed, for_this_machine, from_buffer
 
 VERSION = "1"
@@ -106,7 +107,10 @@ class Safetensors(Weights):
 
     def _make(self, name: str) -> Array | Packed:
         if name in self._packed:
-            return for_this_machine(self._packed[name])
+            packed = for_this_machine(stored := self._packed[name])
+            if packed is not stored:
+                release(stored._bytes)
+            return packed
         type, shape, memory = self._entries[name]
         if type not in container.TYPES:
             raise self._unsupported(name, type)
