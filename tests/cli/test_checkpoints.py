@@ -80,7 +80,7 @@ ONES = np.ones((24, 96))
 @pytest.mark.parametrize(
     ("message", "method", "changes", "settings"),
     [
-        ("reordered by g_idx", "gptq", {"a.g_idx": np.arange(96) % 3}, None),
+        ("g_idx does not name one of 3", "gptq", {"a.g_idx": np.arange(96) % 4}, None),
         ("'marlin' of gptq", "gptq", {}, {"quant_method": "gptq", "checkpoint_format": "marlin"}),
         ("'gemv' of awq", "awq", {}, {"quant_method": "awq", "version": "gemv"}),
         ("scheme 'eetq'", "awq", {}, {"quant_method": "eetq"}),
@@ -301,6 +301,48 @@ def test_the_settings_that_transformers_writes(imported, rng, name):
 def test_any_other_setting_is_refused_by_name(imported, message, tensors, settings):
     with pytest.raises(ValueError, match=message):
         imported(tensors, settings)
+
+
+def test_gptq_with_reordered_rows(imported, rng):
+    tensors, _ = quantized(rng, "gptq")
+    groups = tensors["a.g_idx"] = rng.permutation(tensors["a.g_idx"])
+    codes, points = rng.integers(0, 16, (96, 24)), rng.integers(1, 16, (3, 24))
+    tensors |= {"a.qweight": in_words(codes.T, 4).T, "a.qzeros": in_words(points - 1, 4)}
+    values = (codes - points[groups]) * tensors["a.scales"][groups].astype("f8")
+    settings = {"quant_method": "gptq", "desc_act": True}
+    np.testing.assert_array_equal(imported(tensors, settings), values)
+
+
+def integers(**weights):
+    group = {"weights": {"type": "int", "num_bits": 4, "group_size": 32} | weights}
+    return TENSORS | {"format": "pack-quantized", "config_groups": {"group_0": group}}
+
+
+PACKED = {"a.weight_packed": in_words(np.full((24, 96), 11), 4), "a.weight_shape": [24, 96]}
+PACKED["a.weight_scale"] = np.tile(np.float16([1, 2, 4]), (24, 1))
+
+
+def test_compressed_tensors_with_reordered_rows(imported):
+    groups = np.arange(96, dtype="i4") % 3
+    values = imported(PACKED | {"a.weight_g_idx": groups}, integers(actorder="group"))
+    assert (3 * 2**groups == values.T).all()
+
+
+@pytest.mark.parametrize(
+    ("message", "changes", "settings"),
+    [
+        ("no weight_zero_point", {}, integers(symmetric=False)),
+        ("no g_idx", {}, integers(actorder="group")),
+        ("do not hold 96 codes", {}, integers(num_bits=8)),
+        ("num_bits' in config.json is 3", {}, integers(num_bits=3)),
+        ("no weight_shape", {"a.weight_shape": [96, 24]}, integers()),
+        ("weight_global_scale", {"a.weight_global_scale": 1.0}, integers()),
+        ("zero points of int32", {"a.weight_zero_point": np.ones((24, 3), "i4")}, integers()),
+    ],
+)
+def test_compressed_tensors_that_are_in_doubt(imported, message, changes, settings):
+    with pytest.raises(ValueError, match=message):
+        imported(PACKED | changes, settings)
 
 
 def test_two_files_that_contradict_each_other_are_refused(imported, tmp_path):

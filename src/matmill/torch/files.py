@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from matmill.formats.catalog import FORMATS
 from matmill.formats.elements import is_real
+from matmill.progress import shown
 from matmill.torch.arrays import as_tensor
 from matmill.torch.layers import install
 from matmill.torch.places import places_in
@@ -24,10 +25,14 @@ from matmill.torch.weights import Form, Recipe, Weight, unpacked
 from matmill.weights.files import native
 from matmill.weights.files.load import load as load_file
 from matmill.weights.files.shards import some_of
+from matmill.weights.mapped import release
 from matmill.weights.packed import Packed
 from matmill.weights.packed_conv import PackedConv
 
 Model = TypeVar("Model", bound=nn.Module)
+
+#: Parameters of `transformers` that published checkpoints lack. They mask speech for training.
+ONLY_FOR_TRAINING = ("masked_spec_embed",)
 
 
 class _Slot(NamedTuple):
@@ -83,18 +88,20 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
             of the Llama or Qwen family.
     """
     slots = list(_slots("load", model))
-    prefix, names = getattr(model, "base_model_prefix", ""), [slot.name for slot in slots]
+    names = [slot.name for slot in slots]
     has_channels_last = any(x.form.layout == "kn" and x.key == "weight" for x in places_in(model))
-    source = source_for(load_file(path), prefix, names, channel_axis=int(has_channels_last))
+    source = source_for(load_file(path), model, names, channel_axis=int(has_channels_last))
     found = _find(slots, source)
-    stored = {members: source.read(members) for members in dict.fromkeys(found.values())}
+    stored = {
+        members: source.read(members) for members in shown(dict.fromkeys(found.values()), "Loading")
+    }
     maker = _Maker(model, source, [(x, stored[found[x.name]]) for x in slots if x.name in found])
 
     made: dict[tuple[str, ...], Tensor] = {}
     faults = []
     for slot in slots:
         if members := found.get(slot.name):
-            shape = maker.shape(members[0], stored[members])
+            shape = maker.shape(slot, members[0], stored[members])
             if shape != slot.tensor.shape:
                 faults.append(f"{slot.name!r} has shape {shape}, not {tuple(slot.tensor.shape)}")
             elif _are_codes(stored[members], slot) and not isinstance(source, Saved):
@@ -103,6 +110,8 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
                 made[members] = maker.tensor(slot, members[0], stored[members])
     new = {slot.name: made.get(found[slot.name]) for slot in slots if slot.name in found}
     new |= _recomputed(model, [x for x in slots if x.name not in new and x.is_derived])
+    unused = (x for x in slots if x.name not in new and x.key in ONLY_FOR_TRAINING)
+    new |= {x.name: _zeros_like(x.tensor) if x.tensor.is_meta else x.tensor for x in unused}
     missing = [
         x.name for x in slots if x.name not in new and (x.tensor.is_meta or not x.is_derived)
     ]
@@ -114,6 +123,10 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         elif tensor is not None:
             (module._parameters if key in module._parameters else module._buffers)[key] = tensor  # type: ignore[assignment]
     return model
+
+
+def _zeros_like(x: Tensor) -> Tensor:
+    return nn.Parameter(torch.zeros_like(x, device="cpu"), x.requires_grad)
 
 
 def _are_codes(stored: Any, slot: _Slot) -> bool:
@@ -150,26 +163,29 @@ class _Maker:
         self._forms = {(id(x.module), x.key): x.form for x in places_in(model)}
         # `matmill pack` takes a stored matrix for (n, k) unless it is told otherwise, and does not
         # note which it was. The matrices that are not square tell.
-        shapes = [(x.shape, y.tensor.shape) for y, x in pairs if isinstance(x, Packed)]
+        shapes = [(x.shape, y.tensor.shape) for y, x in pairs if type(x) is Packed and x.ndim == 2]
         telling = [own == wanted for own, wanted in shapes if own[-2:] != own[:-3:-1]]
         self._layout = "kn" if telling and all(telling) and not source.is_exact else "nk"
 
-    def shape(self, member: str, stored: Any) -> tuple[int, ...]:
-        return self._form(member, stored).shape if isinstance(stored, Packed) else stored.shape
+    def shape(self, slot: _Slot, member: str, stored: Any) -> tuple[int, ...]:
+        return (
+            self._form(slot, member, stored).shape if isinstance(stored, Packed) else stored.shape
+        )
 
     def tensor(self, slot: _Slot, member: str, stored: Any) -> Tensor:
         """A file from `save` also decides the type, so that the results have the same bits."""
         old, source = slot.tensor, self._source
         is_parameter = slot.key in slot.module._parameters
         if not isinstance(stored, Packed):
-            values = as_tensor(np.array(stored))
+            values = as_tensor(stored if stored.flags.writeable else np.array(stored))
+            release(stored)
             values = values if isinstance(source, Saved) else values.to(old.dtype)
         elif isinstance(source, Saved):
-            form = self._form(member, stored)
+            form = self._form(slot, member, stored)
             packed = PackedConv(form.shape, stored, "auto") if form.layout == "conv" else stored
             values = PackedTensor(Weight(form, packed), getattr(torch, source.packed[member][2]))
         else:
-            values = self._for_place(slot, self._form(member, stored), stored)
+            values = self._for_place(slot, self._form(slot, member, stored), stored)
         if type(values) is PackedTensor:
             return as_parameter(values, old.requires_grad) if is_parameter else values.clone()
         return nn.Parameter(values, old.requires_grad) if is_parameter else values
@@ -184,13 +200,15 @@ class _Maker:
         format = stored.format if stored.format in FORMATS else None  # It was packed the other way.
         return PackedTensor(Recipe(wanted, format, stored.activations).follow(values), dtype)
 
-    def _form(self, member: str, stored: Packed) -> Form:
+    def _form(self, slot: _Slot, member: str, stored: Packed) -> Form:
         """The form of the tensor that `stored` was packed from."""
         if stored.side != "rhs" or stored.ndim < 2:
             raise ValueError(f"load: {member!r} is not packed as a layer's weight")
         *batch, k, n = stored.shape
         if not isinstance(self._source, Saved):
-            return Form(self._layout, (*batch, n, k) if self._layout == "nk" else stored.shape)
+            wanted = self._forms.get((id(slot.module), slot.key))  # A stack has k where it says.
+            layout = wanted.layout if batch and wanted and wanted.layout != "conv" else self._layout
+            return Form(layout, (*batch, n, k) if layout == "nk" else stored.shape)
         layout, shape, dtype = self._source.packed.get(member, ("", (), ""))
         fits = {
             "nk": shape == (*batch, n, k),

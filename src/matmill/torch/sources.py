@@ -1,10 +1,11 @@
 """Finding a model's tensors in a file, which may name and arrange them otherwise."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from matmill.api.channels import concatenate, reorder_channels
+from matmill.torch.renaming import Origin, find_origins
 from matmill.torch.weights import self_describing
 from matmill.weights.files.checkpoints import Checkpoint, naming
 from matmill.weights.files.mapping import Weights
@@ -42,24 +43,44 @@ class TensorSource:
 class StateDict(TensorSource):
     """A checkpoint, or what `matmill pack` has made of one. Its importers read quantized layers."""
 
-    def __init__(self, file: Weights, prefix: str, names: Iterable[str], channel_axis: int) -> None:
+    def __init__(
+        self, file: Weights, model: Any, names: Collection[str], channel_axis: int
+    ) -> None:
         """`names` are the model's. One that has a place for scales takes codes as they are."""
-        super().__init__(file, prefix)
+        super().__init__(file, getattr(model, "base_model_prefix", ""))
         own = {candidate for name in names for candidate in self._candidates(name)}
-        layers = Checkpoint(file, channel_axis).layers()
+        self._checkpoint = Checkpoint(file, channel_axis)
+        layers = self._checkpoint.layers()
         self._layers = {x.name: x for x in layers if not own.issuperset(x.members)}
+        parts = {name for x in self._layers.values() for name in x.members}
+        self._renamed = find_origins(model, (file.keys() - parts) | self._layers.keys(), names)
+        self._origins: dict[tuple[str, ...], Origin] = {}
 
     def members(self, name: str) -> tuple[str, ...] | None:
-        layer = next(filter(None, map(self._layers.get, self._candidates(name))), None)
-        return (layer.name, *layer.members) if layer else super().members(name)
+        if not (origin := self._renamed.get(name)):
+            found = (x for x in self._candidates(name) if x in self._layers or x in self.file)
+            if (stored := next(found, None)) is None:
+                return None
+            origin = Origin((stored,))
+        # A conversion may make several tensors of the same stored ones.
+        members = (name,) * bool(origin.convert) + tuple(
+            y
+            for x in origin.sources
+            for y in (self._layers[x].members if x in self._layers else [x])
+        )
+        self._origins[members] = origin
+        return members
 
     def read(self, members: tuple[str, ...]) -> Any:
-        if not (layer := self._layers.get(members[0])):
-            return super().read(members)
-        with naming(layer.name):
-            if not layer.prepare:
-                raise ValueError("float8 is read only as a matrix of E4M3 or E5M2 with its scales")
-            return layer.prepare()()
+        sources, convert = self._origins[members]
+        tensors = list(map(self._tensor, sources))
+        return convert(tensors) if convert else tensors[0]
+
+    def _tensor(self, name: str) -> Any:
+        if not (layer := self._layers.get(name)):
+            return self.file[name]
+        with naming(name):
+            return self._checkpoint.reader(layer)()
 
 
 class Saved(TensorSource):
@@ -141,10 +162,12 @@ class FromGguf(TensorSource):
         return int(text)
 
 
-def source_for(file: Weights, prefix: str, names: Iterable[str], channel_axis: int) -> TensorSource:
+def source_for(
+    file: Weights, model: Any, names: Collection[str], channel_axis: int
+) -> TensorSource:
     metadata: Mapping[str, Any] = file.metadata
     if ABOUT in metadata:
         return Saved(file)
     if architecture := metadata.get("general.architecture"):
         return FromGguf(file, str(architecture))
-    return StateDict(file, prefix, names, channel_axis)
+    return StateDict(file, model, names, channel_axis)

@@ -1,25 +1,26 @@
-"""Quantized checkpoints, in which several stored tensors make one matrix: fp8, GPTQ and AWQ."""
+"""Quantized checkpoints, in which several stored tensors make one matrix."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
 from matmill.formats.elements import Array, is_real
 from matmill.lazy import lazy
-from matmill.weights.files import quantized
+from matmill.weights.files import compressed, quantized
 from matmill.weights.files.mapping import Weights
-from matmill.weights.files.settings import Settings
+from matmill.weights.files.settings import SCHEMES, Settings
+from matmill.weights.mapped import release
 from matmill.weights.packed import Packed
 
 #: The last parts of names, in the schemes that are in use: those of codes, and of what else it
 #: takes to read them. The scales of activations are not among those.
 _CODES = re.compile(r"weight|_blocks$|^W_q$")
-_COMPANIONS = re.compile(r"scale|zero|g_idx|absmax|SCB|biases")
+_COMPANIONS = re.compile(r"scale|zero|g_idx|absmax|SCB|biases|^weight_shape$")
 _OF_ACTIVATIONS = re.compile(r"input|output|activation|_act$|^[qkv]+_scale$")
 _FLOAT8_SCALES = re.compile(r"(weight_scale|_scale_inv)$")
 
@@ -60,8 +61,7 @@ class Checkpoint:
         module, dot, leaf = name.rpartition(".")
         members = [name, *self._companions[module], *self._companions[name]]
         if leaf == "qweight":
-            weight = f"{module}{dot}weight"
-            return Layer(weight, members, partial(self._words, weight, members))
+            return Layer(f"{module}{dot}weight", members, partial(self._words, members))
         if not members[1:]:
             return None
         codes = self._tensors.stored(name)
@@ -72,13 +72,49 @@ class Checkpoint:
             members = members if leaf == "weight" else [name, *own]
             is_read = members[1:] and codes.ndim == 2 and codes.dtype.name in quantized.TYPES
             return Layer(name, members, partial(self._float8, members) if is_read else None)
+        if (
+            leaf.endswith("_blocks")
+            and f"{(stem := name.removesuffix('_blocks'))}_scales" in members
+        ):
+            members = [name, f"{stem}_scales"]
+            return Layer(stem, members, partial(self._mxfp4, members))
+        if leaf in ("weight", "weight_packed"):
+            return Layer(name.removesuffix("_packed"), members, partial(self._integers, members))
         return Layer(name, members, partial(self._refuse, members)) if _CODES.search(leaf) else None
 
-    def _words(self, weight: str, members: list[str]) -> Reader:
-        if weight in self._tensors:
-            raise ValueError(f"it is stored, and so is {members[0]!r}")
-        parts = {_leaf(name): self._tensors[name] for name in members}
-        read = quantized.prepare_words(parts, self.settings.values)
+    def reader(self, layer: Layer) -> Reader:
+        """Check a layer. The stored tensors leave memory once it has been read."""
+        if not layer.prepare:
+            raise ValueError("float8 is read only as a matrix of E4M3 or E5M2 with its scales")
+        if layer.name != layer.members[0] and layer.name in self._tensors:
+            raise ValueError(f"it is stored, and so is {layer.members[0]!r}")
+        read = layer.prepare()
+
+        def read_and_release() -> Array | Packed:
+            matrix = read()
+            for name in layer.members:
+                release(self._tensors.stored(name))
+            return matrix
+
+        return read_and_release
+
+    def _integers(self, members: list[str]) -> Reader:
+        if self.settings.method != "compressed-tensors":
+            self._refuse(members)
+        self.settings.check()
+        return compressed.prepare_integers(self._parts(members), self.settings.values)
+
+    def _mxfp4(self, members: list[str]) -> Reader:
+        if self.settings.method not in (None, "mxfp4"):
+            self._refuse(members)
+        self.settings.check()
+        return compressed.prepare_mxfp4(*self._parts(members).values())
+
+    def _parts(self, members: list[str]) -> dict[str, Any]:
+        return {_leaf(name): self._tensors[name] for name in members}
+
+    def _words(self, members: list[str]) -> Reader:
+        read = quantized.prepare_words(self._parts(members), self.settings.values)
         self.settings.check()
         return read
 
@@ -92,7 +128,7 @@ class Checkpoint:
     def _refuse(self, members: list[str]) -> NoReturn:
         method, leaves = self.settings.method, ", ".join(map(_leaf, members))
         scheme = f"the scheme {method!r}" if method else "the scheme"
-        raise ValueError(f"{scheme} of its {leaves} is none of fp8, GPTQ and AWQ")
+        raise ValueError(f"{scheme} of its {leaves} is none of {SCHEMES}")
 
     @lazy
     def settings(self) -> Settings:

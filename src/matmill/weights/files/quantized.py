@@ -12,7 +12,9 @@ import numpy as np
 
 from matmill.formats.elements import Array, is_real
 from matmill.layout.axes import ceil_div
+from matmill.weights.files.settings import AUTO_ROUND
 from matmill.weights.importers import from_quantized
+from matmill.weights.pack import pack
 from matmill.weights.packed import Packed
 
 TYPES = ("float8_e4m3fn", "float8_e5m2")
@@ -30,6 +32,11 @@ _SYMMETRY = {"gptq": ("sym", True), "awq": ("zero_point", False)}
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
+def weight_schemes(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """What checked settings of compressed-tensors say of each group of weights."""
+    return [x.get("weights") or {} for x in settings.get("config_groups", {}).values() if x]
+
+
 def prepare_float8(
     codes: Array, scales: Array, settings: Mapping[str, Any], channel_axis: int
 ) -> Callable[[], Array]:
@@ -39,8 +46,7 @@ def prepare_float8(
             raise ValueError(
                 f"it is of {codes.dtype}, but the setting {key!r} is {settings[key]!r}"
             )
-    groups = settings.get("config_groups", {}).values()
-    blocks = [(group.get("weights") or {}).get("block_structure") for group in groups if group]
+    blocks = [x.get("block_structure") for x in weight_schemes(settings)]
     block = settings.get("weight_block_size", blocks[0] if len(blocks) == 1 else None)
     if not (is_real(scales.dtype) or scales.dtype.name == "float8_e8m0fnu"):
         raise ValueError(f"its scales are {scales.dtype}, which is not supported")
@@ -83,6 +89,7 @@ def _scaled(codes: Array, scales: Array, height: int, width: int) -> Array:
 
 def prepare_words(parts: Mapping[str, Any], settings: Mapping[str, Any]) -> Callable[[], Packed]:
     """What imports a layer's tensors, which go by the last parts of their names."""
+    settings = _without_auto_round(settings)
     method, variant = _named_in(settings)
     _check_parts(parts)
     words, zeros, scales = (parts[name] for name in _NEEDED)
@@ -94,23 +101,44 @@ def prepare_words(parts: Mapping[str, Any], settings: Mapping[str, Any]) -> Call
     if bits not in ((4, 8) if found == "gptq" else (4,)):
         raise ValueError(f"{found.upper()} with {bits} bits is not supported")
     k = len(words) * (32 // bits if found == "gptq" else 1)
-    size = _group_size(k, groups, parts.get("g_idx"), settings)
+    grouping = grouping_of(k, groups, parts.get("g_idx"), settings)
     places = _AWQ_PLACES if found == "awq" else range(32 // bits)
 
     def zero_points() -> Array:
         if found == "awq" or variant == "gptq_v2":
-            return _unpacked(zeros, bits, places)
+            return unpacked(zeros, bits, places)
         return _plus_one(zeros, bits, borrows="gptqmodel" in str(settings.get("meta")))
 
     def read() -> Packed:
         is_awq = found == "awq"
-        codes = _unpacked(words, bits, places) if is_awq else _unpacked(words.T, bits, places).T
-        return from_quantized(codes, scales, zero_points(), bits=bits, group_size=size)
+        codes = unpacked(words, bits, places) if is_awq else unpacked(words.T, bits, places).T
+        return imported(codes, scales, zero_points(), bits, grouping)
 
     label, symmetric = _SYMMETRY[found]
     if settings.get(label) is symmetric:
         _check_symmetry(zero_points(), 1 << bits - 1, label, settings.get("dynamic"))
     return read
+
+
+def imported(codes: Array, scales: Array, points: Any, bits: int, grouping: int | Array) -> Packed:
+    """(k, n) codes. No kernel reads groups whose rows lie apart, so those become exact floats."""
+    if isinstance(grouping, int):
+        return from_quantized(codes, scales, points, bits=bits, group_size=grouping)
+    values = codes.astype(np.float32)
+    values -= np.broadcast_to(points, scales.shape)[grouping]
+    values *= scales[grouping]
+    return pack(values)
+
+
+def _without_auto_round(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """AutoRound writes the layouts of others. Without a name for one, it reads GPTQ's."""
+    if str(settings.get("quant_method")).lower() != "auto-round":
+        return settings
+    older = "auto_round:awq" if "awq" in str(settings.get("backend")) else "auto"
+    if (layout := str(settings.get("packing_format", older)).lower()) not in AUTO_ROUND:
+        raise ValueError(f"the layout {layout!r} of AutoRound is not supported")
+    names = dict(zip(("quant_method", "checkpoint_format"), AUTO_ROUND[layout], strict=True))
+    return {**settings, **names, "dynamic": settings.get("extra_config")}
 
 
 def _check_symmetry(zero_points: Array, middle: int, label: str, exceptions: Any) -> None:
@@ -129,7 +157,7 @@ def _named_in(settings: Mapping[str, Any]) -> tuple[str | None, str | None]:
     """The method and its variant, if the settings name them."""
     method = str(settings.get("quant_method") or "").lower() or None
     if method and method not in _VARIANTS:
-        raise ValueError(f"the scheme {method!r} is none of fp8, GPTQ and AWQ")
+        raise ValueError(f"the scheme {method!r} has no int32 words that matmill reads")
     named = [settings.get(key) for key in ("checkpoint_format", "format", "version")]
     variants = ["marlin"] if settings.get("is_marlin_format") else [x for x in named if x]
     variant = str(variants[0]).lower() if variants else None
@@ -153,12 +181,18 @@ def _check_parts(parts: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} of {x.dtype} with shape {x.shape} is not supported")
 
 
-def _group_size(k: int, groups: int, order: Array | None, settings: Mapping[str, Any]) -> int:
+def grouping_of(
+    k: int, groups: int, order: Array | None, settings: Mapping[str, Any]
+) -> int | Array:
+    """How many neighbouring rows make a group, or else the group of each row."""
     candidates: list[Any]
     if order is not None:
+        is_list = isinstance(order, np.ndarray) and order.dtype.kind in "iu" and order.shape == (k,)
+        if not (is_list and 0 <= order.min() <= order.max() < groups):
+            raise ValueError(f"its g_idx does not name one of {groups} groups for each of {k} rows")
         candidates = [max(int(np.count_nonzero(order == 0)), 1)]
         if not np.array_equal(order, np.arange(k) // candidates[0]):
-            raise ValueError("rows that are reordered by g_idx (desc_act) are not supported")
+            return order
     elif settings.get("desc_act") is True and groups > 1 and not settings.get("static_groups"):
         raise ValueError(
             "the setting 'desc_act' says that its rows are reordered, but it has no g_idx"
@@ -180,11 +214,11 @@ def _plus_one(zeros: Array, bits: int, borrows: bool) -> Array:
     """
     places, largest = range(32 // bits), (1 << bits) - 1
     if borrows:
-        return _unpacked(zeros.view(np.uint32) + np.uint32(0xFFFFFFFF // largest), bits, places)
-    return (_unpacked(zeros, bits, places) + np.uint8(1)) & largest
+        return unpacked(zeros.view(np.uint32) + np.uint32(0xFFFFFFFF // largest), bits, places)
+    return (unpacked(zeros, bits, places) + np.uint8(1)) & largest
 
 
-def _unpacked(words: Array, bits: int, places: Sequence[int]) -> Array:
+def unpacked(words: Array, bits: int, places: Sequence[int]) -> Array:
     """A byte for each code, along the last axis. A word has its i-th code at `places[i]`."""
     codes = np.empty((*words.shape, len(places)), np.uint8)
     words = np.ascontiguousarray(words).view(np.uint32)

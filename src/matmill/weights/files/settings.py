@@ -12,6 +12,8 @@ from matmill.weights.files.mapping import Weights, read_json
 #: The key of the settings in `config.json`, and in a file's own metadata.
 KEY = "quantization_config"
 
+SCHEMES = "fp8, GPTQ, AWQ, AutoRound, compressed-tensors and MXFP4"
+
 #: For each setting: the values that are understood, or the rules for those within it.
 Rules: TypeAlias = Mapping[str, Any]
 ANY: Any = object()
@@ -53,7 +55,7 @@ _FLOAT8 = _harmless("weight_block_size activation_scale_ub dequantize") | {
     "scale_fmt": ("float", "ue8m0"),
 }
 _FLOAT8_FORMATS = ("float-quantized", "naive-quantized", "dense")
-_FLOAT8_GROUP = _harmless("targets input_activations output_activations") | {
+_FLOAT8_GROUP: dict[str, Any] = _harmless("targets input_activations output_activations") | {
     "format": _FLOAT8_FORMATS,
     "weights": _harmless("block_structure dynamic group_size observer observer_kwargs")
     | _harmless("scale_dtype zp_dtype")
@@ -63,6 +65,22 @@ _FLOAT8_GROUP = _harmless("targets input_activations output_activations") | {
         "actorder": (False, "weight", "static"),
     },
 }
+_TENSORS_FORMATS = (*_FLOAT8_FORMATS, "int-quantized", "pack-quantized", "mixed-precision")
+_TENSORS_GROUP = _FLOAT8_GROUP | {
+    "format": _TENSORS_FORMATS,
+    "weights": _FLOAT8_GROUP["weights"]
+    | {"type": ("float", "int"), "num_bits": (4, 8), "symmetric": (True, False), "actorder": ANY},
+}
+#: For each layout of AutoRound's, the method and the variant that it is.
+AUTO_ROUND = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), ("gptq", "gptq")),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), ("gptq", "gptq_v2")),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), ("awq", "gemm")),
+}
+_OF_ACTIVATIONS = _harmless(
+    "act_bits act_data_type act_dynamic act_group_size act_sym static_attention_granularity "
+    "static_kv_granularity"
+)
 _GPTQ_OR_AWQ = {
     **_COMMON,
     **_WORDS,
@@ -75,14 +93,21 @@ _GROUPS = {"config_groups": {EACH: _FLOAT8_GROUP}}
 _METHODS: dict[str, Rules] = {
     "gptq": _GPTQ_OR_AWQ,
     "awq": _GPTQ_OR_AWQ,
+    "auto-round": {
+        **_GPTQ_OR_AWQ,
+        **_OF_ACTIVATIONS,
+        "packing_format": tuple(AUTO_ROUND),
+        "extra_config": {EACH: _WORDS | _OF_ACTIVATIONS | {"data_type": ("int", "fp", "float")}},
+    },
+    "mxfp4": _COMMON | _harmless("dequantize"),
     "fp8": _COMMON | _FLOAT8,
     "fbgemm_fp8": _COMMON | _FLOAT8,
     "modelopt": _COMMON | _GROUPS | {"quant_algo": ("fp8",), "kv_cache_quant_algo": ANY},
     "compressed-tensors": {
         **_COMMON,
-        **_GROUPS,
+        "config_groups": {EACH: _TENSORS_GROUP},
         **_harmless("global_compression_ratio version"),
-        "format": _FLOAT8_FORMATS,
+        "format": _TENSORS_FORMATS,
         "quantization_status": ("compressed", "frozen"),
         "sparsity_config": {EACH: ANY, "format": ("dense",)},
     },
@@ -90,10 +115,18 @@ _METHODS: dict[str, Rules] = {
 #: For settings that name no method, as older ones do.
 _ANY_METHOD = {**_METHODS["fp8"], **_GPTQ_OR_AWQ}
 #: Two files may differ on others, but not on what the codes mean.
-_DECISIVE = ("quant_method", "checkpoint_format", "sym", "zero_point", "weight_block_size")
+_DECISIVE: tuple[str, ...] = (
+    "quant_method",
+    "checkpoint_format",
+    "sym",
+    "zero_point",
+    "weight_block_size",
+)
+_DECISIVE += ("packing_format",)
 
 _FINDERS: dict[str, Callable[[dict[str, Any]], list[Any]]] = {
     "quant_config.json": lambda content: [content],
+    "quantization_config.json": lambda content: [content],
     "quantize_config.json": lambda content: [content],
     "hf_quant_config.json": lambda content: [
         isinstance(own := content.get("quantization"), dict) and {"quant_method": "modelopt", **own}
@@ -120,7 +153,7 @@ class Settings:
     def check(self) -> None:
         """Raise ValueError for the first setting that is not understood."""
         if self.method and self.method not in _METHODS:
-            raise ValueError(f"the scheme {self.method!r} is none of fp8, GPTQ and AWQ")
+            raise ValueError(f"the scheme {self.method!r} is none of {SCHEMES}")
         for place, own in self._sources:
             _check(own, _METHODS.get(self.method or "", _ANY_METHOD), place, "")
             for key in _DECISIVE:
