@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 import matmill
-from matmill.cli import bench, compare, convert
+from matmill.cli import bench, compare, convert, programs
 from matmill.cli.convert import Choice, format_rule
 from matmill.cli.display import printable
 from matmill.formats.catalog import ACTIVATIONS, FORMATS
@@ -24,9 +24,10 @@ from matmill.targets import host, selection
 
 
 def show(console: Console) -> None:
-    caches, kernels = host.caches(), disk_cache.files()
+    caches, kernels, plans = host.caches(), disk_cache.files(), disk_cache.files("plan")
     llvm_version = ".".join(map(str, llvm.llvm_version_info))
-    cached = f"{len(kernels)} kernels, {decimal(sum(path.stat().st_size for path in kernels))}"
+    size = decimal(sum(path.stat().st_size for path in (*kernels, *plans)))
+    cached = f"{len(kernels)} kernels, {len(plans)} files of plans, {size}"
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -64,8 +65,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     console = Console(markup=False, emoji=False, highlight=False)
     try:
-        if given.command == "info":
+        if given.command == "info" and given.file:
+            programs.show_file(console, given.file)
+        elif given.command == "info":
             show(console)
+        elif given.command == "export":
+            programs.export(console, given.source, given.destination, given.format)
+        elif given.command == "prepare":
+            programs.prepare(console, given.file, given.bounds)
         elif given.command == "pack":
             patterns = given.include, given.exclude
             choice = Choice(given.format, given.activations, *patterns, given.layout == "nk")
@@ -84,7 +91,20 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="matmill", description=matmill.__doc__)
     parser.add_argument("--version", action="version", version=matmill.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="show the CPU, the target, the threads and the kernel cache")
+    about = "show the CPU, the target, the threads and the kernel cache, or else a file"
+    add = commands.add_parser("info", help=about).add_argument
+    add("file", nargs="?", type=Path, metavar="FILE", help="a program, or weights as for pack")
+
+    add = commands.add_parser("export", help="make a program of a model").add_argument
+    add("source", metavar="SOURCE", help="the folder or the name of an encoder of transformers")
+    add("destination", metavar="OUT", type=Path, help="the file to write, for Program.load")
+    add("--format", type=str.lower, choices=FORMATS, help="for its weights (default: f32)")
+
+    about = "compile a program for this CPU and number of threads, into the kernel cache"
+    add = commands.add_parser("prepare", help=about).add_argument
+    add("file", type=Path, metavar="FILE", help="a program")
+    about = "the most that each size will be, such as batch=32 length=512"
+    add("bounds", nargs="*", type=programs.bound, metavar="NAME=MAX", help=about)
 
     add = commands.add_parser("bench", help="time checked products against NumPy").add_argument
     add("weights", nargs="?", type=Path, help="a model, as for pack: time its matrices")
