@@ -15,6 +15,8 @@ test-all: .venv/has-test
 fuzz: .venv/has-test
 	$(BIN)/python tests/fuzz.py
 	$(BIN)/python tests/fuzz_files.py
+	$(BIN)/python tests/fuzz_programs.py
+	$(BIN)/python tests/torch_exports.py
 	$(BIN)/python tests/torch_samples.py
 
 emulate: .venv/has-test

@@ -72,9 +72,9 @@ def read(path):
     return True
 
 
-def cap_memory():
+def cap_memory(room=BYTES):
     held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (held + BYTES, held + BYTES))
+    resource.setrlimit(resource.RLIMIT_AS, (held + room, held + room))
 
 
 def too_slow(*_):

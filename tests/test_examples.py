@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from support import downloaded
 
+from matmill.cli.main import main
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -37,6 +39,22 @@ def reference(embed):
 def test_embeddings_match_transformers(embed, reference, format, cosine):
     vectors = embed["Encoder"](format)(embed["SENTENCES"])
     assert (vectors * reference).sum(axis=1).min() >= cosine
+
+
+@pytest.fixture(scope="module")
+def exported(embed, tmp_path_factory):
+    pytest.importorskip("transformers")
+    main(["export", embed["MODEL"], str(path := tmp_path_factory.mktemp("minilm") / "program")])
+    return path
+
+
+@pytest.mark.parametrize("options", [[], ["--dask"]], ids=["multiprocessing", "dask"])
+def test_a_corpus_is_embedded_on_workers(embed, reference, exported, tmp_path, options):
+    (tmp_path / "corpus").write_text("\r\n".join(embed["SENTENCES"] * 9), "utf-8-sig", newline="")
+    command = [EXAMPLES / "corpus.py", exported, "corpus", "vectors.npy", "--workers", "2"]
+    subprocess.run([sys.executable, *command, *options], cwd=tmp_path, check=True)
+    vectors = np.load(tmp_path / "vectors.npy")
+    np.testing.assert_allclose(vectors, np.tile(reference, (9, 1)), atol=1e-5)
 
 
 def test_the_program_finds_the_nearest_sentence(embed, monkeypatch, capsys):

@@ -17,6 +17,7 @@ def test_a_few_cases_of_every_operation(target):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
-def test_a_few_damaged_files():
-    script = Path(__file__).with_name("fuzz_files.py")
-    subprocess.run([sys.executable, script, "--cases", str(draws(1500))], check=True)
+@pytest.mark.parametrize(("kind", "cases"), [("files", 1500), ("programs", 450)])
+def test_a_few_damaged_files(kind, cases):
+    script = Path(__file__).with_name(f"fuzz_{kind}.py")
+    subprocess.run([sys.executable, script, "--cases", str(draws(cases))], check=True)

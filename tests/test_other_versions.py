@@ -44,11 +44,11 @@ def test_the_floor_of_every_dependency(tmp_path):
     wanted = [*PROJECT["dependencies"], *extras["dask"], *extras["cuda"], *extras["webgpu"]]
     # PyPI's build of PyTorch would bring gigabytes of CUDA.
     conda = [f"python={PROJECT['requires-python'][2:]}", f"py{floor(*extras['torch'])}=cpu*"]
-    tests = [*SHORT, "fuzz", "files", "cli", "gguf", "dask", "gpu", "torch"]
+    tests = [*SHORT, "fuzz", "files", "cli", "gguf", "dask", "gpu", "torch", "program_files"]
     assert passes(tmp_path / "env", conda, [*map(floor, wanted), "safetensors"], tests)
 
 
 @pytest.mark.parametrize("build", ["python-gil", "python-freethreading"])
 def test_the_newest_python_and_dependencies(tmp_path, build):
-    tests = [*SHORT, "tracers", "breaks", "process", "programs"]
+    tests = [*SHORT, "tracers", "breaks", "process", "programs", "export"]
     assert passes(tmp_path / "env", [f"{build}=3.14"], ["scipy"], tests)

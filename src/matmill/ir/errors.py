@@ -1,6 +1,7 @@
 """The errors that a program raises when it finds a bad index."""
 
-from typing import NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import NoReturn
 
 
 class OutOfRange(IndexError, RuntimeError):
@@ -13,7 +14,8 @@ ERRORS: dict[str, type[Exception]] = {
 }
 
 
-class BadIndex(NamedTuple):
+@dataclass(frozen=True)
+class BadIndex:
     """What the executor calls, with the index and its limit as the bytes of two words."""
 
     #: It may hold "{index}", "{length}" and "{last}".

@@ -50,6 +50,15 @@ def write(key: str, code: bytes, kind: Kind = "kernel") -> None:
             draft.replace(path)
 
 
+def is_writable() -> bool:
+    write("a trial", b"", "plan")
+    try:
+        _path("a trial", "plan").unlink()
+    except OSError:
+        return False
+    return True
+
+
 def _path(key: str, kind: Kind) -> Path:
     name = hashlib.sha256(source_digest(_PACKAGE) + key.encode()).hexdigest()[:40]
     return directory() / f"{name}.{kind}"

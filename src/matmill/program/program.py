@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import operator
 import os
 import struct
@@ -23,12 +24,15 @@ from matmill.program import files, natives, plans
 from matmill.program.files import Contents
 from matmill.program.interface import Port, filled, shape_text
 from matmill.program.plans import Linked, Plan
+from matmill.progress import shown
 from matmill.weights.files.atomic import replacing
 from matmill.weights.mapped import MappedFile, file_of, map_file
 from matmill.weights.packed import Packed
 
 #: The plans that one range of sizes keeps. Most need one, and a call may have to try them all.
 _MOST_PIECES = 256
+#: Compiling so many combinations of ranges takes about an hour.
+_MOST_RANGES = 50_000
 
 
 class Program:
@@ -119,8 +123,16 @@ class Program:
 
         A size that was exported with a `max` needs no bound here.
         """
+        self._prepare(bounds, in_logs=False)
+
+    def _prepare(self, bounds: dict[str, int], in_logs: bool) -> None:
+        choices = list(self._ranges_within(bounds))
+        if (count := math.prod(map(len, choices))) > _MOST_RANGES:
+            raise ValueError(
+                f"prepare: these bounds make {count} ranges, and the most is {_MOST_RANGES}"
+            )
         link_pool()
-        for ranges in itertools.product(*self._ranges_within(bounds)):
+        for ranges in shown(list(itertools.product(*choices)), "Compiling", in_logs):
             self._cover(ranges)
 
     def _ranges_within(self, bounds: dict[str, int]) -> Iterator[list[range]]:

@@ -8,6 +8,7 @@ from support import draws
 pytest.importorskip("torch")
 pytest.importorskip("expecttest")  # PyTorch's samples import it.
 
+import torch_exports
 import torch_samples
 
 SOURCES = torch_samples.sources()
@@ -33,3 +34,11 @@ def test_one_case_each_of_many(part):
     outcomes = [torch_samples.faults_in(SOURCES[name](), share=0) for name in names]
     assert [fault for faults, _, _ in outcomes for fault in faults] == []
     assert sum(programs for _, _, programs in outcomes) > 2
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_one_export_each_of_some(part):
+    names = [*WATCHED, "squeeze", "cat", "nn.CircularPad3d", "masked.sum", "view_as", "nn.LSTM"]
+    outcomes = [torch_exports.faults_in(SOURCES[name](), draws(3)) for name in names[part::3]]
+    assert [fault for faults, _ in outcomes for fault in faults] == []
+    assert sum(exported for _, exported in outcomes) >= len(outcomes) // 2

@@ -13,10 +13,11 @@ from matmill.frontends.exporting.folding import Folded, TracedGraph, folded
 from matmill.frontends.exporting.weights import WeightPool
 from matmill.ir.graph import Unsupported
 from matmill.ir.stored import writer
+from matmill.layout.axes import Shape
 from matmill.program import files
 from matmill.program.drafts import ERRORS
 from matmill.program.files import Contents, Variant
-from matmill.program.interface import Interface, Port
+from matmill.program.interface import Interface, Port, Varying
 from matmill.program.planner import Planner
 from matmill.program.program import Program
 from matmill.typing import Algorithm
@@ -30,16 +31,30 @@ _MOST_COMBINED = 4
 Trace = Callable[[Sequence[int], Mapping[int, int]], TracedGraph]
 
 
+class NotVarying(Unsupported):
+    def __init__(self, interface: Interface, symbol: int, size: int) -> None:
+        name = interface.symbols[symbol].name
+        super().__init__(f"it holds only if {name} is {size}, which was to vary")
+        #: The inputs' names and axes.
+        self.axes = [
+            (x.name, number)
+            for x in interface.inputs
+            for number, axis in enumerate(x.axes)
+            if isinstance(axis, Varying) and axis.symbol == symbol
+        ]
+
+
 def exported(
     interface: Interface,
     sizes: Sequence[int],
     first: TracedGraph,
     trace: Trace | None,
     algorithm: Algorithm,
+    example: Sequence[Shape],
 ) -> Program:
-    """`first` was traced at `sizes`. The interface has no outputs yet.
+    """`first` was traced at `sizes`, where `example` has the shapes that the user gave.
 
-    It raises `Unsupported` with the reason if the source cannot be a program.
+    The interface has no outputs yet. It raises `Unsupported` if the source cannot be a program.
     """
     draft = _Draft(interface._replace(nesting=first.nesting), WeightPool(algorithm))
     draft.add(first, sizes, {})
@@ -48,7 +63,20 @@ def exported(
         for number in range(len(sizes)):
             _add_smallest(draft, trace, sizes, number, interface.symbols[number].least)
         _add_corners(draft, trace, sizes, interface)
+        _add_example(draft, trace, interface, example)
     return Program(draft.contents)
+
+
+def _add_example(
+    draft: "_Draft", trace: Trace, interface: Interface, shapes: Sequence[Shape]
+) -> None:
+    try:
+        sizes = interface.sizes_of(shapes)
+    except ValueError as error:
+        raise Unsupported(f"its example broadcasts an axis that was to vary: {error}") from None
+    if draft.outputs_at(sizes) is None:
+        fixed = {number: size for number, size in enumerate(sizes) if size < ORDINARY}
+        draft.add(trace(sizes, fixed), sizes, fixed)
 
 
 def _add_smallest(
@@ -139,7 +167,7 @@ class _Draft:
             tried = [[*sizes[:number], other, *sizes[number + 1 :]] for other in others]
             found = [(x, outputs) for x in tried if (outputs := self.outputs_at(x)) is not None]
             if tried and not found:
-                raise Unsupported(f"it holds only if {symbol.name} is {size}, which was to vary")
+                raise NotVarying(self._interface, number, size)
             trials += found
 
         def label(output: int, axis: int) -> int | str:

@@ -54,7 +54,8 @@ def export(
         return _traced(function, given, stand_ins)
 
     try:
-        return exported(interface, sizes, trace(sizes), trace, "direct")
+        shapes = [x.shape for x in arrays.values()]
+        return exported(interface, sizes, trace(sizes), trace, "direct", shapes)
     except (NotFused, Opaque, Unsupported) as error:
         reason = getattr(error, "reason", str(error))
         raise TypeError(f"export: the function cannot be a program: {reason}") from None

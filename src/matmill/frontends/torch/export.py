@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import logging
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -14,8 +15,8 @@ from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
 from matmill.frontends.exporting.folding import TracedGraph
-from matmill.frontends.exporting.variants import ORDINARY, exported
-from matmill.frontends.torch.dynamic import declared_axes, interface_of
+from matmill.frontends.exporting.variants import ORDINARY, NotVarying, exported
+from matmill.frontends.torch.dynamic import Declared, declared_axes, interface_of
 from matmill.frontends.torch.exported import tensor_inputs, translated
 from matmill.frontends.torch.nodes import example_of
 from matmill.ir.graph import Unsupported
@@ -61,7 +62,9 @@ def export(
 def _any_size_may_be_one() -> Iterator[None]:
     """PyTorch else takes each size that varies for 2 or more, and notes no branch on that."""
     settings: Any = symbolic_config
-    with settings.patch(backed_size_oblivious=True), torch.no_grad():
+    with settings.patch(backed_size_oblivious=True), torch.no_grad(), warnings.catch_warnings():
+        # A recurrent layer lists its weights anew in each call, which changes nothing.
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
         yield
 
 
@@ -85,17 +88,34 @@ def _from_exported(program: Any) -> Program:
     result = pytree.tree_unflatten(stand_ins, program.call_spec.out_spec)
     nesting, leaves = flattened(result, _is_leaf)
     places = {name: list(map(id, stand_ins)).index(id(x)) for name, x in leaves.items()}
-    return exported(interface, sizes, translated(program, places, nesting), None, "auto")
+    return exported(interface, sizes, translated(program, places, nesting), None, "auto", ())
 
 
 def _from_module(call: "_Call", dynamic_shapes: Any) -> Program:
+    """An axis that is only `Dim.AUTO` stays constant if it turns out that it must."""
     examples, entries = call.examples, call.entries_in(dynamic_shapes)
-    shapes, declared = {name: list(x.shape) for name, x in examples.items()}, {}
-    for name, example in examples.items():
-        for axis, x in declared_axes(name, example, entries[name]):
-            declared[name, axis] = x
-            if x.most is None or x.most >= ORDINARY:
-                shapes[name][axis] = max(shapes[name][axis], x.scale * ORDINARY + x.shift)
+    declared = {
+        (name, axis): x
+        for name, example in examples.items()
+        for axis, x in declared_axes(name, example, entries[name])
+    }
+    while True:
+        try:
+            return _with_axes(call, declared)
+        except Exception as error:
+            enlarged = [(x, axis) for x, axis in declared if examples[x].shape[axis] < ORDINARY]
+            suspects = error.axes if isinstance(error, NotVarying) else enlarged
+            if not (constant := [x for x in suspects if x in declared and declared[x].is_optional]):
+                raise
+            declared = {key: x for key, x in declared.items() if key not in constant}
+
+
+def _with_axes(call: "_Call", declared: Mapping[tuple[str, int], Declared]) -> Program:
+    examples = call.examples
+    shapes = {name: list(x.shape) for name, x in examples.items()}
+    for (name, axis), x in declared.items():
+        if x.most is None or x.most >= ORDINARY:
+            shapes[name][axis] = max(shapes[name][axis], x.scale * ORDINARY + x.shift)
     varying = [[axis for own, axis in declared if own == name] for name in examples]
     program = call.exported(list(shapes.values()), varying)
     fakes = dict(zip(examples, map(example_of, tensor_inputs(program).values()), strict=True))
@@ -110,7 +130,8 @@ def _from_module(call: "_Call", dynamic_shapes: Any) -> Program:
             shapes = [x.shape(sizes) for x in interface.inputs]
             return call.translated(call.exported(shapes, varying))
 
-    return exported(interface, sizes, call.translated(program), trace, "auto")
+    given = [tuple(x.shape) for x in examples.values()]
+    return exported(interface, sizes, call.translated(program), trace, "auto", given)
 
 
 def _is_leaf(x: Any) -> bool:
