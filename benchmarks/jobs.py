@@ -35,7 +35,9 @@ def sentences(count: int, length: int) -> dict[str, np.ndarray]:
     return {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * tokens}
 
 
-def embedded(model: Runtime | Encoder, feed: dict[str, np.ndarray]) -> np.ndarray:
+def embedded(model: Runtime | Encoder | mm.Program, feed: dict[str, np.ndarray]) -> np.ndarray:
+    if isinstance(model, mm.Program):
+        return model(feed["input_ids"], feed["attention_mask"])
     if isinstance(model, Encoder):
         return model.encode(feed["input_ids"], feed["attention_mask"])
     pooled = (feed["attention_mask"][:, None].astype(np.float32) @ model(feed))[:, 0]

@@ -11,6 +11,7 @@ import transformers
 
 import matmill as mm
 from benchmarks import runtimes
+from benchmarks.exported import minilm
 from benchmarks.harness import OURS, SelfTimed, race
 from benchmarks.jobs import embedded, minilm_file, sentences
 from benchmarks.tables import RACE_COLUMNS, Row, head, print_figures, print_title, race_line
@@ -103,7 +104,11 @@ def main() -> None:
     torch.set_grad_enabled(False)
     print_title("new lengths")
     print(head(*RACE_COLUMNS))
-    for way, make in (("`fuse`", Encoder), ("`torch.compile`", through_pytorch)):
+    for way, make in (
+        ("`export`", minilm),
+        ("`fuse`", Encoder),
+        ("`torch.compile`", through_pytorch),
+    ):
         for name, (count, lengths, bar) in TRAFFIC.items():
             cache.entries.clear()
             times, quality = race_on(make(), count, lengths, arguments.rounds)

@@ -30,7 +30,7 @@ TABLES = {
     "compiled-encoders": "models encoders",
     "compiled-others": "models others",
     "compiled-decoder": "models decoder",
-    **{name: name for name in "lengths jobs startup torch_costs beside_numpy".split()},
+    **{name: name for name in "lengths exported jobs startup torch_costs beside_numpy".split()},
     **{
         name: name
         for name in "ordinary recurrent layers costs programs growth planner cores".split()

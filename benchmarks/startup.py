@@ -16,13 +16,19 @@ import matmill as mm
 from benchmarks.decoders import MODELS, file_of
 from benchmarks.jobs import minilm_file
 from benchmarks.tables import head, line, print_title
+from examples.embed import MODEL
 
 _FEED = """
 ids = np.arange(1000, 1016)[None]
 feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
 """
-#: Each is run after `import numpy as np`, with `path` and `threads`.
+#: Each is run after `import numpy as np`, with `threads` and the `path` of the ONNX file.
 ENCODERS = {
+    "matmill, a saved program": _FEED
+    + """
+import matmill as mm
+mm.Program.load(path.removesuffix(".onnx"))(**feed)
+""",
     "matmill, `examples/embed.py`": _FEED
     + """
 from examples.embed import Encoder
@@ -101,8 +107,11 @@ def main() -> None:
     print(head("model", "engine", "seconds:", "peak memory, MB:"))
     with tempfile.TemporaryDirectory() as temporary:
         large = file_of(MODELS["1B"], "Q4_0", arguments.files or Path(temporary))
+        (small := Path(temporary, "minilm.onnx")).symlink_to(minilm_file())
+        export = [sys.executable, "-m", "matmill", "export", MODEL, small.with_suffix("")]
+        subprocess.run(export, check=True, capture_output=True)
         size = f"1B in Q4_0, {large.stat().st_size / 1e6:.0f} MB"
-        for model, path, engines in (("MiniLM", minilm_file(), ENCODERS), (size, large, DECODERS)):
+        for model, path, engines in (("MiniLM", small, ENCODERS), (size, large, DECODERS)):
             for engine, code in engines.items():
                 _, *runs = (first_answer(code, path) for _ in range(1 + arguments.rounds))
                 print(row(model, engine, runs), flush=True)
