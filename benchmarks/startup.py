@@ -82,10 +82,12 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], flush=True
 def first_answer(code: str, path: object, **environment: str) -> tuple[float, int]:
     """The seconds until it is there, and the most bytes that were resident."""
     given = f"import numpy as np\npath, threads = {str(path)!r}, {mm.get_num_threads()}\n"
+    # An installation has its bytecode, as the peers do. A clone writes that in the first run.
+    usual = {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
     start = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, "-c", given + code + _PEAK],
-        env=os.environ | {"HF_HUB_OFFLINE": "1"} | environment,
+        env=os.environ | usual | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
     ) as child:
