@@ -163,3 +163,14 @@ def test_a_high_rank_view_with_gaps_is_not_taken_to_overlap_itself():
 def test_a_type_without_a_size_gets_that_of_astype(value, dtype, size):
     x = np.full((size, 2), value)
     np.testing.assert_array_equal(mm.permute(x, dtype=dtype), x.T.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("run", [24, 50, 96, 128])
+@pytest.mark.parametrize("step", [0, -1, 2])
+def test_long_runs_as_items_fit_the_scratch(run, step, rng):
+    """In a copy that is larger than the caches, a run of up to 512 bytes is one item."""
+    rows = max(host.caches().l3, 1 << 22) // (8 * run)
+    x = rng.random((rows, 4, run), np.float32)
+    view = x[:, ::step][:, :2] if step else np.broadcast_to(x[:, :1], (rows, 2, run))
+    mm.copyto(out := np.empty(view.shape, np.float32), view)
+    assert np.array_equal(out, view)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from matmill.cpu.runtime.grid import EncodedJob, Grid
-from matmill.cpu.runtime.job import FIRST_SLOT, threads_for
+from matmill.cpu.runtime.job import FIRST_SLOT, SCRATCH_BYTES, threads_for
 from matmill.cpu.transpose.kernel import Fill, TransposeJob, TransposeKernel
 from matmill.jit.records import WORD, pack_words
 from matmill.jit.types import Type
@@ -215,7 +215,7 @@ def _choose(
 
     # Rows are the axes along which the source moves least, so that its lines are used whole.
     rest = sorted(inward, key=lambda axis: largest(abs(axis.strides[SOURCE])))
-    columns = TileSpan.of(written, 1024 if rest[0] is inner else 128, 16)
+    columns = TileSpan.of(written, min(1024 if rest[0] is inner else 128, 2 * in_tile), 16)
     rest = [axis for axis in rest if axis not in columns.axes]
     return "gathered", 1, TileSpan.of(rest, min(in_tile // columns.tile + 1, 256)), columns
 
@@ -271,6 +271,8 @@ def encode_transpose(tiling: TransposePlan) -> EncodedJob:
     pitch = padded_pitch(round_up(columns.tile, max(kernel.side * kernel.squares, 4)) * kernel.size)
     if kernel.joins_rows:
         pitch = columns.tile * kernel.size
+    margin = LONGEST_SIDE * pitch + 4 * LARGEST_ITEM
+    assert kernel.fill == "direct" or margin + rows.tile * pitch <= SCRATCH_BYTES
     start = TransposeJob.size + LONGEST_SIDE * WORD
     moving = (axis for axis in reversed((*others, *steps)) if largest(axis.length) > 1)
     following = next((axis.strides for axis in moving), (0, 0))
@@ -279,7 +281,7 @@ def encode_transpose(tiling: TransposePlan) -> EncodedJob:
         columns=columns.length,
         tile_rows=rows.tile,
         tile_columns=columns.tile,
-        buffer=LONGEST_SIDE * pitch + 4 * LARGEST_ITEM,
+        buffer=margin,
         pitch=pitch,
         step=permutation.axes[-1].strides[DESTINATION],
         following=following[SOURCE],
