@@ -3,7 +3,8 @@
     matmill export sentence-transformers/all-MiniLM-L6-v2 minilm.program
     python examples/corpus.py minilm.program corpus.txt vectors.npy [--workers 2] [--dask]
 
-The corpus has a text on each line. No process here imports PyTorch.
+The corpus has a text on each line. Even a blank one gets a vector, so that rows match lines.
+No process here imports PyTorch.
 """
 
 import argparse

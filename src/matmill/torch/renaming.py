@@ -30,7 +30,9 @@ class Origin(NamedTuple):
 def find_origins(model: Any, stored: Collection[str], names: Collection[str]) -> dict[str, Origin]:
     """By the model's `names`. There are none unless it is of `transformers` 5 or later."""
     model, library = getattr(model, "_orig_mod", model), sys.modules.get("transformers")
-    if not (library and isinstance(model, library.PreTrainedModel)) or library.__version__ < "5":
+    if not (library and isinstance(model, library.PreTrainedModel)):
+        return {}
+    if int(library.__version__.partition(".")[0]) < 5:
         return {}
     loading = importlib.import_module("transformers.core_model_loading")
     mapping = importlib.import_module("transformers.conversion_mapping")

@@ -219,13 +219,10 @@ def _entry(tree: Any, keys: Sequence[Any]) -> Any:
         if tree is None:
             break
         try:
-            tree = (
-                tree.get(key)
-                if isinstance(tree, dict)
-                else getattr(tree, key)
-                if type(key) is str
-                else tree[key]
-            )
+            if isinstance(tree, dict):
+                tree = tree.get(key)
+            else:
+                tree = getattr(tree, key) if type(key) is str else tree[key]
         except (LookupError, TypeError, AttributeError):
             raise ValueError(f"export: dynamic_shapes has no entry at {keys}") from None
     return tree
