@@ -5,6 +5,7 @@ which stands for an axis of an earlier value or for an integer argument. So one 
 size, up to the `Require` operations that its front end has left in it.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -46,6 +47,11 @@ class Value:
             axes = enumerate(self._example)
             self._shape = tuple(self._graph.length(self, *axis) for axis in axes)
         return self._shape
+
+    @property
+    def example(self) -> Shape:
+        """Its shape in the call that was translated."""
+        return self._example
 
     @property
     def size(self) -> int:
@@ -136,6 +142,14 @@ class Graph:
 
     def _require(self, size: Dim, low: int, high: int) -> None:
         self.operations.append(Operation(op.Require(low, high), (size,), ()))
+
+
+_own_numbers = itertools.count(-1, -1)
+
+
+def new_value(dtype: DType, shape: Shape, header: Header | None = None) -> Value:
+    """One whose number no builder gives out."""
+    return Value(Graph(), next(_own_numbers), dtype, shape, header)
 
 
 def leaves_of(x: Operand) -> Iterator[Any]:

@@ -234,6 +234,12 @@ class Interpolate(NamedTuple):
     aligns_corners: bool
 
 
+class Blend(NamedTuple):
+    """(x, indices, weights) Weighted sums of entries. The last two are (results, taps)."""
+
+    axis: int
+
+
 # Products
 
 
@@ -328,6 +334,12 @@ class StridedView(NamedTuple):
     shape: Shape
     strides: tuple[int, ...]
     offset: int
+
+
+class Reinterpret(NamedTuple):
+    """(x) Its bits, as another type of the same size."""
+
+    dtype: DType
 
 
 class Diagonal(NamedTuple):

@@ -22,10 +22,13 @@ def softmax(graph: BufferGraph, x: Tensor, axis: int, is_log: bool) -> Tensor:
         return rows.result(rows.x)
     shifted = rows.step(np.subtract, rows.x, rows.total("max", rows.x))
     powers = rows.step(np.exp, shifted)
-    total = rows.total("sum", powers)
-    if is_log:
-        return rows.result(rows.step(np.subtract, shifted, rows.step(np.log, total)))
-    return rows.result(rows.step(np.divide, powers, total))
+    if not is_log:
+        return rows.result(rows.step(np.divide, powers, rows.total("sum", powers)))
+    # The largest has the power 1, beside which the sum would lose the small ones.
+    ones = rows.step(np.floor, powers)
+    ties = rows.step(np.subtract, rows.total("sum", ones), 1)
+    others = rows.step(np.add, rows.total("sum", rows.step(np.subtract, powers, ones)), ties)
+    return rows.result(rows.step(np.subtract, shifted, rows.step(np.log1p, others)))
 
 
 def layer_norm(graph: BufferGraph, x: Any, weight: Any, bias: Any, eps: Any) -> Tensor:

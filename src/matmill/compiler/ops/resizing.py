@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops import elementwise, gathering, repeating
+from matmill.compiler.ops import elementwise, gathering, repeating, stores
 from matmill.compiler.ops.views import broadcast, indexed
 from matmill.compiler.orders import strides_like
 from matmill.formats.elements import BFLOAT16, DTYPES, arithmetic, element_of
 from matmill.ir.graph import Unsupported
 from matmill.ir.operators import Interpolate
 from matmill.ir.promotion import INDEX
-from matmill.layout.sizes import same
+from matmill.layout.sizes import same, same_shapes
 
 #: By these, all of PyTorch's formulas agree at every length.
 _EXACT_FACTORS = (1, 2, 4, 8)
@@ -97,11 +97,14 @@ def interpolate(graph: BufferGraph, x: Tensor, count: int, **attributes: Any) ->
         is_near = elementwise.ufunc(graph, np.less, distances, 1)
         weights = step("where", is_near, cubic(_NEAR), cubic(_FAR))
     inside = elementwise.clip(graph, elementwise.cast(graph, taps, INDEX), 0, length - 1, INDEX)
-    return _blended(graph, x, axis, inside, elementwise.cast(graph, weights, _FLOAT64))
+    return blend(graph, x, inside, elementwise.cast(graph, weights, _FLOAT64), axis)
 
 
-def _blended(graph: BufferGraph, x: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
+def blend(graph: BufferGraph, x: Tensor, indices: Tensor, weights: Tensor, axis: int) -> Tensor:
     """The indices and their weights are (results, taps)."""
+    if not (same_shapes(indices.shape, weights.shape) and indices.shape[1]):
+        raise ValueError(f"indices of shape {indices.shape} have weights of {weights.shape}")
+    weights = stores.dense(graph, weights)
     bounds = gathering.Bounds.of(axis, x.shape[axis])
     indices = gathering.checked(graph, indices, bounds)
     table, *_ = gathering.Lookup.along(x, axis, indexed(indices, (..., 0)), bounds)

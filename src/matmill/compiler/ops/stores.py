@@ -125,6 +125,13 @@ def reshape(graph: BufferGraph, x: Tensor, lengths: Sequence[int]) -> Tensor:
     return result
 
 
+def reinterpret(graph: BufferGraph, x: Tensor, dtype: DType) -> Tensor:
+    """The bits go through memory, since a job has its values in their own types."""
+    bits = graph.add("empty", (), x.shape, x.dtype)
+    store(graph, bits, x)
+    return copy(graph, bits._replace(dtype=dtype))
+
+
 def ravel(graph: BufferGraph, x: Tensor) -> Tensor:
     """Unlike `reshape`, it copies whatever has gaps."""
     return reshape(graph, dense(graph, x), [x.size])

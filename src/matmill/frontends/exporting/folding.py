@@ -9,9 +9,10 @@ import numpy as np
 from matmill.compiler.buffers import owner_of
 from matmill.compiler.builder import Builder
 from matmill.formats.elements import is_real
-from matmill.frontends.exporting.weights import WeightPool, memory_order, new_value
+from matmill.frontends.exporting.weights import WeightPool, memory_order
 from matmill.ir import formulas
 from matmill.ir import operators as op
+from matmill.ir.effects import destination_of, without_dead
 from matmill.ir.graph import (
     Formula,
     Graph,
@@ -22,8 +23,10 @@ from matmill.ir.graph import (
     Unsupported,
     Value,
     leaves_of,
+    new_value,
     with_nested,
 )
+from matmill.ir.rewrites.layers import rewritten
 from matmill.layout.sizes import UNBOUNDED, Dim
 from matmill.program import calls
 from matmill.program.interface import Input, Nesting
@@ -32,15 +35,6 @@ from matmill.program.interface import Input, Nesting
 _LARGEST_GROWN = 1 << 16
 #: Up to so many bytes are part of the graph. Below so many elements, packing gains nothing.
 _LONGEST_LITERAL, _FEWEST_PACKED = 64, 256
-#: For each operator that may store into an operand, the place of that.
-_DESTINATIONS = {
-    op.Assign: 0,
-    op.PutAlong: 0,
-    op.Store: 0,
-    op.MatMul: 2,
-    op.Einsum: 1,
-    op.Attention: 6,
-}
 
 
 class TracedGraph(NamedTuple):
@@ -69,15 +63,12 @@ def folded(
     splitter = _Splitter(traced, inputs, fixed)
     operations = splitter.operations(traced.ir.graph.operations)
     outputs = splitter.operand(tuple(traced.outputs.values()))
+    operations = without_dead(operations, outputs)
     used = (x for x in leaves_of((operations, outputs)) if type(x) is Value)
-    placer = _Placer(splitter.computed([x for x in used if x.number in splitter.constant]), pool)
-    body = placer.region(Region((), (*splitter.conditions, *operations), outputs))
+    constants = splitter.computed([x for x in used if x.number in splitter.constant])
+    operations = without_dead(rewritten(operations, outputs, constants), outputs)
+    body = _Placer(constants, pool).region(Region((), (*splitter.conditions, *operations), outputs))
     return Folded(traced.inputs, body.operations, body.results)
-
-
-def _destination(operation: Operation) -> Any:
-    place = _DESTINATIONS.get(type(operation.operator))
-    return None if place is None else operation.inputs[place]
 
 
 def _sized(name: str, a: Any, b: Any) -> Any:
@@ -113,7 +104,7 @@ class _Splitter:
 
     def _written_nodes(self, inputs: Sequence[Input]) -> set[Any]:
         tensors, operations = self._example.tensors, self._traced.ir.graph.operations
-        destinations = filter(None, map(_destination, with_nested(operations)))
+        destinations = filter(None, map(destination_of, with_nested(operations)))
         written = {owner_of(tensors[x.number].node) for x in destinations}
         names = dict.fromkeys(self._traced.held, "an array that it holds")
         names |= {x.number: y.name for x, y in zip(self._traced.inputs, inputs, strict=True)}
@@ -142,7 +133,11 @@ class _Splitter:
 
     def _is_constant(self, operation: Operation) -> bool:
         operator, inputs, outputs = operation
-        if _destination(operation) or type(operator) is op.Broadcast or Region in map(type, inputs):
+        if (
+            destination_of(operation)
+            or type(operator) is op.Broadcast
+            or Region in map(type, inputs)
+        ):
             return False
         given = [x.number for x in leaves_of(inputs) if type(x) is Value]
         if not self.constant.issuperset(given):

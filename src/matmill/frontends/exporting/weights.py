@@ -1,7 +1,6 @@
 """The weights of a program that is being made: copies of constants, each of them once."""
 
 import hashlib
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -9,22 +8,14 @@ import numpy as np
 
 from matmill.api.conv import pack_conv
 from matmill.cpu.runtime.memory import aligned_bytes
-from matmill.formats.elements import Array, DType
-from matmill.formats.header import Header, serialized
-from matmill.ir.graph import Graph, Value
-from matmill.layout.axes import Shape
+from matmill.formats.elements import Array
+from matmill.formats.header import serialized
+from matmill.ir.graph import Value, new_value
 from matmill.program.files import Filter, Weight
 from matmill.typing import Algorithm, Side
 from matmill.weights import packed_conv
 from matmill.weights.pack import pack
 from matmill.weights.packed import Packed, for_this_machine, from_buffer
-
-_numbers = itertools.count(-1, -1)
-
-
-def new_value(dtype: DType, shape: Shape, header: Header | None = None) -> Value:
-    """One whose number no builder gives out."""
-    return Value(Graph(), next(_numbers), dtype, shape, header)
 
 
 def memory_order(array: Array) -> tuple[int, ...]:

@@ -54,6 +54,8 @@ OPERANDS: dict[type, Any] = {
     **dict.fromkeys((op.Windows, op.CheckIndices, op.Repeat, op.Roll), tuple[Plain, Size]),
     **dict.fromkeys((op.Pool, op.Reshape, op.Broadcast, op.Tile), tuple[Plain, _Sizes]),
     **dict.fromkeys((op.Require, op.Iota), tuple[Size]),
+    op.Blend: tuple[Plain, Plain, Plain],
+    op.Reinterpret: _ONE,
     op.Constant: tuple[()],
     op.FromNumber: tuple[Operand],
     op.Full: tuple[_Sizes, Operand],
@@ -149,6 +151,13 @@ def _has_valid_details(operator: op.Operator, x: Any, inputs: tuple[Any, ...]) -
             return bool(x.ndim == 1 and x.dtype == inputs[1].dtype)
         case op.Interpolate():
             return x.dtype in (np.float32, np.float64)
+        case op.Blend():
+            is_table = inputs[1].ndim == inputs[2].ndim == 2 and inputs[1].dtype.kind == "i"
+            return (
+                is_table and x.dtype in (np.float32, np.float64) and inputs[2].dtype == np.float64
+            )
+        case op.Reinterpret(dtype):
+            return bool(dtype.itemsize == x.dtype.itemsize and dtype.kind != "b")
         case op.StridedView(shape, strides, offset):
             steps = (step % x.dtype.itemsize for step in (*strides, offset))
             return len(shape) == len(strides) and not any(steps)
