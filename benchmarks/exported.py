@@ -64,7 +64,7 @@ def python_of_a_call() -> Iterator[Row]:
 
         arrays = [np.ones((2, 3, 32), np.float32)] * 3
         program = mm.export(function, *arrays, dynamic={x: {0: "b", 1: "n"} for x in "xyz"})
-        assert len(program._contents.weights) == count
+        assert len(program._weights()) == count
         program(*arrays)
         seconds = min(timeit.repeat(partial(program, *arrays), number=2000, repeat=9)) / 2000
         yield (

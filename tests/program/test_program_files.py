@@ -52,7 +52,7 @@ def path(tmp_path):
 
 def test_it_is_safetensors_and_is_mapped(path):
     assert sorted(load_file(path)) == ["graph.0", "program", "weight.0", "weight.1"]
-    packed, plain = mm.Program.load(path)._contents.weights
+    packed, plain = mm.Program.load(path)._weights()
     assert packed._file is file_of(plain) is not None
 
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 import platformdirs
 
-Kind = Literal["kernel", "plan"]
+Kind = Literal["kernel", "plan", "model"]
 
 _PACKAGE = Path(__file__).parent.parent
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
@@ -31,7 +31,7 @@ def files(kind: Kind = "kernel") -> list[Path]:
 
 def read(key: str, kind: Kind = "kernel") -> bytes | None:
     """What is stored under `key`, if it is there and whole."""
-    path = _path(key, kind)
+    path = path_of(key, kind)
     try:
         content = path.read_bytes()
     except OSError:
@@ -41,7 +41,7 @@ def read(key: str, kind: Kind = "kernel") -> bytes | None:
 
 
 def write(key: str, code: bytes, kind: Kind = "kernel") -> None:
-    path = _path(key, kind)
+    path = path_of(key, kind)
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -53,13 +53,13 @@ def write(key: str, code: bytes, kind: Kind = "kernel") -> None:
 def is_writable() -> bool:
     write("a trial", b"", "plan")
     try:
-        _path("a trial", "plan").unlink()
+        path_of("a trial", "plan").unlink()
     except OSError:
         return False
     return True
 
 
-def _path(key: str, kind: Kind) -> Path:
+def path_of(key: str, kind: Kind) -> Path:
     name = hashlib.sha256(source_digest(_PACKAGE) + key.encode()).hexdigest()[:40]
     return directory() / f"{name}.{kind}"
 

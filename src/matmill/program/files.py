@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
@@ -24,8 +25,6 @@ MOST_HEADER_BYTES, MOST_TEXT_BYTES = 32 << 20, 32 << 20
 MOST_GRAPHS, MOST_SYMBOLS, MOST_PORTS = 64, 64, 4096
 #: Their entries fit in the header, and no array in any memory has a longer axis.
 MOST_WEIGHTS, LONGEST_AXIS = 50_000, 1 << 47
-#: What a malformed file can make Python raise.
-_FAULTS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 class Filter(NamedTuple):
@@ -53,24 +52,32 @@ class Contents(NamedTuple):
     weights: Sequence[Weight]
     filters: Sequence[Filter]
 
-    def texts(self) -> list[bytes]:
-        """The outline, and then the graphs."""
-        inputs, symbols, outputs, nesting = self.interface
-        outline = {
-            "inputs": [(name, dtype.name, axes) for name, dtype, axes in inputs],
-            "symbols": symbols,
-            "outputs": [(name, dtype.name, shape) for name, dtype, shape in outputs],
-            "nesting": _nesting_as_json(nesting),
+    def outline(self) -> dict[str, Any]:
+        return {
+            **interface_as_json(self.interface),
             "graphs": [x.sizes for x in self.variants],
             "weights": len(self.weights),
             "filters": self.filters,
         }
-        return [json.dumps(outline).encode(), *(x.text for x in self.variants)]
+
+    def texts(self) -> list[bytes]:
+        """The outline, and then the graphs."""
+        return [json.dumps(self.outline()).encode(), *(x.text for x in self.variants)]
 
     def digest(self) -> str:
         """Of all that a plan depends on, which is all but the weights' values."""
         forms = [x._header if type(x) is Packed else _form_of(x) for x in self.weights]
         return _checksum([*self.texts(), repr(forms).encode()])
+
+
+def interface_as_json(interface: Interface) -> dict[str, Any]:
+    inputs, symbols, outputs, nesting = interface
+    return {
+        "inputs": [(name, dtype.name, axes) for name, dtype, axes in inputs],
+        "symbols": symbols,
+        "outputs": [(name, dtype.name, shape) for name, dtype, shape in outputs],
+        "nesting": _nesting_as_json(nesting),
+    }
 
 
 def _form_of(x: Any) -> Any:
@@ -88,24 +95,33 @@ def _text_names(graphs: int) -> list[str]:
 def check_limits(contents: Contents) -> None:
     """So that nothing is saved which could not be loaded."""
     interface, text_bytes = contents.interface, sum(map(len, contents.texts()))
-    for what, count, most in (
+    check_counts(
         ("bytes of graphs", text_bytes, MOST_TEXT_BYTES),
         ("inputs", len(interface.inputs), MOST_PORTS),
         ("outputs", len(interface.outputs), MOST_PORTS),
         ("sizes that vary", len(interface.symbols), MOST_SYMBOLS),
         ("graphs", len(contents.variants), MOST_GRAPHS),
         ("weights", len(contents.weights), MOST_WEIGHTS),
-    ):
+    )
+
+
+def check_counts(*counts: tuple[str, int, int]) -> None:
+    for what, count, most in counts:
         if count > most:
             raise ValueError(f"it has {count} {what}, but a program may have {most}")
 
 
 def write(file: BinaryIO, contents: Contents) -> None:
-    texts = contents.texts()
+    write_parts(file, VERSION, contents.texts(), contents.weights)
+
+
+def write_parts(
+    file: BinaryIO, version: str, texts: Sequence[bytes], weights: Sequence[Weight]
+) -> None:
     arrays = (np.frombuffer(x, np.uint8) for x in texts)
     tensors: dict[str, Any] = dict(zip(_text_names(len(texts) - 1), arrays, strict=True))
-    tensors |= {f"weight.{i}": x for i, x in enumerate(contents.weights) if x is not None}
-    metadata = {_VERSION_KEY: VERSION, _CHECKSUM_KEY: _checksum(texts)}
+    tensors |= {f"weight.{i}": x for i, x in enumerate(weights) if x is not None}
+    metadata = {_VERSION_KEY: version, _CHECKSUM_KEY: _checksum(texts)}
     native.write(file, tensors.keys(), tensors.items(), metadata)
 
 
@@ -114,8 +130,8 @@ def is_program(tensors: Any) -> bool:
     return _VERSION_KEY in tensors.metadata
 
 
-def read(path: Path, memory: Array) -> Contents:
-    """`path` is for messages. The weights lie in `memory`, unless this CPU wants other panels."""
+def opened(path: Path, memory: Array, versions: Sequence[str]) -> tuple[native.Safetensors, str]:
+    """With its version. `path` is for messages."""
     if (header := int.from_bytes(memory[:8].tobytes(), "little")) > MOST_HEADER_BYTES:
         raise ValueError(
             f"{path} is no program: it claims a header of {header} bytes, "
@@ -124,47 +140,59 @@ def read(path: Path, memory: Array) -> Contents:
     tensors = native.Safetensors(path, memory, None)
     if not is_program(tensors):
         raise ValueError(f"{path} has tensors, but no program. matmill.load reads those")
-    if (version := tensors.metadata[_VERSION_KEY]) != VERSION:
+    if (version := tensors.metadata[_VERSION_KEY]) not in versions:
         raise ValueError(
             f"{path} is a program of format version {version!a:.20}, but this matmill reads "
-            f"{VERSION!r}. A newer release may open it"
+            f"up to {versions[-1]!r}. A newer release may open it"
         )
+    return tensors, version
+
+
+@contextmanager
+def blamed(path: Path) -> Iterator[None]:
+    """Whatever a malformed file makes the block raise becomes a ValueError."""
     try:
-        contents = _contents(tensors)
-        check_limits(contents)
-        return contents
-    except _FAULTS as error:
-        raise damaged(path, error) from None
+        yield
+    except Exception as error:
+        cause = error if type(error) is ValueError else repr(error)
+        raise ValueError(f"{path} is no valid program: {str(cause)!a:.300}") from None
 
 
-def damaged(path: Path, error: Exception) -> ValueError:
-    cause = error if type(error) is ValueError else repr(error)
-    return ValueError(f"{path} is no valid program: {str(cause)!a:.300}")
+def read(tensors: native.Safetensors) -> Contents:
+    """The weights lie in the file, unless this CPU wants other panels."""
+    text, *graphs = texts_in(tensors)
+    outline = json.loads(text)
+    count = bounded(outline["weights"], 0, MOST_WEIGHTS)
+    return contents_of(outline, graphs, [tensors.get(f"weight.{i}") for i in range(count)])
 
 
-def _contents(tensors: native.Safetensors) -> Contents:
+def texts_in(tensors: native.Safetensors) -> list[bytes]:
     names = _text_names(sum(name.startswith("graph.") for name in tensors))
     if (size := sum(tensors[name].nbytes for name in names)) > MOST_TEXT_BYTES:
         raise ValueError(f"it has {size} bytes of graphs, but a program may have {MOST_TEXT_BYTES}")
     texts = [tensors[name].tobytes() for name in names]
     if _checksum(texts) != tensors.metadata[_CHECKSUM_KEY]:
         raise ValueError("its graph does not match its checksum")
-    outline = json.loads(texts[0])
-    interface = _interface(outline)
+    return texts
+
+
+def contents_of(outline: Any, graphs: Sequence[bytes], weights: list[Weight]) -> Contents:
+    interface = interface_of(outline)
     examples = (tuple(map(_length, sizes)) for sizes in outline["graphs"])
-    variants = [Variant(*pair) for pair in zip(texts[1:], examples, strict=True)]
+    variants = [Variant(*pair) for pair in zip(graphs, examples, strict=True)]
     if {len(x.sizes) for x in variants} != {len(interface.symbols)}:
         raise ValueError("it has no graph, or one without a size for each symbol")
-    count = _integer(outline["weights"], 0, MOST_WEIGHTS)
-    weights = [tensors.get(f"weight.{number}") for number in range(count)]
     if not all(x is None or has_element(x.dtype) for x in weights):
         raise ValueError("a weight has a type without kernels")
     filters, end = [], 0
     for first, shape, algorithm in outline["filters"]:
-        filters.append(Filter(_integer(first, end, count - 3), _shape(shape, _length), algorithm))
+        filters.append(
+            Filter(bounded(first, end, len(weights) - 3), _shape(shape, _length), algorithm)
+        )
         end = first + 3
         weights[first:end] = _filter_parts(filters[-1], weights[first:end])
-    return Contents(interface, variants, weights, filters)
+    check_limits(contents := Contents(interface, variants, weights, filters))
+    return contents
 
 
 def _filter_parts(x: Filter, parts: Sequence[Any]) -> Sequence[Weight]:
@@ -173,7 +201,7 @@ def _filter_parts(x: Filter, parts: Sequence[Any]) -> Sequence[Weight]:
     return list(hooks.restored_parts(x.shape, x.algorithm, *parts))
 
 
-def _interface(outline: Any) -> Interface:
+def interface_of(outline: Any) -> Interface:
     symbols = tuple(
         Symbol(_name(name), _length(least), None if most is None else _length(most))
         for name, least, most in outline["symbols"]
@@ -183,8 +211,8 @@ def _interface(outline: Any) -> Interface:
         if type(x) is int:
             return _length(x)
         symbol, scale, shift = x
-        place, limit = _integer(symbol, 0, len(symbols) - 1), LARGEST_OFFSET
-        return Varying(place, _integer(scale, 1, limit), _integer(shift, -limit, limit))
+        place, limit = bounded(symbol, 0, len(symbols) - 1), LARGEST_OFFSET
+        return Varying(place, bounded(scale, 1, limit), bounded(shift, -limit, limit))
 
     def label(x: Any) -> int | str:
         return _name(x) if type(x) is str else _length(x)
@@ -206,18 +234,18 @@ def _name(x: Any) -> str:
     return x
 
 
-def _integer(x: Any, least: int, most: int) -> int:
+def bounded(x: Any, least: int, most: int) -> int:
     if type(x) is not int or not least <= x <= most:
         raise ValueError(f"{x!a:.40} is no integer from {least} to {most}")
     return x
 
 
 def _length(x: Any) -> int:
-    return _integer(x, 0, LONGEST_AXIS)
+    return bounded(x, 0, LONGEST_AXIS)
 
 
 def _shape(axes: Any, read_axis: Any) -> tuple[Any, ...]:
-    _integer(len(axes), 0, MOST_AXES)
+    bounded(len(axes), 0, MOST_AXES)
     return tuple(map(read_axis, axes))
 
 
@@ -233,4 +261,4 @@ def _nesting_from_json(x: Any, outputs: int) -> Nesting:
             return {key: _nesting_from_json(y, outputs) for key, y in items.items()}
         case {"tuple": list(items)} | {"list": list(items)}:
             return (tuple if "tuple" in x else list)(_nesting_from_json(y, outputs) for y in items)
-    return None if x is None else _integer(x, 0, outputs - 1)
+    return None if x is None else bounded(x, 0, outputs - 1)

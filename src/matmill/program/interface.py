@@ -123,6 +123,13 @@ class Interface(NamedTuple):
                 raise self._misfit(x, shape, f", with {name} {limits}")
         return sizes
 
+    def takes(self, shapes: Sequence[Shape]) -> bool:
+        try:
+            self.sizes_of(shapes)
+        except ValueError:
+            return False
+        return True
+
     def _fits(self, symbol: int, sizes: Sequence[int]) -> bool:
         return self.symbols[symbol].allows(sizes[symbol])
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -37,14 +37,6 @@ from matmill.weights.packed import Packed
 #: Lowering so many takes some seconds. A model of 100 layers has a twentieth.
 MOST_NODES = 300_000
 _MOST_LITERAL_BYTES = 32 << 20
-
-
-class Refusal(NamedTuple):
-    """No graph holds for these sizes, nor for the others that pass `guards`."""
-
-    guards: bytes
-    guarded: list[int]
-    reason: str
 
 
 class _CheckedBuffers(BufferGraph):
@@ -111,8 +103,15 @@ class Planner:
                 errors.append(error)
         raise next((x for x in errors if type(x) is not OtherSizes), errors[0])
 
+    def holds(self, sizes: Sequence[int]) -> bool:
+        try:
+            self.first_lowered(sizes)
+        except (Unsupported, *ERRORS):
+            return False
+        return True
+
     @collector.paused()
-    def plan(self, sizes: Sequence[int]) -> Plan | Refusal:
+    def plan(self, sizes: Sequence[int]) -> Plan:
         """For the ranges of these sizes if that can be done, and else for them alone."""
         scope = Scope()
         try:
@@ -163,9 +162,10 @@ class Planner:
         lengths = (length for x in self._contents.interface.inputs for length in x.shape(sizes))
         return dict(enumerate((*sizes, *lengths)))
 
-    def _refusal(self, scope: Scope, sizes: Sequence[int], ranges: Any, reason: str) -> Refusal:
+    def _refusal(self, scope: Scope, sizes: Sequence[int], ranges: Any, reason: str) -> Plan:
         guards = formulas_for(scope, self._expected(sizes), Code(b"", (), []), 0)
-        return Refusal(guards, _guarded(scope, ranges, len(sizes)), reason)
+        guarded = _guarded(scope, ranges, len(sizes))
+        return Plan(guards, len(guards), [], [], "", [], [], guarded, reason)
 
     def _plan(self, scope: Scope, sizes: Sequence[int], ranges: Any) -> Plan:
         _, buffers, outputs = self.first_lowered(sizes)

@@ -36,6 +36,8 @@ class Plan(NamedTuple):
     allocations: list[tuple[bool, int, int, str]]
     #: The symbols on which it depends whether the plan holds, within its range.
     guarded: list[int]
+    #: A plan without code says that no graph holds. This tells why, if one has failed.
+    refusal: str = ""
 
     def halves(self) -> tuple[bytes, bytes]:
         return self.image[: self.formula_bytes], self.image[self.formula_bytes :]

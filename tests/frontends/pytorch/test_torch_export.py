@@ -76,7 +76,7 @@ def test_a_packed_model_keeps_its_formats(format):
     model = mm.torch.optimize(model_of("bert", **SIZES, **TOKENS), format, activations="exact")
     axes = {name: {0: Dim("batch"), 1: Dim("length")} for name in sentences(1, 2)}
     program = mm.torch.export(model, (), sentences(2, 5), dynamic_shapes=axes)
-    assert {x.format for x in program._contents.weights if type(x) is mm.Packed} == {format}
+    assert {x.format for x in program._weights() if type(x) is mm.Packed} == {format}
     assert list(program(**sentences(3, 9))) == ["last_hidden_state", "pooler_output"]
     assert_same_results(program, model, **sentences(3, 9))
 

@@ -64,7 +64,7 @@ def exported(
             _add_smallest(draft, trace, sizes, number, interface.symbols[number].least)
         _add_corners(draft, trace, sizes, interface)
         _add_example(draft, trace, interface, example)
-    return Program(draft.contents)
+    return Program._of(draft.contents)
 
 
 def _add_example(

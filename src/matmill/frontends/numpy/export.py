@@ -12,7 +12,6 @@ from matmill.compiler.builder import Builder
 from matmill.formats.elements import Array, has_element
 from matmill.frontends.exporting.folding import TracedGraph
 from matmill.frontends.exporting.variants import ORDINARY, exported
-from matmill.frontends.exporting.weights import new_value
 from matmill.frontends.numpy import trust
 from matmill.frontends.numpy.captured import Captured, Changing
 from matmill.frontends.numpy.fuse import Fused
@@ -22,7 +21,7 @@ from matmill.frontends.numpy.recording import NotFused
 from matmill.frontends.numpy.replay import Trace
 from matmill.frontends.numpy.trace import Stale, Subgraph, Tag
 from matmill.frontends.numpy.tracing import TracedCall
-from matmill.ir.graph import Operand, Unsupported, Value
+from matmill.ir.graph import Operand, Unsupported, Value, new_value
 from matmill.program.interface import Input, Interface, Symbol, Varying, flattened
 from matmill.program.program import Program
 from matmill.weights.packed import Packed
