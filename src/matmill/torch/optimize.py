@@ -1,6 +1,5 @@
 """Choosing the weights of a model, and packing them."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -9,19 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from matmill.arguments import check_choice
-from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS, FORMATS, GGML, has_scales
+from matmill.formats.catalog import ACTIVATIONS, FORMATS, has_scales
 from matmill.torch.calibration import calibrated
 from matmill.torch.layers import install
 from matmill.torch.places import WeightPlace, places_in
 from matmill.torch.tensors import PackedTensor, as_parameter
 from matmill.torch.weights import Form, Recipe, Weight
 from matmill.typing import Format, Narrowing
+from matmill.weights import policy
 
 Model = TypeVar("Model", bound=nn.Module)
 Chooser = Callable[[str, nn.Module], Format | Literal[False] | None]
 
-#: With fewer weights to an output, or fewer outputs, a convolution is small and easily spoilt.
-_SHORTEST_PATCH, _FEWEST_OUTPUTS = 128, 32
 #: The share of the weights that may stay unpacked without a word.
 _MOST_UNPACKED = 0.1
 _MOST_NAMED = 3
@@ -82,8 +80,7 @@ def _recipes(
     model: nn.Module, places: list[WeightPlace], format: Any, activations: Narrowing | None
 ) -> Iterator[tuple[WeightPlace, Recipe]]:
     """Each place that is to be packed, with its recipe."""
-    has_few_bits = isinstance(format, str) and format in GGML and GGML[format].blocks.bits < 8
-    outputs = _output_weights(model, places) if has_few_bits or format == "int8" else set()
+    outputs = _output_weights(model, places) if isinstance(format, str) else set()
     for place in places:
         if place.is_table:
             continue
@@ -95,27 +92,16 @@ def _recipes(
         except ValueError as error:
             raise ValueError(f"layer {place.path!r}: {error}") from None
         if place.form.layout == "conv":
-            chosen = chosen if chosen in ELEMENT_FORMATS and _is_large(place.form) else None
-        if id(place.parameter) not in outputs:
-            yield place, Recipe(place.form, chosen, activations)
-        elif has_few_bits:
-            yield place, Recipe(place.form, "q8_0", activations)
-        else:
-            yield place, Recipe(place.form, _half_for(place.parameter), None)
-
-
-def _half_for(scorer: Tensor) -> Format:
-    """Its input's outliers magnify any error in 8-bit weights: by 5% of GPT-2's perplexity."""
-    return "bf16" if scorer.dtype == torch.bfloat16 else "f16"
-
-
-def _is_large(form: Form) -> bool:
-    outputs, *patch = form.shape
-    return form.groups == 1 and outputs >= _FEWEST_OUTPUTS and math.prod(patch) >= _SHORTEST_PATCH
+            chosen = policy.for_convolution(chosen, place.form.shape, place.form.groups)
+        safer = chosen
+        if id(place.parameter) in outputs:
+            safer = policy.for_vocabulary(chosen, place.parameter.dtype == torch.bfloat16)
+        is_half = safer != chosen and not has_scales(safer)
+        yield place, Recipe(place.form, safer, None if is_half else activations)
 
 
 def _output_weights(model: nn.Module, places: list[WeightPlace]) -> set[int]:
-    """The weights that score a vocabulary. Their errors go straight into the probabilities."""
+    """The weights that score a vocabulary."""
     tables = [place for place in places if place.is_table]
     found = {id(place.parameter) for place in tables}
     for module in model.modules():

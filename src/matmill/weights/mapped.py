@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Collection
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ _mapped: weakref.WeakValueDictionary[Identity, "MappedFile"] = weakref.WeakValue
 class MappedFile(mmap.mmap):
     path: Path
     identity: Identity
+    #: When its status last changed, which tells even a rewrite that has restored its time.
+    changed: int
     _descriptor: int
 
     @classmethod
@@ -36,7 +38,9 @@ class MappedFile(mmap.mmap):
             new = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
             new.path, new.identity, new._descriptor = path, identity, os.dup(file.fileno())
         weakref.finalize(new, os.close, new._descriptor).atexit = False
-        return _mapped.setdefault(identity, new)
+        known = _mapped.setdefault(identity, new)
+        known.changed = os.fstat(new._descriptor).st_ctime_ns
+        return known
 
     def array(self) -> Array:
         return np.ndarray(len(self), np.uint8, self)
@@ -57,11 +61,26 @@ def _identity(descriptor: int) -> Identity:
 
 def map_file(path: Path) -> Array:
     if path.stat().st_size < 8 or not path.is_file():
-        raise ValueError(f"{path} is not a whole safetensors or GGUF file: it is empty or no file")
+        raise ValueError(
+            f"{path} is not a whole safetensors, GGUF or ONNX file: it is empty or no file"
+        )
     memory = MappedFile.open(path).array()
     if memory[: len(_LFS_POINTER)].tobytes() == _LFS_POINTER:
         raise ValueError(f"{path} is only a Git LFS pointer: run 'git lfs pull' to get the weights")
     return memory
+
+
+def external_path(model: Path, location: str) -> Path:
+    """The file that a model names for its data. A download's cache has links for both."""
+    ways = PurePosixPath(location), PureWindowsPath(location)
+    if any(x.anchor or ".." in x.parts for x in ways):
+        raise ValueError(f"its location {location!a:.200} must be relative, with no '..'")
+    real = Path(os.path.realpath(model.parent / location))
+    if not any(map(real.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+        raise ValueError(f"its location {location!a:.200} leads out of the model's folder")
+    if not (os.path.isfile(real) and real.stat().st_size):
+        raise ValueError(f"its file {location!a:.200} is missing or empty, beside {model}")
+    return real
 
 
 def file_of(array: Array) -> MappedFile | None:

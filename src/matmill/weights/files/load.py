@@ -21,15 +21,18 @@ _IN_FOLDER = (
     ("*.safetensors.index.json",),
     ("*.safetensors", "*.gguf"),
     ("*.packed",),
+    ("model.onnx",),
+    ("*.onnx",),
 )
 
 
 def load(path: str | os.PathLike[str], *, activations: Narrowing | None = None) -> Weights:
     """A lazy mapping of a model's tensors, with its `.metadata`.
 
-    `path` is a file from `save`, a safetensors file or index, a GGUF file or any of its shards, or
-    a folder with one of those. Safetensors are mapped without a copy. The matrices of a GGUF file
-    are repacked on access, as (k, n) `Packed`. `activations` applies to every `Packed`.
+    `path` is a file from `save`, a safetensors file or index, a GGUF file or any of its shards, an
+    ONNX file, or a folder with one of those. Safetensors are mapped without a copy. The matrices
+    of a GGUF file are repacked on access, as (k, n) `Packed`. `activations` applies to every
+    `Packed`.
     """
     check_choice("load", "activations", activations, (None, *ACTIVATIONS))
     path, open_file = Path(path), partial(_open_file, activations=activations)
@@ -56,7 +59,7 @@ def _model_in(folder: Path) -> Path:
             raise ValueError(f"{folder} holds several models, so name one of them: {names}")
         if models:
             return models[0]
-    raise ValueError(f"{folder} holds no safetensors or GGUF file")
+    raise ValueError(f"{folder} holds no safetensors, GGUF or ONNX file")
 
 
 def _is_index(path: Path) -> bool:
@@ -69,6 +72,10 @@ def _is_index(path: Path) -> bool:
 
 
 def _open_file(path: Path, activations: Narrowing | None) -> Weights:
+    if path.suffix.lower() == ".onnx":
+        from matmill.weights.files.onnx import Onnx
+
+        return Onnx(path, activations)
     memory = map_file(path)
     kind = Gguf if memory[: len(gguf_header.MAGIC)].tobytes() == gguf_header.MAGIC else Safetensors
     return kind(path, memory, activations)
