@@ -16,6 +16,7 @@ fuzz: .venv/has-test
 	$(BIN)/python tests/fuzz.py
 	$(BIN)/python tests/fuzz_files.py
 	$(BIN)/python tests/fuzz_programs.py
+	$(BIN)/python tests/fuzz_onnx.py
 	$(BIN)/python tests/torch_exports.py
 	$(BIN)/python tests/torch_samples.py
 

@@ -98,8 +98,8 @@ class Explanation:
 def explain(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Explanation:
     """The program for `function(*arguments, **options)`. It changes none of the arguments.
 
-    `function` is one of matmill's operations, a `Program` or a fused function. Nothing is computed,
-    unless a fused function has steps in Python: what follows those depends on their results.
+    `function` is one of matmill's operations, a `Program`, an ONNX session or a fused function.
+    Nothing is computed, unless later steps depend on the results of earlier ones.
     """
     if isinstance(function, types.MethodType):
         arguments = (function.__self__, *arguments)
@@ -114,7 +114,9 @@ def _describer(function: Any) -> Callable[..., Description]:
     if isinstance(function, Explainable):
         return function.describe
     if isinstance(function, Program):
-        return lambda *given, **named: (repr(function), [function._report(*given, **named)])
+        return lambda *given, **named: (repr(function), function._reports(*given, **named))
+    if hasattr(type(function), "_explained"):  # A session, which imports nothing of the compiler.
+        return function._explained  # type: ignore[no-any-return]
     for operation, describe in _DESCRIBERS.items():
         if function is operation:
             return describe

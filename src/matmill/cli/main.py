@@ -20,6 +20,7 @@ from matmill.cli.display import printable
 from matmill.formats.catalog import ACTIVATIONS, FORMATS
 from matmill.frontends.ufunc_patch import patch_numpy
 from matmill.jit import disk_cache
+from matmill.program import converted
 from matmill.targets import host, selection
 
 
@@ -40,16 +41,23 @@ def show(console: Console) -> None:
     table.add_row("can run", ", ".join(target.name for target in selection.runnable()))
     table.add_row("threads", str(matmill.get_num_threads()))
     table.add_row("kernel cache", f"{disk_cache.directory()} ({cached})")
+    models = disk_cache.files("model")
+    taken = (
+        f"{decimal(sum(path.stat().st_size for path in models))} of {decimal(converted.MOST_BYTES)}"
+    )
+    table.add_row("converted models", f"{len(models)} in that cache, {taken}")
     console.print(table)
 
 
-def run_patched(program: Sequence[str]) -> None:
+def run_patched(program: Sequence[str], onnx: bool) -> None:
     """The patch stays to the end, for the program's other threads and its exit handlers."""
     script = Path(program[0])
     sys.argv = list(program)
     if not sys.flags.safe_path:  # In place of our own folder. `runpy` adds a folder or an archive.
         sys.path[0] = str(script.resolve().parent)
     patch_numpy()
+    if onnx:
+        matmill.onnx.patch()
     runpy.run_path(program[0], run_name="__main__")
 
 
@@ -61,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error("run: name a script")
         if not Path(given.program[0]).exists():
             parser.exit(1, f"matmill: there is no {printable(given.program[0])}\n")
-        run_patched(given.program)
+        run_patched(given.program, given.onnx)
         return
     console = Console(markup=False, emoji=False, highlight=False)
     try:
@@ -81,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             compare.compare_formats(console, given.weights, given.rows)
         else:
             bench.compare_with_numpy(console)
-    except (OSError, ValueError, MemoryError) as error:
+    except (OSError, ValueError, MemoryError, NotImplementedError, ImportError) as error:
         parser.exit(1, f"matmill: {printable(str(error))}\n")
     except KeyboardInterrupt:
         parser.exit(130)
@@ -96,7 +104,11 @@ def _parser() -> argparse.ArgumentParser:
     add("file", nargs="?", type=Path, metavar="FILE", help="a program, or weights as for pack")
 
     add = commands.add_parser("export", help="make a program of a model").add_argument
-    add("source", metavar="SOURCE", help="the folder or the name of an encoder of transformers")
+    add(
+        "source",
+        metavar="SOURCE",
+        help="an .onnx file, or the folder or the name of an encoder of transformers",
+    )
     add("destination", metavar="OUT", type=Path, help="the file to write, for Program.load")
     add("--format", type=str.lower, choices=FORMATS, help="for its weights (default: f32)")
 
@@ -111,7 +123,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--rows", type=int, default=16, help="rows to multiply the weights by (default: 16)")
 
     about = "run a Python program, with NumPy's float16 and integer products on matmill"
-    add = commands.add_parser("run", help=about, usage="%(prog)s SCRIPT [ARGS ...]").add_argument
+    add = commands.add_parser(
+        "run", help=about, usage="%(prog)s [--onnx] SCRIPT [ARGS ...]"
+    ).add_argument
+    add("--onnx", action="store_true", help="also run its ONNX Runtime sessions on matmill")
     add("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and then its own arguments")
 
     add = commands.add_parser("pack", help="pack the matrices of a model").add_argument

@@ -33,13 +33,20 @@ def bound(text: str) -> tuple[str, int]:
 
 
 def export(console: Console, source: str, destination: Path, format: Format | None) -> None:
-    """`source` is a folder or the name of a model of `transformers`."""
+    """`source` is an ONNX file, or the folder or the name of a model of `transformers`."""
+    if not destination.resolve().parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {destination.parent} to write in")
+    is_onnx = source.lower().endswith(".onnx") and not Path(source).is_dir()
+    program = mm.onnx.load(source, format) if is_onnx else _from_transformers(source, format)
+    program.save(destination)
+    show_file(console, destination)
+
+
+def _from_transformers(source: str, format: Format | None) -> mm.Program:
     try:
         torch, transformers = map(import_module, ("torch", "transformers"))
     except ImportError as error:
         raise ValueError(f"export needs {error.name}: pip install 'matmill[convert]'") from None
-    if not destination.resolve().parent.is_dir():
-        raise FileNotFoundError(f"there is no folder {destination.parent} to write in")
     log = Console(stderr=True, markup=False, emoji=False, highlight=False)
     log.print(f"Loading {printable(source)}")
     model = _encoder(transformers, source, log)
@@ -49,11 +56,9 @@ def export(console: Console, source: str, destination: Path, format: Format | No
     log.print("Tracing it")
     examples, axes = _examples(torch, model)
     try:
-        program = mm.torch.export(model, (), examples, dynamic_shapes=axes)
+        return mm.torch.export(model, (), examples, dynamic_shapes=axes)
     except (TypeError, RuntimeError) as error:
         raise ValueError(str(error)) from None
-    program.save(destination)
-    show_file(console, destination)
 
 
 def _encoder(transformers: Any, source: str, log: Console) -> Any:
@@ -123,8 +128,7 @@ def prepare(console: Console, path: Path, bounds: Sequence[tuple[str, int]]) -> 
     if not disk_cache.is_writable():
         raise OSError(f"the kernel cache {disk_cache.directory()} cannot be written")
     program = mm.Program.load(path)
-    program._prepare(dict(bounds), in_logs=True)
-    plans = sum(map(len, program._pieces.values()))
+    plans = program._prepare(dict(bounds), in_logs=True)
     console.print(f"{plans} plans for {machine()} are in {printable(str(disk_cache.directory()))}.")
 
 
@@ -134,7 +138,7 @@ def show_file(console: Console, path: Path) -> None:
     if files.is_program(tensors):
         program = mm.Program.load(path)
         _show_ports(console, program)
-        weights: Any = (x for x in program._contents.weights if x is not None)
+        weights: Any = program._weights()
     else:
         weights = map(tensors.stored, tensors)
     counts, sizes = Counter[str](), Counter[str]()
