@@ -25,6 +25,7 @@ PAGE, README, RESULTS = (
 MEASURED = ("src", "examples")
 #: The module that prints each, and its arguments.
 TABLES = {
+    "onnx": "onnx_models",
     "1B": "decoders 1B",
     "135M": "decoders 135M",
     "compiled-encoders": "models encoders",

@@ -65,17 +65,25 @@ def openvino(path: Path | str, streams: int = 1, shapes: dict | None = None) -> 
     return in_streams if streams > 1 else alone
 
 
+def openvinos(
+    path: Path | str, feed: dict[str, np.ndarray], is_fixed: bool
+) -> dict[str, Callable[[], Runtime]]:
+    """What makes each of its ways to run a file on batches like `feed`, or on just its shapes."""
+    batch, makers = len(next(iter(feed.values()))), {}
+    for streams in (1, 2) if batch % 2 == 0 and mm.get_num_threads() > 1 else (1,):
+        shapes = {
+            name: x.shape and (len(x) // streams, *x.shape[1:]) for name, x in feed.items()
+        }
+        name = OPENVINO + ", 2 streams" * (streams > 1)
+        makers[name] = partial(openvino, path, streams, shapes if is_fixed else None)
+    return makers
+
+
 def onnx_runtimes(
     path: Path | str, feed: dict[str, np.ndarray], is_fixed: bool
 ) -> dict[str, Runtime]:
-    """Each way to run an ONNX file on batches like `feed`, or on just its shapes."""
-    runtimes = {ONNX_RUNTIME: onnx_runtime(path)}
-    batch = len(next(iter(feed.values())))
-    for streams in (1, 2) if batch % 2 == 0 and mm.get_num_threads() > 1 else (1,):
-        shapes = {name: (batch // streams, *x.shape[1:]) for name, x in feed.items()}
-        name = OPENVINO + ", 2 streams" * (streams > 1)
-        runtimes[name] = openvino(path, streams, shapes if is_fixed else None)
-    return runtimes
+    others = {name: make() for name, make in openvinos(path, feed, is_fixed).items()}
+    return {ONNX_RUNTIME: onnx_runtime(path), **others}
 
 
 class LlamaCpp:

@@ -29,6 +29,11 @@ ENCODERS = {
 import matmill as mm
 mm.Program.load(path.removesuffix(".onnx"))(**feed)
 """,
+    "matmill, the ONNX file": _FEED
+    + """
+import matmill.onnx
+matmill.onnx.InferenceSession(path).run(None, feed)
+""",
     "matmill, `examples/embed.py`": _FEED
     + """
 from examples.embed import Encoder
@@ -117,10 +122,10 @@ def main() -> None:
             for engine, code in engines.items():
                 _, *runs = (first_answer(code, path) for _ in range(1 + arguments.rounds))
                 print(row(model, engine, runs), flush=True)
-            engine, code = next(iter(engines.items()))
-            with tempfile.TemporaryDirectory() as empty:
-                cold = first_answer(code, path, MATMILL_CACHE_DIR=empty)
-            print(row(model, f"{engine}, with an empty cache", [cold]), flush=True)
+            for engine in (x for x in engines if x.startswith("matmill") and "torch" not in x):
+                with tempfile.TemporaryDirectory() as empty:
+                    cold = first_answer(engines[engine], path, MATMILL_CACHE_DIR=empty)
+                print(row(model, f"{engine}, with an empty cache", [cold]), flush=True)
 
 
 if __name__ == "__main__":
