@@ -71,9 +71,7 @@ def openvinos(
     """What makes each of its ways to run a file on batches like `feed`, or on just its shapes."""
     batch, makers = len(next(iter(feed.values()))), {}
     for streams in (1, 2) if batch % 2 == 0 and mm.get_num_threads() > 1 else (1,):
-        shapes = {
-            name: x.shape and (len(x) // streams, *x.shape[1:]) for name, x in feed.items()
-        }
+        shapes = {name: x.shape and (len(x) // streams, *x.shape[1:]) for name, x in feed.items()}
         name = OPENVINO + ", 2 streams" * (streams > 1)
         makers[name] = partial(openvino, path, streams, shapes if is_fixed else None)
     return makers

@@ -270,5 +270,5 @@ def test_a_harmed_cache_only_costs_time(tmp_path, monkeypatch, kind, harm):
 
 def test_programs_that_differ_only_in_weights_share_plans():
     programs = [mm.export(lambda x, w=W * factor: x @ w, TABLE) for factor in (1, 2)]
-    assert programs[0]._digest == programs[1]._digest
+    assert programs[0]._stage.digest == programs[1]._stage.digest
     assert_same_bits(programs[0](TABLE) * 2, programs[1](TABLE))

@@ -166,6 +166,8 @@ class BufferGraph:
         self.block_start = 0
         #: The nodes into which a "pick" points. No other can take their place.
         self.picked: set[Node] = set()
+        #: Whether new arrays may lie otherwise than NumPy's would.
+        self.has_free_layouts = False
         self._known_literals: dict[tuple[bytes, DType, Shape], Tensor] = {}
 
     def input(self, number: int, argument: ArgumentType) -> Tensor:

@@ -49,6 +49,10 @@ def _require(graph: BufferGraph, size: int, low: int, high: int) -> None:
         raise OtherSizes
 
 
+def _free_layouts(graph: BufferGraph) -> None:
+    graph.has_free_layouts = True
+
+
 def _constant(graph: BufferGraph, content: bytes, dtype: DType, shape: Shape) -> Tensor:
     return graph.literal(np.frombuffer(content, dtype).reshape(shape))
 
@@ -57,6 +61,7 @@ def _constant(graph: BufferGraph, content: bytes, dtype: DType, shape: Shape) ->
 LOWERINGS: dict[type, Callable[..., Any]] = {
     op.Require: _require,
     op.RequireTrait: packed_parts.require_trait,
+    op.FreeLayouts: _free_layouts,
     op.Constant: _constant,
     op.FromNumber: as_tensor,
     op.Iota: elementwise.iota,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from matmill.compiler.buffers import Tensor
+from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.layout.axes import Shape, Strides, dense_strides
 from matmill.layout.sizes import same_shapes
 from matmill.lazy import remembered
@@ -38,6 +38,18 @@ def strides_like(shape: Shape, model: Strides, itemsize: int) -> Strides:
     order = sorted(range(len(shape)), key=lambda axis: -abs(model[axis]))
     strides = dense_strides(tuple(shape[axis] for axis in order), itemsize)
     return tuple(strides[order.index(axis)] for axis in range(len(shape)))
+
+
+def channels_last_strides(shape: Shape, itemsize: int, axis: int = 1) -> Strides:
+    model = tuple(0 if i == axis else len(shape) - i for i in range(len(shape)))
+    return strides_like(shape, model, itemsize)
+
+
+def like_images(graph: BufferGraph, x: Tensor, shape: Shape) -> Strides | None:
+    """For a padded or resized `x`: its channels stay last, if they are and the layout is free."""
+    size = x.dtype.itemsize
+    stays = graph.has_free_layouts and len(shape) == x.ndim > 2 and x.strides[1] == size
+    return channels_last_strides(shape, size) if stays else None
 
 
 def strides_in_order_a(x: Tensor, shape: Shape) -> Strides | None:

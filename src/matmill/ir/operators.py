@@ -31,6 +31,10 @@ class RequireTrait(NamedTuple):
     value: Hashable
 
 
+class FreeLayouts(NamedTuple):
+    """() From here on, nothing counts on the order of a new array's axes in memory."""
+
+
 # New arrays
 
 

@@ -111,9 +111,8 @@ class Chain:
             if tried is not None:
                 tried.append((link, arguments))
             if (made := link.stage.run(arguments)) is not None:
-                del made[len(link.stage.interface.outputs) :]
                 if link.is_last:
-                    return list(made)
+                    return made  # type: ignore[no-any-return]
                 slots += made
                 choices += [(x, len(slots)) for x in reversed(self._following[number])]
         return None

@@ -90,8 +90,10 @@ def step_seconds(draft: Draft) -> list[float]:
     bound = Call(executable, executable.code.content).bind(request.arguments, request.numbers)
     for number in draft.written:
         bound[number] = twin(bound[number])
-    literals, seconds = bytes(draft.buffers.literals), []
-    steps = [step._replace(jump=0) for step in lowered.steps()[0]]
+    literals, seconds, (steps, arena_bytes) = bytes(draft.buffers.literals), [], lowered.steps()
+    if arena_bytes:
+        bound[-1].fill(0)  # Or the first steps would pay for its new pages.
+    steps = [step._replace(jump=0) for step in steps]
     for code in [assemble([step], literals, lowered.arena_argument) for step in steps]:
         given = (code.content, this_thread.scratch, *bound)
         start = time.perf_counter()

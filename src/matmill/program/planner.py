@@ -165,7 +165,7 @@ class Planner:
     def _refusal(self, scope: Scope, sizes: Sequence[int], ranges: Any, reason: str) -> Plan:
         guards = formulas_for(scope, self._expected(sizes), Code(b"", (), []), 0)
         guarded = _guarded(scope, ranges, len(sizes))
-        return Plan(guards, len(guards), [], [], "", [], [], guarded, reason)
+        return Plan(guards, len(guards), [], [], "", [], [], None, guarded, reason)
 
     def _plan(self, scope: Scope, sizes: Sequence[int], ranges: Any) -> Plan:
         _, buffers, outputs = self.first_lowered(sizes)
@@ -173,11 +173,11 @@ class Planner:
         steps, arena_bytes = lowered.steps()
         exports = Exports(buffers.sizes)
         arrays = [(x.node in lowered.zeroed, x.shape, x.dtype.name) for x in outputs]
-        arrays += [(False, (arena_bytes,), "uint8")] if arena_bytes else []
         allocations = [
             (is_zeroed, (place := exports.add(shape)).start, place.stop, name)
             for is_zeroed, shape, name in arrays
         ]
+        arena = exports.add([arena_bytes]).start if arena_bytes else None
         numbers = [(_as_data(formula, exports), dtype.name) for formula, dtype in buffers.numbers]
 
         places = self._argument_places(lowered.arena_argument)
@@ -189,11 +189,11 @@ class Planner:
         words = np.frombuffer(image, np.int64).copy()
         words[first // WORD :][: len(literals) // WORD] = 0  # These might look like addresses.
         callbacks = {id(x): (x.message, x.error.__name__) for x in code.held if type(x) is BadIndex}
-        links = (list(_places_of(x, words)) for x in (kernel_keys(), callbacks))
+        kernels, errors = (list(_places_of(x, words)) for x in (kernel_keys(), callbacks))
         layout = f"={LITERALS_OFFSET + len(literals)}x{len(exports.sizes)}q"
         guarded = _guarded(scope, ranges, len(sizes))
         return Plan(
-            image, len(patches), next(links), next(links), layout, numbers, allocations, guarded
+            image, len(patches), kernels, errors, layout, numbers, allocations, arena, guarded
         )
 
     def _argument_places(self, arena: int) -> list[int]:

@@ -18,7 +18,7 @@ from matmill.targets import host, selection
 
 class Plan(NamedTuple):
     """Its addresses are stale until it is linked. Its code takes a table of the weights'
-    addresses, the inputs, the numbers and the allocations.
+    addresses, the inputs, the numbers, the allocations and any arena.
     """
 
     #: What `patched` takes, one after the other, and the length of the first.
@@ -32,8 +32,10 @@ class Plan(NamedTuple):
     sizes: str
     #: Each number's formula, as (function, *operands) or (None, a place in those sizes), and type.
     numbers: list[tuple[Any, str]]
-    #: For each output, and then any arena: whether it is zeroed, where its shape is, and its type.
+    #: For each output: whether it is zeroed, where its shape is, and its type.
     allocations: list[tuple[bool, int, int, str]]
+    #: Where the size of its arena is, if it has one.
+    arena: int | None
     #: The symbols on which it depends whether the plan holds, within its range.
     guarded: list[int]
     #: A plan without code says that no graph holds. This tells why, if one has failed.

@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 import struct
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,9 @@ from matmill.weights.packed import Packed
 _MOST_PIECES = 256
 #: Compiling so many combinations of ranges takes about an hour.
 _MOST_RANGES = 50_000
+#: An arena is kept for the next call, up to a limit. Unless it is small, a call that needs far
+#: less frees it, so that memory follows the work.
+_SMALL_SPARE, _LARGEST_SPARE, _SPARE_FACTOR = 64 << 20, 512 << 20, 4
 
 
 class Stage:
@@ -42,6 +46,7 @@ class Stage:
         self._addresses = np.array([0 if x is None else x.ctypes.data for x in memories], np.int64)
         #: By the number of threads and the ranges of the symbols.
         self._pieces: dict[tuple[int, ...], tuple[Linked, ...]] = {}
+        self._spare = deque[Array](maxlen=1)
 
     def check(self) -> None:
         """Raise whatever lowering its graphs does, unless these very graphs have passed."""
@@ -53,7 +58,7 @@ class Stage:
         disk_cache.write(self.digest, b"", "plan")
 
     def run(self, given: Sequence[Any]) -> list[Array] | None:
-        """The outputs, and perhaps an arena. None unless it takes these arrays as they are."""
+        """The outputs, or None unless it takes these arrays as they are."""
         lengths: list[int] = []
         for x, (dtype, rank) in zip(given, self._types):  # noqa: B905 (`strict` takes 0.2 us.)
             if not (
@@ -79,8 +84,24 @@ class Stage:
         known = piece.sizes_in(code)
         numbers = [np.asarray(number(known), dtype) for number, dtype in piece.numbers]
         made = [make(known[shape], dtype) for make, shape, dtype in piece.allocations]
-        runner()(code, scratch, self._addresses, *given, *numbers, *made)
+        if (place := piece.plan.arena) is None:
+            runner()(code, scratch, self._addresses, *given, *numbers, *made)
+            return made
+        arena = self._arena(known[place])
+        runner()(code, scratch, self._addresses, *given, *numbers, *made, arena)
+        if len(arena) <= _LARGEST_SPARE:
+            self._spare.append(arena)
         return made
+
+    def _arena(self, size: int) -> Array:
+        """That of an earlier call, if it suits. To clear new pages takes a tenth of some calls."""
+        try:
+            if size <= len(spare := self._spare.pop()) <= max(_SPARE_FACTOR * size, _SMALL_SPARE):
+                return spare
+            del spare
+        except IndexError:
+            pass
+        return np.empty(size, np.uint8)
 
     def takes(self, shapes: Sequence[Shape]) -> bool:
         """Whether a graph holds for inputs of these shapes. Nothing is compiled."""

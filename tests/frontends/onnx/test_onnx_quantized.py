@@ -1,10 +1,10 @@
 """Quantized files, as ONNX Runtime's quantizers write them, and its own operators."""
 
-import re
-
 import numpy as np
 import pytest
 from onnx_graphs import Writer, assert_as_peer, assert_near, one_node, onnx, peer, run, steps
+
+from matmill.cpu.conv.plan import ConvolutionPlan
 
 quantization = pytest.importorskip("onnxruntime.quantization")
 
@@ -27,7 +27,10 @@ def network(rng):
 
 
 def integer_steps(model, feed):
-    return len(re.findall(r"dot +.*i32", repr(steps(model, feed))))
+    plans = steps(model, feed).plans
+    products = [y for x in plans for y in getattr(x, "methods", ())]
+    convolutions = [x.problem.method for x in plans if isinstance(x, ConvolutionPlan)]
+    return sum(x.dot.accumulator.is_integer for x in (*products, *convolutions))
 
 
 @pytest.mark.parametrize("per_channel", [False, True])

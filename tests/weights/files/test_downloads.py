@@ -116,7 +116,7 @@ def test_shards_that_are_mixed_up_or_renamed(tmp_path):
 
 def test_folders_without_one_model(tmp_path):
     (tmp_path / "pytorch_model.bin").write_text("a pickle")
-    with pytest.raises(ValueError, match="holds no safetensors or GGUF file"):
+    with pytest.raises(ValueError, match="holds no safetensors, GGUF or ONNX file"):
         mm.load(tmp_path)
     write_split(tmp_path, "q4", most=0)
     assert_whole(mm.load(tmp_path))

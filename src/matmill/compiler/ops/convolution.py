@@ -11,6 +11,7 @@ from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.jobs.actions import Spec
 from matmill.compiler.jobs.product import sums_type
 from matmill.compiler.ops import elementwise, filters, stores
+from matmill.compiler.orders import channels_last_strides
 from matmill.cpu.conv.planner import LONGEST_PATCH
 from matmill.cpu.conv.problem import ConvMethod
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_number, is_real
@@ -23,6 +24,8 @@ from matmill.targets import selection
 
 _LARGEST_OPTION = 1 << 31
 _RANKS = (1, 2, 3)
+#: So many outputs of a group fill half a vector, and are quicker to make side by side.
+FEWEST_LAST = 8
 
 
 def check_weight(shape: Shape, groups: int) -> None:
@@ -218,4 +221,7 @@ class _Call:
 
     def _node(self, inputs: tuple[Tensor, ...], options: ConvolutionOptions) -> Tensor:
         working = arithmetic(element_of(self.dtype))
-        return self.graph.add("convolution", inputs, self.shape, self.dtype, None, options, working)
+        shape, dtype, strides = self.shape, self.dtype, None
+        if self.graph.has_free_layouts and options.method.lines >= FEWEST_LAST:
+            strides = channels_last_strides(shape, dtype.itemsize, options.channel_axis)
+        return self.graph.add("convolution", inputs, shape, dtype, strides, options, working)

@@ -9,6 +9,7 @@ from matmill.compiler.ops import elementwise
 from matmill.compiler.ops.packed_parts import line_numbers
 from matmill.compiler.ops.stores import assigned, check_writeable, copy, dense, is_dense, ravel
 from matmill.compiler.ops.views import broadcast, indexed
+from matmill.compiler.orders import like_images
 from matmill.formats.blocks import Blocks
 from matmill.formats.elements import DType, has_element
 from matmill.formats.parts import Spacing
@@ -80,7 +81,8 @@ def scatter(graph: BufferGraph, lookup: Lookup, value: Any, function: str | None
 
 
 def take(graph: BufferGraph, table: Tensor, indices: Tensor, axis: int) -> Tensor:
-    return gather(graph, Lookup.along(table, axis, indices, Bounds.of(axis, table.shape[axis])))
+    lookup = Lookup.along(table, axis, indices, Bounds.of(axis, table.shape[axis]))
+    return gather(graph, lookup, like_images(graph, table, lookup.shape) if axis > 1 else None)
 
 
 def pick(graph: BufferGraph, x: Tensor, index: Tensor, axis: int) -> Tensor:

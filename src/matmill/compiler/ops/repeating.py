@@ -1,39 +1,41 @@
 """The operators that repeat or shift the elements of an array, and padding."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.ops.stores import assigned, full_like, narrowed, ordered_copy, store
 from matmill.compiler.ops.views import broadcast, check_plain, indexed
-from matmill.compiler.orders import strides_in_order_a
+from matmill.compiler.orders import like_images, strides_in_order_a
 from matmill.ir.promotion import kind_of
-from matmill.layout.axes import Shape, dense_strides
+from matmill.layout.axes import Shape
 
 
 def repeat(graph: BufferGraph, x: Tensor, count: int, axis: int) -> Tensor:
-    before, (length, *after) = x.shape[:axis], x.shape[axis:]
-    spaced = indexed(x, (*[slice(None)] * (axis + 1), None))
-    return _spread(
-        graph, spaced, (*before, length, count, *after), (*before, length * count, *after)
-    )
+    counts = tuple(count if i == axis else 1 for i in range(x.ndim))
+    return _spread(graph, x, counts, is_tiled=False)
 
 
 def tile(graph: BufferGraph, x: Tensor, counts: Shape) -> Tensor:
     x = indexed(x, (None,) * (len(counts) - x.ndim))
-    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
-    spaced, shape = indexed(x, (None, slice(None)) * x.ndim), tuple(a * b for a, b in pairs)
-    return _spread(graph, spaced, tuple(length for pair in pairs for length in pair), shape)
+    return _spread(graph, x, (1,) * (x.ndim - len(counts)) + counts, is_tiled=True)
 
 
-def _spread(graph: BufferGraph, x: Tensor, repeated: Shape, shape: Shape) -> Tensor:
-    """A new array of `shape`, with the elements of `x` broadcast to `repeated`."""
+def _spread(graph: BufferGraph, x: Tensor, counts: Shape, is_tiled: bool) -> Tensor:
+    """Each axis comes so many times: as a whole, or else element by element."""
     kind_of(x)
-    if any(length < 0 for length in repeated):
+    if any(count < 0 for count in counts):
         raise ValueError("negative dimensions are not allowed")
-    result = graph.add("empty", (), shape, x.dtype)
-    destination = result.view(repeated, dense_strides(repeated, x.dtype.itemsize))
-    store(graph, destination, broadcast(x, repeated))
+    shape = tuple(map(operator.mul, x.shape, counts))
+    result = graph.add("empty", (), shape, x.dtype, like_images(graph, x, shape))
+    axes: list[tuple[int, int, int]] = []  # Each a length, and its strides in x and in the result.
+    for length, own, count, step in zip(x.shape, x.strides, counts, result.strides, strict=True):
+        axes.append((length, own, step if is_tiled else step * count))
+        if count != 1:
+            axes.append((count, 0, step * length if is_tiled else step))
+    lengths, reads, writes = (tuple(axis[i] for axis in axes) for i in range(3))
+    store(graph, result.view(lengths, writes), x.view(lengths, reads))
     return result
 
 
@@ -55,7 +57,8 @@ def pad(
     """`widths` has (before, after) for each axis."""
     kind_of(check_plain(x))
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, widths, strict=True))
-    result = graph.add("empty", (), shape, x.dtype, strides_in_order_a(x, shape))
+    strides = like_images(graph, x, shape) or strides_in_order_a(x, shape)
+    result = graph.add("empty", (), shape, x.dtype, strides)
     slabs = [result]  # Each is cut down to the length of `x` along one more axis.
     for axis, (before, _) in enumerate(widths):
         slabs.append(narrowed(slabs[-1], axis, before, x.shape[axis]))

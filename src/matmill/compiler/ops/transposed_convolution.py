@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from matmill.compiler.buffers import BufferGraph, Tensor
-from matmill.compiler.ops import elementwise, products, repeating, stores
-from matmill.compiler.ops.convolution import convolve
-from matmill.compiler.ops.views import indexed, moved_to_the_end, transposed
-from matmill.formats.elements import DTYPES, arithmetic, element_of
+from matmill.compiler.ops import elementwise, products, stores
+from matmill.compiler.ops.convolution import FEWEST_LAST, convolve
+from matmill.compiler.ops.views import broadcast, indexed, moved_to_the_end, transposed
+from matmill.compiler.orders import channels_last_strides
+from matmill.formats.elements import DTYPES, DType, arithmetic, element_of
 from matmill.ir.operators import Conv, ConvTranspose
-from matmill.layout.axes import ceil_div
+from matmill.layout.axes import Shape, ceil_div
 from matmill.layout.sizes import typical
 
 #: Adding up a few shifted products beats rearranging the weight, up to so many pixels for each
@@ -71,7 +72,6 @@ def convolve_transposed(
         x = _with_zeros_between(graph, x, [axis.stride for axis in axes])
         axes = [y._replace(length=n, stride=1) for y, n in zip(axes, x.shape[2:], strict=True)]
     shape = (x.shape[0], groups * w.shape[1], *(axis.outputs for axis in axes))
-    result = graph.add("empty", (), shape, x.dtype)
     shifts = math.prod(ceil_div(axis.taps, axis.stride) for axis in axes)
     is_small = typical(x.size) < _FEW_PIXELS * x.shape[1] * w.shape[0] // groups
     is_narrow = w.shape[1] * math.prod(axis.stride for axis in axes) < _FEW_OUTPUTS
@@ -82,8 +82,7 @@ def convolve_transposed(
         w = moved_to_the_end(w, 0)
         w = stores.copy(graph, w) if shifts > 1 else w
         sums = _by_convolutions(graph, x, w, bias, axes, groups)
-    _interleave(graph, result, sums, axes)
-    return result
+    return _interleaved(graph, sums, axes, shape, x.dtype)
 
 
 def _by_convolutions(
@@ -123,6 +122,9 @@ def _by_convolution(
     )
     strides = (inputs * along_in, along_out, *steps, *backwards, along_in)
     view = w.view((groups, w.shape[0], *counts, *taps, inputs), strides, last)
+    # With its channels last, an output then lies beside those of the next phase.
+    place = len(axes) + 1 if groups == 1 and graph.has_free_layouts else 1
+    view = _moved(view, 1, place)
     weight = transposed(
         stores.reshape(graph, view, (-1, *taps, inputs)), (0, -1, *range(1, len(taps) + 1))
     )
@@ -131,8 +133,22 @@ def _by_convolution(
         for axis, count in zip(axes, taps, strict=True)
     )
     options = Conv(None, 1, pads, tuple(axis.dilation for axis in axes), groups, dtype=x.dtype)
-    biases = bias and repeating.repeat(graph, bias, math.prod(counts), 0)
-    return stores.reshape(graph, convolve(graph, x, (weight,), biases, **options._asdict()), shape)
+    lengths = [shape[0], *shape[2:]]
+    lengths.insert(place, shape[1])
+    if bias is not None:
+        bias = broadcast(
+            indexed(bias, (..., *[None] * (len(axes) + 1 - place))),
+            tuple(lengths[1 : len(axes) + 2]),
+        )
+        bias = stores.reshape(graph, bias, [-1])
+    sums = convolve(graph, x, (weight,), bias, **options._asdict())
+    return _moved(stores.reshape(graph, sums, lengths), place, 1)
+
+
+def _moved(x: Tensor, source: int, destination: int) -> Tensor:
+    order = [axis for axis in range(x.ndim) if axis != source]
+    order.insert(destination, source)
+    return transposed(x, tuple(order))
 
 
 def _by_products(
@@ -165,7 +181,17 @@ def _per_channel(bias: Tensor | None, rank: int) -> Any:
     return 0 if bias is None else indexed(bias, (..., *[None] * (rank - 2)))
 
 
-def _interleave(graph: BufferGraph, result: Tensor, sums: Tensor, axes: list[_Axis]) -> None:
+def _interleaved(
+    graph: BufferGraph, sums: Tensor, axes: list[_Axis], shape: Shape, dtype: DType
+) -> Tensor:
+    is_last = graph.has_free_layouts and shape[1] >= FEWEST_LAST
+    if is_last and len(axes) == 1 and (sums.dtype, sums.strides[1]) == (dtype, dtype.itemsize):
+        samples = stores.reshape(
+            graph, transposed(sums, (0, 1, 3, 2)), (*shape[:2], math.prod(sums.shape[2:]))
+        )
+        return stores.narrowed(samples, 2, axes[0].cut % axes[0].stride, axes[0].outputs)
+    strides = channels_last_strides(shape, dtype.itemsize) if is_last else None
+    result = graph.add("empty", (), shape, dtype, strides)
     steps = result.strides[2:]
     pitches = [axis.stride * step for axis, step in zip(axes, steps, strict=True)]
     for blocks in itertools.product(*map(_kept_blocks, axes)):
@@ -174,6 +200,7 @@ def _interleave(graph: BufferGraph, result: Tensor, sums: Tensor, axes: list[_Ax
         offset = sum(start * step for start, step in zip(starts, steps, strict=True))
         destination = result.view(source.shape, (*result.strides[:2], *steps, *pitches), offset)
         stores.store(graph, destination, source)
+    return result
 
 
 def _kept_blocks(axis: _Axis) -> Iterator[tuple[slice, slice, int]]:

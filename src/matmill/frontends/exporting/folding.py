@@ -133,11 +133,8 @@ class _Splitter:
 
     def _is_constant(self, operation: Operation) -> bool:
         operator, inputs, outputs = operation
-        if (
-            destination_of(operation)
-            or type(operator) is op.Broadcast
-            or Region in map(type, inputs)
-        ):
+        stays = type(operator) in (op.Broadcast, op.FreeLayouts)
+        if stays or destination_of(operation) or Region in map(type, inputs):
             return False
         given = [x.number for x in leaves_of(inputs) if type(x) is Value]
         if not self.constant.issuperset(given):

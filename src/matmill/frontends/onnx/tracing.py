@@ -95,7 +95,7 @@ class Trace:
             raise ValueError(f"a size that the model computes is beyond {LARGEST_OFFSET}")
         if (made := link.stage.run(arguments)) is None:
             raise ValueError(f"the model cannot be run: {link.stage.refusal(arguments)}")
-        return made[: len(link.stage.interface.outputs)]  # type: ignore[no-any-return]
+        return made  # type: ignore[no-any-return]
 
     def _open(self, draws: dict[Hashable, int]) -> OpenStage:
         self._worker.stage = stage = OpenStage(self._packer, len(self._slots), draws)

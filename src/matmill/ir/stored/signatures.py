@@ -56,7 +56,7 @@ OPERANDS: dict[type, Any] = {
     **dict.fromkeys((op.Require, op.Iota), tuple[Size]),
     op.Blend: tuple[Plain, Plain, Plain],
     op.Reinterpret: _ONE,
-    op.Constant: tuple[()],
+    **dict.fromkeys((op.Constant, op.FreeLayouts), tuple[()]),
     op.FromNumber: tuple[Operand],
     op.Full: tuple[_Sizes, Operand],
     op.FullLike: tuple[Plain, Operand],

@@ -41,6 +41,7 @@ def _convolved(
             tuple(y and site.stage.held(y) for y in parts(packed)),
         )
     _, _, strides, dilations, *pads = zip(*axes, strict=True)
+    site.ir.add_any(op.FreeLayouts())
     conv = op.Conv(packing, strides, tuple(zip(*pads, strict=True)), dilations, groups, dtype=dtype)
     return site.add(
         conv, x, weights, bias, shape=(x.shape[0], w.shape[0], *(y.outputs for y in axes))
@@ -135,6 +136,7 @@ def _conv_transpose(
         *(whole + more for whole, more in zip(wholes, mores, strict=True)),
     )
     check_shape(shape)
+    site.ir.add_any(op.FreeLayouts())
     result = site.add(
         op.ConvTranspose(strides, tuple(cuts), dilations, mores, group), x, w, bias, shape=shape
     )

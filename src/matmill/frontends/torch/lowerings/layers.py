@@ -47,6 +47,7 @@ def _convolved(
     site: Site, x: Value, w: Any, bias: Any, packing: Any, steps: Sequence[Any], groups: int
 ) -> Value:
     stride, padding, dilation = (tuple(map(int, numbers)) for numbers in steps)
+    site.ir.add_any(op.FreeLayouts())
     conv = op.Conv(packing, stride, padding, dilation, int(groups))
     return site.cast(site.ir.add(conv, x, w, bias))
 
@@ -60,6 +61,7 @@ def _convolution(site: Site, x: Value, w: Value, bias: Any, *rest: Any) -> Value
             np.broadcast_to([*map(int, y)], w.ndim - 2).tolist() for y in (*steps, output_padding)
         )
         stride, padding, dilation, extra = map(tuple, per_axis)
+        site.ir.add_any(op.FreeLayouts())
         return site.ir.add(
             op.ConvTranspose(stride, padding, dilation, extra, int(groups)), x, w, bias
         )
