@@ -106,6 +106,8 @@ class _Encoder:
             sums=offsets["sums"],
             sums_pitch=pitches["sums"],
             sum_bytes=method.sums.size,
+            stream_count=len(plan.streams),
+            streams=_words(*itertools.chain.from_iterable(plan.streams)),
             epilogue=self._epilogue_call(),
             winograd=self._winograd(plan) if isinstance(plan, Winograd) else b"",
             **plan.details,

@@ -128,6 +128,11 @@ class ConvolutionPlan(ABC):
         return None
 
     @property
+    def streams(self) -> list[tuple[int, int, int]]:
+        """The members of each `Stream`."""
+        return []
+
+    @property
     def details(self) -> dict[str, int]:
         """The members of `Convolving` that only this form has."""
         return {}

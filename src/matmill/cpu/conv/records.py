@@ -20,6 +20,8 @@ LOOP, ROWS, COLUMNS = range(3)
 MOST_ROWS = 8
 #: Of a box's pixels: the offsets of their sums and patches, and coordinates along three axes.
 LISTS = 2 + AXES - 1
+#: The input, a residual and two outputs.
+MOST_STREAMS = 4
 
 
 class HeldWindow(Record):
@@ -81,6 +83,14 @@ class Runs(Record):
 
     count = Field()
     runs = Nested(Run, 0)
+
+
+class Stream(Record):
+    """What is prefetched for a box: from which of the grid's operands, and the bytes per tile."""
+
+    operand = Field()
+    offset = Field()
+    step = Field()
 
 
 class EpilogueCall(Record):
@@ -160,5 +170,7 @@ class Convolving(Record):
     sums = Field()
     sums_pitch = Field()
     sum_bytes = Field()
+    stream_count = Field()
+    streams = Nested(Stream, MOST_STREAMS)
     epilogue = Nested(EpilogueCall)
     winograd = Nested(Transforming)

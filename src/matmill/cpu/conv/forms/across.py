@@ -20,20 +20,22 @@ from matmill.cpu.conv.plan import (
     Tile,
 )
 from matmill.cpu.conv.problem import Convolution, Window, window_of_pixels
-from matmill.cpu.conv.records import COLUMNS, ROWS
-from matmill.cpu.gemm.problem import Factor
+from matmill.cpu.conv.records import AXES, COLUMNS, EPILOGUE_OPERANDS, MOST_STREAMS, ROWS, X
+from matmill.cpu.gemm.problem import Factor, View
 from matmill.cpu.pack.elements import Packer
 from matmill.cpu.pack.plan import plan_packer
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import Kernel
-from matmill.layout.axes import ceil_div, even_share, padded_pitch, round_up
+from matmill.layout.axes import CACHE_LINE, ceil_div, even_share, padded_pitch, round_up
 from matmill.layout.sizes import largest
 from matmill.lazy import lazy
 from matmill.targets.target import Target
 
 #: Pixels of fewer bytes lie side by side in a window, so that a row of taps is one run.
 _SMALL_PIXEL = 256
+#: An array is prefetched if it is so many times as large as L2.
+_FAR = 2
 #: A tile keeps two pipelines busy with the first. The second and the third bound its code.
 _FEWEST_PIXELS, _MOST_PIXELS, _LONGEST_STRIP = 8, 14, 16
 
@@ -45,6 +47,11 @@ class AcrossChannels(ConvolutionPlan):
     @abstractmethod
     def tile_rows(self) -> int:
         """The pixels of a tile of registers."""
+
+    @property
+    @abstractmethod
+    def tiles_in_box(self) -> int:
+        """How many tiles of registers a box with all the columns takes."""
 
     @property
     @abstractmethod
@@ -93,6 +100,32 @@ class AcrossChannels(ConvolutionPlan):
             "sums": (self.pixels + self.tile_rows, padded_pitch(self.block_columns * size)),
             "turned": (self.block_columns * bool(self.turn), padded_pitch(self.pixels * size)),
         }
+
+    @lazy
+    def streams(self) -> list[tuple[int, int, int]]:
+        """The epilogue's arrays of this box, and the input that the next box adds."""
+        problem, boxes = self.problem, math.prod(self.grid[:AXES])
+        spans = [
+            (number, 0, self._span(x)) for number, x in enumerate(problem.arrays, EPILOGUE_OPERANDS)
+        ]
+        if not self.window:
+            axes = zip(problem.extents, self.blocks, problem.x.strides, strict=False)
+            last = sum(((n - 1) * x.stride + x.reach - 1) * step for x, n, step in axes)
+            pitch = problem.extents[-1].stride * largest(problem.x.strides[-2])
+            spans.append((X, last, math.prod(map(largest, self.blocks)) * pitch))
+        has_all_columns = self.grid[AXES:] == (1, 1)
+        return [
+            (operand, offset, round_up(ceil_div(span, self.tiles_in_box), CACHE_LINE))
+            for operand, offset, span in spans
+            if has_all_columns and span * largest(boxes) > _FAR * self.caches.l2
+        ][-MOST_STREAMS:]
+
+    def _span(self, view: View) -> int:
+        """The bytes of a box in one of the epilogue's arrays, or 0 unless they are one run."""
+        (*steps, channel), blocks = map(largest, view.strides), tuple(map(largest, self.blocks))
+        size = self.columns * view.element.size
+        span = size + sum((n - 1) * step for n, step in zip(blocks, steps, strict=True))
+        return span if channel == view.element.size and span == math.prod(blocks) * size else 0
 
     def _packer_for(self, spacing: int) -> Packer:
         x, method = self.problem.x, self.problem.method
@@ -154,6 +187,13 @@ class Depthwise(AcrossChannels):
     def tile_rows(self) -> int:
         free = self.target.registers - 1 - self._strip[0]
         return even_share(largest(self.blocks[-1]), min(max(free, _FEWEST_PIXELS), _MOST_PIXELS))
+
+    @property
+    def tiles_in_box(self) -> int:
+        *rows, width = map(largest, self.blocks)
+        return (
+            math.prod(rows) * ceil_div(width, self.tile_rows) * ceil_div(self.columns, self.lanes)
+        )
 
     @property
     def areas(self) -> Areas:

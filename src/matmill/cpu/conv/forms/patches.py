@@ -50,6 +50,12 @@ class Patches(AcrossChannels):
         return even_share(largest(self.pixels), most)
 
     @property
+    def tiles_in_box(self) -> int:
+        panels = ceil_div(self.columns, self.problem.method.layout.width)
+        chunks = ceil_div(self.problem.taps, self.problem.chunk)
+        return ceil_div(largest(self.pixels), self.tile_rows) * panels * chunks
+
+    @property
     def dots(self) -> list[Kernel | None]:
         method, passes = self.problem.method, ceil_div(largest(self.pixels), self.tile_rows)
 

@@ -43,6 +43,10 @@ class Winograd(Patches):
     def finds_channels(self) -> bool:
         return self.problem.has_channels_last and self.channels % self.lanes == 0
 
+    @lazy
+    def streams(self) -> list[tuple[int, int, int]]:
+        return []
+
     @property
     def tiles(self) -> int:
         """The number of tiles in a whole box."""

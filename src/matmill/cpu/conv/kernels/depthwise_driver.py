@@ -7,6 +7,7 @@ kernel. Its weights stay in registers, so a vector of x is loaded once for all t
 from typing import NamedTuple
 
 from matmill.cpu.conv.kernels.box import Box, dotted, each_box, is_within, nested_loops
+from matmill.cpu.conv.kernels.streams import Streams
 from matmill.cpu.conv.records import AXES, Tap
 from matmill.cpu.gemm.kernels.tile import Tile
 from matmill.cpu.runtime.job import WORK
@@ -40,6 +41,8 @@ class DepthwiseConvolver(NamedTuple):
         with each_box(fn) as box:
             job, origin = box.job, box.packed_origin(box.columns)
             sums, strides = box.scratch + job.sums, box.dense_strides(job.sums_pitch)
+            streams = Streams(fn.stack(Streams.size))
+            streams.start(box)
             with nested_loops(fn, box.counts[:-1]) as index:
                 end = self._list_strips(box, origin, index)
                 row = sums + dotted(index, strides[:-1])
@@ -48,6 +51,7 @@ class DepthwiseConvolver(NamedTuple):
                     fn.loop(box.counts[-1], step=self.pixels) as pixel,
                     fn.loop(box.columns, step=self.target.lanes(self.type)) as column,
                 ):
+                    streams.advance(fn)
                     tile, pitch = self._sum(box, end, pixel, column), job.sums_pitch
                     place = row + (pixel * pitch + column * self.type.size)
                     for cell in tile.cells:

@@ -8,6 +8,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from matmill.cpu.conv.kernels.box import Box, dotted, each_box, is_within, nested_loops
+from matmill.cpu.conv.kernels.streams import Streams
 from matmill.cpu.conv.kernels.winograd_driver import Tiles
 from matmill.cpu.conv.records import AXES, FIRST_LINE, LISTS, MOST_ROWS, WEIGHTS, Run, Runs, Tap
 from matmill.cpu.gemm.kernels.outer import OuterKernel, Reading
@@ -17,7 +18,7 @@ from matmill.cpu.pack.records import PACK, PackWindow, quantize
 from matmill.cpu.pack.statistics import magnitude, scale_for
 from matmill.cpu.runtime.job import WORK, Integer
 from matmill.jit.function import Function, Variable, signed
-from matmill.jit.records import Field, Record
+from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import Type, boolean, f32, i8, i32, i64, pointer, u8, u32
 from matmill.jit.values import Value
 from matmill.jit.vectors import Count, load_vector, sweep
@@ -136,6 +137,7 @@ class PatchCall(Record):
     first_byte = Field()
     following = Field(pointer)
     ahead_step = Field()
+    streams = Nested(Streams)
 
 
 class PatchKernel(NamedTuple):
@@ -159,6 +161,7 @@ class PatchKernel(NamedTuple):
             ahead = fn.variable((panel + 1 < call.panels).select(next_panel, call.following))
             column = call.first_column + panel * (outer.vectors * outer.lanes)
             with fn.loop(call.tiles) as number:
+                call.streams.advance(fn)
                 type = (f32 if self.quantized else outer.dot.accumulator).vector(outer.lanes)
                 tile = Tile(fn, type, outer.rows, outer.vectors)
                 if self.quantized:
@@ -311,6 +314,7 @@ def _sum_directly(box: Box, origin: Value, sums: Value, is_new: Value, has_moved
     with fn.when(is_new):
         list_pixels(box)
     call = PatchCall(fn.stack(PatchCall.size))
+    call.streams.start(box)
     call.table, call.table_pitch = box.scratch + job.table, job.table_pitch
     call.tiles = (box.pixels + job.tile_rows - 1) // job.tile_rows
     call.sums, call.rows = sums, box.scratch + job.pixels
