@@ -188,3 +188,16 @@ def own_cases():
 def test_an_operator_of_onnx_runtime(operator, inputs, attributes):
     model, feed = one_node(operator, *inputs, **attributes, **OWN)
     assert_near(run(model, feed), peer(model).run(None, feed))
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_quantized_lstm(per_channel, rng, tmp_path):
+    g = Writer()
+    w, r, bias = (rng.uniform(-0.4, 0.4, (2, *x)).astype("f4") for x in ((64, 24), (64, 16), [128]))
+    y = g.LSTM(g.input("x", ["t", 1, 24]), w, r, bias, hidden_size=16, direction="bidirectional")
+    onnx.save(g.model((y, "f4", None)), plain := tmp_path / "plain.onnx")
+    path, feed = tmp_path / "model.onnx", {"x": rng.standard_normal((9, 1, 24), "f4")}
+    quantization.quantize_dynamic(plain, path, per_channel=per_channel, reduce_range=True)
+    assert [x.op_type for x in onnx.load(path).graph.node] == ["DynamicQuantizeLSTM"]
+    assert_as_peer(path, feed, 3e-3)
+    assert integer_steps(path, feed) == 4

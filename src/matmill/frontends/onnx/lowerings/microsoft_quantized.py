@@ -36,7 +36,7 @@ def integer_to_float(
     return site.cast(result if bias is None else m.add(result, bias), a_scale.dtype)
 
 
-def _dynamic_matmul(
+def dynamic_matmul(
     site: Site, a: Tensor, b: Tensor, b_scale: Tensor, b_point: Tensor = None, bias: Tensor = None
 ) -> Tensor:
     codes, scale, point = quantized.dynamic_quantize(site, a)
@@ -191,7 +191,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "QuantizeLinear": quantized.quantize,
     "DequantizeLinear": quantized.dequantize,
     "MatMulIntegerToFloat": integer_to_float,
-    "DynamicQuantizeMatMul": _dynamic_matmul,
+    "DynamicQuantizeMatMul": dynamic_matmul,
     "MatMulNBits": _matmul_n_bits,
     "QGemm": _gemm,
     "QLinearAdd": _linear_pair("add"),

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 from matmill.frontends.onnx.lowerings.arithmetic import ACTIVATIONS
 from matmill.frontends.onnx.lowerings.control import scan
 from matmill.frontends.onnx.lowerings.indexing import reversed_within
+from matmill.frontends.onnx.lowerings.microsoft_quantized import dynamic_matmul
 from matmill.frontends.onnx.site import Math, Site, common_type
 from matmill.frontends.onnx.tensors import Tensor
 from matmill.ir.promotion import INDEX
+
+_OF_LSTM = "Sigmoid", "Tanh", "Tanh"
 
 
 def _affine(m: Math, x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
@@ -38,6 +41,8 @@ class _Direction(NamedTuple):
 
     site: Site
     m: Math
+    #: product(x, weight, bias)
+    product: Callable[..., Tensor]
     #: (hidden, gates x hidden), and its bias or None.
     recurrence: Tensor
     bias: Tensor
@@ -55,7 +60,7 @@ class _Direction(NamedTuple):
 
 
 def _plain_cell(own: _Direction, h: Tensor, given: Tensor) -> list[Tensor]:
-    return [own.activated(0, own.site.product(h, own.recurrence, given))]
+    return [own.activated(0, own.product(h, own.recurrence, given))]
 
 
 def _gru_cell(
@@ -86,7 +91,7 @@ def _lstm_cell(
     peepholes: Tensor = None,
     input_forget: int = 0,
 ) -> list[Tensor]:
-    m, (*gates, new) = own.m, own.gates(own.site.product(h, own.recurrence, given))
+    m, (*gates, new) = own.m, own.gates(own.product(h, own.recurrence, given))
 
     def gate(number: int, seen: Tensor) -> Tensor:
         """Of the input, the output or forgetting."""
@@ -114,12 +119,14 @@ def _activations(
 def _layer(
     site: Site, cell: Callable[..., list[Tensor]], defaults: Sequence[str],
     x: Tensor, w: Tensor, r: Tensor, bias: Tensor, lengths: Tensor, starts: Sequence[Tensor],
-    peepholes: Tensor = None, *, activations: Sequence[str] = (),
+    peepholes: Tensor = None, scales: Sequence[tuple[Tensor, Tensor]] = (), *,
+    activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (), activation_beta: Sequence[float] = (),
     clip: float | None = None, direction: str = "forward", hidden_size: int = 0, layout: int = 0,
     **options: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    m, dtype = site.wide_math(x), common_type(x, w, r, bias, *starts)
+    """If the weights are codes, `scales` has the scale and the zero point of each."""
+    m, dtype = site.wide_math(x), common_type(x, bias, *starts, *(() if scales else (w, r)))
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     functions = list(
         _activations(m, activations or [*defaults] * len(ways), activation_alpha, activation_beta)
@@ -127,26 +134,36 @@ def _layer(
     x, *starts = (y and site.moved(site.cast(y, m.dtype), layout, 0) for y in (x, *starts))
     results = []
     for way, is_reversed in enumerate(ways):
-        weight, recurrence = (
-            site.transpose(site.cast(site.index(y, way), m.dtype), 1, 0) for y in (w, r)
-        )
+        weight, recurrence = site.index(w, way), site.index(r, way)
+        if scales:
+            of_input, of_state = (_of_codes(site, way, *pair) for pair in scales)
+        else:
+            of_input = of_state = site.product
+            weight, recurrence = (
+                site.transpose(site.cast(y, m.dtype), 1, 0) for y in (weight, recurrence)
+            )
         first = second = None
         if bias is not None:
             first, second = site.split(
                 site.cast(site.index(bias, way), m.dtype), 0, [weight.shape[1]] * 2
             )
             first = first if options.get("linear_before_reset") else m.add(first, second)
-        own = _Direction(site, m, recurrence, second, functions[way * len(defaults) :], clip)
+        own = _Direction(
+            site, m, of_state, recurrence, second, functions[way * len(defaults) :], clip
+        )
         more = {} if peepholes is None else {"peepholes": site.index(peepholes, way)}
         zeros = site.full((x.shape[1], recurrence.shape[0]), 0, m.dtype)
         state = [zeros if y is None else site.index(y, way) for y in starts]
         step = partial(cell, own, **options, **more)
-        results.append(
-            _run(site, step, state, site.product(x, weight, first), lengths, is_reversed)
-        )
+        results.append(_run(site, step, state, of_input(x, weight, first), lengths, is_reversed))
     hs, *last = zip(*results, strict=True)
     stacked = site.moved(site.stack(hs, 1), 2 * layout, 0), *(site.stack(y, layout) for y in last)
     return tuple(site.cast(y, dtype) for y in stacked)
+
+
+def _of_codes(site: Site, way: int, scale: Tensor, point: Tensor) -> Any:
+    scale, point = site.index(scale, way), site.index(point, way)
+    return lambda x, w, bias: dynamic_matmul(site, x, w, scale, point, bias)
 
 
 def _run(
@@ -209,11 +226,22 @@ def _lstm(
     h: Tensor = None, c: Tensor = None, peepholes: Tensor = None, **attributes: Any,
 ) -> Any:  # fmt: skip
     given = x, w, r, bias, lengths, [h, c], peepholes
-    return _layer(site, _lstm_cell, ("Sigmoid", "Tanh", "Tanh"), *given, **attributes)
+    return _layer(site, _lstm_cell, _OF_LSTM, *given, **attributes)
+
+
+def _quantized_lstm(
+    site: Site, x: Tensor, w: Tensor, r: Tensor, bias: Tensor, lengths: Tensor,
+    h: Tensor, c: Tensor, peepholes: Tensor, w_scale: Tensor, w_point: Tensor,
+    r_scale: Tensor, r_point: Tensor, **attributes: Any,
+) -> Any:  # fmt: skip
+    scales = (w_scale, w_point), (r_scale, r_point)
+    given = x, w, r, bias, lengths, [h, c], peepholes, scales
+    return _layer(site, _lstm_cell, _OF_LSTM, *given, **attributes)
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "LSTM": _lstm,
+    "com.microsoft.DynamicQuantizeLSTM": _quantized_lstm,
     "GRU": _with_h(_gru_cell, "Sigmoid", "Tanh"),
     "RNN": _with_h(_plain_cell, "Tanh"),
 }
