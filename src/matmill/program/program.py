@@ -162,7 +162,6 @@ def _only_link(stage: Stage) -> Link:
 
 def _check_ends(chain: Chain, interface: Interface) -> None:
     chain_files.check_slots(chain, len(interface.inputs))
-    declared = [(x.dtype, len(x.shape)) for x in interface.outputs]
-    for link in (x for x in chain.links if x.is_last):
-        if [(x.dtype, len(x.shape)) for x in link.stage.interface.outputs] != declared:
-            raise ValueError("its outputs are not those that it declares")
+    counts = {len(x.stage.interface.outputs) for x in chain.links if x.is_last}
+    if counts - {len(interface.outputs)}:  # Their ranks may differ, as after a `Squeeze`.
+        raise ValueError("its outputs are not those that it declares")

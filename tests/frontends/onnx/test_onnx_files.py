@@ -145,3 +145,11 @@ def test_an_absurd_size_is_refused(length):
     g = Writer()
     with pytest.raises(ValueError, match=r"ConstantOfShape .* no array can have"):
         run(g.bytes(g.ConstantOfShape([length, 4])), {})
+
+
+def test_a_saved_program_whose_rank_depends_on_a_size(tmp_path):
+    g = Writer()
+    mm.onnx.load(g.bytes(g.Squeeze(g.Neg(g.input("x", ["n", 3]))))).save(tmp_path / "saved")
+    for rows in (1, 4):
+        (result,) = mm.Program.load(tmp_path / "saved")(x := np.ones((rows, 3), "f4")).values()
+        np.testing.assert_array_equal(result, -x.squeeze(), strict=True)

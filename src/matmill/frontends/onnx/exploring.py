@@ -1,8 +1,9 @@
 """Finds the ways through a model without a feed, by translating it for examples."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 
@@ -10,12 +11,15 @@ from matmill.formats.elements import Array, has_element
 from matmill.frontends.onnx.description import Declared
 from matmill.frontends.onnx.model import Model, symbol_name
 from matmill.frontends.onnx.tasks import Task
-from matmill.program.chain import Chain, Seeds
+from matmill.layout.axes import Shape
+from matmill.program.chain import SEEDS, Chain, Seeds, Source
 from matmill.program.interface import Input, Interface, Port, Symbol, Varying
 
 #: Lengths to try until the model takes one. Models of images and of sound want multiples.
 _LENGTHS = (64, 16, 224, 256, 512, 576, 1024, 3, 16_000)
 _BATCH = 2
+#: Models often take another way at these, in any of their stages.
+_SMALL = (1, 0, 2, 3)
 _MOST_BRANCHINGS = 64
 #: A stage that runs on an example may take so many elements in an input.
 _LARGEST_EXAMPLE = 1 << 28
@@ -64,8 +68,8 @@ def explored(model: Model, chain: Chain, bounds: Sizes) -> tuple[Chain, Interfac
     explorer = _Explorer(model, chain, interface)
     examples = list(_examples(interface, bounds))
     usual = explorer.add_branches(examples)
-    for name in usual:
-        for size in (1, 0, 2, 3, *_LENGTHS, bounds.get(name, 1)):
+    for name, own in usual.items():
+        for size in (*_SMALL, *_LENGTHS * (own > _BATCH), bounds.get(name, 1)):
             if size <= bounds.get(name, size):
                 explorer.add_unless_known({**usual, name: size})
     explorer.add_unless_known(dict.fromkeys(usual, 1))
@@ -104,6 +108,7 @@ def _examples(interface: Interface, bounds: Sizes) -> Iterator[Sizes]:
 class _Explorer:
     def __init__(self, model: Model, chain: Chain, interface: Interface) -> None:
         self._model, self.chain, self._interface = model, chain, interface
+        self._usual: Sizes = {}
 
     def add_branches(self, examples: Sequence[Sizes]) -> Sizes:
         """It gives the first sizes that the model takes, or raises what the first example did."""
@@ -134,19 +139,34 @@ class _Explorer:
                 "the model takes none of the sizes that were tried, "
                 f"so only a session can run it: {errors[0]}"
             )
-        return usual or {}
+        self._usual = usual or {}
+        return self._usual
 
     def add_unless_known(self, sizes: Sizes) -> None:
         """The branches that values choose are not followed again."""
-        try:
-            firsts = [x.stage for x in self.chain.links if x.after is None]
-            if not any(
-                x.takes([y.shape(list(sizes.values())) for y in self._interface.inputs])
-                for x in firsts
-            ):
+        with suppress(ValueError, IndexError, MemoryError):  # The program will refuse them too.
+            if not self._is_known(sizes):
                 self._add(sizes, [])
-        except (ValueError, IndexError, MemoryError):
-            pass  # It refuses these sizes. So will the program.
+
+    def _is_known(self, sizes: Sizes) -> bool:
+        """Only a run can tell that for later stages, and it takes long at large sizes."""
+        shapes: dict[Source, Shape] = {SEEDS: (2,)}
+        shapes.update(enumerate(self._shapes(sizes)))
+        firsts = [x for x in self.chain.links if x.after is None]
+        taking = [x for x in firsts if x.stage.takes([shapes[y] for y in x.sources])]
+        is_small = all(n <= max(self._usual.get(x, n), *_SMALL) for x, n in sizes.items())
+        if not taking or any(x.is_last for x in taking) or not is_small:
+            return bool(taking)
+        return self.chain.run(self._ones(sizes), Seeds(0)) is not None
+
+    def _shapes(self, sizes: Sizes) -> list[Shape]:
+        return [x.shape(list(sizes.values())) for x in self._interface.inputs]
+
+    def _ones(self, sizes: Sizes) -> list[Array]:
+        shapes, inputs = self._shapes(sizes), self._model.description.inputs
+        if any(math.prod(x) > _LARGEST_EXAMPLE for x in shapes):
+            raise ValueError(f"an input has more than {_LARGEST_EXAMPLE} elements")
+        return [x.checked(np.ones(shape, x.dtype)) for x, shape in zip(inputs, shapes, strict=True)]
 
     def _add(self, sizes: Sizes, choices: list[bool]) -> None:
         """`choices` has the truths to force, in order. Those that are met after them are added."""
@@ -161,13 +181,6 @@ class _Explorer:
                 choices.append(bool(values.item()))
             return np.full_like(values, choices[number])
 
-        shapes = [x.shape(list(sizes.values())) for x in self._interface.inputs]
-        if any(np.prod(x, dtype=float) > _LARGEST_EXAMPLE for x in shapes):
-            raise ValueError(f"an input has more than {_LARGEST_EXAMPLE} elements")
-        inputs: Any = self._model.description.inputs
-        given = [
-            x.checked(np.ones(shape, x.dtype)) for x, shape in zip(inputs, shapes, strict=True)
-        ]
-        self.chain = self.chain.with_way(
-            self._model.trace(inputs, given, Seeds(0), self.chain, pin).links
-        )
+        inputs = self._model.description.inputs
+        trace = self._model.trace(inputs, self._ones(sizes), Seeds(0), self.chain, pin)
+        self.chain = self.chain.with_way(trace.links)
