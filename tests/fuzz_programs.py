@@ -25,7 +25,7 @@ import matmill as mm
 from matmill.formats.elements import DTYPES
 from matmill.ir.errors import ERRORS
 from matmill.ir.stored.signatures import OPERANDS
-from matmill.program import plans
+from matmill.program import plans, stage
 from matmill.weights.files import native
 
 FROZEN = Path(__file__).parent / "data" / "programs"
@@ -74,22 +74,25 @@ def damage(lots, tree):
 
 
 def write_damaged(lots, source, path):
-    tensors = dict(mm.load(source))
-    names = ["program", *sorted(x for x in tensors if x.startswith("graph."))]
-    outline, graph = (json.loads(tensors[x].tobytes()) for x in names[:2])
-    if lots.random() < 0.8:  # A graph that ends soon after the damage is less likely to be refused.
+    loaded = mm.load(source)
+    tensors, version = dict(loaded), loaded.metadata["matmill.program"]
+    names = ["program", *(f"graph.{i}" for i in range(sum("graph." in x for x in tensors)))]
+    trees = outline, graph, *others = [json.loads(tensors[x].tobytes()) for x in names]
+    if version == "2":
+        damage(lots, lots.choice([outline, lots.choice([graph, *others])]))
+    elif lots.random() < 0.8:  # A graph that ends soon after the damage is less often refused.
         damage_and_cut(lots, outline, graph)
     else:
         damage(lots, lots.choice([outline, graph]))
     if len(outline.get("outputs") or ()) == 1:
         names = names[:2]
         tensors = {x: y for x, y in tensors.items() if x in names or not x.startswith("graph.")}
-    for name, tree in zip(names, (outline, graph), strict=False):
+    for name, tree in zip(names, trees, strict=False):
         tensors[name] = np.frombuffer(json.dumps(tree).encode(), np.uint8)
     checksum = hashlib.sha256(b"\0".join(tensors[x].tobytes() for x in names)).hexdigest()
     path.unlink(missing_ok=True)
     with path.open("wb") as file:
-        metadata = {"matmill.program": "1", "matmill.program.sha256": checksum}
+        metadata = {"matmill.program": version, "matmill.program.sha256": checksum}
         native.write(file, tensors.keys(), tensors.items(), metadata)
 
 
@@ -137,6 +140,7 @@ def protect_allocations(lots):
         ]
 
     plans.Linked.__init__ = linked
+    stage.Stage._arena = lambda _, size: protected((size,), np.dtype("u1"), lots.random() < 0.7)
 
 
 def attempt(lots, path, inputs):

@@ -20,8 +20,8 @@ from matmill.weights.mapped import file_of
 FROZEN = Path(__file__).parent.parent / "data" / "programs"
 
 
-@pytest.mark.parametrize("name", ["numpy.program", "torch.program", "numpy.pickle"])
-def test_format_version_1(target, name):
+@pytest.mark.parametrize("name", ["numpy.program", "torch.program", "numpy.pickle", "onnx.program"])
+def test_every_format_version(target, name):
     path = FROZEN / name
     program = pickle.loads(path.read_bytes()) if "pickle" in name else mm.Program.load(path)
     with np.load(path.with_suffix(".npz")) as arrays:
