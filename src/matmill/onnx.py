@@ -48,4 +48,13 @@ def patch() -> None:
     """Make `onnxruntime.InferenceSession` ours. If that package is missing, this module is it."""
     if "onnxruntime" not in sys.modules and not find_spec("onnxruntime"):
         sys.modules["onnxruntime"] = sys.modules[__name__]
-    vars(import_module("onnxruntime"))["InferenceSession"] = InferenceSession
+    runtime = import_module("onnxruntime")
+    vars(runtime)["InferenceSession"] = InferenceSession
+    for name in dir(runtime.SessionOptions):
+        if name.startswith(("add_initializer", "add_external_initializers")):
+            setattr(runtime.SessionOptions, name, _refuse_initializers)
+
+
+def _refuse_initializers(*arguments: Any) -> None:
+    """A session cannot see them, and so would run on the file's own weights."""
+    raise NotImplementedError("matmill takes no initializers from SessionOptions: feed them")

@@ -222,6 +222,12 @@ options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
 session = ort.InferenceSession("model.onnx", options, providers=ort.get_available_providers())
 y, _ = session.run(None, {"x": np.ones((1, 3), "f4"), "bias": [1]})
 assert type(session).__module__ == "matmill.onnx" and y.tolist() == [[4] * 3]
+try:
+    options.add_initializer("weight", ort.OrtValue.ortvalue_from_numpy(y))
+except (NotImplementedError, AttributeError):
+    pass
+else:
+    raise AssertionError("it would be ignored")
 """
 
 
