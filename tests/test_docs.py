@@ -1,6 +1,7 @@
 """The manual: its Python blocks run, its links lead somewhere, and it names the whole API."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,8 @@ def run_program(program, folder):
         pytest.skip("no WebGPU adapter")
     if "import torch" in program:
         pytest.importorskip("torch")
+    if "onnx" in program:
+        pytest.importorskip("onnx")
     subprocess.run([sys.executable, "-c", program], cwd=folder, check=True)
 
 
@@ -45,3 +48,9 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("name", mm.__all__)
 def test_the_api_page_names_everything(name):
     assert re.search(rf"`{name}[(`]", PAGES[ROOT / "docs" / "api.md"])
+
+
+def test_the_table_of_onnx_operators_is_current():
+    pytest.importorskip("onnx")
+    table = runpy.run_path(str(ROOT / "tools" / "list_onnx_operators.py"))["table"]()
+    assert table in PAGES[ROOT / "docs" / "onnx.md"], "run tools/list_onnx_operators.py"

@@ -41,10 +41,12 @@ def floor(requirement):
 
 def test_the_floor_of_every_dependency(tmp_path):
     extras = PROJECT["optional-dependencies"]
-    wanted = [*PROJECT["dependencies"], *extras["dask"], *extras["cuda"], *extras["webgpu"]]
+    wanted = [*PROJECT["dependencies"]]
+    wanted += (x for extra in ("dask", "cuda", "webgpu", "onnx") for x in extras[extra])
     # PyPI's build of PyTorch would bring gigabytes of CUDA.
     conda = [f"python={PROJECT['requires-python'][2:]}", f"py{floor(*extras['torch'])}=cpu*"]
     tests = [*SHORT, "fuzz", "files", "cli", "gguf", "dask", "gpu", "torch", "program_files"]
+    tests += ["onnx_faults", "onnx_files", "onnx_session"]
     assert passes(tmp_path / "env", conda, [*map(floor, wanted), "safetensors"], tests)
 
 
