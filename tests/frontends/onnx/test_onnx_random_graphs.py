@@ -1,7 +1,7 @@
 """Random small graphs, each at several sizes, against ONNX Runtime.
 
-Each step makes a tensor of (batch, 4, height, width) of another. `MATMILL_RANDOM_PROGRAMS=5000`
-makes the test longer.
+Each step makes a tensor of (batch, channels, height, width) of another.
+`MATMILL_RANDOM_PROGRAMS=5000` makes the test longer.
 """
 
 import os
@@ -19,7 +19,8 @@ REDUCTIONS = "L1 L2 LogSumExp Max Mean Min Sum SumSquare"
 
 
 class Steps:
-    def __init__(self, lots, writer):
+    def __init__(self, lots, writer, channels):
+        self.channels = channels
         self.lots, self.g, self.one_of = lots, writer, lambda *options: lots.choice(options)
         self.rng = np.random.default_rng(lots.getrandbits(32))
 
@@ -45,7 +46,7 @@ class Steps:
         return getattr(self.g, self.one_of(*UNARY.split()))(x)
 
     def step_binary(self, x):
-        other = self.one_of(self.weight(), self.weight(4, 1, 1), self.step_unary(x))
+        other = self.one_of(self.weight(), self.weight(self.channels, 1, 1), self.step_unary(x))
         return getattr(self.g, self.one_of("Add", "Sub", "Mul", "Max", "Min"))(
             *self.lots.sample([x, other], 2)
         )
@@ -62,19 +63,28 @@ class Steps:
         )
 
     def step_conv(self, x):
-        windows, groups = self.windows(), self.one_of(1, 2, 4)
+        windows, groups = self.windows(), self.one_of(1, 1, 2, self.channels)
         windows |= {"dilations": self.integers(1, 2, 2)} if "pads" in windows else {}
-        w = self.weight(4, 4 // groups, *windows["kernel_shape"])
-        return self.g.Conv(x, w, self.one_of(None, self.weight(4)), group=groups, **windows)
+        w = self.weight(self.channels, self.channels // groups, *windows["kernel_shape"])
+        return self.g.Conv(
+            x, w, self.one_of(None, self.weight(self.channels)), group=groups, **windows
+        )
 
     def step_transposed_conv(self, x):
-        windows, groups = self.windows(), self.one_of(1, 2, 4)
+        windows, groups = self.windows(), self.one_of(1, 1, 2, self.channels)
         if "pads" in windows:
             windows["output_padding"] = [self.lots.randrange(n) for n in windows["strides"]]
-        w = self.weight(4, 4 // groups, *windows["kernel_shape"])
+        w = self.weight(self.channels, self.channels // groups, *windows["kernel_shape"])
         return self.g.ConvTranspose(
-            x, w, self.one_of(None, self.weight(4)), group=groups, **windows
+            x, w, self.one_of(None, self.weight(self.channels)), group=groups, **windows
         )
+
+    def step_transposed_rows(self, x):
+        g, taps, stride = self.g, *self.integers(1, 5, 2)
+        rows, w = g.Reshape(x, [0, 0, -1]), self.weight(self.channels, self.channels, taps)
+        pads = [self.lots.randrange(taps), 0]
+        y = g.ConvTranspose(rows, w, self.weight(self.channels), strides=[stride], pads=pads)
+        return g.Unsqueeze(y, [2])
 
     def step_pool(self, x):
         windows = self.windows()
@@ -115,14 +125,16 @@ class Steps:
 
     def step_rearrange(self, x):
         g, (batch, height, width) = self.g, (self.length(x, axis) for axis in (0, 2, 3))
-        flat = g.Reshape(g.Transpose(x, perm=[0, 1, 3, 2]), self.one_of([0, 4, -1], [-1], [0, -1]))
+        flat = g.Reshape(
+            g.Transpose(x, perm=[0, 1, 3, 2]), self.one_of([0, self.channels, -1], [-1], [0, -1])
+        )
         lengths = self.one_of(
             (height, width), (width, height), ([-1], height), (g.Mul(height, width), [1])
         )
-        return g.Reshape(flat, g.Concat(batch, [4], *lengths, axis=0))
+        return g.Reshape(flat, g.Concat(batch, [self.channels], *lengths, axis=0))
 
     def step_join(self, x):
-        parts = self.g.Split(x, [1, 3], axis=1, outputs=2)
+        parts = self.g.Split(x, [1, self.channels - 1], axis=1, outputs=2)
         return self.g.Concat(
             self.g.Concat(*parts[::-1], axis=1), self.step_unary(x), axis=self.one_of(0, 2, -1)
         )
@@ -160,22 +172,24 @@ class Steps:
         g = self.g
         scores = g.Mul(g.MatMul(x, g.Transpose(x, perm=[0, 1, 3, 2])), 0.125)
         mixed = g.Transpose(g.MatMul(g.Softmax(scores), x), perm=[0, 3, 2, 1])
-        return g.Transpose(g.MatMul(mixed, self.weight(4, 4)), perm=[0, 3, 1, 2])
+        return g.Transpose(
+            g.MatMul(mixed, self.weight(self.channels, self.channels)), perm=[0, 3, 1, 2]
+        )
 
     def step_norm(self, x):
-        g, vectors = self.g, [self.weight(4) for _ in range(3)]
+        g, vectors = self.g, [self.weight(self.channels) for _ in range(3)]
         if self.one_of(True, False):
-            return g.BatchNormalization(x, *vectors, np.abs(self.weight(4)) + 0.5)
+            return g.BatchNormalization(x, *vectors, np.abs(self.weight(self.channels)) + 0.5)
         return g.InstanceNormalization(x, *vectors[:2], epsilon=0.1)
 
     def step_recur(self, x):
         g, (cell, gates) = self.g, self.one_of(("LSTM", 4), ("GRU", 3), ("RNN", 1))
-        rows = g.Reshape(g.Transpose(x, perm=[3, 0, 2, 1]), [0, -1, 4])
+        rows = g.Reshape(g.Transpose(x, perm=[3, 0, 2, 1]), [0, -1, self.channels])
         ways = self.one_of(1, 2)
         how = {"direction": "bidirectional" if ways == 2 else self.one_of("forward", "reverse")}
         how |= {"linear_before_reset": self.one_of(0, 1)} if cell == "GRU" else {}
-        size = 4 // ways
-        given = [self.weight(ways, gates * size, n) for n in (4, size)] + [
+        size = self.channels // ways
+        given = [self.weight(ways, gates * size, n) for n in (self.channels, size)] + [
             self.weight(ways, 2 * gates * size)
         ]
         if self.one_of(True, False):
@@ -188,13 +202,13 @@ class Steps:
     def step_branch(self, x):
         g, branches = self.g, {}
         for name in ("then_branch", "else_branch"):
-            inner = Steps(self.lots, Writer())
+            inner = Steps(self.lots, Writer(), self.channels)
             branches[name] = inner.g.graph((inner.any(x), "f4", None))
         by_size = g.Greater(self.length(x, 3), 4)
         return g.If(self.one_of(by_size, g.Greater(g.ReduceMean(x), 0.0123)), **branches)
 
     def step_loop(self, x):
-        inner = Steps(self.lots, body := Writer())
+        inner = Steps(self.lots, body := Writer(), self.channels)
         turn, goes_on, y = (
             body.input(f"{x}_{i}", *kind)
             for i, kind in enumerate([([], "i8"), ([], "?"), (None, "f4")])
@@ -219,13 +233,15 @@ def test_as_onnx_runtime(shard):
     count, compared = int(os.environ.get("MATMILL_RANDOM_PROGRAMS", draws(120))), 0
     for seed in range(shard, count, 4):
         lots, writer = random.Random(seed), Writer()
-        steps, x = Steps(lots, writer), writer.input("x", ["batch", 4, "height", "width"])
+        steps = Steps(lots, writer, channels := lots.choice([4, 8, 16]))
+        x = writer.input("x", ["batch", channels, "height", "width"])
+        x = steps.step_conv(x) if channels > 4 else x  # The channels then lie last.
         for _ in range(lots.randint(1, 4)):
             x = steps.any(x)
         model = writer.bytes(x)
         theirs, ours = peer(model), mm.onnx.InferenceSession(model, strict=True)
         for _ in range(4):
-            feed = {"x": 4 * steps.weight(lots.randint(1, 3), 4, *steps.integers(1, 9, 2))}
+            feed = {"x": 4 * steps.weight(lots.randint(1, 3), channels, *steps.integers(1, 9, 2))}
             try:
                 expected = theirs.run(None, feed)
             except Exception:  # The sizes do not suit the graph.
