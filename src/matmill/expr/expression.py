@@ -8,15 +8,18 @@ from matmill.expr import rounding
 from matmill.expr.functions import FUNCTIONS, function_for
 from matmill.expr.reductions import REDUCTIONS
 from matmill.jit.function import Function
-from matmill.jit.types import Type, boolean, f32, i32
+from matmill.jit.types import Type, boolean, f32, i8, i32, u8
 from matmill.jit.values import Value
+
+_SHORT = {str(x): x for x in (i8, u8)}
 
 
 class Term(NamedTuple):
     """One value: an "input", a "constant", or a function of earlier terms.
 
     Besides the rows of `FUNCTIONS` there are four whose operands differ in type: "cast",
-    "saturate", "where" and "rescale". There are also the `REDUCTIONS`, which their kernels emit.
+    "saturate", "where" and "rescale". A "clamp" keeps floats within the bounds of the type that it
+    names. There are also the `REDUCTIONS`, which their kernels emit.
     """
 
     name: str
@@ -31,6 +34,8 @@ class Term(NamedTuple):
                 return x.cast(self.type)
             case "saturate", (x,):
                 return rounding.saturate(x, self.type)
+            case "clamp", (x,):
+                return rounding.clamped(x, _SHORT[self.detail])
             case "where", (condition, then, otherwise):
                 return condition.select(then, otherwise)
             case "rescale", (x, multiplier, shift):
@@ -135,7 +140,24 @@ class ExpressionBuilder:
     def cast(self, position: int, type: Type) -> int:
         if self.type_of(position) == type:
             return position
+        name, own, arguments, _ = self.term(position)
+        if name == "saturate" and str(own) in _SHORT and self.type_of(arguments[0]) == type == f32:
+            return self._as_if_saturated(arguments[0], own)
         return self.add(Term("cast", type, (position,)))
+
+    def _as_if_saturated(self, position: int, byte: Type) -> int:
+        """Quantized models go to bytes and back between their steps. The floats can stay floats."""
+        clamped = self.add(Term("clamp", f32, (position,), str(byte)))
+        if not self._is_whole(position):
+            clamped = self.apply("rint", f32, clamped)
+        # A small negative number is rounded to -0, which no integer gives.
+        return self.apply("add", f32, clamped, self.constant(0, f32)) if byte == i8 else clamped
+
+    def _is_whole(self, position: int) -> bool:
+        name, _, arguments, _ = self.term(position)
+        if name == "add":
+            return all(map(self._is_whole, arguments))
+        return name == "rint" or (name == "cast" and self.type_of(arguments[0]).is_integer)
 
     def apply(self, function: str, type: Type, *arguments: int, detail: str = "") -> int:
         """`function` of `arguments`, working in `type`."""

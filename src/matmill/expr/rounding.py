@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from matmill.jit.types import Type, f64, i32, i64
+from matmill.jit.types import Type, i32, i64
 from matmill.jit.values import Value
 
 #: Whether a tie goes up, given the quotient rounded down.
@@ -17,11 +17,16 @@ TIES: dict[str, Callable[[Value], Value]] = {
 ROUNDINGS = (*TIES, "gemmlowp")
 
 
+def _whole_from(x: Value) -> float:
+    """From this size on, its type has no fractions."""
+    return 2.0 ** (23 if x.type.bits == 32 else 52)
+
+
 def rint(x: Value) -> Value:
     """The nearest whole number, ties to even."""
     if x.code.isa.rounds:
         return x.apply("roundeven")
-    whole_from = 2.0 ** (23 if x.type.bits == 32 else 52)
+    whole_from = _whole_from(x)
     rounded = (abs(x) + whole_from - whole_from).apply("copysign", x)
     return (abs(x) < whole_from).select(rounded, x)
 
@@ -35,14 +40,24 @@ def trunc(x: Value) -> Value:
     return floor(abs(x)).apply("copysign", x)
 
 
+def clamped(x: Value, target: Type) -> Value:
+    """Floats within the bounds of an integer type. NaN gives zero."""
+    low, high = map(float, target.bounds)
+    x = (x == x).select(x, 0.0).at_least(low) if low else (x > 0.0).select(x, 0.0)
+    return x.at_most(high)
+
+
 def saturate(x: Value, target: Type) -> Value:
     """The nearest number of the integer type `target`. Ties go to even, and NaN to zero."""
     low, high = target.bounds
     if x.type.is_integer:
         least, most = x.type.bounds
         return x.at_least(max(low, least)).at_most(min(high, most)).cast(target)
+    if target.bits < 32:  # The sum is rounded to a whole number, which is in its low bits.
+        shifted = clamped(x, target) + 1.5 * _whole_from(x)
+        return shifted.bitcast(x.type.scalar.as_kind("int")).cast(target)
     x = rint((x == x).select(x, 0.0)).at_least(float(low))
-    if target.bits < (32 if x.type.scalar != f64 else 64):
+    if target.bits < x.type.bits:
         return x.at_most(float(high)).cast(target)
     too_large = x >= float(high + 1)  # The float type cannot hold `high` itself.
     return too_large.select(high, too_large.select(0.0, x).cast(target))

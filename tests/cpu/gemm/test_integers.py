@@ -175,6 +175,16 @@ def test_saturate(source):
         assert mm.saturate(x, dtype).tolist() == expected
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u1"])
+@pytest.mark.parametrize("prepare", [np.positive, np.rint, lambda x: np.rint(x) + 0.5])
+def test_saturating_and_back_in_one_job(vector_target, dtype, prepare):
+    x = np.float32([-np.inf, -300, -128.5, -2.5, -0.3, -0.0, 0.5, 1.5, 127.5, 255.5, 1e30, np.nan])
+    limits = np.iinfo(dtype)
+    codes = np.clip(np.rint(np.nan_to_num(prepare(x))), limits.min, limits.max).astype(dtype)
+    result = strictly(lambda x: mm.saturate(prepare(x), dtype).astype("f4"))(x)
+    assert result.tobytes() == codes.astype("f4").tobytes()
+
+
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2"])
 def test_requantizing_is_one_kernel(rng, dtype):
     @strictly
