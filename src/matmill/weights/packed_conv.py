@@ -16,6 +16,7 @@ from matmill.formats.catalog import ELEMENT_FORMATS
 from matmill.formats.elements import DTYPES, Array, arithmetic, element_of
 from matmill.formats.header import Header
 from matmill.formats.panels import Panels
+from matmill.jit.types import f32, f64, i8, i32, u8
 from matmill.layout.axes import Shape
 from matmill.targets import selection
 from matmill.typing import Algorithm
@@ -49,14 +50,17 @@ class PackedConv:
         """Any derived matrices that it has already are kept if they suit this machine."""
         arranged = transformed = None
         sums = arithmetic(element_of(self.matrix.dtype))
-        if sums.is_float and all(self.shape):
+        sums = i32 if sums in (i8, u8) else sums
+        if sums in (f32, f64, i32) and all(self.shape):
             target, (groups, depth, lines) = selection.current(), self.matrix.shape
             method = plain_method(self.shape, groups, sums, target)
-            if not method_as_packed(self.matrix._header, sums, method, target):
+            # Which panels other integers need depends on the type of x.
+            is_settled = sums.is_float or method.is_depthwise or method.is_narrow
+            if is_settled and not method_as_packed(self.matrix._header, sums, method, target):
                 shape = (lines, depth, groups) if method.is_depthwise else (groups, depth, lines)
                 values = partial(self._values, method.is_depthwise)
                 arranged = _in_panels(self._arranged, shape, method.layout, values)
-            if self._takes_winograd():
+            if sums.is_float and self._takes_winograd():
                 points = math.prod(len(winograd.evaluation(n)) for n in (1, *self.shape[2:])[-2:])
                 shape = groups * points, self.shape[1], lines
                 transformed = _in_panels(self._transformed, shape, method.layout, self._at_points)

@@ -280,6 +280,17 @@ def test_types(integer_target, rng, x_type, w_type, channels, outputs, groups):
         np.testing.assert_array_equal(result, expected.astype(result.dtype))
 
 
+@pytest.mark.parametrize("w_type", ["i1", "u1", "i4"])
+@pytest.mark.parametrize("x_type", ["i1", "u1"])
+def test_depthwise_bytes_are_read_in_place(integer_target, rng, x_type, w_type):
+    x = rng.integers(0, 256, (2, 9, 21, 32)).astype(x_type)
+    w = (rng.integers(-128, 128, (32, 1, 3, 3)) * (999 if w_type == "i4" else 1)).astype(w_type)
+    expected = reference(np.moveaxis(x, -1, 1), w, padding=1, groups=32)
+    for weight in (w, mm.pack_conv(w, groups=32)):
+        result = mm.conv(x, weight, padding=1, groups=32, channels_last=True)
+        np.testing.assert_array_equal(np.moveaxis(result, -1, 1), expected)
+
+
 @pytest.mark.parametrize("packs", [False, True])
 def test_no_input_channels_give_the_bias(packs):
     x, w, bias = np.ones((2, 0, 5, 4), "f4"), np.ones((3, 0, 3, 3), "f4"), np.float32([-1, 2, 3])

@@ -133,7 +133,9 @@ def convolve(graph: BufferGraph, x: Tensor, weights: Any, bias: Any, **attribute
     sums = sums_type(patch, w, dtype, False)
     plain = filters.plain_method(shape, groups, sums, selection.current())
     insists = packing is not None and packing[1] == "winograd"
-    options = ConvolutionOptions(sliding, axis, plain._replace(insists=insists))
+    options = ConvolutionOptions(
+        sliding, axis, plain._replace(insists=insists, of_bytes=are_bytes(x, w))
+    )
     call = _Call(graph, options, DTYPES[arithmetic(element_of(dtype))])
     result = call.sums(x, weight, shape)
     if bias is not None:

@@ -49,6 +49,8 @@ class ConvMethod(NamedTuple):
     quantizes: bool = False
     #: Whether Winograd's method is taken even where it is not the fastest.
     insists: bool = False
+    #: Whether both x and the weights are of 8 bits.
+    of_bytes: bool = False
 
     @property
     def is_depthwise(self) -> bool:

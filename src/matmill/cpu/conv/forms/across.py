@@ -27,6 +27,7 @@ from matmill.cpu.pack.plan import plan_packer
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.compiler import Kernel
+from matmill.jit.types import bf16, f32, i8, i16, i32, u8
 from matmill.layout.axes import CACHE_LINE, ceil_div, even_share, padded_pitch, round_up
 from matmill.layout.sizes import largest
 from matmill.lazy import lazy
@@ -59,13 +60,18 @@ class AcrossChannels(ConvolutionPlan):
         """Whether the kernel can read a pixel's channels as they lie in x."""
 
     @property
+    def takes_input(self) -> bool:
+        """Whether the kernel can read the type of x."""
+        return self.problem.has_plain_input
+
+    @property
     def channels(self) -> int:
         """The input channels that an item reads."""
         return self.problem.method.channels
 
     @lazy
     def window(self) -> Window | None:
-        if self.problem.has_plain_input and self.finds_channels:
+        if self.takes_input and self.finds_channels:
             return None
         # The packer writes whole vectors. Those must not reach a pixel that it has written before.
         rows, channels = self._packer_for(1), self.channels
@@ -172,8 +178,18 @@ class Depthwise(AcrossChannels):
 
     @property
     def driver(self) -> Kernel:
-        sums = self.problem.method.sums
-        return DepthwiseConvolver(self.target, sums, self.tile_rows, *self._strip)
+        method, dot = self.problem.method, self.target.dot(i16, i16, i32, matrix=False)
+        if not (method.of_bytes and method.sums == i32 and not dot.temporaries):
+            dot = method.dot
+        source = method.sums if self.window else self.problem.x.element
+        return DepthwiseConvolver(self.target, dot, source, self.tile_rows, *self._strip)
+
+    @property
+    def takes_input(self) -> bool:
+        """It widens those types as it loads, which takes one instruction."""
+        x, sums = self.problem.x, self.problem.method.sums
+        is_narrow = (x.element, sums) in ((u8, i32), (i8, i32), (bf16, f32))
+        return super().takes_input or (is_narrow and not x.swapped)
 
     @property
     def channels(self) -> int:

@@ -13,9 +13,11 @@ from matmill.cpu.gemm.kernels.tile import Tile
 from matmill.cpu.runtime.job import WORK
 from matmill.jit.function import Function, signed
 from matmill.jit.records import Field, Record
-from matmill.jit.types import Type, boolean, pointer
+from matmill.jit.types import Type, boolean, pointer, u8
 from matmill.jit.values import Value
-from matmill.targets.target import MULTIPLY_ADD, Target
+from matmill.targets.target import Dot, Target
+
+_LOW_HALF = 0xFFFF
 
 
 class Strip(Record):
@@ -29,11 +31,18 @@ class Strip(Record):
 
 class DepthwiseConvolver(NamedTuple):
     target: Target
-    type: Type
+    #: A multiply-add, or else a dot of pairs, of which the second is zero.
+    dot: Dot
+    #: What it reads of x.
+    source: Type
     pixels: int
     taps: int
     #: From one pixel's first tap to the next one's, in taps. With one tap to a strip it is 1.
     stride: int
+
+    @property
+    def type(self) -> Type:
+        return self.dot.accumulator
 
     @signed(WORK)
     def generate(self, fn: Function) -> None:
@@ -79,7 +88,7 @@ class DepthwiseConvolver(NamedTuple):
     def _sum(self, box: Box, end: Value, pixel: Value, column: Value) -> Tile:
         fn, axis, type = box.fn, box.axes[-1], self.type.vector(self.target.lanes(self.type))
         weights, weight_step = box.weights_of(column, self.type, self.target)
-        offset, shift = pixel * axis.output_step + column * self.type.size, pixel * axis.stride
+        offset, shift = pixel * axis.output_step + column * self.source.size, pixel * axis.stride
         # From one value that the tile reads to the next: in bytes, and in pixels of x.
         step, distance = box.job.strip_step, axis.stride // self.stride
         values, length = (self.pixels - 1) * self.stride + self.taps, axis.length
@@ -87,17 +96,19 @@ class DepthwiseConvolver(NamedTuple):
         tile, cursor = Tile(fn, type, self.pixels, 1), fn.variable(box.scratch + box.job.table)
 
         def add(address: Value, ws: list[Value], value: int) -> None:
-            x = address.load(type)
+            x = address.load(self.source.vector(type.lanes)).cast(self.type).bitcast(self.dot.lhs)
             for tap, w in enumerate(ws):
                 row, rest = divmod(value - tap, self.stride)
                 if not rest and 0 <= row < self.pixels:
-                    tile[row, 0] = MULTIPLY_ADD[self.type].emit(tile[row, 0], x, w)
+                    tile[row, 0] = self.dot.emit(tile[row, 0], x, w)
 
         with fn.repeat(lambda: cursor.value != end):
             strip = Strip(cursor.value)
             first = weights + strip.tap * weight_step
             start, x = strip.start + shift, strip.x + offset
             ws = [(first + weight_step * tap).load(type) for tap in range(self.taps)]
+            if self.dot.depth == 2:
+                ws = [(w if self.source == u8 else w & _LOW_HALF).bitcast(self.dot.rhs) for w in ws]
             with fn.branch(is_within(start, limit)) as (inside, border):
                 with inside:
                     address = x
