@@ -201,3 +201,26 @@ def test_a_quantized_lstm(per_channel, rng, tmp_path):
     assert [x.op_type for x in onnx.load(path).graph.node] == ["DynamicQuantizeLSTM"]
     assert_as_peer(path, feed, 3e-3)
     assert integer_steps(path, feed) == 4
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1"])
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (32, 32), (24, 24), (32, 1)])
+def test_bytes_stay_bytes_from_layer_to_layer(dtype, channels, groups, rng):
+    """The scales are powers of two, so that every order of the arithmetic gives the same codes."""
+    g, point, outputs = Writer(), np.array(37, dtype), max(channels, 16)
+
+    def rounded(x, scale):
+        return g.DequantizeLinear(g.QuantizeLinear(x, scale, point), scale, point)
+
+    w = rng.integers(-127, 128, (outputs, channels // groups, 3, 3), "i1")
+    scales = np.float32(2.0 ** rng.integers(-9, -6, outputs))
+    bias = g.DequantizeLinear(rng.integers(-999, 999, outputs, "i4"), scales / 32, axis=0)
+    x = rounded(
+        g.Pad(rounded(g.input("x", ["n", channels, 9, "w"]), 1 / 32), [0, 0, 1, 0] * 2), 1 / 32
+    )
+    y = g.Conv(x, g.DequantizeLinear(w, scales, axis=0), bias, group=groups, pads=[1, 2, 0, 1])
+    y = rounded(g.MaxPool(rounded(y, 1 / 8), kernel_shape=[3, 2], pads=[1, 0, 1, 1]), 1 / 8)
+    model = g.bytes(rounded(g.Add(rounded(g.Neg(y), 1 / 2), y), 1 / 16))
+    for shape in ((1, channels, 9, 20), (2, channels, 9, 5)):
+        assert_as_peer(model, feed := {"x": rng.standard_normal(shape, "f4")}, 0)
+    assert integer_steps(model, feed) == 1

@@ -2,6 +2,7 @@
 
 import graphlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,8 @@ class Reader:
         constants |= {x.values.name: self._tensors.array(x) for x in proto.sparse_initializer}
         inputs, outputs = ([x.name for x in ports] for ports in (proto.input, proto.output))
         nodes = list(self._nodes_of(proto.node, constants, opsets, given))
-        ordered = _needed(_in_order(nodes, {*inputs, *constants}), outputs)
+        ordered = _in_order(nodes, {*inputs, *constants})
+        ordered = _needed(list(_dequantizing_late(ordered, constants)), outputs)
         return Graph(inputs, ordered, outputs, constants, proto.output)
 
     def function(self, proto: Any, opsets: Opsets, given: Mapping[str, Any]) -> Graph:
@@ -144,6 +146,19 @@ def _in_order(nodes: list[Node], given: set[str]) -> list[Node]:
         return [nodes[x] for x in graphlib.TopologicalSorter(dict(enumerate(needs))).static_order()]
     except graphlib.CycleError as error:
         raise ValueError(f"its graph has a cycle, through the {nodes[error.args[1][0]]}") from None
+
+
+def _dequantizing_late(nodes: list[Node], constants: Mapping[str, Array]) -> Iterator[Node]:
+    """Each user dequantizes for itself, so that bytes wait in memory, and not floats."""
+    makers: dict[str, Node] = {}
+    for number, node in enumerate(nodes):
+        # No file's name is a tuple.
+        own: dict[str, Any] = {x: (x, number) for x in node.inputs if x in makers}
+        yield from (replace(makers[name], outputs=[new]) for name, new in own.items())
+        node.inputs = [own.get(x, x) for x in node.inputs]
+        yield node
+        if node.operator == "DequantizeLinear" and not constants.keys() >= {*node.inputs[:1]}:
+            makers.update(dict.fromkeys(filter(None, node.outputs[:1]), node))
 
 
 def _needed(nodes: list[Node], outputs: Sequence[str]) -> list[Node]:

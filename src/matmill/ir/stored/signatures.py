@@ -169,7 +169,8 @@ def _has_valid_details(operator: op.Operator, x: Any, inputs: tuple[Any, ...]) -
         case op.Pool(kernel=kernel, stride=stride, padding=padding, dilation=dilation):
             rank = len(inputs[1])
             fits = kernel is None or _are_steps(rank, (kernel, stride, dilation), (padding,))
-            return fits and 0 < rank <= x.ndim and is_real(x.dtype)
+            of_integers = x.dtype.kind in "iu" and operator.function == "max" and not any(padding)
+            return fits and 0 < rank <= x.ndim and (is_real(x.dtype) or of_integers)
         case op.ConvTranspose(stride, padding, dilation, extra, groups):
             fits = _are_steps(x.ndim - 2, (stride, dilation), (padding, extra))
             return fits and groups > 0 and 2 < x.ndim == inputs[1].ndim and is_real(x.dtype)

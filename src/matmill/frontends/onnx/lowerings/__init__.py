@@ -21,6 +21,7 @@ from matmill.frontends.onnx.lowerings import (
     microsoft_quantized,
     pooling,
     quantized,
+    quantizing,
     randomness,
     recurrent,
     reducing,
@@ -30,7 +31,8 @@ from matmill.frontends.onnx.lowerings import (
 
 _MODULES = (
     arithmetic, arranging, attention, casting, control, convolution, indexing, layers, microsoft,
-    microsoft_quantized, pooling, quantized, randomness, recurrent, reducing, resizing, sequences,
+    microsoft_quantized, pooling, quantized, quantizing, randomness, recurrent, reducing, resizing,
+    sequences,
 )  # fmt: skip
 LOWERINGS: dict[str, Callable[..., Any]] = {
     name: lowering for module in _MODULES for name, lowering in module.LOWERINGS.items()

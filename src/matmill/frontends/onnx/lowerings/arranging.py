@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from matmill.formats.elements import Array, is_real
+from matmill.frontends.onnx.lowerings.quantizing import moved_codes
 from matmill.frontends.onnx.site import (
     Site,
     axes_of,
@@ -174,7 +175,12 @@ def _pad(
         ahead = minimum(maximum(before, 0), whole) if before + after < 0 else maximum(before, 0)
         cuts[axis], widths[axis] = slice(first, last), (ahead, whole - ahead - (last - first))
     filling = site.reshape(value) if hasattr(value, "ndim") else site.full((), value or 0, x.dtype)
-    return site.pad(site.index(x, *cuts), widths, filling, mode)
+
+    def padded(y: Tensor, value: Tensor) -> Tensor:
+        return site.pad(site.index(y, *cuts), widths, value, mode)
+
+    result = moved_codes(site, x, padded) if _is(filling, 0) else None
+    return padded(x, filling) if result is None else result
 
 
 def _constant_of_shape(site: Site, shape: Tensor, *, value: Array | None = None) -> Tensor:

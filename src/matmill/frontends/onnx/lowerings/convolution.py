@@ -1,12 +1,13 @@
 """Lowerings of convolutions, of floats and of integers."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from matmill.formats.elements import DType
-from matmill.frontends.onnx.lowerings import quantized
+from matmill.frontends.onnx.lowerings import quantized, quantizing
 from matmill.frontends.onnx.lowerings.layers import per_channel
 from matmill.frontends.onnx.lowerings.windows import extents, first_share
 from matmill.frontends.onnx.site import Site, check_shape, common_type
@@ -16,6 +17,7 @@ from matmill.layout.extent import Extent
 from matmill.weights.packed_conv import parts
 
 _SUMS = np.dtype(np.int32)
+_DOT_DEPTH = 4
 
 
 def _extents(x: Tensor, w: Tensor, kernel_shape: Sequence[int] = (), **steps: Any) -> list[Extent]:
@@ -56,8 +58,7 @@ def conv(
         return _convolved(site, x, w, bias, _extents(x, w, **steps), group, dtype)
     (a, b), m = pair, site.math(dtype)
     sums = conv_integer(site, a.codes, b.codes, a.zero_point, b.zero_point, group=group, **steps)
-    result = m.multiply(sums, per_channel(site, m.multiply(site.reshape(a.scale), b.scale), x.ndim))
-    return result if bias is None else m.add(result, per_channel(site, bias, x.ndim))
+    return quantized.scaled_sums(site, sums, m.multiply(a.scale, b.scale), bias)
 
 
 def conv_integer(
@@ -73,20 +74,25 @@ def conv_integer(
     """The kernels multiply the codes. What the zero points add to those sums is then taken off."""
     m, axes = site.math(_SUMS), _extents(x, w, **steps)
     w, w_point = quantized.signed(site, w, w_point)
-    if not quantized.is_zero(x_point):
-        x_point = site.reshape(x_point)
-        x = site.pad(x, [(y.before, y.after) for y in axes], x_point)
-        axes = [
-            y._replace(length=n, before=0, after=0) for y, n in zip(axes, x.shape[2:], strict=True)
-        ]
-    sums = _convolved(site, x, w, None, axes, group, _SUMS)
-    if not quantized.is_zero(w_point):
+    # Channels of zeros fill up the last dot, which is far quicker than single products.
+    more = -int(w.shape[1]) % _DOT_DEPTH * (group == 1 and isinstance(w, Known) and w.shape[1] > 1)
+    widths, x_point = [(0, 0)] * len(axes), x_point and site.reshape(x_point)
+    if not quantizing.is_zero(x_point):
+        widths = [(y.before, y.after) for y in axes]
+        axes = [y._replace(length=y.length + y.before + y.after, before=0, after=0) for y in axes]
+    filled, full = site.pad(x, [(0, more), *widths], x_point or 0), w
+    x = site.index(filled, slice(None), slice(x.shape[1])) if more else filled
+    if more:
+        extra = [(0, 0), (0, more), *[(0, 0)] * len(axes)]
+        full = Known(site.stage.packer.once(w.array, "filled", partial(np.pad, w.array, extra)))
+    sums = _convolved(site, filled, full, None, axes, group, _SUMS)
+    if not quantizing.is_zero(w_point):
         ones = Known(np.ones((group, *map(int, w.shape[1:])), np.int8))
         totals = _convolved(site, x, ones, None, axes, group, _SUMS)
         owners = Known(np.arange(int(w.shape[0])) * group // int(w.shape[0]))
         totals = totals if group in (1, w.shape[0]) else site.take(totals, owners, 1)
         sums = m.subtract(sums, m.multiply(totals, per_channel(site, w_point, x.ndim)))
-    if quantized.is_zero(x_point):
+    if quantizing.is_zero(x_point):
         return sums
     centred = m.subtract(w, 0 if w_point is None else per_channel(site, w_point, w.ndim + 1))
     weights = site.reduce("sum", centred, range(1, w.ndim), False)

@@ -8,7 +8,7 @@ import numpy as np
 
 from matmill.formats.elements import has_element, is_real
 from matmill.frontends.onnx.lowerings.arithmetic import refuse_any
-from matmill.frontends.onnx.lowerings.quantized import dequantized
+from matmill.frontends.onnx.lowerings.quantizing import dequantized
 from matmill.frontends.onnx.site import Site, axis_of, common_type
 from matmill.frontends.onnx.sizes import broadcast_shape
 from matmill.frontends.onnx.tensors import Dequantized, Known, Tensor

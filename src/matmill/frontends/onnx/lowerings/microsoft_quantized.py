@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from matmill.formats.elements import Array, DType
-from matmill.frontends.onnx.lowerings import layers, pooling, quantized
+from matmill.frontends.onnx.lowerings import layers, pooling, quantized, quantizing
 from matmill.frontends.onnx.site import Site
 from matmill.frontends.onnx.tensors import Known, Quantization, Tensor
 from matmill.layout.axes import ceil_div
@@ -39,7 +39,7 @@ def integer_to_float(
 def dynamic_matmul(
     site: Site, a: Tensor, b: Tensor, b_scale: Tensor, b_point: Tensor = None, bias: Tensor = None
 ) -> Tensor:
-    codes, scale, point = quantized.dynamic_quantize(site, a)
+    codes, scale, point = quantizing.dynamic_quantize(site, a)
     return integer_to_float(site, codes, b, scale, b_scale, point, b_point, bias)
 
 
@@ -114,11 +114,11 @@ def _matmul_n_bits(
 
 
 def _floats(site: Site, x: Tensor, scale: Tensor, point: Tensor) -> Tensor:
-    return quantized.dequantized(site, Quantization(x, scale, point, 0, 0), _FLOAT)
+    return quantizing.dequantized(site, Quantization(x, scale, point, 0, 0), _FLOAT)
 
 
 def _codes(site: Site, x: Tensor, scale: Tensor, point: Tensor, dtype: DType) -> Tensor:
-    return quantized.saturated(
+    return quantizing.saturated(
         site, site.math(_FLOAT).divide(x, site.reshape(scale)), point and site.reshape(point), dtype
     )
 
@@ -188,8 +188,8 @@ def _where(site: Site, condition: Tensor, *given: Tensor) -> Tensor:
 
 
 _OWN: dict[str, Callable[..., Any]] = {
-    "QuantizeLinear": quantized.quantize,
-    "DequantizeLinear": quantized.dequantize,
+    "QuantizeLinear": quantizing.quantize,
+    "DequantizeLinear": quantizing.dequantize,
     "MatMulIntegerToFloat": integer_to_float,
     "DynamicQuantizeMatMul": dynamic_matmul,
     "MatMulNBits": _matmul_n_bits,

@@ -10,6 +10,7 @@ import numpy as np
 
 from matmill.formats.elements import is_real
 from matmill.frontends.onnx.lowerings.arithmetic import power
+from matmill.frontends.onnx.lowerings.quantizing import moved_codes
 from matmill.frontends.onnx.lowerings.windows import extents
 from matmill.frontends.onnx.site import Site
 from matmill.frontends.onnx.tensors import Known, Tensor
@@ -50,7 +51,8 @@ def _pooled(
     if any(count < 1 for count in outputs):
         raise ValueError(f"its windows are larger than its input of {tuple(map(hint, x.shape))}")
     _, kernel, strides, dilations, *_ = zip(*axes, strict=True)
-    padded = _padded(site, x, axes, ceil_mode, -math.inf if function == "max" else 0)
+    least = -math.inf if is_real(x.dtype) else np.iinfo(x.dtype).min
+    padded = _padded(site, x, axes, ceil_mode, least if function == "max" else 0)
     pool = op.Pool(function, kernel, strides, (0,) * len(axes), dilations, divisor=divisor)
     return site.add(pool, padded, outputs, shape=(*x.shape[: -len(axes)], *outputs))
 
@@ -58,11 +60,16 @@ def _pooled(
 def _max_pool(
     site: Site, x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, **windows: Any
 ) -> Any:
+    def of_codes(codes: Tensor, zero: Tensor) -> Tensor:
+        return _max_pool(site, codes, ceil_mode=ceil_mode, **windows)
+
+    if not site.wants(1) and (result := moved_codes(site, x, of_codes)) is not None:
+        return result
     axes, floats = extents(x, **windows), x if is_real(x.dtype) else site.cast(x, np.float32)
     outputs = tuple(_outputs(y, ceil_mode) for y in axes)
-    greatest = _pooled(site, "max", floats, axes, ceil_mode, outputs)
     if not site.wants(1):
-        return site.cast(greatest, x.dtype)
+        return _pooled(site, "max", x, axes, ceil_mode, outputs)
+    greatest = _pooled(site, "max", floats, axes, ceil_mode, outputs)
     if math.prod(y.taps for y in axes) > _MOST_TAPS:
         raise NotImplementedError(
             f"it gives the indices of windows of more than {_MOST_TAPS} values"

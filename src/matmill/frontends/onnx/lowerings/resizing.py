@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matmill.formats.elements import is_real
-from matmill.frontends.onnx.lowerings.quantized import saturated
+from matmill.frontends.onnx.lowerings.quantizing import saturated
 from matmill.frontends.onnx.site import Math, Site, axes_of, check_shape
 from matmill.frontends.onnx.tensors import Tensor
 from matmill.ir import operators as op
