@@ -33,11 +33,9 @@ def floats(*shape):
 
 def assert_both_match(path, feeds, error=1e-4):
     """A session and a program. It gives the session."""
-    ours, theirs, program = (
-        mm.onnx.InferenceSession(path, strict=True),
-        peer(path),
-        mm.onnx.load(path),
-    )
+    ours = mm.onnx.InferenceSession(path, strict=True)
+    theirs = peer(path)
+    program = mm.onnx.load(path)
     for given in feeds:
         feed = {x.name: given[x.name] for x in ours.get_inputs()}
         for results in (ours.run(None, feed), program(**feed).values()):

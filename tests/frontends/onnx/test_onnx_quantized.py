@@ -70,12 +70,10 @@ def test_integer_convolution_is_exact(x_type, w_type, groups, fed, rng, integer_
     def codes(dtype, *shape):
         return rng.integers(0, 256, shape).astype(dtype)
 
-    x, w, x_point, w_point = (
-        codes(x_type, 2, 8, 6, 7),
-        codes(w_type, 8, 8 // groups, 3, 2),
-        codes(x_type),
-        codes(w_type, 8),
-    )
+    x = codes(x_type, 2, 8, 6, 7)
+    w = codes(w_type, 8, 8 // groups, 3, 2)
+    x_point = codes(x_type)
+    w_point = codes(w_type, 8)
     how = {"group": groups, "pads": [1, 0, 2, 1], "strides": [2, 1]}
     centred = (x.astype("f4") - x_point, w.astype("f4") - w_point[:, None, None, None])
     model, feed = one_node("Conv", *centred, **how)
@@ -94,10 +92,8 @@ def test_dynamic_quantizing_is_exact(x):
 )
 def test_products_by_blocks(bits, block, level, points, rng):
     count, n, k = -(-200 // block), 24, 200
-    codes, scales = (
-        rng.integers(0, 256, (n, count, block * bits // 8), "u1"),
-        rng.uniform(0.5, 1, n * count).astype("f4"),
-    )
+    codes = rng.integers(0, 256, (n, count, block * bits // 8), "u1")
+    scales = rng.uniform(0.5, 1, n * count).astype("f4")
     zeros = {
         None: None,
         "u1": rng.integers(0, 256, n * -(-count * bits // 8), "u1"),

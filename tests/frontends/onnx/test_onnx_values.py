@@ -32,10 +32,8 @@ def feeds():
 def test_a_session_and_a_saved_program_follow_the_values(tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(model := by_values())
     main(["export", str(path), str(tmp_path / "program")])
-    program, session = (
-        mm.Program.load(tmp_path / "program"),
-        mm.onnx.InferenceSession(path, strict=True),
-    )
+    program = mm.Program.load(tmp_path / "program")
+    session = mm.onnx.InferenceSession(path, strict=True)
     assert [x.shape for x in (*program.inputs, *program.outputs)] == [
         ("n",),
         (),
@@ -170,10 +168,8 @@ def rare_cases():
         return rng.uniform(0, 1, shape).astype("f4")
 
     corners = floats(2, 9, 2)
-    boxes, rois = (
-        np.concatenate([corners, corners + floats(2, 9, 2)], 2),
-        np.float32([[0, 1, 4, 5], [2, 2, 3, 7]]),
-    )
+    boxes = np.concatenate([corners, corners + floats(2, 9, 2)], 2)
+    rois = np.float32([[0, 1, 4, 5], [2, 2, 3, 7]])
     grams = {"mode": "TF", "min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 1}
     grams |= {"ngram_counts": [0, 2], "ngram_indexes": [0, 1, 2], "pool_int64s": [1, 2, 1, 2]}
     yield "Col2Im", (floats(2, 8, 12), [4, 5], [2, 2]), {}

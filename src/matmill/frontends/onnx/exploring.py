@@ -48,11 +48,9 @@ def as_program(model: Model) -> tuple[Chain, Interface]:
 
 def _port(declared: Declared, made: Port, interface: Interface) -> Port:
     """The file's own word for a length counts, unless it is only a guess at a number."""
-    shape = (
-        declared.shape
-        if declared.shape and len(declared.shape) == len(made.shape)
-        else [None] * len(made.shape)
-    )
+    shape = declared.shape
+    if shape is None or len(shape) != len(made.shape):
+        shape = [None] * len(made.shape)
     symbols = {x.name for x in interface.symbols}
     pairs = enumerate(zip(made.shape, shape, strict=True))
     labels = (

@@ -117,10 +117,8 @@ def _handed(fed: Sequence[Declared], given: Sequence[Array]) -> dict[str, Handed
 
     handed = {}
     for slot, (port, x) in enumerate(zip(fed, given, strict=True)):
-        dtype, axes = (
-            np.dtype(port.dtype),
-            tuple(axis_of(port, *pair) for pair in enumerate(x.shape)),
-        )
+        dtype = np.dtype(port.dtype)
+        axes = tuple(axis_of(port, *pair) for pair in enumerate(x.shape))
         handed[port.name] = (
             Handed(slot, dtype, axes) if has_element(dtype) else Handed(slot, _BYTE, axes, dtype)
         )

@@ -60,11 +60,8 @@ class InferenceSession:
         threads = operator.index(self._options.intra_op_num_threads)
         self._threads = min(max(threads, 0), MAX_THREADS)
         self._source = Source(path_or_bytes, format, activations)
-        chain, description, _ = self._source.cached("session") or (
-            Chain(),
-            self._source.model.description,
-            None,
-        )
+        found = self._source.cached("session")
+        chain, description = found[:2] if found else (Chain(), self._source.model.description)
         self._description: Description = description
         if strict and description.rare:
             raise NotImplementedError(
@@ -169,10 +166,8 @@ class InferenceSession:
             if latest is chain or (made := latest.run(given, seeds)) is None:
                 trace = self._source.model.trace(fed, given, seeds, latest)
                 made = trace.run_last()
-                ways, stages = (
-                    sum(x.is_last for x in latest.links),
-                    len(latest.links) + len(trace.links),
-                )
+                ways = sum(x.is_last for x in latest.links)
+                stages = len(latest.links) + len(trace.links)
                 has_room = ways < _MOST_WAYS and stages <= MOST_STAGES
                 self._adopt(key, (latest if has_room else Chain()).with_way(trace.links))
         return made

@@ -294,16 +294,10 @@ class Site:
         shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
         if not axes:
             return x
-        if (
-            isinstance(x, Known)
-            and x.dtype.kind == "i"
-            and function in _JOINS
-            and x.ndim == 1 <= x.size <= MOST_FORMULAS
-        ):
-            elements = (self.index(x, i) for i in range(x.size))
-            return self.reshape(
-                reduce(getattr(self.math(x.dtype), _JOINS[function]), elements), *shape
-            )
+        is_shape = isinstance(x, Known) and x.dtype.kind == "i" and x.ndim == 1
+        if is_shape and function in _JOINS and 1 <= x.size <= MOST_FORMULAS:
+            join = partial(self.step, _JOINS[function], x.dtype)
+            return self.reshape(reduce(join, (self.index(x, i) for i in range(x.size))), *shape)
         dtype = BOOL if function in ("any", "all") else x.dtype
         return self.add(op.Reduce(function, tuple(sorted(axes)), dtype, keepdims), x, shape=shape)
 

@@ -66,10 +66,11 @@ def is_function(schema: Any) -> bool:
 
 
 def _check(node: Node, schema: Any) -> None:
-    faults = [f"{len(node.inputs)} inputs"] * (
-        not schema.min_input <= len(node.proto.input) <= schema.max_input
-    )
-    faults += [f"{len(node.outputs)} outputs"] * (len(node.outputs) > schema.max_output)
+    faults = []
+    if not schema.min_input <= len(node.proto.input) <= schema.max_input:
+        faults.append(f"{len(node.inputs)} inputs")
+    if len(node.outputs) > schema.max_output:
+        faults.append(f"{len(node.outputs)} outputs")
     required = (name for name, x in schema.attributes.items() if x.required)
     faults += [f"no attribute {name!r}" for name in required if name not in node.attributes]
     for x in node.proto.attribute:

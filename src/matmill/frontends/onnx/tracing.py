@@ -1,7 +1,7 @@
 """Translates a model for one feed, stage by stage. Each runs before the next is made."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from matmill.frontends.onnx.tensors import Coded, Known
 from matmill.ir.graph import Unsupported, Value
 from matmill.layout.sizes import LARGEST_OFFSET
 from matmill.program import collector
-from matmill.program.chain import Link, Pin, ReadSize, Seeds
+from matmill.program.chain import Link, Pin, ReadSize, Seeds, Source
 from matmill.program.chain_files import MOST_STAGES
 from matmill.program.stage import Stage
 from matmill.weights.packed import Packed
@@ -118,50 +118,24 @@ class Trace:
 
     def _cut(self, stage: OpenStage, tasks: list[Task], results: Sequence[Cell]) -> list[Task]:
         """Run a stage, and give the waiting tasks what they need. It returns those that remain."""
-        needs = [(x, *x.need) for x in tasks if x.need]
-        wanted = {
-            id(x): (x, task, need.as_sizes) for task, need, _ in needs for x in need.tensors if x
-        }
-        wanted |= {
-            id(x): (x, task, False)
-            for task, need, _ in needs
-            for x in need.tensors
-            if x and not need.as_sizes
-        }
-        for x, task, _ in wanted.values():
-            x.assume_shape(tuple(map(int, x.shape)))
-            if x.size > _MOST_PINNED:
-                raise NotImplementedError(f"the {task.node} needs {x.size} values as constants")
-        places = {key: stage.handed(x).source for key, (x, *_) in wanted.items()}
+        wanted = _wanted_by(tasks)
+        slots = {key: stage.handed(x.value).source for key, x in wanted.items()}
         rare = [x for x in tasks if not lowering_of(x.node) and all(y.is_filled for y in x.reads)]
-        site = Site(stage, tasks[0].node)
-        arguments = [
-            [stage.handed(y and site.value(y)) for y in (stage.resumed(y.tensor) for y in x.inputs)]
-            for x in rare
-        ]
-
-        live = [
-            x
-            for x in dict.fromkeys((*(y for x in tasks for y in x.reads), *results))
-            if x.is_filled
-        ]
-        keys = [
-            id(
-                stage.resumed(x.tensor)
-                if type(x.tensor) is Handed and x.tensor.source in places.values()
-                else x.tensor
-            )
-            for x in live
-        ]
+        arguments = [_handed_inputs(stage, x) for x in rare]
+        cells = dict.fromkeys((*(y for x in tasks for y in x.reads), *results))
+        # By each cell that is still needed: the id of its value in this stage.
+        live = {x: _id_in(stage, x.tensor, slots.values()) for x in cells if x.is_filled}
         for cell in live:
             cell.tensor = stage.handed(cell.tensor)
         self._close(stage)
 
-        answers = {key: self._read(places[key], *x[1:]) for key, x in wanted.items()}
-        for cell, key in zip(live, keys, strict=True):
+        answers = {key: self._read(slots[key], x.task, x.as_sizes) for key, x in wanted.items()}
+        for cell, key in live.items():
             cell.tensor = answers.get(key, cell.tensor)
-        for task, need, read in needs:
-            task.answers[read] = [x and answers[id(x)] for x in need.tensors]
+        for task in tasks:
+            if task.need:
+                need, read = task.need
+                task.answers[read] = [x and answers[id(x)] for x in need.tensors]
         for task, given in zip(rare, arguments, strict=True):
             self._run_reference(task, given)
         return [x for x in tasks if x not in rare]
@@ -189,6 +163,37 @@ class Trace:
             axes = tuple(Length(f"length_{slot}_{i}", n) for i, n in enumerate(x.shape))
             results.append(Handed(slot, x.dtype, axes))
         fill(task, results)
+
+
+class _Wanted(NamedTuple):
+    """A value whose elements a task waits for."""
+
+    value: Value
+    task: Task
+    as_sizes: bool
+
+
+def _wanted_by(tasks: Sequence[Task]) -> dict[int, _Wanted]:
+    """By the ids of the values. One is read as sizes only if no task needs it as constants."""
+    wanted: dict[int, _Wanted] = {}
+    for task, need in ((x, x.need[0]) for x in tasks if x.need):
+        for x in filter(None, need.tensors):
+            x.assume_shape(tuple(map(int, x.shape)))
+            if x.size > _MOST_PINNED:
+                raise NotImplementedError(f"the {task.node} needs {x.size} values as constants")
+            if id(x) not in wanted or not need.as_sizes:
+                wanted[id(x)] = _Wanted(x, task, need.as_sizes)
+    return wanted
+
+
+def _handed_inputs(stage: OpenStage, task: Task) -> list[Handed | None]:
+    site, tensors = Site(stage, task.node), (stage.resumed(x.tensor) for x in task.inputs)
+    return [stage.handed(x and site.value(x)) for x in tensors]
+
+
+def _id_in(stage: OpenStage, x: Any, slots: Collection[Source]) -> int:
+    """What an earlier stage has left in one of these slots is an input of this one."""
+    return id(stage.resumed(x) if type(x) is Handed and x.source in slots else x)
 
 
 def _as_output(site: Site, name: str, x: Any) -> Value:

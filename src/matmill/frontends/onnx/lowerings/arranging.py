@@ -179,8 +179,7 @@ def _pad(
     def padded(y: Tensor, value: Tensor) -> Tensor:
         return site.pad(site.index(y, *cuts), widths, value, mode)
 
-    result = moved_codes(site, x, padded) if _is(filling, 0) else None
-    return padded(x, filling) if result is None else result
+    return (_is(filling, 0) and moved_codes(site, x, padded)) or padded(x, filling)
 
 
 def _constant_of_shape(site: Site, shape: Tensor, *, value: Array | None = None) -> Tensor:

@@ -48,17 +48,8 @@ def _standard(
         k, v = site.concatenate([past_k, k], 2), site.concatenate([past_v, v], 2)
     if mask is not None and (mask.dtype.kind in "iu" or mask.shape[-1] != k.shape[2]):
         return NotImplemented
-    mixed = site.add(
-        op.Attention(bool(is_causal)),
-        q,
-        k,
-        v,
-        mask,
-        scale,
-        None,
-        None,
-        shape=(*q.shape[:3], v.shape[3]),
-    )
+    shape = *q.shape[:3], v.shape[3]
+    mixed = site.add(op.Attention(bool(is_causal)), q, k, v, mask, scale, None, None, shape=shape)
     mixed = site.cast(mixed, q.dtype)
     return mixed if has_heads else _without_heads(site, mixed), k, v
 

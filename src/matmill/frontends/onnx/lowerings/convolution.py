@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from matmill.formats.elements import DType
-from matmill.frontends.onnx.lowerings import quantized, quantizing
+from matmill.frontends.onnx.lowerings import quantized
 from matmill.frontends.onnx.lowerings.layers import per_channel
+from matmill.frontends.onnx.lowerings.quantizing import is_zero
 from matmill.frontends.onnx.lowerings.windows import extents, first_share
 from matmill.frontends.onnx.site import Site, check_shape, common_type
 from matmill.frontends.onnx.tensors import Known, Tensor
@@ -17,6 +18,7 @@ from matmill.layout.extent import Extent
 from matmill.weights.packed_conv import parts
 
 _SUMS = np.dtype(np.int32)
+#: The bytes that one lane of a dot multiplies.
 _DOT_DEPTH = 4
 
 
@@ -38,10 +40,8 @@ def _convolved(
 ) -> Tensor:
     packing, weights = None, tuple[Tensor, ...]([w])
     if isinstance(w, Known) and w.size and (packed := site.stage.packer.filter(w.array, groups)):
-        packing, weights = (
-            (packed.shape, packed.algorithm),
-            tuple(y and site.stage.held(y) for y in parts(packed)),
-        )
+        packing = (packed.shape, packed.algorithm)
+        weights = tuple(y and site.stage.held(y) for y in parts(packed))
     _, _, strides, dilations, *pads = zip(*axes, strict=True)
     site.ir.add_any(op.FreeLayouts())
     conv = op.Conv(packing, strides, tuple(zip(*pads, strict=True)), dilations, groups, dtype=dtype)
@@ -62,41 +62,40 @@ def conv(
 
 
 def conv_integer(
-    site: Site,
-    x: Tensor,
-    w: Tensor,
-    x_point: Tensor = None,
-    w_point: Tensor = None,
-    *,
-    group: int = 1,
-    **steps: Any,
-) -> Tensor:
+    site: Site, x: Tensor, w: Tensor, x_point: Tensor = None, w_point: Tensor = None, *,
+    group: int = 1, **steps: Any,
+) -> Tensor:  # fmt: skip
     """The kernels multiply the codes. What the zero points add to those sums is then taken off."""
     m, axes = site.math(_SUMS), _extents(x, w, **steps)
     w, w_point = quantized.signed(site, w, w_point)
-    # Channels of zeros fill up the last dot, which is far quicker than single products.
-    more = -int(w.shape[1]) % _DOT_DEPTH * (group == 1 and isinstance(w, Known) and w.shape[1] > 1)
-    widths, x_point = [(0, 0)] * len(axes), x_point and site.reshape(x_point)
-    if not quantizing.is_zero(x_point):
+    x_point = None if is_zero(x_point) else site.reshape(x_point)
+    widths = [(0, 0)] * len(axes)
+    if x_point is not None:  # The kernels would pad with the code 0.
         widths = [(y.before, y.after) for y in axes]
         axes = [y._replace(length=y.length + y.before + y.after, before=0, after=0) for y in axes]
-    filled, full = site.pad(x, [(0, more), *widths], x_point or 0), w
-    x = site.index(filled, slice(None), slice(x.shape[1])) if more else filled
-    if more:
-        extra = [(0, 0), (0, more), *[(0, 0)] * len(axes)]
-        full = Known(site.stage.packer.once(w.array, "filled", partial(np.pad, w.array, extra)))
-    sums = _convolved(site, filled, full, None, axes, group, _SUMS)
-    if not quantizing.is_zero(w_point):
-        ones = Known(np.ones((group, *map(int, w.shape[1:])), np.int8))
-        totals = _convolved(site, x, ones, None, axes, group, _SUMS)
+    filled = _in_whole_dots(site, w) if group == 1 else w
+    x = site.pad(x, [(0, filled.shape[1] - w.shape[1]), *widths], x_point or 0)
+    sums = _convolved(site, x, filled, None, axes, group, _SUMS)
+    if not is_zero(w_point):
+        ones = np.zeros((group, *map(int, filled.shape[1:])), np.int8)
+        ones[:, : int(w.shape[1])] = 1
+        totals = _convolved(site, x, Known(ones), None, axes, group, _SUMS)
         owners = Known(np.arange(int(w.shape[0])) * group // int(w.shape[0]))
         totals = totals if group in (1, w.shape[0]) else site.take(totals, owners, 1)
         sums = m.subtract(sums, m.multiply(totals, per_channel(site, w_point, x.ndim)))
-    if quantizing.is_zero(x_point):
+    if x_point is None:
         return sums
     centred = m.subtract(w, 0 if w_point is None else per_channel(site, w_point, w.ndim + 1))
     weights = site.reduce("sum", centred, range(1, w.ndim), False)
     return m.subtract(sums, per_channel(site, m.multiply(weights, x_point), x.ndim))
+
+
+def _in_whole_dots(site: Site, w: Tensor) -> Tensor:
+    """With more input channels, of zeros. Single products of bytes take four times as long."""
+    if not (isinstance(w, Known) and w.shape[1] > 1 and (more := -w.shape[1] % _DOT_DEPTH)):
+        return w
+    widths = [(0, 0), (0, more), *[(0, 0)] * (w.ndim - 2)]
+    return Known(site.stage.packer.once(w.array, "filled", partial(np.pad, w.array, widths)))
 
 
 def _linear_conv(

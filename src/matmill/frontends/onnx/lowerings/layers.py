@@ -92,11 +92,8 @@ def _batch_norm(
         axes, wide = [0, *range(2, x.ndim)], site.cast(x, m.dtype)
         own = [site.reduce(function, wide, axes, False) for function in ("mean", "var")]
         for old, new in zip((mean, variance), own, strict=True):
-            running.append(
-                site.cast(
-                    m.add(m.multiply(old, momentum), m.multiply(new, 1 - momentum)), old.dtype
-                )
-            )
+            mixed = m.add(m.multiply(old, momentum), m.multiply(new, 1 - momentum))
+            running.append(site.cast(mixed, old.dtype))
         mean, variance = own
     scale = m.divide(weight, m.sqrt(m.add(variance, epsilon)))
     shift = m.subtract(bias, m.multiply(mean, scale))
@@ -210,12 +207,8 @@ def _stft(
     frames = site.add(op.Windows(2, step), parts, length, shape=(*parts.shape[:2], count, length))
     frames = site.cast(frames, m.dtype) if window is None else m.multiply(frames, window)
     angles = 2 * np.pi / length * (np.outer(np.arange(length), np.arange(bins)) % length)
-    result = None
-    for part, columns in zip(
-        range(int(parts.shape[0])),
-        ((np.cos(angles), -np.sin(angles)), (np.sin(angles), np.cos(angles))),
-        strict=False,
-    ):
+    cos, sin, result = np.cos(angles), np.sin(angles), None
+    for part, columns in enumerate([(cos, -sin), (sin, cos)][: int(parts.shape[0])]):
         matrix = Known(np.stack(columns, -1).reshape(length, -1), m.dtype)
         result = site.product(site.index(frames, part), matrix, result)
     return site.cast(site.reshape(result, parts.shape[1], count, bins, 2), signal.dtype)

@@ -66,10 +66,8 @@ def _embed_layer_norm(
     gamma: Tensor, beta: Tensor, mask: Tensor = None, position_ids: Tensor = None, *,
     epsilon: float = 1e-12, mask_index_type: int = 1,
 ) -> Any:  # fmt: skip
-    m, places = (
-        site.math(words.dtype),
-        site.iota(ids.shape[1]) if position_ids is None else position_ids,
-    )
+    m = site.math(words.dtype)
+    places = site.iota(ids.shape[1]) if position_ids is None else position_ids
     total = m.add(gather(site, words, ids), site.take(positions, places, 0))
     total = total if segments is None else m.add(total, site.take(kinds, segments, 0))
     is_token = (
@@ -117,12 +115,9 @@ def _fused_conv(
     **steps: Any,
 ) -> Tensor:
     result = convolution.conv(site, x, w, bias, **steps)
-    return _activated(
-        site,
-        result if addend is None else site.math(x.dtype).add(result, addend),
-        activation,
-        activation_params,
-    )
+    if addend is not None:
+        result = site.math(x.dtype).add(result, addend)
+    return _activated(site, result, activation, activation_params)
 
 
 def _fused_gemm(

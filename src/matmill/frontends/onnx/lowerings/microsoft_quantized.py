@@ -53,10 +53,8 @@ def _gemm(
         site.transpose(x, 1, 0) if is_turned else x for x, is_turned in ((a, transA), (b, transB))
     )
     m, sums = site.math(_FLOAT), quantized.matmul_integer(site, a, b, a_point, b_point)
-    sums, factor = (
-        sums if c is None else site.math(sums.dtype).add(sums, c),
-        m.multiply(a_scale, alpha),
-    )
+    sums = sums if c is None else site.math(sums.dtype).add(sums, c)
+    factor = m.multiply(a_scale, alpha)
     if scale is None:
         return m.multiply(sums, m.multiply(factor, b_scale))
     return quantized.requantized(site, sums, factor, b_scale, scale, point)
@@ -66,6 +64,14 @@ def _unpacked(rows: Array, bits: int, count: int) -> Array:
     """The first codes of each row of bytes, lowest bits first."""
     codes = rows[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8((1 << bits) - 1)
     return codes.reshape(len(rows), -1)[:, :count]
+
+
+def _zero_points(points: Tensor, bits: int, blocks: int, columns: int) -> Array:
+    """As (blocks, columns). They are packed codes or floats, or else in the middle of the range."""
+    if points is None:
+        return np.full((blocks, columns), 1 << bits - 1, np.uint8)
+    rows: Array = points.array.reshape(columns, -1)
+    return (_unpacked(rows, bits, blocks) if points.dtype == np.uint8 else rows).T
 
 
 def _matmul_n_bits(
@@ -79,32 +85,15 @@ def _matmul_n_bits(
     packer, count = site.stage.packer, ceil_div(K, block_size)
 
     def make() -> Any:
-        codes, steps = (
-            _unpacked(b.array.reshape(N, -1), bits, K).T,
-            scales.array.reshape(N, count).T,
-        )
-        zeros = (
-            np.full((count, N), 1 << bits - 1, np.uint8)
-            if points is None
-            else points.array.reshape(N, -1).T
-        )
-        zeros = (
-            _unpacked(zeros.T, bits, count).T
-            if points is not None and points.dtype == np.uint8
-            else zeros
-        )
+        codes = _unpacked(b.array.reshape(N, -1), bits, K).T
+        steps, zeros = scales.array.reshape(N, count).T, _zero_points(points, bits, count, N)
         owners = np.arange(len(codes)) // block_size
         is_regular = groups is None or np.array_equal(groups.array[:K], owners)
         if is_regular and zeros.dtype == np.uint8:
             allowed: Narrowing = "int8" if accuracy_level == _INT8_ACCURACY else "exact"
-            activations: Narrowing = packer.activations or allowed
+            width, narrowing = max(bits, 4), packer.activations or allowed
             return from_quantized(
-                codes,
-                steps,
-                zeros,
-                bits=max(bits, 4),
-                group_size=block_size,
-                activations=activations,
+                codes, steps, zeros, bits=width, group_size=block_size, activations=narrowing
             )
         owners = owners if is_regular else groups.array[:K]
         return Known((codes - zeros[owners].astype(_FLOAT)) * steps[owners], a.dtype)
@@ -137,15 +126,12 @@ def _linear(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         channels_last: int = 0,
         **attributes: Any,
     ) -> Tensor:
-        floats = (
-            site.moved(_floats(site, x, x_scale, x_point), -1, 1)
-            if channels_last
-            else _floats(site, x, x_scale, x_point)
-        )
-        result = function(site, floats, **attributes)
-        return _codes(
-            site, site.moved(result, 1, -1) if channels_last else result, scale, point, x.dtype
-        )
+        floats = _floats(site, x, x_scale, x_point)
+        if channels_last:
+            result = site.moved(function(site, site.moved(floats, -1, 1), **attributes), 1, -1)
+        else:
+            result = function(site, floats, **attributes)
+        return _codes(site, result, scale, point, x.dtype)
 
     return lower
 

@@ -60,38 +60,38 @@ def _pooled(
 def _max_pool(
     site: Site, x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, **windows: Any
 ) -> Any:
-    def of_codes(codes: Tensor, zero: Tensor) -> Tensor:
-        return _max_pool(site, codes, ceil_mode=ceil_mode, **windows)
-
-    if not site.wants(1) and (result := moved_codes(site, x, of_codes)) is not None:
-        return result
-    axes, floats = extents(x, **windows), x if is_real(x.dtype) else site.cast(x, np.float32)
+    axes = extents(x, **windows)
     outputs = tuple(_outputs(y, ceil_mode) for y in axes)
+
+    def pooled(y: Tensor, zero: Tensor = None) -> Tensor:
+        return _pooled(site, "max", y, axes, ceil_mode, outputs)
+
+    greatest = moved_codes(site, x, pooled) or pooled(x)
     if not site.wants(1):
-        return _pooled(site, "max", x, axes, ceil_mode, outputs)
-    greatest = _pooled(site, "max", floats, axes, ceil_mode, outputs)
+        return greatest
+    return greatest, _places_of(site, greatest, x, axes, ceil_mode, storage_order)
+
+
+def _places_of(
+    site: Site, greatest: Tensor, x: Tensor, axes: Sequence[Extent], ceil_mode: int, is_turned: int
+) -> Tensor:
+    """The first place in each window that has its greatest value."""
     if math.prod(y.taps for y in axes) > _MOST_TAPS:
-        raise NotImplementedError(
-            f"it gives the indices of windows of more than {_MOST_TAPS} values"
-        )
-    order = (0, 1, *(range(x.ndim - 1, 1, -1) if storage_order else range(2, x.ndim)))
-    places = site.transpose(
-        site.reshape(site.iota(math.prod(x.shape)), *(x.shape[i] for i in order)), *order
-    )
-    values, places = (
-        _padded(site, floats, axes, ceil_mode, math.nan),
-        _padded(site, places, axes, ceil_mode, -1),
-    )
+        raise NotImplementedError(f"it gives indices in windows of more than {_MOST_TAPS} values")
+    order = (0, 1, *(range(x.ndim - 1, 1, -1) if is_turned else range(2, x.ndim)))
+    places = site.reshape(site.iota(math.prod(x.shape)), *(x.shape[i] for i in order))
+    places = _padded(site, site.transpose(places, *order), axes, ceil_mode, -1)
+    m = site.math(x.dtype if is_real(x.dtype) else np.float32)
+    values = _padded(site, site.cast(x, m.dtype), axes, ceil_mode, math.nan)
     found: Any = -1
     for taps in itertools.product(*(reversed(range(y.taps)) for y in axes)):
-        starts = (tap * y.dilation for tap, y in zip(taps, axes, strict=True))
         own = [
-            slice(i, i + (n - 1) * y.stride + 1, y.stride)
-            for i, n, y in zip(starts, outputs, axes, strict=True)
+            slice(tap * y.dilation, tap * y.dilation + (n - 1) * y.stride + 1, y.stride)
+            for tap, n, y in zip(taps, greatest.shape[2:], axes, strict=True)
         ]
-        is_it = site.math(floats.dtype).equal(site.index(values, ..., *own), greatest)
+        is_it = m.equal(site.index(values, ..., *own), greatest)
         found = site.math(INDEX).where(is_it, site.index(places, ..., *own), found)
-    return site.cast(greatest, x.dtype), found
+    return found
 
 
 def average_pool(

@@ -97,9 +97,8 @@ def _lstm_cell(
         """Of the input, the output or forgetting."""
         if peepholes is None:
             return own.activated(0, gates[number])
-        return own.activated(
-            0, m.add(gates[number], m.multiply(own.gates(peepholes)[number], seen))
-        )
+        peeped = m.multiply(own.gates(peepholes)[number], seen)
+        return own.activated(0, m.add(gates[number], peeped))
 
     input = gate(0, c)
     forget = m.subtract(1, input) if input_forget else gate(2, c)
@@ -178,13 +177,9 @@ def _run(
     m = site.math(given.dtype)
 
     def turned(x: Tensor) -> Tensor:
-        return (
-            x
-            if not is_reversed
-            else site.flip(x, 0)
-            if lengths is None
-            else reversed_within(site, x, lengths)
-        )
+        if not is_reversed:
+            return x
+        return site.flip(x, 0) if lengths is None else reversed_within(site, x, lengths)
 
     def step(*values: Tensor) -> list[Tensor]:
         new = cell(*values[: len(state) + 1])
@@ -192,16 +187,14 @@ def _run(
             return [*new, new[0]]
         return [*map(partial(m.where, values[-1]), new, values), m.where(values[-1], new[0], 0)]
 
-    masks = (
-        []
-        if lengths is None
-        else [site.index(site.math(INDEX).less(site.iota(given.shape[0], 1), lengths), ..., None)]
-    )
+    masks = []
+    if lengths is not None:
+        is_running = site.math(INDEX).less(site.iota(given.shape[0], 1), lengths)
+        masks.append(site.index(is_running, ..., None))
     *last, hs = scan(site, step, state, [turned(given), *masks])
     if lengths is not None:
-        last = [
-            m.where(site.index(site.math(INDEX).greater(lengths, 0), ..., None), y, 0) for y in last
-        ]
+        has_run = site.index(site.math(INDEX).greater(lengths, 0), ..., None)
+        last = [m.where(has_run, y, 0) for y in last]
     return [turned(hs), *last]
 
 

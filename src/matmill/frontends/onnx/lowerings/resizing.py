@@ -85,11 +85,9 @@ def _sources(site: Site, axis: _Axis, transformation: str) -> Tensor:
 def _rounded(m: Math, x: Tensor, nearest_mode: str) -> Tensor:
     if nearest_mode == "round_prefer_floor":
         return m.ceil(m.subtract(x, 0.5))
-    return (
-        m.floor(m.add(x, 0.5))
-        if nearest_mode == "round_prefer_ceil"
-        else {"floor": m.floor, "ceil": m.ceil}[nearest_mode](x)
-    )
+    if nearest_mode == "round_prefer_ceil":
+        return m.floor(m.add(x, 0.5))
+    return {"floor": m.floor, "ceil": m.ceil}[nearest_mode](x)
 
 
 def _filter(m: Math, distance: Tensor, mode: str, a: float) -> Tensor:
@@ -125,10 +123,8 @@ def _resized(site: Site, x: Tensor, axis: _Axis, how: _Method) -> Tensor:
     transformation = how.coordinate_transformation_mode
     times = axis.scale or (hint(axis.length) and hint(axis.outputs) / hint(axis.length))
     repeats = how.mode == "nearest" and (transformation, how.nearest_mode) in _REPEATING
-    is_whole = times == int(times) > 0 and bounds_of(axis.outputs - int(times) * axis.length) == (
-        0,
-        0,
-    )
+    excess = axis.outputs - int(times) * axis.length
+    is_whole = times == int(times) > 0 and bounds_of(excess) == (0, 0)
     if is_whole and times == 1 and not transformation.startswith("tf_"):
         return x
     if is_whole and repeats:
@@ -147,11 +143,8 @@ def _resized(site: Site, x: Tensor, axis: _Axis, how: _Method) -> Tensor:
 def _extrapolated(site: Site, x: Tensor, axis: _Axis, how: _Method) -> Tensor:
     sources = _sources(site, axis, how.coordinate_transformation_mode)
     m = site.math(sources.dtype)
-    is_inside = site.index(
-        m.equal(m.clip(sources, 0, axis.length - 1), sources),
-        ...,
-        *[None] * (x.ndim - 1 - axis.axis),
-    )
+    is_inside = m.equal(m.clip(sources, 0, axis.length - 1), sources)
+    is_inside = site.index(is_inside, ..., *[None] * (x.ndim - 1 - axis.axis))
     return site.math(x.dtype).where(is_inside, x, how.extrapolation_value)
 
 
@@ -172,33 +165,24 @@ def _resize_axes(site: Site, x: Tensor, axes: Sequence[_Axis], how: _Method) -> 
     dtype, ordered = x.dtype, sorted(axes, key=lambda y: y.axis)
     if how.mode != "nearest":
         x = site.cast(x, _DOUBLE if dtype == _DOUBLE else _FLOAT)
-    for axis in ordered[
-        :: -1 if ordered and hint(ordered[-1].outputs) >= hint(ordered[-1].length) else 1
-    ]:
+    last_grows = ordered and hint(ordered[-1].outputs) >= hint(ordered[-1].length)
+    for axis in reversed(ordered) if last_grows else ordered:
         x = _resized(site, x, axis, how)
     for axis in axes if how.coordinate_transformation_mode == "tf_crop_and_resize" else ():
         x = _extrapolated(site, x, axis, how)
-    return (
-        saturated(site, x, None, dtype)
-        if dtype.kind in "iu" and x.dtype != dtype
-        else site.cast(x, dtype)
-    )
+    if dtype.kind in "iu" and x.dtype != dtype:
+        return saturated(site, x, None, dtype)
+    return site.cast(x, dtype)
 
 
 def _upsample(site: Site, x: Tensor, scales: Any, *, mode: str = "nearest") -> Tensor:
     """Where this shrinks, ONNX Runtime rounds up."""
     (factors,) = site.constants(scales)
     for number, (length, scale) in reversed(list(enumerate(zip(x.shape, factors, strict=True)))):
-        how = _Method(
-            "linear" if mode == "bilinear" else mode, "asymmetric", "ceil" if scale < 1 else "floor"
-        )
-        x = (
-            x
-            if scale == 1
-            else _resize_axes(
-                site, x, [_Axis(number, length, _scaled(site, length, scale), scale)], how
-            )
-        )
+        if scale != 1:
+            how = _Method(mode.removeprefix("bi"), "asymmetric", "ceil" if scale < 1 else "floor")
+            axis = _Axis(number, length, _scaled(site, length, scale), scale)
+            x = _resize_axes(site, x, [axis], how)
     return x
 
 
@@ -216,16 +200,12 @@ def _resize(
         raise ValueError("it must have either scales or sizes")
     if counts and keep_aspect_ratio_policy != "stretch":
         choose = {"not_larger": min, "not_smaller": max}[keep_aspect_ratio_policy]
-        factors = [
-            choose(int(count) / int(length) for count, length in zip(counts, lengths, strict=True))
-        ] * len(chosen)
+        ratios = (int(count) / int(length) for count, length in zip(counts, lengths, strict=True))
+        factors = [choose(ratios)] * len(chosen)
         counts = [int(factors[0] * int(length) + 0.5) for length in lengths]
     counts = counts or [_scaled(site, *pair) for pair in zip(lengths, factors, strict=True)]
-    regions = (
-        zip(region[: len(chosen)], region[len(chosen) :], strict=True)
-        if region
-        else [(0.0, 1.0)] * len(chosen)
-    )
+    region = region or [0.0] * len(chosen) + [1.0] * len(chosen)
+    regions = zip(region[: len(chosen)], region[len(chosen) :], strict=True)
     each = zip(chosen, lengths, counts, factors or [None] * len(chosen), regions, strict=True)
     return _resize_axes(site, x, list(map(_Axis._make, each)), how)
 
@@ -263,14 +243,11 @@ def _grid_sample(
         found = []
         for shift in [0] if mode == "nearest" else range(1 - _SUPPORTS[mode], 1 + _SUPPORTS[mode]):
             tap = m.rint(source) if mode == "nearest" else m.add(m.floor(source), shift)
-            weight = (
-                1
-                if mode == "nearest"
-                else _filter(m, m.absolute(m.subtract(tap, source)), mode, -0.75)
-            )
-            mirrored = (
-                _reflected(m, tap, length, align_corners) if padding_mode == "reflection" else tap
-            )
+            weight, mirrored = 1, tap
+            if mode != "nearest":
+                weight = _filter(m, m.absolute(m.subtract(tap, source)), mode, -0.75)
+            if padding_mode == "reflection":
+                mirrored = _reflected(m, tap, length, align_corners)
             inside = m.fmin(m.fmax(mirrored, 0), length - 1)
             weight = m.where(m.equal(inside, tap), weight, 0) if padding_mode == "zeros" else weight
             found.append((site.cast(inside, INDEX), weight))
