@@ -13,6 +13,7 @@ from support import assert_alike, assert_same_bits, random, strictly
 import matmill as mm
 from matmill.jit import compiler
 from matmill.layout.sizes import range_of
+from matmill.targets import host
 
 _RNG = np.random.default_rng(0)
 W, TABLE, FILTER = (random(_RNG, shape, "f4") for shape in ((32, 96), (600, 32), (16, 16, 3, 3)))
@@ -80,8 +81,11 @@ def check(fused, function, rng, batch, length):
         assert_alike(outcome(fused, x), outcome(function, x), 2e-3)
 
 
+@pytest.mark.parametrize("l1", [32 << 10, 48 << 10])  # It decides where k is cut.
 @each_function
-def test_a_known_range_needs_no_plan_and_no_kernel(function, rng, plannings):
+def test_a_known_range_needs_no_plan_and_no_kernel(function, l1, rng, plannings, monkeypatch):
+    caches = host.caches()._replace(l1=l1)
+    monkeypatch.setattr(host, "caches", lambda: caches)
     fused = strictly(function)
     for batch, length in ((5, 70), (6, 100)):
         check(fused, function, rng, batch, length)

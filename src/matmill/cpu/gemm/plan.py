@@ -94,8 +94,6 @@ def fitted(plan: Plan, problem: Problem) -> Plan | None:
     if plan.problem is problem:
         return plan
     methods, blocks = plan.methods, plan.blocks
-    if blocks.split and problem.products[0].depth <= methods[0].segment:
-        return None
     if blocks.shard:
         if not (sharded := _with_even_shards(plan, problem)):
             return None

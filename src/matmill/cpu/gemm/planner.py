@@ -18,7 +18,7 @@ from matmill.cpu.runtime.job import COLD_BYTES_PER_CYCLE, TASKS_PER_THREAD, thre
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32
 from matmill.layout.axes import round_up
-from matmill.layout.sizes import Dim
+from matmill.layout.sizes import Dim, smallest
 from matmill.lazy import lazy
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
@@ -185,7 +185,9 @@ class Candidate:
         counts += [threads // 2] * (threads > _FEW_THREADS)
         counts = list(dict.fromkeys(max(count, 2 * fewest - 1) for count in counts))
         choices = (blocks for count in counts for blocks in self.blocker.thinner(base, count))
-        thinner = dict.fromkeys(blocks for blocks in choices if threads > 1 or not blocks.split)
+        # Every size of the range must have a second segment.
+        can_split = threads > 1 and smallest(self.real.products[0].depth) > self.methods[0].segment
+        thinner = dict.fromkeys(blocks for blocks in choices if can_split or not blocks.split)
         return [shared for blocks in thinner for shared in self._shared(blocks, threads)]
 
     def plan(self, blocks: Blocking, cycles: float, thread_limit: int) -> Plan:
