@@ -46,7 +46,7 @@ class Lowered:
         self._has_picks = any(node.operation == "pick" for node in nodes)
         packed = {x.node: x.header.nbytes for node in nodes for x in node.inputs if x.header}
         has_loops = any(node.operation == "jump" and node.detail.length for node in nodes)
-        machine = machine.for_weights(sum(packed.values()), has_loops)
+        machine = machine.for_weights(packed.values(), has_loops)
         actions: list[Action] = []
         for group in groups:
             if group.nodes[0].working:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from contextlib import contextmanager
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -226,6 +227,17 @@ def test_small_products_take_threads_once_their_weights_outgrow_the_caches(rng, 
         results = layers(x, weights)
     for result, w in zip(results, weights, strict=True):
         assert_same_bits(result, mm.matmul(x, w))
+
+
+def test_threads_keep_their_rows_from_layer_to_layer(rng, monkeypatch):
+    monkeypatch.setattr(host, "caches", lambda: host.Caches(32 << 10, 1 << 20, 32 << 20, True))
+    weights = [mm.pack(random(rng, (384, 384), "f4") / 20) for _ in range(8)]
+    x, layers = random(rng, (544, 384), "f4"), strictly(lambda x, ws: reduce(np.matmul, ws, x))
+    with mm.num_threads(2):
+        result, plans = layers(x, weights), mm.explain(layers, x, weights).plans
+    assert not any(plan.blocks.downwards or plan.blocks.rows >= 544 for plan in plans)
+    with mm.num_threads(1):
+        assert_same_bits(result, reduce(mm.matmul, weights, x))
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(1500, 2048, 512), (1024, 4096, 1024)])

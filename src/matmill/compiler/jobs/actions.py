@@ -1,5 +1,6 @@
 """The planned steps of a program, and the layouts and locations of their operands."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple, TypeAlias
@@ -17,7 +18,7 @@ from matmill.cpu.gate.plan import GatePlan, encode_gate
 from matmill.cpu.gather.plan import GatherPlan, encode_gather
 from matmill.cpu.gemm.encoder import encode_product
 from matmill.cpu.gemm.plan import Plan
-from matmill.cpu.gemm.planner import Warmth, plan_product
+from matmill.cpu.gemm.planner import WARM, Weights, plan_product
 from matmill.cpu.gemm.problem import Problem
 from matmill.cpu.mirror.plan import MirrorPlan, encode_mirror
 from matmill.cpu.pack.driver import encode_pack
@@ -52,24 +53,26 @@ class Machine:
     target: Target
     caches: Caches
     threads: int
-    weights: Warmth = field(default="warm", kw_only=True)
+    weights: Weights = field(default=WARM, kw_only=True)
 
     def plan(self, problem: Problem) -> Plan:
         return plan_product(problem, self.target, self.caches, self.threads, self.weights)
 
-    def for_weights(self, nbytes: int, has_loops: bool) -> "Machine":
-        """The machine as a program sees it that reads `nbytes` of prepacked weights per call."""
-        room = self.caches.l3 if self.caches.is_l3_quick else self.caches.l2 * self.threads
+    def for_weights(self, sizes: Collection[int], has_loops: bool) -> "Machine":
+        """The machine as a program sees it whose prepacked weights have these `sizes` in bytes."""
+        nbytes, own = sum(sizes), self.caches.l2 * self.threads
+        room = self.caches.l3 if self.caches.is_l3_quick else own
         if self.threads == 1 or not nbytes:
             return self
         if has_loops and nbytes <= self.caches.l2 // 2:
-            return _with_weights(self, "resident")
-        return _with_weights(self, "cold") if nbytes > room else self
+            return _with_weights(self, Weights("resident"))
+        are_layers = len(sizes) > 1 and nbytes > own
+        return _with_weights(self, Weights("cold" if nbytes > room else "warm", are_layers))
 
 
 @cache
-def _with_weights(machine: Machine, weights: Warmth) -> Machine:
-    return replace(machine, weights=weights)
+def _with_weights(machine: Machine, weights: Weights) -> Machine:
+    return machine if weights == machine.weights else replace(machine, weights=weights)
 
 
 _machine = cache(Machine)

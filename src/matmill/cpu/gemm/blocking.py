@@ -137,6 +137,11 @@ class Blocker:
                 downwards = base.downwards if is_as_tall else columns >= base.columns
                 yield self._rounded(rows, columns, downwards, base.sideways, segments > 1)
 
+    def along_rows(self, blocks: Blocking) -> Blocking:
+        """The same blocks, taken in the order of their rows."""
+        turned = self._rounded(blocks.rows, blocks.columns, False, blocks.sideways, blocks.split)
+        return turned._replace(shares=blocks.shares) if blocks.downwards else blocks
+
     def _whole_tiles(self, columns: int) -> int:
         return round_up(columns, self.span_unit if columns > self.span_unit else self.column_unit)
 

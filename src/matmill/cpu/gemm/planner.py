@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple
 
 from matmill.cpu.gemm import blocking
 from matmill.cpu.gemm.blocking import Blocker, Blocking
@@ -18,14 +18,10 @@ from matmill.cpu.runtime.job import COLD_BYTES_PER_CYCLE, TASKS_PER_THREAD, thre
 from matmill.formats.panels import Panels
 from matmill.jit.types import f32
 from matmill.layout.axes import round_up
-from matmill.layout.sizes import Dim, smallest
+from matmill.layout.sizes import Dim, smallest, typical
 from matmill.lazy import lazy
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
-
-#: Where prepacked operands are when they are used again: beyond the caches, somewhere in them, or
-#: in the own cache of every core.
-Warmth: TypeAlias = Literal["cold", "warm", "resident"]
 
 #: Whether so few rows are one tile or two decides their plan, so a range of them has only two.
 _FEW_ROWS = 8
@@ -41,10 +37,27 @@ _FEW_THREADS = 2
 _MOST_PACKINGS = 2
 #: A candidate is not looked at unless it might save this share, and so many cycles besides.
 _WORTH_A_LOOK, _WORTH_CYCLES = 0.03, 150
+#: With so many rows of its own, a thread can afford to read all the weights.
+_OWN_ROWS = 64
+#: The model prices a product alone. Blocks by rows still win in a network at so much more.
+_WORTH_OF_OWN_ROWS = 0.15
+
+
+class Weights(NamedTuple):
+    """What a plan knows of all the prepacked operands of its program."""
+
+    #: Where they are when they are used again: beyond the caches, somewhere in them, or in the own
+    #: cache of every core.
+    warmth: Literal["cold", "warm", "resident"] = "warm"
+    #: Whether they are layers that push each other out of the cores' own caches.
+    are_layers: bool = False
+
+
+WARM = Weights()
 
 
 def plan_product(
-    problem: Problem, target: Target, caches: Caches, thread_limit: int, weights: Warmth = "warm"
+    problem: Problem, target: Target, caches: Caches, thread_limit: int, weights: Weights = WARM
 ) -> Plan:
     """Decide how to compute `problem`, whose result is not empty.
 
@@ -66,7 +79,7 @@ def plan_product(
 
 
 def _search(
-    problem: Problem, target: Target, caches: Caches, thread_limit: int, weights: Warmth
+    problem: Problem, target: Target, caches: Caches, thread_limit: int, weights: Weights
 ) -> tuple[Plan, Problem]:
     """The plan for the largest sizes, and the problem as that plan has turned and simplified it."""
     best, least = None, math.inf
@@ -77,16 +90,18 @@ def _search(
             best, least = candidate, candidate.alone[0]
     assert best
     base = best.alone[1]
-    if weights == "cold":
+    if weights.warmth == "cold":
         least = max(least, _prepacked_bytes(best.problem) / COLD_BYTES_PER_CYCLE)
     threads = threads_for(least, thread_limit)
     choices = best.blockings(base, least, threads)
-    if weights == "resident" and best.problem.rows >= threads * best.methods[0].tile_rows:
+    if weights.warmth == "resident" and best.problem.rows >= threads * best.methods[0].tile_rows:
         # Each thread keeps its rows from turn to turn. That saves an LSTM 5 to 15%.
         choices = [x for x in choices if x.columns >= best.problem.columns] or choices
     blocks, *others = choices
     if others:
         blocks = min(choices, key=lambda x: best.cost(x, threads))
+    if weights.are_layers and threads > 1 and typical(best.real.rows) >= threads * _OWN_ROWS:
+        blocks = best.by_rows(blocks, choices, threads)
     return best.plan(blocks, least, thread_limit), best.real
 
 
@@ -189,6 +204,18 @@ class Candidate:
         can_split = threads > 1 and smallest(self.real.products[0].depth) > self.methods[0].segment
         thinner = dict.fromkeys(blocks for blocks in choices if can_split or not blocks.split)
         return [shared for blocks in thinner for shared in self._shared(blocks, threads)]
+
+    def by_rows(self, cheapest: Blocking, choices: list[Blocking], threads: int) -> Blocking:
+        """Blocks in which a thread has the same rows as in the layer before, unless they cost more.
+
+        Its inputs are then in its own cache, and the memory that it writes is in no other.
+        """
+        if self.stacked or self.problem.reduction or self.problem.matrices > 1:
+            return cheapest
+        thin = (x for x in choices if x.rows * (threads - 1) < self.problem.rows and not x.split)
+        costs = [(self.cost(x, threads), x) for x in map(self.blocker.along_rows, thin)]
+        limit = self.cost(cheapest, threads) * (1 + _WORTH_OF_OWN_ROWS)
+        return min([*costs, (limit, cheapest)])[1]
 
     def plan(self, blocks: Blocking, cycles: float, thread_limit: int) -> Plan:
         problem, threads = self.problem, threads_for(cycles, thread_limit)
