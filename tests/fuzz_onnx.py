@@ -16,7 +16,7 @@ from contextlib import suppress
 import fuzz_files
 import numpy as np
 import onnx
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 
 import matmill as mm
 
@@ -116,7 +116,7 @@ def main():
     warnings.simplefilter("ignore")
     mm.set_num_threads(1)
     signal.signal(signal.SIGPROF, too_long)
-    cases = load_model_tests(kind="node")
+    cases = collect_testcases(None)
     cases = [
         x
         for x in cases

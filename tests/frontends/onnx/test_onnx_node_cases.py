@@ -18,13 +18,13 @@ RANDOM = {"Bernoulli", "RandomUniformLike"}
 
 @cache
 def numeric_cases():
-    from onnx.backend.test.loader import load_model_tests
+    from onnx.backend.test.case.node import collect_testcases
 
     def is_numeric(port):
         return port.type.tensor_type.elem_type not in (0, onnx.TensorProto.STRING)
 
     with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
+        cases = collect_testcases(None)
     return [x for x in cases if all(map(is_numeric, [*x.model.graph.input, *x.model.graph.output]))]
 
 
