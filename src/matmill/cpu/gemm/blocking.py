@@ -139,8 +139,10 @@ class Blocker:
 
     def along_rows(self, blocks: Blocking) -> Blocking:
         """The same blocks, taken in the order of their rows."""
+        if not blocks.downwards:
+            return blocks
         turned = self._rounded(blocks.rows, blocks.columns, False, blocks.sideways, blocks.split)
-        return turned._replace(shares=blocks.shares) if blocks.downwards else blocks
+        return turned._replace(shares=blocks.shares)
 
     def _whole_tiles(self, columns: int) -> int:
         return round_up(columns, self.span_unit if columns > self.span_unit else self.column_unit)

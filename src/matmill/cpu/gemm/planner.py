@@ -39,7 +39,7 @@ _MOST_PACKINGS = 2
 _WORTH_A_LOOK, _WORTH_CYCLES = 0.03, 150
 #: With so many rows of its own, a thread can afford to read all the weights.
 _OWN_ROWS = 64
-#: The model prices a product alone. Blocks by rows still win in a network at so much more.
+#: The cost model sees no traffic between layers, so blocks by rows may be priced this much higher.
 _WORTH_OF_OWN_ROWS = 0.15
 
 
