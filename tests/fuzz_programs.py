@@ -25,7 +25,7 @@ import matmill as mm
 from matmill.formats.elements import DTYPES
 from matmill.ir.errors import ERRORS
 from matmill.ir.stored.signatures import OPERANDS
-from matmill.program import plans, stage
+from matmill.program import plans, spares
 from matmill.weights.files import native
 
 FROZEN = Path(__file__).parent / "data" / "programs"
@@ -140,7 +140,7 @@ def protect_allocations(lots):
         ]
 
     plans.Linked.__init__ = linked
-    stage.Stage._arena = lambda _, size: protected((size,), np.dtype("u1"), lots.random() < 0.7)
+    spares.Spare.take = lambda _, size: protected((size,), np.dtype("u1"), lots.random() < 0.7)
 
 
 def attempt(lots, path, inputs):

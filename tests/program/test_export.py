@@ -272,3 +272,22 @@ def test_programs_that_differ_only_in_weights_share_plans():
     programs = [mm.export(lambda x, w=W * factor: x @ w, TABLE) for factor in (1, 2)]
     assert programs[0]._stage.digest == programs[1]._stage.digest
     assert_same_bits(programs[0](TABLE) * 2, programs[1](TABLE))
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda y: y, lambda y: y[1:].T[::2], memoryview, np.from_dlpack, lambda y: y.flat]
+)
+def test_a_large_result_lends_its_memory_to_the_next_only_when_it_is_dropped(hold):
+    x = np.ones((1100, 1000), "f4")
+    program = mm.export(lambda x: x + 1, x)
+    address = (result := program(x)).ctypes.data
+    held = hold(result)
+    del result
+    other = program(x * 5)
+    assert (np.asarray(held) == 2).all()
+    assert (other == 6).all()
+    del held
+    taken = np.empty_like(x)  # It would get those pages, had they been freed.
+    again = program(x * 2)
+    assert again.ctypes.data == address != taken.ctypes.data
+    assert (again == 3).all()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from matmill.compiler.bounds import check_bounds
-from matmill.compiler.buffers import ArrayType, BufferGraph, Tensor, current, owner_of
+from matmill.compiler.buffers import ArrayType, BufferGraph, Node, Tensor, current, owner_of
 from matmill.compiler.fusion import needed_nodes
 from matmill.compiler.jobs.actions import this_machine
 from matmill.compiler.lowering import OtherSizes, lower
@@ -25,13 +25,14 @@ from matmill.ir.stored import reader
 from matmill.jit.compiler import kernel_keys
 from matmill.jit.records import WORD, pack_words
 from matmill.layout.axes import MOST_AXES, Shape, dense_strides
-from matmill.layout.sizes import Dim, Scope, bounds_of, range_of, symbols_in
+from matmill.layout.sizes import Dim, Scope, bounds_of, range_of, symbols_in, typical
 from matmill.program import collector
 from matmill.program.calls import Report, report
 from matmill.program.drafts import ERRORS, Request
 from matmill.program.files import LONGEST_AXIS, Contents
 from matmill.program.plans import Plan
 from matmill.program.results import Exports
+from matmill.program.spares import WORTH_KEEPING
 from matmill.weights.packed import Packed
 
 #: Lowering so many takes some seconds. A model of 100 layers has a twentieth.
@@ -172,10 +173,10 @@ class Planner:
         lowered = Lowered(buffers, outputs, this_machine())
         steps, arena_bytes = lowered.steps()
         exports = Exports(buffers.sizes)
-        arrays = [(x.node in lowered.zeroed, x.shape, x.dtype.name) for x in outputs]
+        arrays = [(_allocator(x.node, lowered), x.shape, x.dtype.name) for x in outputs]
         allocations = [
-            (is_zeroed, (place := exports.add(shape)).start, place.stop, name)
-            for is_zeroed, shape, name in arrays
+            (how, (place := exports.add(shape)).start, place.stop, name)
+            for how, shape, name in arrays
         ]
         arena = exports.add([arena_bytes]).start if arena_bytes else None
         numbers = [(_as_data(formula, exports), dtype.name) for formula, dtype in buffers.numbers]
@@ -222,6 +223,12 @@ def _is_all_its_node(x: Tensor) -> bool:
     if node.is_given or node.operation == "pick" or not (type(x.offset) is int and x.offset == 0):
         return False
     return x.size * x.dtype.itemsize == node.nbytes and stores.is_dense(x)
+
+
+def _allocator(result: Node, lowered: Lowered) -> str:
+    if result in lowered.zeroed:
+        return "zeros"
+    return "lent" if typical(result.nbytes) >= WORTH_KEEPING else "empty"
 
 
 def _self_contained(step: Step, places: Sequence[int]) -> Step:

@@ -13,7 +13,10 @@ from matmill.ir.errors import ERRORS, BadIndex
 from matmill.ir.formulas import OF_NUMBERS
 from matmill.jit import disk_cache
 from matmill.jit.compiler import linked
+from matmill.program.spares import Spare
 from matmill.targets import host, selection
+
+_NEW: dict[str, Any] = {"zeros": np.zeros, "empty": np.empty}
 
 
 class Plan(NamedTuple):
@@ -32,8 +35,8 @@ class Plan(NamedTuple):
     sizes: str
     #: Each number's formula, as (function, *operands) or (None, a place in those sizes), and type.
     numbers: list[tuple[Any, str]]
-    #: For each output: whether it is zeroed, where its shape is, and its type.
-    allocations: list[tuple[bool, int, int, str]]
+    #: For each output: whether it is "zeros", "empty" or "lent", where its shape is, and its type.
+    allocations: list[tuple[str, int, int, str]]
     #: Where the size of its arena is, if it has one.
     arena: int | None
     #: The symbols on which it depends whether the plan holds, within its range.
@@ -48,8 +51,8 @@ class Plan(NamedTuple):
 class Linked:
     __slots__ = ("allocations", "callbacks", "code", "formulas", "numbers", "plan", "sizes_in")
 
-    def __init__(self, plan: Plan, addresses: Sequence[int]) -> None:
-        """`addresses` are those of its kernels."""
+    def __init__(self, plan: Plan, addresses: Sequence[int], spares: Sequence[Spare]) -> None:
+        """`addresses` are those of its kernels, and `spares` lend memory to its outputs."""
         self.plan = plan
         self.callbacks = [BadIndex(message, ERRORS[name]) for (message, name), _ in plan.callbacks]
         words = np.frombuffer(plan.image, np.int64).copy()
@@ -60,15 +63,15 @@ class Linked:
         self.sizes_in = struct.Struct(plan.sizes).unpack_from
         self.numbers = [(_evaluator(formula), dtype_named(name)) for formula, name in plan.numbers]
         self.allocations: list[tuple[Any, slice, Any]] = [
-            (np.zeros if is_zeroed else np.empty, slice(start, stop), dtype_named(name))
-            for is_zeroed, start, stop, name in plan.allocations
+            (_NEW.get(how, spares[output].lend), slice(start, stop), dtype_named(name))
+            for output, (how, start, stop, name) in enumerate(plan.allocations)
         ]
 
 
-def link(plan: Plan) -> Linked | None:
+def link(plan: Plan, spares: Sequence[Spare]) -> Linked | None:
     """None if one of its kernels is no longer in the cache."""
     addresses = [linked(key) or 0 for key, _ in plan.kernels]
-    return Linked(plan, addresses) if all(addresses) else None
+    return Linked(plan, addresses, spares) if all(addresses) else None
 
 
 def _evaluator(formula: Any) -> Callable[[Sequence[int]], Any]:

@@ -4,7 +4,6 @@ import itertools
 import math
 import operator
 import struct
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from matmill.lazy import lazy
 from matmill.program import files, natives, plans
 from matmill.program.files import Contents
 from matmill.program.plans import Linked
+from matmill.program.spares import Spare
 from matmill.progress import shown
 from matmill.weights.packed import Packed
 
@@ -29,9 +29,6 @@ from matmill.weights.packed import Packed
 _MOST_PIECES = 256
 #: Compiling so many combinations of ranges takes about an hour.
 _MOST_RANGES = 50_000
-#: An arena is kept for the next call, up to a limit. Unless it is small, a call that needs far
-#: less frees it, so that memory follows the work.
-_SMALL_SPARE, _LARGEST_SPARE, _SPARE_FACTOR = 64 << 20, 512 << 20, 4
 
 
 class Stage:
@@ -46,7 +43,7 @@ class Stage:
         self._addresses = np.array([0 if x is None else x.ctypes.data for x in memories], np.int64)
         #: By the number of threads and the ranges of the symbols.
         self._pieces: dict[tuple[int, ...], tuple[Linked, ...]] = {}
-        self._spare = deque[Array](maxlen=1)
+        self._arena, self._results = Spare(), [Spare() for _ in self.interface.outputs]
 
     def check(self) -> None:
         """Raise whatever lowering its graphs does, unless these very graphs have passed."""
@@ -87,21 +84,10 @@ class Stage:
         if (place := piece.plan.arena) is None:
             runner()(code, scratch, self._addresses, *given, *numbers, *made)
             return made
-        arena = self._arena(known[place])
+        arena = self._arena.take(known[place])
         runner()(code, scratch, self._addresses, *given, *numbers, *made, arena)
-        if len(arena) <= _LARGEST_SPARE:
-            self._spare.append(arena)
+        self._arena.keep(arena)
         return made
-
-    def _arena(self, size: int) -> Array:
-        """That of an earlier call, if it suits. To clear new pages takes a tenth of some calls."""
-        try:
-            if size <= len(spare := self._spare.pop()) <= max(_SPARE_FACTOR * size, _SMALL_SPARE):
-                return spare
-            del spare
-        except IndexError:
-            pass
-        return np.empty(size, np.uint8)
 
     def takes(self, shapes: Sequence[Shape]) -> bool:
         """Whether a graph holds for inputs of these shapes. Nothing is compiled."""
@@ -178,12 +164,13 @@ class Stage:
                 return piece
         stored = plans.read_plans((self.digest, key))
         suitable = (x for x in stored if _passes(*x.halves(), words))
-        if (new := next(filter(None, map(plans.link, suitable)), None)) is None:
+        linked = (plans.link(x, self._results) for x in suitable)
+        if (new := next(filter(None, linked), None)) is None:
             if (plan := self._planner.plan(sizes)).refusal:  # Bad calls must not evict good ones.
-                return Linked(plan, ())
+                return Linked(plan, (), ())
             others = (x for x in stored if not _passes(*x.halves(), words))
             plans.write_plans((self.digest, key), [*others, plan][-_MOST_PIECES:])
-            new = plans.link(plan)
+            new = plans.link(plan, self._results)
         assert new
         self._pieces[key] = (*known, new)[-_MOST_PIECES:]
         return new
