@@ -229,15 +229,32 @@ def test_small_products_take_threads_once_their_weights_outgrow_the_caches(rng, 
         assert_same_bits(result, mm.matmul(x, w))
 
 
-def test_threads_keep_their_rows_from_layer_to_layer(rng, monkeypatch):
+def blocks_of_layers(rng, monkeypatch, layers, rows):
+    """On two threads, which must give the bits of one."""
     monkeypatch.setattr(host, "caches", lambda: host.Caches(32 << 10, 1 << 20, 32 << 20, True))
-    weights = [mm.pack(random(rng, (384, 384), "f4") / 20) for _ in range(8)]
-    x, layers = random(rng, (544, 384), "f4"), strictly(lambda x, ws: reduce(np.matmul, ws, x))
+    weights = [mm.pack(random(rng, (384, 384), "f4") / 20) for _ in range(layers)]
+    x, network = random(rng, (rows, 384), "f4"), strictly(lambda x, ws: reduce(np.matmul, ws, x))
     with mm.num_threads(2):
-        result, plans = layers(x, weights), mm.explain(layers, x, weights).plans
-    assert not any(plan.blocks.downwards or plan.blocks.rows >= 544 for plan in plans)
+        result, plans = network(x, weights), mm.explain(network, x, weights).plans
     with mm.num_threads(1):
         assert_same_bits(result, reduce(mm.matmul, weights, x))
+    return [plan.blocks for plan in plans]
+
+
+def test_threads_keep_their_rows_from_layer_to_layer(rng, monkeypatch):
+    assert not any(x.downwards or x.rows >= 544 for x in blocks_of_layers(rng, monkeypatch, 8, 544))
+
+
+def test_with_few_rows_each_panel_of_a_layer_goes_to_one_thread(rng, monkeypatch):
+    assert all(x.rows >= 64 and not x.sideways for x in blocks_of_layers(rng, monkeypatch, 40, 64))
+
+
+def test_a_layer_with_fewer_panels_than_threads_is_still_cut_by_rows(machine):
+    weights = [mm.pack(np.zeros((16384, 32), "f4")) for _ in range(24)]
+    x, layers = np.zeros((600, 16384), "f4"), strictly(lambda x, ws: [x @ w for w in ws])
+    with mm.num_threads(16):
+        plans = [x for x in mm.explain(layers, x, weights).plans if isinstance(x, Plan)]
+    assert all(plan.is_layer and plan.blocks.rows < 600 for plan in plans)
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(1500, 2048, 512), (1024, 4096, 1024)])

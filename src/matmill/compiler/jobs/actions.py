@@ -62,7 +62,7 @@ class Machine:
         """The machine as a program sees it whose prepacked weights have these `sizes` in bytes."""
         nbytes, own = sum(sizes), self.caches.l2 * self.threads
         room = self.caches.l3 if self.caches.is_l3_quick else own
-        if self.threads == 1 or not nbytes:
+        if not nbytes:
             return self
         if has_loops and nbytes <= self.caches.l2 // 2:
             return _with_weights(self, Weights("resident"))

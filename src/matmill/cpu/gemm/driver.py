@@ -69,14 +69,15 @@ class Walk:
 
     def downwards(self) -> None:
         fn, product, call = self.fn, self.product, self.call
+        upcoming, own = self.item.upcoming(), self._start(product.rhs, 0) + product.next_block
+        next_block = (upcoming != 0).select(upcoming, own)
+        following = self.last.select(next_block, self._start(product.rhs, self.chunk + 1))
         with fn.loop((self.columns + product.panel_width - 1) // product.panel_width) as panel:
             narrow = self._aim_rhs(panel)
             rhs, passes = product.rhs[narrow], self._passes_down(panel)
             call.rhs.next = rhs.next
 
             # The passes over this panel share the prefetching of the next.
-            next_block = self._start(product.rhs, 0) + product.next_block
-            following = self.last.select(next_block, self._start(product.rhs, self.chunk + 1))
             more = (panel + 1) * product.panel_width < self.columns
             near = product.lookahead != 0
             next_panel = more.select(call.rhs.start + rhs.panel, following)

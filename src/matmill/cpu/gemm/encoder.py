@@ -19,7 +19,7 @@ from matmill.cpu.pack.records import Packing
 from matmill.cpu.reduce.topk import ABREAST, TopKEpilogue, TopKJob
 from matmill.cpu.reduce.totals import RowReduction, kept_bytes
 from matmill.cpu.reduce.tournament import NODE_BYTES
-from matmill.cpu.runtime.grid import EncodedJob, Grid, address_or_null
+from matmill.cpu.runtime.grid import EncodedJob, Grid, WeightReads, address_or_null
 from matmill.cpu.runtime.job import JOB_SLOT, SCRATCH_BYTES, SCRATCH_SLOT, Job
 from matmill.expr.expression import ExpressionBuilder
 from matmill.formats.panels import Panels
@@ -42,7 +42,18 @@ _NO_SIDE = Side.pack(measure=_NO_SOURCE, packer=_NO_SOURCE)
 def encode_product(plan: Plan, free_slot: int) -> EncodedJob:
     """`free_slot` is the first slot after those that the plan names."""
     encoder = _Encoder(plan, free_slot)
-    return encoder.job()._replace(shared_bytes=encoder.shared_bytes)
+    return encoder.job()._replace(shared_bytes=encoder.shared_bytes, weights=_weight_reads(plan))
+
+
+def _weight_reads(plan: Plan) -> WeightReads | None:
+    """None, unless its weights have left the cores' own caches since the last call."""
+    if not (plan.is_layer and plan.problem.products[0].rhs.layout) or plan.phase == "total":
+        return None
+    problem, blocks = plan.at_largest.problem, plan.at_largest.blocks
+    view = problem.products[0].rhs.view
+    is_by_columns = blocks.downwards or blocks.rows >= problem.rows
+    count = axes.ceil_div(problem.columns, blocks.columns) if is_by_columns else 1
+    return WeightReads(view.slot, count, blocks.columns * view.strides[-1])
 
 
 class _Sums(NamedTuple):

@@ -168,7 +168,8 @@ def _halvings(method: Method, lanes: int, columns: int) -> int:
 
 def _prefetches(plan: Plan, number: int) -> bool:
     product, method, blocks = plan.problem.products[number], plan.methods[number], plan.blocks
-    if product.depth * plan.problem.columns * method.rhs.element.size <= WORTH_PREFETCHING:
+    is_small = product.depth * plan.problem.columns * method.rhs.element.size <= WORTH_PREFETCHING
+    if is_small and not (plan.is_layer and product.rhs.layout):
         return False
     if not (method.rhs_packer or product.rhs.layout):  # A single panel is one run.
         return not plan.caches.is_l3_quick or plan.problem.columns > method.tile_columns

@@ -40,6 +40,8 @@ class Plan:
     thread_limit: int
     threads: int
     cycles: float
+    #: Whether other layers push its prepacked operands out of the cores' own caches.
+    is_layer: bool = False
     #: The factors that were packed beforehand: the product's number, the side, and a slot.
     packed_before: tuple[tuple[int, int, int], ...] = ()
     #: Which of the two jobs of a split product this is.

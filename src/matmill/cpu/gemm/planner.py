@@ -39,8 +39,9 @@ _MOST_PACKINGS = 2
 _WORTH_A_LOOK, _WORTH_CYCLES = 0.03, 150
 #: With so many rows of its own, a thread can afford to read all the weights.
 _OWN_ROWS = 64
-#: The cost model sees no traffic between layers, so blocks by rows may be priced this much higher.
-_WORTH_OF_OWN_ROWS = 0.15
+#: The cost model sees no traffic between layers, so blocks that save it may be priced higher by
+#: these shares. Three blocks on two threads, which waste a third, are beyond them.
+_WORTH_OF_ROWS, _WORTH_OF_PANELS = 0.15, 0.25
 
 
 class Weights(NamedTuple):
@@ -89,20 +90,28 @@ def _search(
         if candidate.alone[0] < least:
             best, least = candidate, candidate.alone[0]
     assert best
-    base = best.alone[1]
     if weights.warmth == "cold":
         least = max(least, _prepacked_bytes(best.problem) / COLD_BYTES_PER_CYCLE)
     threads = threads_for(least, thread_limit)
-    choices = best.blockings(base, least, threads)
-    if weights.warmth == "resident" and best.problem.rows >= threads * best.methods[0].tile_rows:
+    plan = best.plan(_blocks(best, least, threads, weights), least, thread_limit)
+    return replace(plan, is_layer=True) if weights.are_layers else plan, best.real
+
+
+def _blocks(best: "Candidate", cycles: float, threads: int, weights: Weights) -> Blocking:
+    """The cheapest blocks, unless others suit better what the program leaves in the caches."""
+    problem, choices = best.problem, best.blockings(best.alone[1], cycles, threads)
+    if weights.warmth == "resident" and problem.rows >= threads * best.methods[0].tile_rows:
         # Each thread keeps its rows from turn to turn. That saves an LSTM 5 to 15%.
-        choices = [x for x in choices if x.columns >= best.problem.columns] or choices
-    blocks, *others = choices
-    if others:
-        blocks = min(choices, key=lambda x: best.cost(x, threads))
-    if weights.are_layers and threads > 1 and typical(best.real.rows) >= threads * _OWN_ROWS:
-        blocks = best.by_rows(blocks, choices, threads)
-    return best.plan(blocks, least, thread_limit), best.real
+        choices = [x for x in choices if x.columns >= problem.columns] or choices
+    cheapest = min(choices, key=lambda x: best.cost(x, threads)) if choices[1:] else choices[0]
+    if not weights.are_layers or best.stacked or problem.reduction or problem.matrices > 1:
+        return cheapest
+    if typical(best.real.rows) >= threads * _OWN_ROWS:
+        suitable, worth = best.by_rows(choices, threads), _WORTH_OF_ROWS
+    else:
+        suitable, worth = best.by_panels(cycles, threads), _WORTH_OF_PANELS
+    limit = best.cost(cheapest, threads) * (1 + worth)
+    return min([*((best.cost(x, threads), x) for x in suitable), (limit, cheapest)])[1]
 
 
 def _prepacked_bytes(problem: Problem) -> int:
@@ -205,17 +214,20 @@ class Candidate:
         thinner = dict.fromkeys(blocks for blocks in choices if can_split or not blocks.split)
         return [shared for blocks in thinner for shared in self._shared(blocks, threads)]
 
-    def by_rows(self, cheapest: Blocking, choices: list[Blocking], threads: int) -> Blocking:
-        """Blocks in which a thread has the same rows as in the layer before, unless they cost more.
+    def by_rows(self, choices: list[Blocking], threads: int) -> list[Blocking]:
+        """Blocks in which a thread has the same rows as in the layer before.
 
         Its inputs are then in its own cache, and the memory that it writes is in no other.
         """
-        if self.stacked or self.problem.reduction or self.problem.matrices > 1:
-            return cheapest
         thin = (x for x in choices if x.rows * (threads - 1) < self.problem.rows and not x.split)
-        costs = [(self.cost(x, threads), x) for x in map(self.blocker.along_rows, thin)]
-        limit = self.cost(cheapest, threads) * (1 + _WORTH_OF_OWN_ROWS)
-        return min([*costs, (limit, cheapest)])[1]
+        return list(map(self.blocker.along_rows, thin)) if threads > 1 else []
+
+    def by_panels(self, cycles: float, threads: int) -> list[Blocking]:
+        """Blocks in which a panel comes to one core only, while the one before is multiplied."""
+        if not (bases := [x for x in self.bases() if not x.sideways]):
+            return []
+        choices = self.blockings(min(bases, key=lambda x: self.cost(x, 1)), cycles, threads)
+        return [x for x in choices if x.rows >= self.problem.rows]
 
     def plan(self, blocks: Blocking, cycles: float, thread_limit: int) -> Plan:
         problem, threads = self.problem, threads_for(cycles, thread_limit)

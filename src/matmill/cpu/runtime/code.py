@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from matmill.cpu.runtime.cpython import Objects
 from matmill.cpu.runtime.grid import EncodedJob
+from matmill.cpu.runtime.job import FIRST_SLOT, WeightBlocks
 from matmill.jit.records import WORD, Field, Nested, Record, pack_words
 from matmill.jit.types import pointer
 
@@ -40,6 +41,9 @@ class StepRecord(Record):
     limit = Field()
     #: How many steps it skips if its job says so. A loop's is negative.
     jump = Field()
+    #: From the start of the program to the `Binding` of the next weights that a later step reads.
+    upcoming = Field()
+    upcoming_blocks = Nested(WeightBlocks)
 
 
 class Binding(Record):
@@ -104,17 +108,19 @@ def assemble(steps: Sequence[Step], data: bytes = b"", arena: int = _NO_ARENA) -
     records: list[int] = []
     words: list[int] = []
     relative, held, contents = [], list[object](), Objects().contents
-    for job, bindings, on_error, moves, jump in steps:
+    for step, upcoming in zip(steps, _upcoming(steps, end), strict=True):
+        job, bindings, on_error, moves, jump = step
         if job.is_symbolic:
             relative.append(first_step // WORD + len(records))
         address = own_jobs[job.code] if job.is_symbolic else id(job.code) + contents
         count = len(bindings) // 2
         # The fields of a `StepRecord`. Packing each by name would take twice as long.
         records += address, end, count, len(moves), id(on_error.function), on_error.limit, jump
+        records += upcoming
         words += bindings
         for move in moves:
             words += move
-        end += count * Binding.size + len(moves) * Move.size
+        end += _binding_bytes(step)
         held += on_error.function, None if job.is_symbolic else job.code
     threads = max((step.job.threads for step in steps), default=1)
     cycles = sum(step.job.cycles + _CYCLES_PER_STEP for step in steps)
@@ -123,3 +129,19 @@ def assemble(steps: Sequence[Step], data: bytes = b"", arena: int = _NO_ARENA) -
     head = ProgramHead.pack(first_step=first_step, steps=len(steps), arena=arena, **needs)
     content = b"".join([head, data, pack_words(records), *own_jobs, pack_words(words)])
     return Code(content, tuple({id(x): x for x in held}.values()), relative)
+
+
+def _binding_bytes(step: Step) -> int:
+    return len(step.bindings) * WORD + len(step.moves) * Move.size
+
+
+def _upcoming(steps: Sequence[Step], first_binding: int) -> list[tuple[int, int, int]]:
+    """For each step, the fields of its record that tell which weights come after it."""
+    fields: list[tuple[int, int, int]] = []
+    for number, step in enumerate(steps):
+        if step.job.weights and not step.moves:
+            slot, blocks, stride = step.job.weights
+            binding = first_binding + (slot - FIRST_SLOT) * Binding.size
+            fields += [(binding, blocks, stride)] * (number - len(fields))
+        first_binding += _binding_bytes(step)
+    return fields + [(0, 0, 0)] * (len(steps) - len(fields))

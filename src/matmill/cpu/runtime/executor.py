@@ -155,6 +155,10 @@ class _Run:
             move = moves[number]
             distance = Integer(self._find(move.index)).value * move.stride
             invocation.arrays[move.binding + FIRST_SLOT].value += distance
+        blocks = invocation.upcoming_blocks
+        blocks.count, blocks.stride = step.upcoming_blocks.count, step.upcoming_blocks.stride
+        with self.fn.when(blocks.count > 0):
+            invocation.upcoming = self._find(Binding(self.program.address + step.upcoming))
 
     def _find(self, binding: Binding) -> Value:
         is_own = binding.argument == code.PROGRAM_ARGUMENT

@@ -21,6 +21,14 @@ from matmill.layout.sizes import largest, maximum, minimum
 _SHORTEST_TASK = 4_000
 
 
+class WeightReads(NamedTuple):
+    """The prepacked operand that a job reads first, in blocks that its threads share out."""
+
+    slot: int
+    blocks: int
+    stride: int
+
+
 class EncodedJob(NamedTuple):
     #: If it has placeholders, a program needs its own copy. Any other is shared.
     code: bytes
@@ -30,6 +38,8 @@ class EncodedJob(NamedTuple):
     threads: int
     #: The size of one more array, after its own, for tournaments that do not fit in scratch.
     shared_bytes: int = 0
+    #: For the steps before it to prefetch.
+    weights: WeightReads | None = None
 
 
 def address_or_null(kernel: Kernel | None) -> int:

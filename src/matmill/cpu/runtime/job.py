@@ -50,6 +50,13 @@ class Integer(Record):
     value = Field()
 
 
+class WeightBlocks(Record):
+    """Weights that the threads of a job share out: how many blocks, and from one to the next."""
+
+    count = Field()
+    stride = Field()
+
+
 class Invocation(Record):
     """What differs between two runs of one job."""
 
@@ -58,6 +65,9 @@ class Invocation(Record):
     culprit = Field()
     #: Set by a job whose step has a jump, if that is to be taken.
     jumps = Field()
+    #: The weights of a later step, to be prefetched. There may be no blocks.
+    upcoming = Field(pointer)
+    upcoming_blocks = Nested(WeightBlocks)
     arrays = Nested(Address, MAX_OPERANDS)
 
 
@@ -110,7 +120,9 @@ class Item:
         """Loop over the items of the task."""
         fn, job = self.fn, self.job
         first = self._task * job.items_per_task
-        with fn.loop((first + job.items_per_task).at_most(job.items), start=first) as item:
+        end = (first + job.items_per_task).at_most(job.items)
+        with fn.loop(end, start=first) as item:
+            self._ends_task = item + 1 == end
             with fn.branch(item == first) as (starting, going_on):
                 with starting:
                     self._locate(item)
@@ -118,6 +130,18 @@ class Item:
                     self._advance()
             self._find_addresses()
             yield
+
+    def upcoming(self) -> Value:
+        """Where this thread will start in a later step's weights. Null until its last item."""
+        fn, job, blocks = self.fn, self.job, self.invocation.upcoming_blocks
+        start = fn.variable(fn.constant(pointer, 0))
+        with fn.when(self._ends_task & (blocks.count > 0)):
+            done = self._task + 1
+            seat = (done * job.threads - 1) // job.tasks
+            with fn.when(done == job.tasks * (seat + 1) // job.threads):
+                first_block = blocks.count * seat // job.threads
+                start.value = self.invocation.upcoming + first_block * blocks.stride
+        return start.value
 
     def _locate(self, item: Value) -> None:
         fn, job = self.fn, self.job

@@ -67,7 +67,7 @@ class Team(Record):
     #: Whether the caller waits for the lock `bed`, which is held except when it is being woken.
     is_napping = Nested(Atomic)
     bed = Field(pointer)
-    more_padding = Nested(Integer, 8)
+    more_padding = Nested(Integer, 5)
 
     def seat(self, number: Value | int) -> Seat:
         return Seat(self.address + Team.size)[number]
