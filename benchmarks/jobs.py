@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 import matmill as mm
 from benchmarks import runtimes
 from benchmarks.harness import OURS, Contestant, race
-from benchmarks.resnet import ResNet18
+from benchmarks.networks import ResNet
 from benchmarks.runtimes import Runtime
 from benchmarks.tables import RACE_COLUMNS, head, print_title, race_line
 from examples import classify
@@ -75,7 +75,7 @@ def resnet(folder: Path, wanted: re.Pattern) -> Iterator[Row]:
         if not wanted.search(name := f"ResNet-18 {algorithm}, batch of {images}"):
             continue
         x = np.random.default_rng(0).standard_normal((images, 3, 224, 224), np.float32)
-        eager = ResNet18(hf_hub_download(classify.MODEL, "model.safetensors"))
+        eager = ResNet(classify.MODEL)
         path, tensor = folder / "resnet.onnx", torch.from_numpy(x)
         torch.onnx.export(
             eager, (tensor,), path, input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False

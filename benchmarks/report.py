@@ -26,6 +26,7 @@ MEASURED = ("src", "examples")
 #: The module that prints each, and its arguments.
 TABLES = {
     "onnx": "onnx_models",
+    "vision": "vision",
     "1B": "decoders 1B",
     "135M": "decoders 135M",
     "compiled-encoders": "models encoders",

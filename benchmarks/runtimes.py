@@ -37,19 +37,21 @@ def import_openvino():
     return openvino
 
 
-def openvino_options(streams: int = 1) -> dict[str, object]:
+def openvino_options(streams: int = 1, precision: str = "f32") -> dict[str, object]:
     """Left to itself it computes in bfloat16, where the CPU has that."""
     threads = {"INFERENCE_NUM_THREADS": mm.get_num_threads(), "NUM_STREAMS": streams}
-    return {"INFERENCE_PRECISION_HINT": "f32", **threads}
+    return {"INFERENCE_PRECISION_HINT": precision, **threads}
 
 
-def openvino(path: Path | str, streams: int = 1, shapes: dict | None = None) -> Runtime:
+def openvino(
+    path: Path | str, streams: int = 1, shapes: dict | None = None, precision: str = "f32"
+) -> Runtime:
     """Each stream takes its share of a batch. `shapes` are then those of a share."""
     core = import_openvino().Core()
     model = core.read_model(path)
     if shapes:
         model.reshape({name: list(shape) for name, shape in shapes.items()})
-    compiled = core.compile_model(model, "CPU", openvino_options(streams))
+    compiled = core.compile_model(model, "CPU", openvino_options(streams, precision))
     requests = [compiled.create_infer_request() for _ in range(streams)]
 
     def in_streams(feed: dict[str, np.ndarray]) -> np.ndarray:
@@ -66,14 +68,14 @@ def openvino(path: Path | str, streams: int = 1, shapes: dict | None = None) -> 
 
 
 def openvinos(
-    path: Path | str, feed: dict[str, np.ndarray], is_fixed: bool
+    path: Path | str, feed: dict[str, np.ndarray], is_fixed: bool, precision: str = "f32"
 ) -> dict[str, Callable[[], Runtime]]:
     """What makes each of its ways to run a file on batches like `feed`, or on just its shapes."""
     batch, makers = len(next(iter(feed.values()))), {}
     for streams in (1, 2) if batch % 2 == 0 and mm.get_num_threads() > 1 else (1,):
         shapes = {name: x.shape and (len(x) // streams, *x.shape[1:]) for name, x in feed.items()}
         name = OPENVINO + ", 2 streams" * (streams > 1)
-        makers[name] = partial(openvino, path, streams, shapes if is_fixed else None)
+        makers[name] = partial(openvino, path, streams, shapes if is_fixed else None, precision)
     return makers
 
 
@@ -157,8 +159,7 @@ def openvino_prompt_readers(path: Path) -> dict[str, Callable]:
 
     def reader(precision: str) -> Callable:
         # The default back end would remember the common start of the prompts.
-        options = openvino_options() | {"ATTENTION_BACKEND": "SDPA"}
-        options["INFERENCE_PRECISION_HINT"] = precision
+        options = openvino_options(precision=precision) | {"ATTENTION_BACKEND": "SDPA"}
         pipeline = openvino_genai.LLMPipeline(with_vocabulary(path), "CPU", **options)
         return lambda tokens, _: pipeline.generate(
             openvino.Tensor(tokens[None]), max_new_tokens=1, ignore_eos=True
@@ -193,16 +194,26 @@ def without_ik() -> str:
     return "" if os.environ.get("IK_BENCH") else f", without {IK}"
 
 
-def in_int8(plain: Path | str, folder: Path, feeds: Sequence[dict]) -> tuple[Path, Path]:
-    """With dynamic scales, which suit ONNX Runtime, and with static ones, which OpenVINO needs."""
-    import onnx
+def quantize_static(model, path: Path, feeds: Sequence[dict], **options) -> None:
+    """Unsigned activations, and signed weights with a scale for each channel."""
     from onnxruntime import quantization
 
     class Calibration(quantization.CalibrationDataReader):
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(remaining, None)
 
-    dynamic, static, remaining = folder / "dynamic.onnx", folder / "static.onnx", iter(feeds)
+    remaining, unsigned = iter(feeds), quantization.QuantType.QUInt8
+    quantization.quantize_static(
+        model, path, Calibration(), per_channel=True, activation_type=unsigned, **options
+    )
+
+
+def in_int8(plain: Path | str, folder: Path, feeds: Sequence[dict]) -> tuple[Path, Path]:
+    """With dynamic scales, which suit ONNX Runtime, and with static ones, which OpenVINO needs."""
+    import onnx
+    from onnxruntime import quantization
+
+    dynamic, static = folder / "dynamic.onnx", folder / "static.onnx"
     quantization.quantize_dynamic(plain, dynamic, per_channel=True, reduce_range=True)
     model = onnx.load(plain)
     if model.opset_import[0].version < 13:  # The first with a scale for each channel.
@@ -210,13 +221,6 @@ def in_int8(plain: Path | str, folder: Path, feeds: Sequence[dict]) -> tuple[Pat
     graph = model.graph
     weights = {x.name for x in graph.initializer}
     layers = [x.name for x in graph.node if x.op_type == "MatMul" and x.input[1] in weights]
-    quantization.quantize_static(
-        model,
-        static,
-        Calibration(),
-        per_channel=True,
-        nodes_to_quantize=layers,
-        activation_type=quantization.QuantType.QUInt8,
-        extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
-    )
+    in_floats = {"OpTypesToExcludeOutputQuantization": ["MatMul"]}
+    quantize_static(model, static, feeds, nodes_to_quantize=layers, extra_options=in_floats)
     return dynamic, static

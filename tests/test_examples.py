@@ -70,11 +70,10 @@ def test_the_program_finds_the_nearest_sentence(embed, monkeypatch, capsys):
 def test_resnet_matches_pytorch(rng, format, algorithm, error):
     pytest.importorskip("transformers")
     torch, example = pytest.importorskip("torch"), runpy.run_path(str(EXAMPLES / "classify.py"))
-    peer = runpy.run_path(str(EXAMPLES.parent / "benchmarks" / "resnet.py"))["ResNet18"]
+    peer = runpy.run_path(str(EXAMPLES.parent / "benchmarks" / "networks.py"))["ResNet"]
     images = rng.standard_normal((2, 3, 224, 160), np.float32)
-    expected = peer(downloaded(example["MODEL"], "model.safetensors"))(
-        torch.from_numpy(images)
-    ).numpy()
+    downloaded(example["MODEL"], "model.safetensors")
+    expected = peer(example["MODEL"])(torch.from_numpy(images)).numpy()
     logits = example["ResNet"](format, algorithm)(images)
     assert abs(logits - expected).max() <= error * np.ptp(expected)
 

@@ -12,13 +12,13 @@ from matmill.api.permute import permute
 from matmill.arguments import as_array, check_choice, deferrable
 from matmill.compiler.builder import Builder
 from matmill.compiler.ops.convolution import check_weight
-from matmill.formats.catalog import ELEMENT_FORMATS
+from matmill.formats.catalog import ACTIVATIONS, ELEMENT_FORMATS
 from matmill.formats.elements import Array
 from matmill.ir import operators as op
 from matmill.ir.graph import Value
 from matmill.ir.product_types import check_activation
 from matmill.program.calls import run
-from matmill.typing import Activation, Algorithm, ArrayLike, ElementFormat
+from matmill.typing import Activation, Algorithm, ArrayLike, ElementFormat, Narrowing
 from matmill.weights.pack import pack
 from matmill.weights.packed import as_operand
 from matmill.weights.packed_conv import ALGORITHMS, PackedConv, parts
@@ -95,6 +95,7 @@ def pack_conv(
     *,
     groups: int = 1,
     algorithm: Algorithm = "direct",
+    activations: Narrowing | None = None,
 ) -> PackedConv:
     """A weight of shape (out, in / groups, *kernel), laid out for `conv` in either channel order.
 
@@ -102,13 +103,15 @@ def pack_conv(
         format: None, "f32", "f16", "bf16" or "int8", as for `pack`.
         algorithm: "winograd" takes that method wherever it applies: to floats and 3 x 3 taps, at a
             stride and a dilation of 1. "auto" takes it where it is the faster, and "direct" never.
+        activations: How far x may be narrowed, as for `pack`.
     """
     check_choice("pack_conv", "format", format, (None, *ELEMENT_FORMATS))
     check_choice("pack_conv", "algorithm", algorithm, ALGORITHMS)
+    check_choice("pack_conv", "activations", activations, (None, *ACTIVATIONS))
     weight, groups = as_array(w), operator.index(groups)
     check_weight(weight.shape, groups)
     if weight.dtype.kind == "c":
         raise TypeError(f"pack_conv: cannot pack an array of {weight.dtype}")
     rows = permute(weight, (0, *range(2, weight.ndim), 1))
     matrices = rows.reshape(groups, len(weight) // groups, math.prod(weight.shape[1:])).mT
-    return PackedConv(weight.shape, pack(matrices, format), algorithm)
+    return PackedConv(weight.shape, pack(matrices, format, activations=activations), algorithm)

@@ -8,8 +8,9 @@ from matmill.expr import rounding
 from matmill.expr.functions import FUNCTIONS, function_for
 from matmill.expr.reductions import REDUCTIONS
 from matmill.jit.function import Function
-from matmill.jit.types import Type, boolean, f32, i8, i32, u8
+from matmill.jit.types import Type, bf16, boolean, f32, i8, i32, u8
 from matmill.jit.values import Value
+from matmill.jit.vectors import for_bfloat16_dot
 
 _SHORT = {str(x): x for x in (i8, u8)}
 
@@ -17,9 +18,10 @@ _SHORT = {str(x): x for x in (i8, u8)}
 class Term(NamedTuple):
     """One value: an "input", a "constant", or a function of earlier terms.
 
-    Besides the rows of `FUNCTIONS` there are four whose operands differ in type: "cast",
-    "saturate", "where" and "rescale". A "clamp" keeps floats within the bounds of the type that it
-    names. There are also the `REDUCTIONS`, which their kernels emit.
+    Besides the rows of `FUNCTIONS` there are five whose operands differ in type: "cast",
+    "saturate", "where", "rescale", and "narrow", which rounds for the bfloat16 dot. A "clamp" keeps
+    floats within the bounds of the type that it names.
+    There are also the `REDUCTIONS`, which their kernels emit.
     """
 
     name: str
@@ -34,6 +36,8 @@ class Term(NamedTuple):
                 return x.cast(self.type)
             case "saturate", (x,):
                 return rounding.saturate(x, self.type)
+            case "narrow", (x,):
+                return for_bfloat16_dot(x)
             case "clamp", (x,):
                 return rounding.clamped(x, _SHORT[self.detail])
             case "where", (condition, then, otherwise):
@@ -169,6 +173,8 @@ class ExpressionBuilder:
             types = [f32 if source.is_half else i32 if source == boolean else source]
         elif function == "rescale":
             types[0] = self.type_of(arguments[0])
+        elif function == "narrow":
+            type = bf16
         elif function == "cast":
             return self.cast(arguments[0], type)
         else:

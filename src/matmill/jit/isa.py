@@ -27,6 +27,10 @@ class Isa(NamedTuple):
         return self.arch == "aarch64" or "f16c" in self.features
 
     @property
+    def converts_bfloat16(self) -> bool:
+        return "avx512bf16" in self.features
+
+    @property
     def rounds(self) -> bool:
         """Whether one instruction rounds a float to a whole number."""
         return self.arch == "aarch64" or "avx2" in self.features

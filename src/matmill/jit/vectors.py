@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from matmill.jit.function import Function
-from matmill.jit.types import Type, f32, i32, u8
+from matmill.jit.types import Type, bf16, f32, i32, native_bf16, u8
 from matmill.jit.values import Operand, Value
 
 #: How many lanes are real, from 0 to all. None says at generation time that all are.
@@ -188,6 +188,20 @@ def pick_floats(table: Sequence[float], indices: Value) -> Value:
     parts = (indices.shuffle(range(first, first + size)) for first in range(0, lanes, size))
     name = "x86.avx512.permvar.sf.512"
     return concatenate([code.intrinsic(name, entries.type, entries, part) for part in parts])
+
+
+def for_bfloat16_dot(x: Value) -> Value:
+    """Float32 as bfloat16. It may flush subnormal numbers to zero, as that dot does anyway."""
+    lanes, size = x.type.lanes, 16
+    if not x.code.isa.converts_bfloat16 or lanes % size:
+        return x.cast(bf16)
+    parts = [x.shuffle(range(first, first + size)) for first in range(0, lanes, size)]
+    if len(parts) == 1:
+        name = "x86.avx512bf16.cvtneps2bf16.512"
+        return x.code.intrinsic(name, native_bf16.vector(size), x).bitcast(bf16)
+    name, type = "x86.avx512bf16.cvtne2ps2bf16.512", native_bf16.vector(2 * size)
+    pairs = zip(parts[1::2], parts[0::2], strict=True)
+    return concatenate([x.code.intrinsic(name, type, *pair).bitcast(bf16) for pair in pairs])
 
 
 def interleave(vectors: Sequence[Value]) -> Value:

@@ -92,7 +92,9 @@ def _recipes(
         except ValueError as error:
             raise ValueError(f"layer {place.path!r}: {error}") from None
         if place.form.layout == "conv":
-            chosen = policy.for_convolution(chosen, place.form.shape, place.form.groups)
+            chosen = policy.for_convolution(
+                chosen, activations, place.form.shape, place.form.groups
+            )
         safer = chosen
         if id(place.parameter) in outputs:
             safer = policy.for_vocabulary(chosen, place.parameter.dtype == torch.bfloat16)

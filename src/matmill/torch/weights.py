@@ -95,9 +95,12 @@ class Weight:
         return result
 
     def with_activations(self, mode: Narrowing | None) -> "Weight":
-        if isinstance(self.packed, PackedConv) or not mode or mode == self.packed.activations:
+        if not mode or mode == self.packed.activations:
             return self
-        return Weight(self.form, self_describing(self.packed.with_activations(mode)))
+        matrices = self_describing(self.matrices.with_activations(mode))
+        if isinstance(self.packed, PackedConv):
+            return Weight(self.form, PackedConv(self.packed.shape, matrices, self.packed.algorithm))
+        return Weight(self.form, matrices)
 
     @lazy
     def _mirrors(self) -> weakref.WeakValueDictionary[int, torch.Tensor]:
@@ -144,7 +147,10 @@ class Recipe(NamedTuple):
         array, form = as_array(values), Form(layout, tuple(values.shape), groups)
         if layout == "conv":
             format = cast(ElementFormat | None, self.format)  # It refuses any other.
-            return Weight(form, pack_conv(array, format, groups=groups, algorithm="auto"))
+            packed = pack_conv(
+                array, format, groups=groups, algorithm="auto", activations=self.activations
+            )
+            return Weight(form, packed)
         matrices = array.mT if layout == "nk" else array
         return Weight(form, pack(matrices, self.format, activations=self.activations))
 

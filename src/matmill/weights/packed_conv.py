@@ -3,23 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, get_args
 
 import numpy as np
 
 from matmill import hooks
 from matmill.compiler.ops.filters import method_as_packed, plain_method
+from matmill.compiler.ops.narrowing import takes_bfloat16
+from matmill.cpu.conv.problem import ConvMethod
 from matmill.cpu.pack.factors import plain_factor
 from matmill.formats import winograd
 from matmill.formats.catalog import ELEMENT_FORMATS
 from matmill.formats.elements import DTYPES, Array, arithmetic, element_of
 from matmill.formats.header import Header
 from matmill.formats.panels import Panels
-from matmill.jit.types import f32, f64, i8, i32, u8
+from matmill.jit.types import bf16, f32, f64, i8, i32, u8
 from matmill.layout.axes import Shape
 from matmill.targets import selection
-from matmill.typing import Algorithm
+from matmill.typing import Algorithm, Narrowing
 from matmill.weights import storage
 from matmill.weights.packed import Packed
 
@@ -28,6 +29,8 @@ Parts = tuple[Packed, Packed | None, Packed | None]
 ALGORITHMS: tuple[Algorithm, ...] = get_args(Algorithm)
 #: With fewer channels to a group, in or out, Winograd's transforms cost more than they save.
 _FEWEST_FOR_WINOGRAD = 8
+#: The channels that the bfloat16 dot takes at once.
+_PAIR = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,14 +55,16 @@ class PackedConv:
         sums = arithmetic(element_of(self.matrix.dtype))
         sums = i32 if sums in (i8, u8) else sums
         if sums in (f32, f64, i32) and all(self.shape):
-            target, (groups, depth, lines) = selection.current(), self.matrix.shape
+            target, header, (groups, _, lines) = (
+                selection.current(),
+                self.matrix._header,
+                self.matrix.shape,
+            )
             method = plain_method(self.shape, groups, sums, target)
             # Which panels other integers need depends on the type of x.
             is_settled = sums.is_float or method.is_depthwise or method.is_narrow
-            if is_settled and not method_as_packed(self.matrix._header, sums, method, target):
-                shape = (lines, depth, groups) if method.is_depthwise else (groups, depth, lines)
-                values = partial(self._values, method.is_depthwise)
-                arranged = _in_panels(self._arranged, shape, method.layout, values)
+            if is_settled and not method_as_packed(header, self.shape, sums, method, target):
+                arranged = self._arranged_for(method)
             if sums.is_float and self._takes_winograd():
                 points = math.prod(len(winograd.evaluation(n)) for n in (1, *self.shape[2:])[-2:])
                 shape = groups * points, self.shape[1], lines
@@ -73,6 +78,10 @@ class PackedConv:
     @property
     def format(self) -> str | None:
         return self.matrix.format
+
+    @property
+    def activations(self) -> Narrowing:
+        return self.matrix.activations
 
     @property
     def nbytes(self) -> int:
@@ -100,9 +109,21 @@ class PackedConv:
             return min(channels, out // self.groups) >= _FEWEST_FOR_WINOGRAD
         return channels > 1 or self.groups == 1
 
-    def _values(self, is_transposed: bool) -> Array:
-        values = self.matrix.unpack()
-        return values.T if is_transposed else values
+    def _arranged_for(self, plain: ConvMethod) -> Packed:
+        (groups, depth, lines), (_, channels, *kernel) = self.matrix.shape, self.shape
+        if plain.is_depthwise:
+            shape = lines, depth, groups
+            return _in_panels(self._arranged, shape, plain.layout, lambda: self.matrix.unpack().T)
+        if takes_bfloat16(self.matrix._header) and channels > 1 and not plain.is_narrow:
+            plain = plain._replace(layout=Panels(bf16, plain.layout.width, _PAIR))
+        shape = groups, math.prod(kernel) * plain.tap_depth, lines
+
+        def in_whole_steps() -> Array:
+            by_tap = self.matrix.unpack().reshape(groups, -1, channels, lines)
+            widths = (0, 0), (0, 0), (0, plain.tap_depth - channels), (0, 0)
+            return np.pad(by_tap, widths).reshape(shape)
+
+        return _in_panels(self._arranged, shape, plain.layout, in_whole_steps)
 
     def _at_points(self) -> Array:
         out, channels, *kernel = self.shape

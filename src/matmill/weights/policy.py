@@ -4,13 +4,17 @@ import math
 
 from matmill.formats.catalog import ELEMENT_FORMATS, GGML
 from matmill.layout.axes import Shape
-from matmill.typing import ElementFormat, Format
+from matmill.typing import ElementFormat, Format, Narrowing
 
 #: With fewer weights to an output, or fewer outputs, a convolution is small and easily spoilt.
 _SHORTEST_PATCH, _FEWEST_OUTPUTS = 128, 32
 
 
-def for_convolution(format: Format | None, shape: Shape, groups: int) -> ElementFormat | None:
+def for_convolution(
+    format: Format | None, activations: Narrowing | None, shape: Shape, groups: int
+) -> ElementFormat | None:
+    if format == activations == "bf16":  # A small layer then gains too, by reading half as much.
+        return "bf16"
     outputs, *patch = shape
     is_large = groups == 1 and outputs >= _FEWEST_OUTPUTS and math.prod(patch) >= _SHORTEST_PATCH
     return format if is_large and format in ELEMENT_FORMATS else None  # type: ignore[return-value]

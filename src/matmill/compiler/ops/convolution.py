@@ -10,13 +10,14 @@ import numpy as np
 from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.jobs.actions import Spec
 from matmill.compiler.jobs.product import sums_type
-from matmill.compiler.ops import elementwise, filters, stores
+from matmill.compiler.ops import elementwise, filters, narrowing, stores
 from matmill.compiler.orders import channels_last_strides
 from matmill.cpu.conv.planner import LONGEST_PATCH
 from matmill.cpu.conv.problem import ConvMethod
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_number, is_real
 from matmill.ir.operators import Conv
 from matmill.ir.product_types import are_bytes, are_integers, result_dtype
+from matmill.jit.types import bf16, f32
 from matmill.layout.axes import Shape
 from matmill.layout.extent import Extent
 from matmill.layout.sizes import same, same_shapes
@@ -164,12 +165,14 @@ class _Call:
             return stores.full(self.graph, self.shape, 0, self.dtype)
         w, target, plain = weight.values, selection.current(), self.options.method
         method, is_short = None, math.prod(shape[1:]) <= LONGEST_PATCH
+        element = element_of(x.dtype)
+        if plain.sums == f32 and narrowing.takes_bfloat16(w.header):
+            x, element = self._narrowed(x), bf16
         for candidate in filter(None, (weight.values, weight.arranged)) if is_short else ():
-            found = filters.method_as_packed(candidate.header, element_of(x.dtype), plain, target)
-            if found:
+            if found := filters.method_as_packed(candidate.header, shape, element, plain, target):
                 w, method = candidate, found
         if method:
-            inputs = x, w, *self._for_winograd(weight.transformed, method)
+            inputs = x, w, *self._for_winograd(weight.transformed)
             sums = self._node(inputs, self.options._replace(method=method))
         else:
             values = filters.taps_first(self.graph, w, shape, plain.sums)
@@ -184,11 +187,16 @@ class _Call:
         after = len(self.shape) - 1 - self.options.channel_axis
         return vector.view((*vector.shape, *[1] * after), (*vector.strides, *[0] * after))
 
-    def _for_winograd(self, transformed: Tensor | None, method: ConvMethod) -> list[Tensor]:
-        """The transformed weight, if there is one for the type that is multiplied."""
-        plain = self.options.method
-        if transformed and transformed.header and method.dot == plain.dot:
-            return [transformed] * (transformed.header.layout == plain.layout)
+    def _narrowed(self, x: Tensor) -> Tensor:
+        """Forms without the dot gain only by reading less, which is worth it in a whole model."""
+        method = self.options.method
+        gains = self.graph.has_free_layouts or not (method.is_depthwise or method.is_narrow)
+        return narrowing.in_bfloat16(self.graph, x) if gains and narrowing.is_computed(x) else x
+
+    def _for_winograd(self, transformed: Tensor | None) -> list[Tensor]:
+        """The transformed weight, if there is one for the type that is summed."""
+        if transformed and transformed.header:
+            return [transformed] * (transformed.header.layout == self.options.method.layout)
         return []
 
     def _from_copy(self, x: Tensor, w: Tensor, sliding: tuple[Extent, ...]) -> Tensor:

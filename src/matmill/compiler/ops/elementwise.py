@@ -87,7 +87,7 @@ def apply_before_view(
 ) -> Tensor:
     """`apply`. If its one array only rearranges a node, it goes to that node, and so joins it."""
     arrays = [x for x in operands if type(x) is Tensor and x.shape]
-    if not arrays or not _rearranges(x := arrays[0]) or arrays.count(x) < len(arrays):
+    if not arrays or not rearranges(x := arrays[0]) or arrays.count(x) < len(arrays):
         return apply(graph, operation, types, operands, detail)
     node = current(x).node
     whole = node.whole
@@ -102,7 +102,7 @@ def apply_before_view(
     return result.view(x.shape, scaled(x.strides))
 
 
-def _rearranges(x: Tensor) -> bool:
+def rearranges(x: Tensor) -> bool:
     """A view that can be written repeats no element, so one of the full size has them all."""
     if not x.node.working or x.is_whole or not x.writeable:
         return False

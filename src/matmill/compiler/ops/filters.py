@@ -27,13 +27,17 @@ def plain_method(shape: Shape, groups: int, sums: Type, target: Target) -> ConvM
 
 
 def method_as_packed(
-    header: Header | None, x: Type, plain: ConvMethod, target: Target
+    header: Header | None, shape: Shape, x: Type, plain: ConvMethod, target: Target
 ) -> ConvMethod | None:
-    """The method that reads those panels where they lie, if there is one."""
+    """The method that reads those panels where they lie, if there is one.
+
+    Each tap of the weight, which has that `shape`, must start a step.
+    """
     if not (header and isinstance(header.layout, Panels) and header.shape[-1] == plain.lines):
         return None
     layout, sums = header.layout, plain.sums
-    if layout.width != plain.layout.width or plain.channels % layout.step_depth:
+    depth = math.prod(shape[2:]) * plain._replace(layout=layout).tap_depth
+    if layout.width != plain.layout.width or header.shape[-2] != depth:
         return None
     if plain.is_narrow or plain.is_depthwise:  # Those forms do not widen the weights.
         return plain if layout == plain.layout else None

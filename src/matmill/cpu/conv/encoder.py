@@ -41,7 +41,7 @@ class _Encoder:
         self.offsets, self.pitches = Counter[str](), Counter[str]()
         for name, (count, pitch) in plan.areas.items():
             self.offsets[name], self.pitches[name] = self._allocate(count * pitch), pitch
-        self.line_bytes = self.method.layout.line_bytes(self.problem.taps * self.method.channels)
+        self.line_bytes = self.method.layout.line_bytes(self.problem.taps * self.method.tap_depth)
         #: Of the weights at one of Winograd's points.
         self.point_bytes = self.method.outputs * self.method.channels * self.method.sums.size
 
@@ -97,7 +97,8 @@ class _Encoder:
             width=layout.width,
             line_bytes=self.line_bytes,
             step_bytes=layout.step_bytes,
-            steps_per_tap=method.channels // layout.step_depth,
+            steps_per_tap=method.tap_depth // layout.step_depth,
+            tap_depth=method.tap_depth,
             dots=_words(*map(address_or_null, plan.dots)),
             pixels=offsets["pixels"],
             list_pitch=pitches["pixels"],

@@ -16,7 +16,15 @@ from matmill.cpu.gemm.problem import Problem, View
 from matmill.formats.elements import Array
 from matmill.formats.panels import Panels
 from matmill.jit.types import Type, f32
-from matmill.layout.axes import CACHE_LINE, Axis, Shape, ceil_div, even_share, padded_pitch
+from matmill.layout.axes import (
+    CACHE_LINE,
+    Axis,
+    Shape,
+    ceil_div,
+    even_share,
+    padded_pitch,
+    round_up,
+)
 from matmill.layout.extent import Extent
 from matmill.layout.sizes import largest
 from matmill.lazy import lazy
@@ -64,6 +72,11 @@ class ConvMethod(NamedTuple):
     @property
     def lines(self) -> int:
         return self.groups if self.is_depthwise else self.outputs
+
+    @property
+    def tap_depth(self) -> int:
+        """The k of one tap: its channels, and any zeros that fill the last step of the weights."""
+        return round_up(self.channels, self.layout.step_depth)
 
     @property
     def sums(self) -> Type:
@@ -114,7 +127,8 @@ class Convolution:
     def has_plain_input(self) -> bool:
         """Whether the dot can take the values of x as they are."""
         x, method = self.x, self.method
-        return x.element == method.dot.lhs and not (x.swapped or method.quantizes)
+        needs_copy = x.swapped or method.quantizes or method.tap_depth > method.channels
+        return x.element == method.dot.lhs and not needs_copy
 
     @property
     def has_channels_last(self) -> bool:

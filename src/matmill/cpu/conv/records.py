@@ -159,6 +159,7 @@ class Convolving(Record):
     line_bytes = Field()
     step_bytes = Field()
     steps_per_tap = Field()
+    tap_depth = Field()
     tile_rows = Field()
     #: For whole panels, and for a narrow one.
     dots = Nested(Address, 2)

@@ -1,6 +1,7 @@
 """The weights that the translator packs itself: in a format, or as integers."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from matmill.api.conv import pack_conv
@@ -40,14 +41,11 @@ class Packer:
     def filter(self, w: Array, groups: int) -> PackedConv | None:
         if not is_real(w.dtype):
             return self.once(w, groups, lambda: pack_conv(w, groups=groups))
-        if not (format := policy.for_convolution(self._format, w.shape, groups)):
+        if not (format := policy.for_convolution(self._format, self.activations, w.shape, groups)):
             return None
-
-        def make() -> PackedConv:
-            matrix = pack_conv(w, format).matrix
-            narrowed = matrix.with_activations(self.activations) if self.activations else matrix
-            return PackedConv(w.shape, narrowed, "auto")
-
+        make = partial(
+            pack_conv, w, format, groups=groups, algorithm="auto", activations=self.activations
+        )
         return self.once(w, groups, make)
 
     def once(self, w: Array, option: Hashable, make: Callable[[], _Made]) -> _Made:

@@ -75,7 +75,8 @@ class AcrossChannels(ConvolutionPlan):
             return None
         # The packer writes whole vectors. Those must not reach a pixel that it has written before.
         rows, channels = self._packer_for(1), self.channels
-        size = channels * rows.destination.element.size
+        size = round_up(channels, self.problem.method.layout.step_depth)
+        size *= rows.destination.element.size
         is_tight = size < _SMALL_PIXEL and (channels <= rows.lanes or channels % rows.lanes == 0)
         return window_of_pixels(self.problem, self.blocks, size if is_tight else padded_pitch(size))
 

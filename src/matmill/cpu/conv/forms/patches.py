@@ -7,12 +7,11 @@ from matmill.cpu.conv import plan
 from matmill.cpu.conv.forms.across import AcrossChannels
 from matmill.cpu.conv.kernels.patch_driver import Convolver, PatchKernel
 from matmill.cpu.conv.plan import CALL, ENTRY, SINGLE, TEST, TILE, Areas, Cycles, Tile
-from matmill.cpu.conv.problem import Convolution
+from matmill.cpu.conv.problem import ConvMethod, Convolution
 from matmill.cpu.conv.records import LISTS, MOST_ROWS, Run, Runs
 from matmill.cpu.gemm.kernels.outer import OuterKernel
 from matmill.cpu.gemm.method import most_tile_rows, widening_cycles
 from matmill.cpu.gemm.microkernels import WORTH_PREFETCHING
-from matmill.formats.panels import Panels
 from matmill.jit.compiler import Kernel
 from matmill.jit.records import WORD
 from matmill.layout.axes import CACHE_LINE, ceil_div, even_share, padded_pitch
@@ -60,7 +59,7 @@ class Patches(AcrossChannels):
         method, passes = self.problem.method, ceil_div(largest(self.pixels), self.tile_rows)
 
         def dot(columns: int) -> Kernel:
-            outer = self._outer(method.layout, (self.tile_rows, columns), passes, self.problem.taps)
+            outer = self._outer(method, (self.tile_rows, columns), passes, self.problem.taps)
             return PatchKernel(outer, columns < method.layout.width, method.quantizes)
 
         return [dot(columns) if columns else None for columns in self._widths]
@@ -96,7 +95,7 @@ class Patches(AcrossChannels):
 
         step = plan.step(self.tile_rows, vectors, method.dot.cycles)
         step += vectors * widening_cycles(method.layout, method.dot.rhs, self.target) / 2
-        tile = taps * method.channels / method.dot.depth * step + runs * _RUN + chunks * TILE
+        tile = taps * method.tap_depth / method.dot.depth * step + runs * _RUN + chunks * TILE
         read = self.pixels * problem.spread * self.channels * method.dot.lhs.size
         work = panels * (tiles * tile + plan.spilt(read, self.caches))
         weights = method.layout.matrix_bytes(self.block_columns, problem.taps * method.channels)
@@ -116,7 +115,7 @@ class Patches(AcrossChannels):
         if self.window:
             axis = self.window.axes[-1]
             step = row.dilation // axis.spacing * axis.pitch * (axis.segments == 1)
-        is_one_run = step == self.channels * method.dot.lhs.size and not method.quantizes
+        is_one_run = step == method.tap_depth * method.dot.lhs.size and not method.quantizes
         return row.taps if is_one_run and self.problem.chunk % row.taps == 0 else 1
 
     @property
@@ -125,9 +124,11 @@ class Patches(AcrossChannels):
         width = self.problem.method.layout.width
         return width * (self.columns >= width), self.columns % width
 
-    def _outer(self, layout: Panels, shape: tuple[int, int], passes: int, taps: int) -> OuterKernel:
+    def _outer(
+        self, method: ConvMethod, shape: tuple[int, int], passes: int, taps: int
+    ) -> OuterKernel:
         """The passes over a panel share the prefetching of the next."""
-        method, (rows, columns) = self.problem.method, shape
+        layout, (rows, columns) = method.layout, shape
         vectors = ceil_div(columns, self.lanes)
         outer = OuterKernel(self.target, method.dot, layout._replace(width=0), rows, vectors)
         weights = method.groups * layout.matrix_bytes(method.outputs, taps * method.channels)

@@ -9,7 +9,7 @@ from matmill.cpu.conv.forms.patches import Patches
 from matmill.cpu.conv.kernels.patch_driver import Convolver
 from matmill.cpu.conv.kernels.winograd_driver import FromPoints, ToPoints
 from matmill.cpu.conv.plan import CALL, TILE, Areas, Cycles, Tile
-from matmill.cpu.conv.problem import Convolution
+from matmill.cpu.conv.problem import ConvMethod, Convolution
 from matmill.cpu.conv.records import AXES, MOST_ROWS
 from matmill.cpu.gemm.method import most_tile_rows
 from matmill.formats.panels import Panels
@@ -19,7 +19,7 @@ from matmill.layout.axes import ceil_div, padded_pitch
 from matmill.layout.extent import Extent
 from matmill.layout.sizes import is_symbolic, largest
 from matmill.lazy import lazy
-from matmill.targets.target import Target
+from matmill.targets.target import MULTIPLY_ADD, Target
 
 #: In cycles, for a vector at one point, on its way there or back.
 _TRANSFORMED = 3
@@ -64,19 +64,19 @@ class Winograd(Patches):
     @property
     def most_rows(self) -> int:
         """How many tiles one pass over a panel takes, at most."""
-        return most_tile_rows(self.problem.method.dot, self._panels, self.vectors, self.target)
+        return most_tile_rows(self._at_points.dot, self._panels, self.vectors, self.target)
 
     @property
     def transforms(self) -> tuple[Kernel, Kernel]:
         arguments = self.target, self.problem.method.sums, self.tile
-        return ToPoints(*arguments), FromPoints(*arguments)
+        return ToPoints(*arguments, self.problem.method.dot.lhs), FromPoints(*arguments)
 
     @property
     def point_dots(self) -> list[Kernel | None]:
         """The microkernels by height: for whole panels, and then for a narrow one."""
         heights, passes = self._heights(), ceil_div(largest(self.tiles), self.most_rows)
         return [
-            self._outer(self._panels, (rows, columns), passes, self.points)
+            self._outer(self._at_points, (rows, columns), passes, self.points)
             if columns and rows in heights
             else None
             for columns in self._widths
@@ -110,6 +110,12 @@ class Winograd(Patches):
     @property
     def _panels(self) -> Panels:
         return Panels(self.problem.method.sums, self.problem.method.layout.width)
+
+    @property
+    def _at_points(self) -> ConvMethod:
+        """The transforms magnify errors, so these products are never narrowed."""
+        method = self.problem.method
+        return method._replace(layout=self._panels, dot=MULTIPLY_ADD[method.sums])
 
     def _heights(self) -> set[int]:
         """The heights into which the driver cuts the tiles of any box, also of one at an edge."""

@@ -74,7 +74,7 @@ def write_table(box: Box, origin: Value, first_tap: Value, end_tap: Value) -> No
     lengths = [axis.length.splat(MOST_ROWS) for axis in axes]
     # A patch that starts below these has no padding in it.
     limits = [(x.length - x.reach + 1).at_least(0).splat(MOST_ROWS) for x in axes]
-    channels, steps_per_tap, joined_taps = job.channels, job.steps_per_tap, job.joined_taps
+    tap_depth, steps_per_tap, joined_taps = job.tap_depth, job.steps_per_tap, job.joined_taps
     table = fn.variable(box.scratch + job.table)
 
     def are_below(coordinates: list[Value], bounds: list[Value]) -> Value:
@@ -90,7 +90,7 @@ def write_table(box: Box, origin: Value, first_tap: Value, end_tap: Value) -> No
 
         def add_run(tap: Value, length: Value, rows: Value) -> None:
             run = Runs(table.value).runs[count.value]
-            run.step, run.depth = tap * steps_per_tap, channels * length
+            run.step, run.depth = tap * steps_per_tap, tap_depth * length
             run.rows.address.store(rows)
             count.value += 1
 

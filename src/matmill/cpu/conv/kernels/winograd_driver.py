@@ -47,20 +47,22 @@ class ToPoints(NamedTuple):
     target: Target
     type: Type
     tile: tuple[int, int]
+    #: The type of the pixels.
+    source: Type
 
     @signed(MICROKERNEL)
     def generate(self, fn: Function) -> None:
         fn.align_spills()
-        call, type = TileCall(fn.arguments[0]), self.type.vector(self.target.lanes(self.type))
+        call, type = TileCall(fn.arguments[0]), self.source.vector(self.target.lanes(self.type))
         down, across = (_places(call.sides[i], len(points_for(n))) for i, n in enumerate(self.tile))
         columns = [
             [(has_y & has_x).select(call.corner + (y + x), call.zeros) for y, has_y in down]
             for x, has_x in across
         ]
         points, pitch = call.points, call.point_pitch
-        with fn.loop(call.channels * self.type.size, step=type.size) as offset:
-            pixels = [[(pixel + offset).load(type) for pixel in column] for column in columns]
-            place = points + offset
+        with fn.loop(call.channels * self.source.size, step=type.size) as offset:
+            pixels = [[(x + offset).load(type).cast(self.type) for x in xs] for xs in columns]
+            place = points + offset * (self.type.size // self.source.size)
             for row in zip(*map(_evaluated, pixels), strict=True):
                 for value in _evaluated(row):
                     place.store(value)
