@@ -17,7 +17,7 @@ from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
 #: For an item, for a call of a kernel, and for each row or run that a kernel starts.
-ITEM, CALL, ROW = 250, 25, 6
+ITEM, CALL, ROW = 1000, 25, 6
 #: For a vector that is copied, and for one that is transposed.
 COPIED, TRANSPOSED = 1.5, 5
 #: For an entry of a table, for testing a tap against the padding, and for starting a tile.

@@ -41,6 +41,8 @@ class Block:
         self.inputs, self.operands = inputs, (*inputs, *outputs)
         #: Each output's number among the operands, and its term.
         self.results = dict(enumerate(expression.results, len(inputs)))
+        # Loaded once: for all that LLVM knows, each store might change the lists.
+        self._rows = [(self.addresses[i].value, self.strides[i].row) for i in range(len(self.operands))]
         self.steps = [
             fn.constant(i64, x.element.size) if x.spacing == "dense" else self.strides[i].column
             for i, x in enumerate(self.operands)
@@ -51,7 +53,8 @@ class Block:
         return any(operand.has_gaps for operand in self.operands)
 
     def start(self, operand: int, row: Value) -> Value:
-        return self.addresses[operand].value + row * self.strides[operand].row
+        first, stride = self._rows[operand]
+        return first + row * stride
 
 
 class Row:
@@ -111,7 +114,9 @@ class Epilogue(NamedTuple):
         types = [term.type.part for term in self.expression.terms]
         lanes = min(map(self.target.lanes, (f32, *types)))
         # A long chain of instructions waits on itself, unless several vectors go through abreast.
-        is_chain = self.expression.cost in CHAINS and not block.has_gaps
+        # Those also narrow to halves or bytes in fewer shuffles.
+        cost, narrows = self.expression.cost, any(x.element.size < f32.size for x in self.outputs)
+        is_chain = (cost in CHAINS or (narrows and cost < CHAINS.stop)) and not block.has_gaps
         is_complex = any(term.type.is_complex for term in self.expression.terms)
         abreast = _ABREAST >> is_complex if is_chain else 1  # Complex vectors come in pairs.
 

@@ -58,7 +58,7 @@ def conv(
         return _convolved(site, x, w, bias, _extents(x, w, **steps), group, dtype)
     (a, b), m = pair, site.math(dtype)
     sums = conv_integer(site, a.codes, b.codes, a.zero_point, b.zero_point, group=group, **steps)
-    return quantized.scaled_sums(site, sums, m.multiply(a.scale, b.scale), bias)
+    return quantized.scaled_sums(site, sums, b, m.multiply(a.scale, b.scale), bias)
 
 
 def conv_integer(

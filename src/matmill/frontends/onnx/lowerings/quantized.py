@@ -36,13 +36,13 @@ def signed(site: Site, w: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def scaled_sums(site: Site, sums: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    """Those of a convolution. A bias with that very scale is added as integers."""
+def scaled_sums(site: Site, sums: Tensor, w: Quantization, scale: Tensor, bias: Tensor) -> Tensor:
+    """Those of a convolution. A bias with that very scale is added as integers, if they fit."""
 
     def spread(y: Tensor) -> Tensor:
         return site.index(y, ..., *[None] * (sums.ndim - 2))
 
-    if type(bias) is Dequantized and _has_scale(bias.parts, scale):
+    if type(bias) is Dequantized and _has_scale(bias.parts, scale) and _fits(bias.parts, w):
         sums, bias = site.math(_SUMS).add(sums, spread(bias.parts.codes)), None
     result = dequantize(site, sums, scale)
     return result if bias is None else site.math(_FLOAT).add(result, spread(bias))
@@ -52,9 +52,19 @@ def _has_scale(bias: Quantization, scale: Tensor) -> bool:
     is_constant = type(scale) is Known and not scale.is_symbolic
     if not (is_constant and bias.codes.dtype == _SUMS and is_zero(bias.zero_point)):
         return False
-    is_small = np.abs(bias.codes.array.astype(float)).max(initial=0) < _LARGEST_BIAS
-    fits = bias.codes.ndim == 1 and not bias.block_size
-    return bool(fits and is_small and np.allclose(bias.scale.array, scale.array, _ONE_ROUNDING, 0))
+    is_plain = bias.codes.ndim == 1 and not bias.block_size
+    return bool(is_plain and np.allclose(bias.scale.array, scale.array, _ONE_ROUNDING, 0))
+
+
+def _fits(bias: Quantization, w: Quantization) -> bool:
+    """Whether no sum overflows with it. A dead channel has a huge bias, but hardly any weights."""
+    sizes = np.abs(bias.codes.array.astype(np.int64))
+    if sizes.max(initial=0) < _LARGEST_BIAS:
+        return True
+    if not (type(w.codes) is Known and is_zero(w.zero_point)):
+        return False
+    weights = np.abs(w.codes.array.reshape(len(w.codes.array), -1).astype(np.int16)).sum(axis=1)
+    return bool(sizes.shape == weights.shape and (sizes + weights * 255 < 1 << 31).all())
 
 
 def matmul_integer(
