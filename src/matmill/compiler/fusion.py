@@ -7,9 +7,10 @@ place of its last node. An open group reads only what closed ones have stored, s
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from matmill.compiler.buffers import BufferGraph, Node, Tensor, owner_of
+from matmill.compiler.dequantizing import dequantized_too_early
 from matmill.compiler.ops.products import Frame
 from matmill.compiler.orders import innermost
 from matmill.expr.functions import FUNCTIONS
@@ -91,8 +92,20 @@ def partition(
     graph: BufferGraph, nodes: Sequence[Node], results: Sequence[Node]
 ) -> tuple[list[FusionGroup], set[Node]]:
     """The groups in the order in which they run, and the nodes that need memory."""
+    groups, stored = _partition(graph, nodes, results, ())
+    if early := dequantized_too_early(nodes, stored.difference(results)):
+        return _partition(graph, nodes, results, early)
+    return groups, stored
+
+
+def _partition(
+    graph: BufferGraph, nodes: Sequence[Node], results: Sequence[Node], apart: Container[Node]
+) -> tuple[list[FusionGroup], set[Node]]:
+    """The nodes in `apart` join no group of their inputs."""
     partitioner = _Partitioner(graph, nodes, results)
     for node in nodes:
+        if node in apart:
+            partitioner.close_inputs(node)
         if node.operation == "empty":
             continue
         if node.operation == "pick":
@@ -183,6 +196,10 @@ class _Partitioner:
         group.stores.append(node)
         group.last = node.number
         self._writers[self.graph.memory_of(destination.node)] = group
+
+    def close_inputs(self, node: Node) -> None:
+        for x in node.inputs:
+            self._close(self._group_of.get(x.node))
 
     def keep_inputs(self, node: Node) -> None:
         for x in node.inputs:

@@ -12,7 +12,8 @@ from matmill.jit.types import Type, bf16, boolean, f32, i8, i32, u8
 from matmill.jit.values import Value
 from matmill.jit.vectors import for_bfloat16_dot
 
-_SHORT = {str(x): x for x in (i8, u8)}
+#: By the name that a "clamp" has for them.
+BYTES = {str(x): x for x in (i8, u8)}
 
 
 class Term(NamedTuple):
@@ -39,7 +40,7 @@ class Term(NamedTuple):
             case "narrow", (x,):
                 return for_bfloat16_dot(x)
             case "clamp", (x,):
-                return rounding.clamped(x, _SHORT[self.detail])
+                return rounding.clamped(x, BYTES[self.detail])
             case "where", (condition, then, otherwise):
                 return condition.select(then, otherwise)
             case "rescale", (x, multiplier, shift):
@@ -51,6 +52,14 @@ class Term(NamedTuple):
         if self.name in FUNCTIONS:
             return function_for(self.name, self.type).cost
         return 40 if self.name == "rescale" else 1
+
+
+def is_whole(terms: Sequence[Term], position: int) -> bool:
+    """Whether a float term is known to have no fraction."""
+    name, _, arguments, _ = terms[position]
+    if name == "add":
+        return all(is_whole(terms, x) for x in arguments)
+    return name == "rint" or (name == "cast" and terms[arguments[0]].type.is_integer)
 
 
 class Expression(NamedTuple):
@@ -145,23 +154,17 @@ class ExpressionBuilder:
         if self.type_of(position) == type:
             return position
         name, own, arguments, _ = self.term(position)
-        if name == "saturate" and str(own) in _SHORT and self.type_of(arguments[0]) == type == f32:
+        if name == "saturate" and str(own) in BYTES and self.type_of(arguments[0]) == type == f32:
             return self._as_if_saturated(arguments[0], own)
         return self.add(Term("cast", type, (position,)))
 
     def _as_if_saturated(self, position: int, byte: Type) -> int:
         """Quantized models go to bytes and back between their steps. The floats can stay floats."""
         clamped = self.add(Term("clamp", f32, (position,), str(byte)))
-        if not self._is_whole(position):
+        if not is_whole(self._terms, position):
             clamped = self.apply("rint", f32, clamped)
         # A small negative number is rounded to -0, which no integer gives.
         return self.apply("add", f32, clamped, self.constant(0, f32)) if byte == i8 else clamped
-
-    def _is_whole(self, position: int) -> bool:
-        name, _, arguments, _ = self.term(position)
-        if name == "add":
-            return all(map(self._is_whole, arguments))
-        return name == "rint" or (name == "cast" and self.type_of(arguments[0]).is_integer)
 
     def apply(self, function: str, type: Type, *arguments: int, detail: str = "") -> int:
         """`function` of `arguments`, working in `type`."""

@@ -190,6 +190,28 @@ def pick_floats(table: Sequence[float], indices: Value) -> Value:
     return concatenate([code.intrinsic(name, entries.type, entries, part) for part in parts])
 
 
+def pick_bytes(table: Sequence[Value], indices: Value) -> Value:
+    """The entry of 256 bytes that the low byte of each int32 names, where the ISA `picks_floats`.
+
+    The table is four vectors of 16 int32. Only the low byte of each result counts.
+    """
+    code, lanes, size = indices.code, indices.type.lanes, table[0].type.lanes
+    if lanes < size:
+        first = indices.splat(size) if lanes == 1 else indices
+        widened = first.shuffle([lane % lanes for lane in range(size)])
+        return pick_bytes(table, widened).shuffle(range(lanes))
+
+    def pick(part: Value) -> Value:
+        name = "x86.avx512.vpermi2var.d.512"
+        low, high = (
+            code.intrinsic(name, part.type, a, part >> 2, b) for a, b in (table[:2], table[2:])
+        )
+        word = (part & 128 == 0).select(low, high)
+        return word.apply("fshr", word, part << 3)
+
+    return concatenate([pick(indices.shuffle(range(i, i + size))) for i in range(0, lanes, size)])
+
+
 def for_bfloat16_dot(x: Value) -> Value:
     """Float32 as bfloat16. It may flush subnormal numbers to zero, as that dot does anyway."""
     lanes, size = x.type.lanes, 16

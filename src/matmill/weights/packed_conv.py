@@ -63,8 +63,12 @@ class PackedConv:
             method = plain_method(self.shape, groups, sums, target)
             # Which panels other integers need depends on the type of x.
             is_settled = sums.is_float or method.is_depthwise or method.is_narrow
-            if is_settled and not method_as_packed(header, self.shape, sums, method, target):
-                arranged = self._arranged_for(method)
+            wants_pairs = takes_bfloat16(header) and method.channels > 1 and not method.is_narrow
+            found = method_as_packed(header, self.shape, sums, method, target)
+            if wants_pairs and not (found and found.layout.step_depth == _PAIR):
+                arranged = self._arranged_for(method, Panels(bf16, method.layout.width, _PAIR))
+            elif is_settled and not found:
+                arranged = self._arranged_for(method, method.layout)
             if sums.is_float and self._takes_winograd():
                 points = math.prod(len(winograd.evaluation(n)) for n in (1, *self.shape[2:])[-2:])
                 shape = groups * points, self.shape[1], lines
@@ -109,21 +113,20 @@ class PackedConv:
             return min(channels, out // self.groups) >= _FEWEST_FOR_WINOGRAD
         return channels > 1 or self.groups == 1
 
-    def _arranged_for(self, plain: ConvMethod) -> Packed:
+    def _arranged_for(self, plain: ConvMethod, layout: Panels) -> Packed:
         (groups, depth, lines), (_, channels, *kernel) = self.matrix.shape, self.shape
         if plain.is_depthwise:
             shape = lines, depth, groups
-            return _in_panels(self._arranged, shape, plain.layout, lambda: self.matrix.unpack().T)
-        if takes_bfloat16(self.matrix._header) and channels > 1 and not plain.is_narrow:
-            plain = plain._replace(layout=Panels(bf16, plain.layout.width, _PAIR))
-        shape = groups, math.prod(kernel) * plain.tap_depth, lines
+            return _in_panels(self._arranged, shape, layout, lambda: self.matrix.unpack().T)
+        tap_depth = plain._replace(layout=layout).tap_depth
+        shape = groups, math.prod(kernel) * tap_depth, lines
 
         def in_whole_steps() -> Array:
             by_tap = self.matrix.unpack().reshape(groups, -1, channels, lines)
-            widths = (0, 0), (0, 0), (0, plain.tap_depth - channels), (0, 0)
+            widths = (0, 0), (0, 0), (0, tap_depth - channels), (0, 0)
             return np.pad(by_tap, widths).reshape(shape)
 
-        return _in_panels(self._arranged, shape, plain.layout, in_whole_steps)
+        return _in_panels(self._arranged, shape, layout, in_whole_steps)
 
     def _at_points(self) -> Array:
         out, channels, *kernel = self.shape

@@ -42,6 +42,8 @@ SINGLE = (1, 1)
 Areas: TypeAlias = dict[str, tuple[int, int]]
 #: The share of the weights' time on their way that arithmetic does not hide.
 _UNHIDDEN = 0.25
+#: The boxes that find the weights cold, as with two threads. The form may not depend on those.
+_FIRST_BOXES = 2
 
 
 class Cycles(NamedTuple):
@@ -190,8 +192,11 @@ class ConvolutionPlan(ABC):
             Strided.of(x.element, x.strides[axis], x.swapped) for x in epilogue.operands
         )
         outputs = tuple(Strided.of(x.element, x.strides[axis], x.swapped) for x in epilogue.outputs)
-        sums = Strided(self.problem.method.sums)
-        return Epilogue(self.target, epilogue.expression, (sums, *operands), outputs)
+        inputs, tables = (
+            (Strided(self.problem.method.sums), *operands),
+            epilogue.tables(self.target),
+        )
+        return Epilogue(self.target, epilogue.expression, inputs, outputs, tables)
 
     def kernels(self) -> list[Kernel]:
         needed = *self.dots, self.driver, self.packer, self.turn, self.epilogue
@@ -264,10 +269,13 @@ class ConvolutionPlan(ABC):
         return rows, width, rows / counts[-1] if follow else rows
 
     def _beside_weights(self, work: float, size: int) -> float:
-        """`size` is that of an item's weights. A model's are in memory when a layer starts."""
+        """`size` is that of an item's weights. A model's are in memory when a layer starts.
+
+        So the first box of each thread waits for them, and the later ones cannot make up for that.
+        """
         *boxes, groups, blocks = self.grid
         whole = size * groups * blocks
-        from_memory = 1 if whole > self.caches.l3 // 2 else 1 / math.prod(boxes)
-        from_l3 = (1 - from_memory) * (whole > self.caches.l2 // 2)
-        traffic = size * (from_memory / FROM_MEMORY + from_l3 / FROM_L3)
-        return max(work, traffic) + _UNHIDDEN * min(work, traffic)
+        cold = 1 if whole > self.caches.l3 // 2 else min(_FIRST_BOXES / math.prod(boxes), 1)
+        waits = size / FROM_MEMORY, size / FROM_L3 * (whole > self.caches.l2 // 2)
+        first, later = (max(work, x) + _UNHIDDEN * min(work, x) for x in waits)
+        return cold * first + (1 - cold) * later

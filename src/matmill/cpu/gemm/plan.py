@@ -80,7 +80,7 @@ def epilogue_for(problem: Problem, turned: bool, target: Target) -> AnyEpilogue:
     inputs = (*sums, *statistics, *map(access, problem.operands))
     outputs, reduction = tuple(map(access, problem.outputs)), problem.reduction
     if reduction is None:
-        return Epilogue(target, problem.expression, inputs, outputs)
+        return Epilogue(target, problem.expression, inputs, outputs, problem.tables(target))
     if reduction.ranking:
         ranking, is_single = reduction.ranking, reduction.size == 1
         return TopKEpilogue(target, problem.expression, inputs, outputs, ranking, is_single)

@@ -7,14 +7,19 @@ from typing import NamedTuple
 from matmill.cpu.gemm.kernels.outliers import planes_for
 from matmill.expr.expression import Expression
 from matmill.expr.reductions import Reduction
+from matmill.expr.tables import Table, tables_for
 from matmill.formats.elements import flipped
 from matmill.formats.header import Layout
 from matmill.jit.types import Type, i8
 from matmill.layout.axes import Axis, Gather, Shape, Strides, merge_axes, planned_stride
 from matmill.layout.sizes import Dim, is_symbolic, largest
+from matmill.targets.target import Target
 
 #: Element-wise work on rows that are so short goes down the columns, whose vectors are full.
 _SHORT_ROW = 4
+
+#: With fewer results, filling a table of 256 takes a good part of what it saves.
+_WORTH_TABLES = 4096
 
 
 class View(NamedTuple):
@@ -161,6 +166,15 @@ class Problem(NamedTuple):
         views = *self.operands, *self.outputs, *(factor.view for factor in factors)
         along_k = [x.depth_stride for x in factors] + [x.depth for x in self.products]
         return is_symbolic(chain(self.shape, along_k, *(view.strides for view in views)))
+
+    def tables(self, target: Target) -> tuple[Table, ...]:
+        """The parts of the expression that an epilogue should look up."""
+        if not target.isa.picks_floats or largest(math.prod(self.shape)) < _WORTH_TABLES:
+            return ()
+        inputs = sum(term.name == "input" for term in self.expression.terms)
+        operands = enumerate(self.operands, inputs - len(self.operands))
+        scalars = [n for n, x in operands if all(type(s) is int and not s for s in x.strides)]
+        return tables_for(self.expression, scalars)
 
     def at_largest(self) -> "Problem":
         """What the planner sees. A plan for it must be `fitted` to the real sizes."""

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from matmill.cpu.runtime.job import Address
 from matmill.expr.expression import Expression
+from matmill.expr.tables import Table
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, Signature, signed
 from matmill.jit.records import Field, Record
-from matmill.jit.types import f32, i64, pointer
+from matmill.jit.types import f32, i32, i64, pointer
 from matmill.jit.values import Value
-from matmill.jit.vectors import Count, sweep_abreast
+from matmill.jit.vectors import Count, pick_bytes, sweep_abreast
+from matmill.layout.axes import CACHE_LINE
 from matmill.targets.target import Target
 
 #: epilogue(addresses, strides, rows, columns, the first column's place in the whole result)
@@ -21,6 +23,8 @@ EPILOGUE = Signature((pointer, pointer, i64, i64, i64))
 CHAINS = range(12, 80)
 #: A multiply-add takes four cycles.
 _ABREAST = 4
+#: Of a table: one for each byte.
+_ENTRIES = 256
 _Accesses = Sequence[Strided]
 
 
@@ -42,7 +46,9 @@ class Block:
         #: Each output's number among the operands, and its term.
         self.results = dict(enumerate(expression.results, len(inputs)))
         # Loaded once: for all that LLVM knows, each store might change the lists.
-        self._rows = [(self.addresses[i].value, self.strides[i].row) for i in range(len(self.operands))]
+        self._rows = [
+            (self.addresses[i].value, self.strides[i].row) for i in range(len(self.operands))
+        ]
         self.steps = [
             fn.constant(i64, x.element.size) if x.spacing == "dense" else self.strides[i].column
             for i, x in enumerate(self.operands)
@@ -99,6 +105,33 @@ class Row:
         return values[: len(wanted)]
 
 
+class _Lookup:
+    """A `Table`, which is filled for each block."""
+
+    def __init__(self, block: Block, table: Table) -> None:
+        self._table, self._terms, fn = table, block.expression.terms, block.fn
+        (index, byte), lanes = table.key, CACHE_LINE // f32.size
+        memory, scalars = fn.stack(_ENTRIES), Row(block, block.rows.like(0))
+        with fn.loop(_ENTRIES, step=lanes) as first:
+            codes = fn.table(i32, range(lanes)) + first.cast(i32).splat(lanes)
+            known = {index: codes.cast(byte).cast(self._terms[index].type)}
+            wanted = [table.entries[0].term]
+            (entries,) = scalars.evaluate(wanted, {}, (first, lanes, None), known)
+            (memory + first).store(entries.cast(table.entries[0].byte))
+        starts = range(0, _ENTRIES, CACHE_LINE)
+        self._vectors = [(memory + start).load(i32.vector(lanes)) for start in starts]
+
+    def terms(
+        self, row: Row, place: tuple[Value, int, Count], known: dict[int, Value]
+    ) -> dict[int, Value]:
+        """The values of its index and of its entries."""
+        index, entries = self._table
+        (codes,) = row.evaluate([index.term], {}, place, known)
+        picked = pick_bytes(self._vectors, codes.cast(i32))
+        found = {term: picked.cast(byte).cast(self._terms[term].type) for term, byte in entries}
+        return {index.term: codes, **found}
+
+
 class Epilogue(NamedTuple):
     """Evaluates an expression over a block. An output may lie exactly on an input."""
 
@@ -106,6 +139,7 @@ class Epilogue(NamedTuple):
     expression: Expression
     inputs: tuple[Strided, ...]
     outputs: tuple[Strided, ...]
+    tables: tuple[Table, ...] = ()
 
     @signed(EPILOGUE)
     def generate(self, fn: Function) -> None:
@@ -120,10 +154,15 @@ class Epilogue(NamedTuple):
         is_complex = any(term.type.is_complex for term in self.expression.terms)
         abreast = _ABREAST >> is_complex if is_chain else 1  # Complex vectors come in pairs.
 
+        lookups = [_Lookup(block, table) for table in self.tables]
+
         with fn.loop(block.rows) as number:
             row = Row(block, number)
 
             def evaluate(column: Value, lanes: int, count: Count) -> None:
-                row.evaluate([], block.results, (column, lanes, count))
+                place, known = (column, lanes, count), dict[int, Value]()
+                for lookup in lookups:
+                    known |= lookup.terms(row, place, known)
+                row.evaluate([], block.results, place, known)
 
             sweep_abreast(fn, block.columns, lanes, abreast, evaluate)

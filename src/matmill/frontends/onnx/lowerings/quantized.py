@@ -63,8 +63,10 @@ def _fits(bias: Quantization, w: Quantization) -> bool:
         return True
     if not (type(w.codes) is Known and is_zero(w.zero_point)):
         return False
-    weights = np.abs(w.codes.array.reshape(len(w.codes.array), -1).astype(np.int16)).sum(axis=1)
-    return bool(sizes.shape == weights.shape and (sizes + weights * 255 < 1 << 31).all())
+    codes = w.codes.array.reshape(len(w.codes.array), -1).astype(np.int16)
+    # The inputs span 255, and zero is among them.
+    reach = 255 * np.maximum(codes.clip(0).sum(axis=1), (-codes).clip(0).sum(axis=1))
+    return bool(sizes.shape == reach.shape and (sizes + reach < 1 << 31).all())
 
 
 def matmul_integer(
