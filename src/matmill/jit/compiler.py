@@ -130,7 +130,9 @@ def _machine(isa: Isa) -> Any:
         llvm.initialize_all_asmprinters()
         triple = f"{isa.arch}-{'nvidia-cuda' if isa.arch == 'nvptx64' else 'unknown-linux-gnu'}"
     # No CPU name: it could imply features that a virtual machine hides.
-    features = ",".join(f"+{feature}" for feature in isa.features)
+    # A 64-bit x86 that does not announce the prefetch for writing takes it for a no-op.
+    names = (*isa.features, "prfchw") if isa.arch == "x86_64" else isa.features
+    features = ",".join(f"+{name}" for name in names)
     gpu = isa.features[0] if isa.arch == "nvptx64" else ""
     # Without JITLink, each section is mapped by itself: large arrays can push them 2 GB apart.
     is_far = isa.arch == HOST_ARCH and not _HAS_JITLINK

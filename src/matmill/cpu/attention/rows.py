@@ -37,7 +37,7 @@ class AttendedRows:
         #: For each tile, the most keys of the current block that one of its rows sees.
         self.depths = Integer(self.fn.stack(MOST_ROWS * WORD))
         self.call = KernelCall(self.fn.stack(KernelCall.size))
-        self.call.warms = 0
+        self.call.warms, self.call.claimed.start = 0, 0
         self._number_rows()
         self.blocks = ((self.rows[self.count - 1].limit + (KEY_BLOCK - 1)) // KEY_BLOCK).at_least(1)
 

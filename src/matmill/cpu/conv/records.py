@@ -91,6 +91,8 @@ class Stream(Record):
     operand = Field()
     offset = Field()
     step = Field()
+    #: Whether its lines are claimed for writing.
+    writes = Field()
 
 
 class EpilogueCall(Record):

@@ -55,6 +55,8 @@ class Walk:
         joins = is_later & (self.last | ((k + product.chunk) % product.segment == 0))
         stores = self.last & (product.out.operand != records.NO_OPERAND)
         adds = self.last & (product.addend.operand != records.NO_OPERAND)
+        claimed = product.claimed
+        claims = self.last & (claimed.operand != records.NO_OPERAND)
         out = Place(stores.select(product.out.address, product.sums.address))
         addend = Place(adds.select(product.addend.address, product.sums.address))
         #: Where each operand but rhs goes in the call, how it moves, and where it starts.
@@ -63,6 +65,7 @@ class Walk:
             (self.call.partial, product.sums, (k % product.segment != 0).select(sums, 0)),
             (self.call.addend, addend, (adds | joins).select(item.address(addend.operand), 0)),
             (self.call.out, out, (stores | joins).select(item.address(out.operand), sums)),
+            (self.call.claimed, claimed, claims.select(item.address(claimed.operand), 0)),
         ]
         for rows_of, place, _ in self.operands:
             rows_of.stride, rows_of.step, rows_of.next = place.stride, place.step, place.next

@@ -216,6 +216,7 @@ class _Encoder:
             ),
             out=out,
             addend=addend,
+            claimed=self._claimed(number, method),
             lookahead=microkernels.lookahead(plan.at_largest, number),
             looks_below=microkernels.looks_below(plan.at_largest, number),
             warms=microkernels.warms(plan.at_largest, number),
@@ -232,6 +233,14 @@ class _Encoder:
             ),
             turned=records.EPILOGUE_OPERANDS + number,
         )
+
+    def _claimed(self, number: int, method: Method) -> bytes:
+        if number or (output := microkernels.claimed_output(self.plan.at_largest)) is None:
+            return _NOWHERE
+        view = self.problem.outputs[output]
+        across = view.strides[-1] * method.tile_columns
+        moves = {"next": self._next_tile(view, method), "panel": across}
+        return Place.pack(operand=self._moving(view), stride=view.strides[-2], step=across, **moves)
 
     def _outliers(self, number: int, product: Product, sums: _Sums) -> bytes:
         kernel, statistic = microkernels.outlier_kernel(self.plan, number), product.lhs.statistic

@@ -19,6 +19,8 @@ from matmill.layout.sizes import Dim, bounds_of, largest, smallest, tabulated
 
 # Less rhs than this is in the L2 cache already.
 WORTH_PREFETCHING = 256 << 10
+#: The stores of fewer rows wait in the processor's queue, where they hold up nothing.
+_ROWS_WORTH_CLAIMING = 4
 _WORTH_WARMING = 512 << 10
 _STREAM_AHEAD = 4 * CACHE_LINE
 #: Far enough for memory, and near enough to stay in L1.
@@ -107,6 +109,19 @@ def warms(plan: Plan, number: int) -> bool:
     is_wide = problem.columns > plan.methods[number].tile_columns
     is_far = written * product.accumulator.size > _WORTH_WARMING and not plan.caches.is_l3_quick
     return is_wide and is_far
+
+
+def claimed_output(plan: Plan) -> int | None:
+    """The output whose cache lines a tile asks to own while it is summed, if any.
+
+    In a network, another core has often read that memory last. A store then waits for its answer.
+    """
+    problem = plan.problem
+    is_worth_it = plan.is_layer and problem.rows >= _ROWS_WORTH_CLAIMING
+    if not is_worth_it or plan.phase != "whole" or any(problem.reduced_outputs):
+        return None
+    dense = [n for n, x in enumerate(problem.outputs) if x.strides[-1] == x.element.size]
+    return dense[0] if dense else None
 
 
 def _kernel(real: Plan, number: int, rows: int, columns: int, is_masked: bool) -> Kernel:

@@ -100,6 +100,8 @@ class ProductRecord(Record):
     #: If the microkernel stores the result itself, with no epilogue.
     out = Nested(Place)
     addend = Nested(Place)
+    #: As in `KernelCall`.
+    claimed = Nested(Place)
     #: Prefetch this far beyond what is being read. Zero: prefetch the panel that comes next.
     lookahead = Field()
     #: Or else whether each tile of a sideways walk prefetches one of the next rows of lhs.

@@ -109,7 +109,7 @@ class AcrossChannels(ConvolutionPlan):
         }
 
     @lazy
-    def streams(self) -> list[tuple[int, int, int]]:
+    def streams(self) -> list[tuple[int, ...]]:
         """The epilogue's arrays of this box, and the input that the next box adds."""
         problem, boxes = self.problem, math.prod(self.grid[:AXES])
         spans = [
@@ -120,12 +120,14 @@ class AcrossChannels(ConvolutionPlan):
             last = sum(((n - 1) * x.stride + x.reach - 1) * step for x, n, step in axes)
             pitch = problem.extents[-1].stride * largest(problem.x.strides[-2])
             spans.append((X, last, math.prod(map(largest, self.blocks)) * pitch))
-        has_all_columns = self.grid[AXES:] == (1, 1)
-        return [
-            (operand, offset, round_up(ceil_div(span, self.tiles_in_box), CACHE_LINE))
-            for operand, offset, span in spans
-            if has_all_columns and span * largest(boxes) > _FAR * self.caches.l2
-        ][-MOST_STREAMS:]
+        first_output, streams = EPILOGUE_OPERANDS + len(problem.epilogue.operands), []
+        for operand, offset, span in spans if self.grid[AXES:] == (1, 1) else ():
+            # However small an output is, another core may have read its memory last.
+            writes, is_far = operand >= first_output, span * largest(boxes) > _FAR * self.caches.l2
+            if is_far or (writes and span):
+                step = round_up(ceil_div(span, self.tiles_in_box), CACHE_LINE)
+                streams.append((operand, offset, step, writes))
+        return streams[-MOST_STREAMS:]
 
     def _span(self, view: View) -> int:
         """The bytes of a box in one of the epilogue's arrays, or 0 unless they are one run."""

@@ -11,6 +11,7 @@ from matmill.layout.axes import CACHE_LINE
 class _Cursor(Record):
     place = Field(pointer)
     step = Field()
+    writes = Field()
 
 
 class Streams(Record):
@@ -25,12 +26,15 @@ class Streams(Record):
             cursor.place = (stream.operand == X).select(
                 box.corner_in_place(), first
             ) + stream.offset
-            cursor.step = stream.step
+            cursor.step, cursor.writes = stream.step, stream.writes
 
     def advance(self, fn: Function) -> None:
         with fn.loop(self.count) as number:
             cursor = self.cursors[number]
             place, step = cursor.place, cursor.step
-            with fn.loop(step, step=CACHE_LINE) as offset:
-                (place + offset).prefetch(level=2)
+            with fn.branch(cursor.writes != 0) as (written, read):
+                with written, fn.loop(step, step=CACHE_LINE) as offset:
+                    (place + offset).prefetch(write=True)
+                with read, fn.loop(step, step=CACHE_LINE) as offset:
+                    (place + offset).prefetch(level=2)
             cursor.place = place + step

@@ -203,7 +203,7 @@ class Tiles:
         matrices = Integer(box.item.job.address + plan.matrices)
 
         call = KernelCall(fn.stack(KernelCall.size))
-        call.partial.start = call.addend.start = 0
+        call.partial.start = call.addend.start = call.claimed.start = 0
         call.depth, call.warms = job.channels, 0
         call.lhs.stride, call.out.stride = plan.input_pitch, job.width * job.sum_bytes
         call.rhs.stride, call.rhs.next = columns * job.sum_bytes, 0

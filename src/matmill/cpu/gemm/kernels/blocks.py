@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from matmill.cpu.gemm.kernels.tile import MICROKERNEL, KernelCall, Tile, Values, each_tile
+from matmill.cpu.gemm.kernels.tile import MICROKERNEL, KernelCall, Tile, Values, claim, each_tile
 from matmill.formats.blocks import WIDTH, Blocks, CodedRows, Group
 from matmill.formats.lanes import Lanes
 from matmill.jit.function import Function, signed
@@ -61,6 +61,7 @@ class BlockKernel(NamedTuple):
         call, format, lanes = KernelCall(fn.arguments[0]), self.format, self.target.lanes(f32)
         block_bytes = format.groups * coded_rows(format, self.dot).group_bytes
         with each_tile(fn, call) as start_of:
+            claim(fn, call, start_of, self.rows)
             tile = Tile(fn, f32.vector(lanes), self.rows, self.vectors)
             rows = [start_of(call.lhs) + call.lhs.stride * row for row in range(self.rows)]
             count = ceil_div(self.vectors * lanes, WIDTH)

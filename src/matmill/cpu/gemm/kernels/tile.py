@@ -47,6 +47,8 @@ class KernelCall(Record):
     ahead = Nested(Rows)
     #: Whether `partial` and `out` are far away, and worth asking for before a tile is summed.
     warms = Field()
+    #: Where the tile's results end up, to be claimed meanwhile. Its `step` is a row's bytes.
+    claimed = Nested(Rows)
 
 
 @contextmanager
@@ -62,8 +64,18 @@ def if_present(fn: Function, rows: Rows) -> Iterator[None]:
         yield
 
 
+def claim(fn: Function, call: KernelCall, start_of: StartOf, rows: int) -> None:
+    """Ask to own the cache lines of the tile's results, if the call wants that."""
+    with if_present(fn, call.claimed):
+        start, stride = start_of(call.claimed), call.claimed.stride
+        with fn.loop(call.claimed.step, step=CACHE_LINE) as offset:
+            for row in range(rows):
+                (start + offset + stride * row).prefetch(write=True)
+
+
 def warm(fn: Function, call: KernelCall, start_of: StartOf, rows: int, row_bytes: int) -> None:
     """Prefetch the tile's places in memory, if the call asks for that."""
+    claim(fn, call, start_of, rows)
     with fn.when(call.warms != 0):
         for operand in (call.partial, call.out):
             with if_present(fn, operand):
