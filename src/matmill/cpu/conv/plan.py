@@ -130,7 +130,7 @@ class ConvolutionPlan(ABC):
         return None
 
     @property
-    def streams(self) -> list[tuple[int, ...]]:
+    def streams(self) -> list[tuple[int, int, int, bool]]:
         """The members of each `Stream`."""
         return []
 

@@ -1,6 +1,7 @@
 """Into and out of block formats: activations quantized, and weights expanded or decoded."""
 
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from matmill.cpu.pack.records import PACK, LineAndK, PackWindow, quantize
@@ -10,14 +11,16 @@ from matmill.formats.lanes import Lanes
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, signed
-from matmill.jit.types import f32, i8, i16, i32, u8, u32
+from matmill.jit.types import Type, f32, i8, i16, i32, u8, u32
 from matmill.jit.values import Value
-from matmill.jit.vectors import Count, halved, sweep
+from matmill.jit.vectors import Count, halved, join_lanes, sweep
 from matmill.layout.axes import CACHE_LINE
 from matmill.targets.target import Target
 
 #: In bytes: the hardware's prefetcher stops at the end of a page.
 _AHEAD = 4096
+#: So few values cost less to quantize than their scale and their sum take to find.
+_SHORT_GROUP = 32
 
 
 class QuantizeGroups(NamedTuple):
@@ -31,21 +34,70 @@ class QuantizeGroups(NamedTuple):
     def generate(self, fn: Function) -> None:
         window, rows = PackWindow(fn), self.destination
         block_size = rows.groups * rows.group_size
-        with fn.loop(window.lines) as line, fn.loop(window.depth, step=block_size) as k:
-            start = window.destination + line * window.panel_stride
-            start += k // rows.group_size * rows.group_bytes
-            if rows.groups > 1:  # Such blocks are never cut short.
-                scale = self._scale(window, (line, k), k.like(block_size))
-                with fn.loop(rows.groups) as group:
-                    place, size = (line, k + group * rows.group_size), k.like(rows.group_size)
-                    self._group(window, place, size, scale, start + group * rows.group_bytes)
-                return
-            lengths = k.like(block_size), (window.depth - k).at_most(block_size)
-            with fn.branch(window.depth - k >= rows.padded) as whole_and_short:
-                for arm, length in zip(whole_and_short, lengths, strict=True):
-                    with arm:
-                        scale = self._scale(window, (line, k), length)
-                        self._group(window, (line, k), length, scale, start)
+        lanes = self.target.lanes(f32)
+        is_plain = rows.groups == 1 and rows.group_size == rows.padded == _SHORT_GROUP
+        with fn.loop(window.lines) as line:
+            start, done = window.destination + line * window.panel_stride, window.depth.like(0)
+            if is_plain and not self.source.has_gaps:
+                done = window.depth - window.depth % (lanes * block_size)
+                with fn.loop(done, step=lanes * block_size) as k:
+                    self._abreast(window, (line, k), start + k // block_size * rows.group_bytes)
+            with fn.loop(window.depth, start=done, step=block_size) as k:
+                self._block(window, (line, k), start + k // rows.group_size * rows.group_bytes)
+
+    def _block(self, window: PackWindow, place: LineAndK, start: Value) -> None:
+        fn, rows, (line, k) = window.fn, self.destination, place
+        block_size = k.like(rows.groups * rows.group_size)
+        if rows.groups > 1:  # Such blocks are never cut short.
+            scale = self._scale(window, place, block_size)
+            with fn.loop(rows.groups) as group:
+                own, size = (line, k + group * rows.group_size), k.like(rows.group_size)
+                self._group(window, own, size, scale, start + group * rows.group_bytes)
+            return
+        lengths = block_size, (window.depth - k).at_most(block_size)
+        with fn.branch(window.depth - k >= rows.padded) as whole_and_short:
+            for arm, length in zip(whole_and_short, lengths, strict=True):
+                with arm:
+                    self._group(window, place, length, self._scale(window, place, length), start)
+
+    def _abreast(self, window: PackWindow, place: LineAndK, start: Value) -> None:
+        """A group for each lane, so that they share the reductions and the divisions."""
+        fn, rows, lanes = window.fn, self.destination, self.target.lanes(f32)
+        (line, first), size = place, self.target.vector_bytes
+        totals, words = fn.stack(lanes * size, size), fn.stack(3 * size, size)
+
+        def read(group: Value) -> Value:
+            own = line, first + group * rows.group_size
+            return window.read(self.source, True, own, rows.group_size, None)
+
+        def joined(type: Type, join: Callable[[Value, Value], Value]) -> Value:
+            vectors = [(totals + n * size).load(type.vector(lanes)) for n in range(lanes)]
+            return join_lanes(vectors, join)[0]
+
+        with fn.loop(lanes) as group:
+            (totals + group * size).store(halved(magnitude(read(group)), lanes, Value.at_least))
+        scales = scale_for(joined(u32, Value.at_least))
+        words.store(1.0 / scales)
+        # The last two codes of each step are summed in the upper halves, if they are wanted apart.
+        shifts = fn.table(i32, (16 * rows.is_halved * (lane % 4 > 1) for lane in range(lanes)))
+        with fn.loop(lanes) as group:
+            inverse = (words + group * f32.size).load(f32).splat(rows.group_size)
+            codes = quantize(read(group), inverse)
+            (start + group * rows.group_bytes).store(codes)
+            (totals + group * size).store(halved(codes.cast(i32), lanes, operator.add) << shifts)
+        sums = both = joined(i32, operator.add)
+        starts = sums * -rows.zero
+        if rows.is_halved:
+            low = both << 16 >> 16
+            sums = low + (high := (both - low) >> 16)
+            starts = (low * -rows.zero & 0xFFFF) | high * -rows.zero << 16
+        float_sums = scales * sums.cast(f32) if rows.scales_sum else sums.cast(f32)
+        for word, values in enumerate((scales, float_sums, starts)):
+            (words + word * size).store(values)
+        with fn.loop(lanes) as group:
+            for word in range(3):
+                value = (words + (word * size + group * i32.size)).load(i32)
+                (start + (group * rows.group_bytes + rows.padded + 4 * word)).store(value)
 
     def _scale(self, window: PackWindow, place: tuple[Value, Value], length: Value) -> Value:
         fn, lanes, (line, first) = window.fn, self.target.lanes(f32), place

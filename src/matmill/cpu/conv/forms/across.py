@@ -109,7 +109,7 @@ class AcrossChannels(ConvolutionPlan):
         }
 
     @lazy
-    def streams(self) -> list[tuple[int, ...]]:
+    def streams(self) -> list[tuple[int, int, int, bool]]:
         """The epilogue's arrays of this box, and the input that the next box adds."""
         problem, boxes = self.problem, math.prod(self.grid[:AXES])
         spans = [

@@ -44,7 +44,7 @@ class Winograd(Patches):
         return self.problem.has_channels_last and self.channels % self.lanes == 0
 
     @lazy
-    def streams(self) -> list[tuple[int, ...]]:
+    def streams(self) -> list[tuple[int, int, int, bool]]:
         return []
 
     @property
