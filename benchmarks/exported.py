@@ -44,7 +44,8 @@ def minilm() -> mm.Program:
 def beside_the_example() -> Iterator[Row]:
     by_hand = Encoder().encode
     for count, length in SIZES:
-        ids, mask, _ = sentences(count, length).values()
+        ids = sentences(count, length)["input_ids"]
+        mask = np.ones_like(ids)  # The example would skip any padding.
         np.testing.assert_allclose(minilm()(ids, mask), by_hand(ids, mask), atol=1e-5)
         times = race({OURS: partial(minilm(), ids, mask), "": partial(by_hand, ids, mask)}, 9)
         what = (

@@ -1,4 +1,4 @@
-"""The examples' encoder and network, each at one shape: `python -m benchmarks.jobs`."""
+"""The examples' encoder, network and search, each at one shape: `python -m benchmarks.jobs`."""
 
 import argparse
 import itertools
@@ -18,11 +18,12 @@ from benchmarks.harness import OURS, Contestant, race
 from benchmarks.networks import ResNet
 from benchmarks.runtimes import Runtime
 from benchmarks.tables import RACE_COLUMNS, head, print_title, race_line
-from examples import classify
+from examples import classify, search
 from examples.embed import Encoder
 
 #: Sentences, and the tokens of the longest. The others have from half as many on.
 BATCHES = [(1, 16), (8, 32), (16, 128)]
+SEARCHED = 400_000
 
 #: A name, the bar, the contestants, and how far the results differ.
 Row = tuple[str, float | None, dict[str, Contestant], str]
@@ -50,17 +51,20 @@ def minilm_file() -> str:
 
 def minilm(folder: Path, wanted: re.Pattern) -> Iterator[Row]:
     exact = runtimes.onnx_runtime(plain := minilm_file())
-    for format, bar in (("f32", 1.1), ("int8", 1.4)):
+    for format, bar in (("f32", 1.1), ("bf16", 1.2), ("int8", 1.4)):
         if not wanted.search(f"MiniLM {format}"):
             continue
-        encoder, feeds = Encoder(format), [sentences(*batch) for batch in BATCHES]
+        narrow = "bf16" if format == "bf16" else None
+        encoder, feeds = Encoder(format, activations=narrow), [sentences(*x) for x in BATCHES]
         dynamic, static = (
             runtimes.in_int8(plain, folder, feeds) if format == "int8" else (plain, plain)
         )
         for count, length in BATCHES:
             feed = sentences(count, length)
-            models = {OURS: encoder, **runtimes.onnx_runtimes(static, feed, is_fixed=True)}
-            models[runtimes.ONNX_RUNTIME] = runtimes.onnx_runtime(dynamic)
+            makers = runtimes.openvinos(static, feed, is_fixed=True, precision=narrow or "f32")
+            models = {OURS: encoder, **{who: make() for who, make in makers.items()}}
+            if not narrow:
+                models[runtimes.ONNX_RUNTIME] = runtimes.onnx_runtime(dynamic)
             contestants = {who: partial(embedded, model, feed) for who, model in models.items()}
             ours, *theirs = (
                 (run() * embedded(exact, feed)).sum(1).min() for run in contestants.values()
@@ -91,6 +95,24 @@ def resnet(folder: Path, wanted: re.Pattern) -> Iterator[Row]:
         yield name, bar, contestants, f"logits differ by {error:.0e} of their range"
 
 
+def exact_search(folder: Path, wanted: re.Pattern) -> Iterator[Row]:
+    """Beside our own search in float32, which is faster than faiss's."""
+    if not wanted.search("search"):
+        return
+    rng = np.random.default_rng(0)
+    vectors = rng.standard_normal((SEARCHED, search.DIMENSIONS), np.float32)
+    index, columns = search.make_index(vectors), mm.pack(vectors.T)
+    for count in (1, 16, 256):
+        queries = rng.standard_normal((count, search.DIMENSIONS), np.float32)
+        contestants = {
+            OURS: partial(search.search, queries, index),
+            "`topk` in float32": partial(search.among_all, queries, columns, index["lengths"]),
+        }
+        agree = np.equal(*(run() for run in contestants.values())).mean()
+        name = f"exact search, {count} x {SEARCHED:,} vectors"
+        yield name, 2.0, contestants, f"{agree:.1%} of the indices agree"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--threads", type=int, default=mm.get_num_threads())
@@ -101,7 +123,7 @@ def main() -> None:
     print_title("jobs")
     print(head(*RACE_COLUMNS))
     with tempfile.TemporaryDirectory() as folder:
-        for model in (minilm, resnet):
+        for model in (minilm, resnet, exact_search):
             for name, bar, contestants, quality in model(Path(folder), arguments.only):
                 print(
                     race_line(name, race(contestants, arguments.rounds), bar, quality), flush=True

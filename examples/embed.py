@@ -36,16 +36,19 @@ SENTENCES = [
 
 
 class Encoder:
-    """BERT with mean pooling."""
+    """BERT with mean pooling. It spends nothing on padding."""
 
-    def __init__(self, format="f32", model=MODEL):
+    def __init__(self, format="f32", model=MODEL, activations=None):
         self.tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
         self.tokenizer.enable_padding()
         file = load_file(hf_hub_download(model, "model.safetensors"))
 
         def pair(name):
             weight = file[f"{name}.weight"]
-            return mm.pack(weight.T, format) if weight.ndim == 2 else weight, file[f"{name}.bias"]
+            weight = (
+                mm.pack(weight.T, format, activations=activations) if weight.ndim > 1 else weight
+            )
+            return weight, file[f"{name}.bias"]
 
         self.words, places, kinds = (
             file[f"embeddings.{name}_embeddings.weight"]
@@ -61,20 +64,28 @@ class Encoder:
         tokens = np.array([encoding.ids for encoding in encodings])
         return self.encode(tokens, np.array([encoding.attention_mask for encoding in encodings]))
 
-    @mm.fuse(strict=True)
     def encode(self, tokens, mask):
         """The mask is 1 for a sentence's tokens, and 0 for the padding after them."""
-        lengths = mask.sum(axis=1)
-        x = mm.layer_norm(self.words[tokens] + self.places[: tokens.shape[1]], *self.norm, EPS)
+        owners, places = mask.nonzero()
+        return self.encode_real(tokens[owners, places], places, owners, mask.sum(axis=1))
+
+    @mm.fuse(strict=True)
+    def encode_real(self, tokens, places, owners, lengths):
+        """The sentences lie one after another. Each token has a place in the one that owns it."""
+        x = mm.layer_norm(self.words[tokens] + self.places[places], *self.norm, EPS)
         for query, key, value, output, norm1, up, down, norm2 in self.layers:
             q, k, v = (
-                linear(x, *part).reshape(*tokens.shape, HEADS, -1).swapaxes(1, 2)
+                linear(x, *part).reshape(len(x), HEADS, -1).swapaxes(0, 1)
                 for part in (query, key, value)
             )
-            mixed = mm.attention(q, k, v, lengths=lengths).swapaxes(1, 2).reshape(x.shape)
-            x = mm.layer_norm(linear(mixed, *output) + x, *norm1, EPS)
+            narrowing = query[0].activations
+            mixed = mm.attention(q, k, v, lengths=lengths, ragged=True, activations=narrowing)
+            x = mm.layer_norm(
+                linear(mixed.swapaxes(0, 1).reshape(x.shape), *output) + x, *norm1, EPS
+            )
             x = mm.layer_norm(linear(mm.gelu(linear(x, *up)), *down) + x, *norm2, EPS)
-        pooled = np.where(mask[..., None], x, 0).sum(axis=1)
+        pooled = np.zeros((len(lengths), x.shape[1]), x.dtype)
+        np.add.at(pooled, owners, x)
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
 
 

@@ -166,5 +166,19 @@ def test_a_llama_with_its_own_vocabulary_and_no_optional_key(llama, tmp_path, mo
 
 
 def test_search():
-    output = subprocess.check_output([sys.executable, EXAMPLES / "search.py"], text=True)
-    assert "Found 128 of 128 among 1000000 vectors" in output
+    command = [sys.executable, EXAMPLES / "search.py", "--vectors", "50000"]
+    output = subprocess.check_output(command, text=True)
+    assert "Found 128 of 128 among 50000 vectors" in output
+
+
+@pytest.mark.parametrize(("spread", "is_proven"), [(1, True), (3e-2, False)])
+def test_search_is_exact(rng, spread, is_proven):
+    """In a tight cluster, int8 cannot tell the vectors apart."""
+    example = runpy.run_path(str(EXAMPLES / "search.py"))
+    points = rng.standard_normal(48) + spread * rng.standard_normal((3020, 48))
+    queries, vectors = np.split(points.astype("f4"), [20])
+    index = example["make_index"](vectors)
+    assert (example["among_candidates"](queries, index)[1] == is_proven).all()
+    distances = np.linalg.norm(queries[:, None] - vectors.astype(float), axis=2)
+    found = np.take_along_axis(distances, example["search"](queries, index), 1)
+    np.testing.assert_allclose(found, np.sort(distances)[:, :10], rtol=1e-3)

@@ -8,15 +8,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
-from matmill.arguments import as_array, as_output, deferrable
+from matmill.arguments import as_array, as_output, check_choice, deferrable
 from matmill.compiler.builder import Builder
 from matmill.expr.reductions import Ranking
+from matmill.formats.catalog import ACTIVATIONS
 from matmill.formats.elements import Array
 from matmill.ir import operators as op
 from matmill.ir.graph import Number, Value
 from matmill.program.calls import run
 from matmill.program.drafts import Build
-from matmill.typing import ArrayLike
+from matmill.typing import ArrayLike, Narrowing
 
 #: A request's one float, whose value the graph does not depend on.
 _FACTOR = Number(0, 0.0)
@@ -64,6 +65,8 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     lengths: ArrayLike | None = None,
+    ragged: bool = False,
+    activations: Narrowing = "exact",
     out: ArrayLike | None = None,
 ) -> Array:
     """softmax(q @ k.mT * scale) @ v, without storing the scores. A row with no key gives zeros.
@@ -78,14 +81,22 @@ def attention(
         scale: By default d ** -0.5.
         lengths: Integers that broadcast against `...`. Only so many keys count, and the rest are
             not read. They are read at run time, so new ones need no new plan.
+        ragged: The tokens are sequences of those `lengths`, one after another, and a query sees
+            only the keys of its own. Then q, k and v have three axes, and there is no mask.
+        activations: With "bf16" or "int8", the two products may round their factors to bfloat16.
         out: Where to store the result. It may overlap the inputs.
     """
     arrays = as_array(q), as_array(k), as_array(v), _optional(mask), _optional(lengths)
     target = None if out is None else as_output("attention", out)
     numbers = () if scale is None else (float(scale),)
-    options = bool(causal), bool(numbers)
+    options = attention_operator(causal, ragged, activations), bool(numbers)
     (result,) = _results("attention", _attention, options, (*arrays, target), *numbers)
     return result if out is None else cast(Array, out)
+
+
+def attention_operator(causal: Any, ragged: Any, activations: Any) -> op.Attention:
+    check_choice("attention", "activations", activations, ACTIVATIONS)
+    return op.Attention(bool(causal), bool(ragged), narrows=activations != "exact")
 
 
 def _optional(x: Any) -> Array | None:
@@ -125,8 +136,8 @@ def add_topk(ir: Builder, x: Value, k: int, largest: bool) -> tuple[Value, ...]:
     return ir.add_any(op.TopK(x.ndim - 1, k, Ranking(largest, nan_wins=largest)), x)
 
 
-def _attention(ir: Builder, values: list[Any], causal: bool, is_scaled: bool) -> list[Value]:
+def _attention(ir: Builder, values: list[Any], how: op.Attention, is_scaled: bool) -> list[Value]:
     q, k, v, mask, lengths, out = values
     scale = _FACTOR if is_scaled else None
-    result = ir.add(op.Attention(causal), q, k, v, mask, scale, lengths, out)
+    result = ir.add(how, q, k, v, mask, scale, lengths, out)
     return [out or result]

@@ -300,6 +300,9 @@ class Attention(NamedTuple):
     """(q, k, v, mask, scale, lengths, out) `matmill.attention`. The last four may be None."""
 
     causal: bool
+    ragged: bool = False
+    #: Whether its products may round their factors to bfloat16.
+    narrows: bool = False
 
 
 # Views

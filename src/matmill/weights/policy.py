@@ -1,8 +1,10 @@
 """Which format a layer gets, when one is named for a whole model."""
 
 import math
+from collections.abc import Iterable
 
 from matmill.formats.catalog import ELEMENT_FORMATS, GGML
+from matmill.formats.header import Header
 from matmill.layout.axes import Shape
 from matmill.typing import ElementFormat, Format, Narrowing
 
@@ -28,3 +30,11 @@ def for_vocabulary(format: Format | None, is_bfloat16: bool) -> Format | None:
     if format == "int8":
         return "bf16" if is_bfloat16 else "f16"
     return "q8_0" if format in GGML and GGML[format].blocks.bits < 8 else format
+
+
+def narrows_attention(weights: Iterable[Header | None]) -> bool:
+    """Whether a model with those weights rounds its activations anyway, but for block formats.
+
+    Those are for language models, whose keys have outliers.
+    """
+    return any(x and x.activations != "exact" and x.format in ("bf16", "int8") for x in weights)

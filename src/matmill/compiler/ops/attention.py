@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor, current
-from matmill.compiler.ops import elementwise, gathering, stores
+from matmill.compiler.ops import elementwise, gathering, narrowing, ordered, stores
 from matmill.compiler.ops.elementwise import as_factor, as_tensor
 from matmill.compiler.ops.views import broadcast, broadcasts, check_plain, indexed
 from matmill.formats.elements import DTYPES, arithmetic, element_of, is_real
+from matmill.ir.operators import Attention
 from matmill.ir.product_types import check_kind
-from matmill.ir.promotion import common_float, kind_of, value_of
+from matmill.ir.promotion import INDEX, common_float, kind_of, value_of
 from matmill.layout.axes import Shape, broadcast_shapes, dense_strides
 from matmill.layout.sizes import same, same_shapes
 
@@ -23,11 +24,14 @@ class AttentionOptions(NamedTuple):
     #: Whether these are among the node's inputs, which are all broadcast to its batch.
     has_mask: bool
     has_lengths: bool
+    #: If so, its last two inputs are the sequences' lengths and their starts.
+    ragged: bool
+    narrows: bool
 
 
-def attention(graph: BufferGraph, q: Any, k: Any, v: Any, *optional: Any, causal: bool) -> Tensor:
+def attention(graph: BufferGraph, q: Any, k: Any, v: Any, *optional: Any, **how: bool) -> Tensor:
     """`matmill.attention`"""
-    mask, scale, lengths, out = optional
+    (mask, scale, lengths, out), (causal, ragged, narrows) = optional, Attention(**how)
     batch = _checked_batch(check_plain(q), check_plain(k), check_plain(v))
     (heads, queries, depth), keys = q.shape[-3:], k.shape[-2]
     k, v = _without_repeated_heads(graph, k, v)
@@ -35,6 +39,9 @@ def attention(graph: BufferGraph, q: Any, k: Any, v: Any, *optional: Any, causal
     working = DTYPES[arithmetic(element_of(dtype))]
     scale = max(int(depth), 1) ** -0.5 if scale is None else scale
     scale = as_factor(graph, "scale", scale, working)
+    narrows = narrows and working == np.float32 and narrowing.has_bfloat16_dot()
+    if narrows:  # q is rounded only once it is scaled.
+        k, v = (narrowing.in_bfloat16(graph, x) if narrowing.is_computed(x) else x for x in (k, v))
     inputs = [broadcast(x, (*batch, *x.shape[-3:])) for x in (q, k, v)]
     inputs.append(scale if scale.dtype == working else elementwise.cast(graph, scale, working))
     if mask is not None:
@@ -47,10 +54,17 @@ def attention(graph: BufferGraph, q: Any, k: Any, v: Any, *optional: Any, causal
             raise ValueError(f"attention: out has shape {out.shape}, but the result {shape}")
         check_kind("attention", "the result", dtype, "out", out.dtype)
         stores.check_writeable(out)
-    if lengths is not None:
+    if ragged:
+        if batch or mask is not None or lengths is None or not same(queries, keys):
+            raise ValueError(
+                "attention: with ragged=True it needs lengths and no mask, and q, k and v of three "
+                f"axes and as many tokens (shapes {q.shape}, {k.shape} and {v.shape})"
+            )
+        inputs += _sequences(graph, _checked_lengths(graph, lengths, keys), keys)
+    elif lengths is not None:
         inputs.append(_spread("lengths", _checked_lengths(graph, lengths, keys), batch))
 
-    options = AttentionOptions(causal, mask is not None, lengths is not None)
+    options = AttentionOptions(causal, mask is not None, lengths is not None, ragged, narrows)
     result = graph.add("attention", tuple(inputs), shape, dtype, detail=options)
     if out is None:
         return result
@@ -121,6 +135,20 @@ def _checked_lengths(graph: BufferGraph, lengths: Any, keys: int) -> Tensor:
     given = as_tensor(graph, lengths, np.dtype(np.int64))
     kind_of(given)
     return gathering.checked(graph, given, gathering.Bounds(keys + 1, message, ValueError))
+
+
+def _sequences(graph: BufferGraph, lengths: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """The lengths and the starts of sequences that cover the tokens. All layers share them."""
+    if lengths.ndim != 1 or not lengths.size:
+        raise ValueError(f"attention: lengths has shape {lengths.shape}, but must list sequences")
+    known = graph.derived.setdefault(graph.memory_of(lengths.node), {})
+    if (lengths, tokens) not in known:
+        ends = ordered.cumulative(graph, lengths, function="add", axis=0, dtype=INDEX, total=INDEX)
+        excess = elementwise.step(graph, "subtract", INDEX, indexed(ends, (-1,)), tokens)
+        message = "attention: the sum of the lengths differs from the tokens by {index}"
+        gathering.checked(graph, excess, gathering.Bounds(1, message, ValueError))
+        known[lengths, tokens] = elementwise.step(graph, "subtract", INDEX, ends, lengths)
+    return lengths, known[lengths, tokens]
 
 
 def _spread(name: str, x: Tensor, shape: Shape) -> Tensor:

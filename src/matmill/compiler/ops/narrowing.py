@@ -16,7 +16,11 @@ _FLOAT = np.dtype(np.float32)
 def takes_bfloat16(weight: Header | None) -> bool:
     """Whether float32 sums with this weight may be those of the CPU's bfloat16 dot."""
     is_allowed = weight and weight.activations != "exact" and weight.layout.element == bf16
-    return bool(is_allowed) and selection.current().dot(bf16, bf16, f32).depth > 1
+    return bool(is_allowed) and has_bfloat16_dot()
+
+
+def has_bfloat16_dot() -> bool:
+    return selection.current().dot(bf16, bf16, f32).depth > 1
 
 
 def is_computed(x: Tensor) -> bool:

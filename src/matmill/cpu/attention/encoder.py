@@ -13,6 +13,7 @@ from matmill.cpu.pack.records import Packing
 from matmill.cpu.runtime.grid import EncodedJob, Grid, address_or_null
 from matmill.cpu.runtime.job import JOB_SLOT, Address, Integer
 from matmill.jit.compiler import Kernel, address_of
+from matmill.jit.records import pack_words
 from matmill.layout.axes import CACHE_LINE, Strides, ceil_div, compact_strides, padded_pitch
 from matmill.layout.sizes import largest
 
@@ -25,7 +26,7 @@ def encode_attention(plan: AttentionPlan, free_slot: int) -> EncodedJob:
     problem = plan.problem
     in_panels = isinstance(plan.driver, PanelAttender)
     sizes, scoring, weighing = _for_panels(plan) if in_panels else _for_tiles(plan)
-    areas, offset = {}, 0
+    arrays, areas, offset = (problem.q, problem.k, problem.v, problem.out), {}, 0
     for name, (count, pitch) in sizes.items():
         areas[name] = Area.pack(offset=offset, pitch=pitch)
         offset += padded_pitch(count * pitch)
@@ -37,7 +38,10 @@ def encode_attention(plan: AttentionPlan, free_slot: int) -> EncodedJob:
         value_depth=problem.value_depth,
         causal=problem.causal,
         has_lengths=problem.lengths is not None,
+        ragged=problem.starts is not None,
+        token_strides=pack_words([x.strides[-2] for x in arrays]),
         block_rows=plan.block_rows,
+        row_step=plan.row_blocks * plan.block_rows,
         tile_rows=plan.tile_rows,
         shares=plan.shares,
         value_bytes=0 if in_panels else _read_in_order(plan),
@@ -58,7 +62,7 @@ def _grid(plan: AttentionPlan, free_slot: int) -> Grid:
     grid.counter((*[0] * rank, plan.block_rows, 0))
     grid.counter((*[0] * rank, 0, 1))
     arrays = problem.q, problem.k, problem.v, problem.out, problem.scale
-    for view in (*arrays, problem.mask, problem.lengths):
+    for view in (*arrays, problem.mask, problem.lengths, problem.starts):
         strides = (*view.strides, *[0] * rank)[:rank] if view else (0,) * rank
         grid.operand(view.slot if view else JOB_SLOT, 0, (*strides, 0, 0))
     parts = compact_strides(blocks, plan.parts_bytes // math.prod(blocks))
@@ -109,6 +113,14 @@ def _for_panels(plan: AttentionPlan) -> tuple[_Sizes, bytes, bytes]:
         return _product(packer, strides, dots, ahead, panel_stride=pitch)
 
     scoring = product(problem.k, problem.depth, plan.k_packer, plan.score_dots)
+    if plan.v_packer and plan.v_packer.destination.step_depth > 1:
+        step = plan.v_packer.destination.step_stride(plan.v_packer.destination.width)
+        strides = problem.v.strides[:-3:-1]
+        return (
+            sizes,
+            scoring,
+            _product(plan.v_packer, strides, plan.value_dots, 0, step_stride=step),
+        )
     return sizes, scoring, product(problem.v, problem.value_depth, plan.v_packer, plan.value_dots)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from matmill.cpu.attention import records as abi
 from matmill.cpu.attention.records import KEY_BLOCK, Multiplying, RowStrides
-from matmill.cpu.attention.rows import AttendedRows
+from matmill.cpu.attention.rows import AttendedRows, RowBlock, each_block
 from matmill.cpu.attention.softmax import Lane, LaneWeighing
 from matmill.cpu.gemm.kernels.tile import MICROKERNEL
 from matmill.cpu.pack.records import PACK
@@ -18,7 +18,7 @@ from matmill.cpu.runtime.job import WORK, Address, Item
 from matmill.formats.strided import Strided
 from matmill.jit.function import Function, signed
 from matmill.jit.records import WORD
-from matmill.jit.types import Type, i32
+from matmill.jit.types import Type, bf16, i32
 from matmill.jit.values import Value
 from matmill.targets.target import Target
 
@@ -29,12 +29,14 @@ class PanelAttender(NamedTuple):
     q: Strided
     mask: Strided | None
     out: Strided
+    #: Whether the factors are bfloat16. A line of a panel then has two k in each lane.
+    in_pairs: bool = False
 
     @signed(WORK)
     def generate(self, fn: Function) -> None:
         item = Item(fn)
-        with item.each():
-            _Panels(self, item).attend()
+        with each_block(item) as block:
+            _Panels(self, item, block).attend()
 
 
 class _Matrix(NamedTuple):
@@ -48,11 +50,13 @@ class _Matrix(NamedTuple):
 class _Panels(AttendedRows):
     """The scratch of one item. Each area has a panel per tile, and `parts` has one more."""
 
-    def __init__(self, kernel: PanelAttender, item: Item) -> None:
-        super().__init__(item, kernel.target, kernel.working, kernel.mask)
+    def __init__(self, kernel: PanelAttender, item: Item, block: RowBlock) -> None:
+        super().__init__(item, block, kernel.target, kernel.working, kernel.mask)
         self.kernel, self.lanes = kernel, self.vector.lanes
         self.pitch = self.job.tile_rows * kernel.working.size
-        self.steps = LaneWeighing(self.fn, self.vector, self.weighing.abreast, self.pitch)
+        self.steps = LaneWeighing(
+            self.fn, self.vector, self.weighing.abreast, self.pitch, kernel.in_pairs
+        )
         self.starts = Address(self.fn.stack(self.lanes * WORD))
 
     def attend(self) -> None:
@@ -67,7 +71,7 @@ class _Panels(AttendedRows):
         with fn.loop(self.blocks * KEY_BLOCK, step=KEY_BLOCK) as first_key:
             keys = self._count_keys(first_key)
             k = self._block(abi.K, job.scoring, (first_key, keys, 0, job.depth), 0)
-            v = self._block(abi.V, job.weighing, (first_key, keys, 0, job.value_depth), 1)
+            v = self._values(first_key, keys)
             with fn.loop(self.tiles) as tile:
                 self._take_block(tile, first_key, keys, k, v)
 
@@ -94,7 +98,8 @@ class _Panels(AttendedRows):
 
         self._look_ahead(abi.V, job.weighing, first_key + most, most * tile // self.tiles)
         turned, values = _Matrix(v.start, v.step, v.key_stride), part + 2 * self.pitch
-        self._multiply(job.weighing, tile, turned, (job.value_depth, keys), scores, values)
+        depth = keys + (keys & 1) if self.kernel.in_pairs else keys
+        self._multiply(job.weighing, tile, turned, (job.value_depth, depth), scores, values)
         with fn.when(first_key > 0), self._vectors_of(tile) as (_, offset):
             self.steps.join(total + offset, part + offset, job.value_depth)
 
@@ -103,13 +108,24 @@ class _Panels(AttendedRows):
     ) -> _Matrix:
         packing, source = product.packing, self.item.address(operand)
         copy, is_packed = self._area(self.job.panel, area), packing.kernel != 0
+        size = bf16.size if self.kernel.in_pairs else self.vector.scalar.size
         with self.fn.when(is_packed):
             self.fn.call(packing.kernel, PACK, packing.address, source, *window, copy, 0)
         return _Matrix(
             is_packed.select(copy, source + packing.line_stride * window[0]),
             is_packed.select(packing.panel_stride, packing.line_stride),
-            is_packed.select(self.vector.scalar.size, packing.depth_stride),
+            is_packed.select(size, packing.depth_stride),
         )
+
+    def _values(self, first_key: Value, keys: Value) -> _Matrix:
+        """For the bfloat16 dot, the values of two neighbouring keys are interleaved."""
+        job, packing = self.job, self.job.weighing.packing
+        if not self.kernel.in_pairs:
+            return self._block(abi.V, job.weighing, (first_key, keys, 0, job.value_depth), 1)
+        window, copy = (0, job.value_depth, first_key, keys), self._area(job.panel, 1)
+        source = self.item.address(abi.V)
+        self.fn.call(packing.kernel, PACK, packing.address, source, *window, copy, 0)
+        return _Matrix(copy, packing.step_stride // 2, keys.like(2 * bf16.size))
 
     def _look_ahead(self, operand: int, product: Multiplying, block: Value, share: Value) -> None:
         """Each tile prefetches its share of the next block."""

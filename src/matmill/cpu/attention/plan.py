@@ -14,9 +14,9 @@ from matmill.cpu.pack.plan import plan_packer
 from matmill.cpu.runtime.job import threads_for
 from matmill.formats.panels import Panels
 from matmill.formats.strided import Strided
-from matmill.jit.types import f32
+from matmill.jit.types import bf16, f32
 from matmill.layout.axes import CACHE_LINE, Shape, ceil_div, even_share, padded_pitch, round_up
-from matmill.layout.sizes import largest
+from matmill.layout.sizes import largest, same
 from matmill.targets.target import MULTIPLY_ADD, Target
 
 #: Up to so many rows, threads may share the keys instead.
@@ -28,6 +28,8 @@ _COLLIDING = 2048
 #: The most scratch for an item's queries and parts.
 _ROWS_BYTES = 256 << 10
 _TASKS_PER_THREAD = 4
+#: Ragged sequences are planned for so many times their mean length.
+_LONGER_THAN_MOST = 2
 #: Instructions for a vector of scores between the products, and for a row whatever its length.
 _WEIGHING_COST, _ROW_COST = 20, 150
 
@@ -43,6 +45,8 @@ class AttentionProblem(NamedTuple):
     depth: int
     value_depth: int
     causal: bool
+    #: Whether the products may take bfloat16, for which the target has a dot.
+    narrows: bool
     out: View
     q: View
     k: View
@@ -51,6 +55,8 @@ class AttentionProblem(NamedTuple):
     mask: View | None
     #: It has strides for the batch alone.
     lengths: View | None
+    #: If the batch is of sequences that share the tokens out, where each begins.
+    starts: View | None
 
     @property
     def rows(self) -> int:
@@ -59,10 +65,12 @@ class AttentionProblem(NamedTuple):
     def at_largest(self) -> "AttentionProblem":
         """A plan for these sizes serves any smaller ones. The kernels are for one d."""
         heads, queries, keys = map(largest, (self.heads, self.queries, self.keys))
+        if self.starts:  # A longer sequence takes more turns.
+            queries = keys = min(keys, ceil_div(_LONGER_THAN_MOST * keys, largest(self.outer[0])))
         lengths = tuple(map(largest, self.outer)), heads, queries, keys
-        views: list[Any] = [view and view.at_largest() for view in self[7:]]
+        views: list[Any] = [view and view.at_largest() for view in self[8:]]
         depths = int(self.depth), int(self.value_depth)
-        return AttentionProblem(*lengths, *depths, self.causal, *views)
+        return AttentionProblem(*lengths, *depths, self.causal, self.narrows, *views)
 
 
 class AttentionPlan(NamedTuple):
@@ -85,7 +93,8 @@ class AttentionPlan(NamedTuple):
 
     @property
     def row_blocks(self) -> int:
-        return ceil_div(self.problem.rows, self.block_rows)
+        problem = self.problem.at_largest() if self.problem.starts else self.problem
+        return ceil_div(problem.rows, self.block_rows)
 
     @property
     def part_bytes(self) -> int:
@@ -103,10 +112,14 @@ def plan_attention(problem: AttentionProblem, target: Target, limit: int) -> lis
     """Plan one job, or else a job for shares of the keys and one that joins them."""
     planned = problem.at_largest()
     real = problem._replace(depth=planned.depth, value_depth=planned.value_depth)
-    return [plan._replace(problem=real) for plan in _plans(planned, target, limit)]
+    is_square = problem.narrows and same(problem.queries, problem.keys)
+    return [plan._replace(problem=real) for plan in _plans(planned, target, limit, is_square)]
 
 
-def _plans(problem: AttentionProblem, target: Target, limit: int) -> list[AttentionPlan]:
+def _plans(
+    problem: AttentionProblem, target: Target, limit: int, is_square: bool
+) -> list[AttentionPlan]:
+    """Only panels narrow. A sequence that attends to itself is narrowed however short it is."""
     working, rows, groups = problem.scale.element, problem.rows, math.prod(problem.outer)
     lanes, both_depths = target.lanes(working), problem.depth + problem.value_depth
     seen = problem.keys - problem.causal * min(problem.queries, problem.keys) / 2
@@ -114,10 +127,17 @@ def _plans(problem: AttentionProblem, target: Target, limit: int) -> list[Attent
     cycles = groups * (rows * per_row + 3 * problem.keys * both_depths / lanes)
     threads = threads_for(cycles, limit)
     tasks = ceil_div(threads * _TASKS_PER_THREAD, groups) if threads > 1 else 1
-    shares = 1
-    if rows <= _FEW_ROWS and (groups % threads or tasks > 2):
-        shares = max(1, min(ceil_div(problem.keys, KEY_BLOCK), round_up(tasks, threads)))
     is_shallow = max(problem.depth, problem.value_depth) <= _PANEL_DEPTH
+    if (
+        problem.narrows
+        and is_shallow
+        and problem.depth % 2 == 0
+        and (is_square or rows > _FEW_ROWS)
+    ):
+        return [_in_pairs(_in_panels(problem, target, tasks, cycles, threads), target)]
+    shares = 1
+    if rows <= _FEW_ROWS and (groups % threads or tasks > 2) and not problem.starts:
+        shares = max(1, min(ceil_div(problem.keys, KEY_BLOCK), round_up(tasks, threads)))
     if shares == 1 and rows >= lanes and is_shallow:
         return [_in_panels(problem, target, tasks, cycles, threads)]
 
@@ -163,6 +183,23 @@ def _in_panels(
         v_packer=packer(problem.v),
         cycles=cycles,
         threads=threads,
+    )
+
+
+def _in_pairs(plan: AttentionPlan, target: Target) -> AttentionPlan:
+    """The same panels by the bfloat16 dot, which takes two neighbouring k from one word."""
+    assert isinstance(plan.driver, PanelAttender)
+    k, v, dot = plan.problem.k, plan.problem.v, target.dot(bf16, bf16, f32)
+    dots = tuple(x._replace(dot=dot, rhs=Panels(bf16, 0, dot.depth)) for x in plan.score_dots)
+    is_usable = k.element == bf16 and k.strides[-1] == bf16.size and not k.swapped
+    k_packer = plan_packer(Factor(k, k.strides[-1]), k.strides[-2], Panels(bf16, 1), target)
+    pairs = Panels(bf16, round_up(plan.problem.value_depth, target.lanes(f32)), dot.depth)
+    return plan._replace(
+        driver=plan.driver._replace(in_pairs=True),
+        score_dots=dots,
+        value_dots=dots,
+        k_packer=None if is_usable else k_packer,
+        v_packer=plan_packer(Factor(v, v.strides[-2]), v.strides[-1], pairs, target),
     )
 
 

@@ -13,7 +13,7 @@ from matmill.jit.records import Field, Nested, Record
 from matmill.layout.axes import CACHE_LINE
 
 #: The grid's operands. The first two only count.
-FIRST_ROW, SHARE, Q, K, V, OUT, SCALE, MASK, LENGTH, PARTS = range(10)
+FIRST_ROW, SHARE, Q, K, V, OUT, SCALE, MASK, LENGTH, START, PARTS = range(11)
 
 KEY_BLOCK = 256
 MOST_ROWS = 192
@@ -59,7 +59,13 @@ class Attending(Record):
     value_depth = Field()
     causal = Field()
     has_lengths = Field()
+    #: Whether each length is that of a sequence, whose queries and keys lie at its `START`.
+    ragged = Field()
+    #: If so, from token to token of `Q`, `K`, `V` and `OUT`.
+    token_strides = Nested(Integer, 4)
     block_rows = Field()
+    #: From one of an item's blocks of rows to its next. Only a long sequence has a next.
+    row_step = Field()
     tile_rows = Field()
     #: If above 1, so many items share the keys, and leave their parts for a later job to join.
     shares = Field()

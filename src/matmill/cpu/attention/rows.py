@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from matmill.cpu.attention import records as abi
 from matmill.cpu.attention.records import KEY_BLOCK, MOST_ROWS, Area, Attending, RowStrides
@@ -23,30 +24,55 @@ class _Row(Record):
     seen = Field()
 
 
-class AttendedRows:
-    """The query rows of one item. Rows that see no key pad the last tile."""
+class RowBlock(NamedTuple):
+    first: Value
+    #: Of its sequence: how many queries and keys count.
+    queries: Value
+    keys: Value
 
-    def __init__(self, item: Item, target: Target, working: Type, mask: Strided | None) -> None:
+
+@contextmanager
+def each_block(item: Item) -> Iterator[RowBlock]:
+    """Loop over a task's items, and over the blocks of rows of each."""
+    fn, job = item.fn, Attending(item.details)
+    with item.each():
+        keys = (job.has_lengths != 0).select(item.address(abi.LENGTH).load(i64), job.keys)
+        with fn.when(is_ragged := job.ragged != 0):
+            start = item.address(abi.START).load(i64)
+            for number, operand in enumerate((abi.Q, abi.K, abi.V, abi.OUT)):
+                item.addresses[operand].value += start * job.token_strides[number].value
+        queries = is_ragged.select(keys, job.queries)
+        with fn.loop(
+            queries * job.heads, start=item.number(abi.FIRST_ROW), step=job.row_step
+        ) as row:
+            yield RowBlock(row, queries, keys)
+
+
+class AttendedRows:
+    """The query rows of one block. Rows that see no key pad the last tile."""
+
+    def __init__(
+        self, item: Item, block: RowBlock, target: Target, working: Type, mask: Strided | None
+    ) -> None:
         self.mask, self.item, self.fn = mask, item, item.fn
         self.job = job = Attending(item.details)
         self.vector = working.vector(target.lanes(working))
         self.weighing = Weighing(self.fn, self.vector, target.registers // 8)
-        self.count = (job.queries * job.heads - item.number(abi.FIRST_ROW)).at_most(job.block_rows)
+        self.count = (block.queries * job.heads - block.first).at_most(job.block_rows)
         self.tiles = (self.count + job.tile_rows - 1) // job.tile_rows
         self.rows = _Row(self.fn.stack(MOST_ROWS * _Row.size))
         #: For each tile, the most keys of the current block that one of its rows sees.
         self.depths = Integer(self.fn.stack(MOST_ROWS * WORD))
         self.call = KernelCall(self.fn.stack(KernelCall.size))
         self.call.warms, self.call.claimed.start = 0, 0
-        self._number_rows()
+        self._number_rows(block)
         self.blocks = ((self.rows[self.count - 1].limit + (KEY_BLOCK - 1)) // KEY_BLOCK).at_least(1)
 
-    def _number_rows(self) -> None:
-        fn, job, first = self.fn, self.job, self.item.number(abi.FIRST_ROW)
-        length = (job.has_lengths != 0).select(self.item.address(abi.LENGTH).load(i64), job.keys)
+    def _number_rows(self, block: RowBlock) -> None:
+        fn, job, (first, queries, length) = self.fn, self.job, block
         query, head = fn.variable(first // job.heads), fn.variable(first % job.heads)
         with fn.loop(self.tiles * job.tile_rows) as number:
-            row, later = self.rows[number], (job.queries - 1 - query.value) * job.causal
+            row, later = self.rows[number], (queries - 1 - query.value) * job.causal
             row.query, row.head = query.value, head.value
             row.limit = (number < self.count).select((length - later).at_least(0), 0)
             is_last = head.value + 1 == job.heads

@@ -13,7 +13,16 @@ from matmill.formats.strided import Strided
 from matmill.jit.function import Function
 from matmill.jit.types import Type, boolean, i32, i64, u32
 from matmill.jit.values import Value
-from matmill.jit.vectors import Count, first_lanes, halved, sweep, sweep_abreast, transpose
+from matmill.jit.vectors import (
+    Count,
+    concatenate,
+    first_lanes,
+    for_bfloat16_dot,
+    halved,
+    sweep,
+    sweep_abreast,
+    transpose,
+)
 
 #: The lowest finite float of so many bits. As the largest score, it leaves -inf a weight of zero.
 LOWEST = {32: -3.4028234663852886e38, 64: -1.7976931348623157e308}
@@ -149,16 +158,19 @@ class LaneWeighing:
     A part's lines are the largest score, the sum of the weights, and the weighted values.
     """
 
-    def __init__(self, fn: Function, vector: Type, abreast: int, pitch: Value) -> None:
-        self.fn, self.vector, self.pitch = fn, vector, pitch
+    def __init__(
+        self, fn: Function, vector: Type, abreast: int, pitch: Value, in_pairs: bool
+    ) -> None:
+        """If `in_pairs`, each two lines of queries and of weights become one of bfloat16."""
+        self.fn, self.vector, self.pitch, self.in_pairs = fn, vector, pitch, in_pairs
         self.type, self.lanes = vector.scalar, vector.lanes
         self.abreast = min(abreast, vector.lanes)
 
     def scale(self, q: Lane, depth: Value, scale: Value, panel: Value) -> None:
-        def store(line: Value, x: Value) -> None:
-            (panel + line * self.pitch).store(x * scale.splat(self.lanes))
+        def store(first: Value, lines: list[Value]) -> None:
+            self._store(panel, first, [x * scale.splat(self.lanes) for x in lines])
 
-        self._each_line(q, depth, store)
+        self._each_square(q, depth, store)
 
     def weigh(
         self, scores: Value, keys: Value, seen: Value, mask: Lane | None, part: Value
@@ -193,18 +205,19 @@ class LaneWeighing:
         sweep(self.fn, length, self.lanes, store)
 
     def _apply(self, mask: Lane, scores: Value, keys: Value) -> None:
-        def apply(key: Value, x: Value) -> None:
-            address = scores + key * self.pitch
-            score = address.load(self.vector)
-            is_flag = mask.access.element == boolean
-            address.store((x != 0.0).select(score, -math.inf) if is_flag else score + x)
+        def apply(first: Value, lines: list[Value]) -> None:
+            for line, x in enumerate(lines):
+                address = scores + (first + line) * self.pitch
+                score = address.load(self.vector)
+                is_flag = mask.access.element == boolean
+                address.store((x != 0.0).select(score, -math.inf) if is_flag else score + x)
 
         def has_effect(rows: list[Value]) -> Value:
             """Most squares of a mask keep all their keys, and need no transposing."""
             flags = (~x if x.type.scalar == boolean else x.cast(self.type) != 0.0 for x in rows)
             return reduce(Value.__or__, flags).reduce("or")
 
-        self._each_line(mask, keys, apply, has_effect)
+        self._each_square(mask, keys, apply, has_effect)
 
     def _top(self, scores: Value, keys: Value) -> Value:
         fn = self.fn
@@ -229,15 +242,23 @@ class LaneWeighing:
                 lines = [a.shuffle(range(2 * a.type.lanes), b) for a, b in pairs]
             weights, own = decay(lines[0], flushes=True), sums + key % self.lanes * size
             own.store(own.load(wide) + weights)
-            for line, address in enumerate(addresses):
-                address.store(weights.shuffle(range(line * self.lanes, (line + 1) * self.lanes)))
+            firsts = range(0, wide.lanes, self.lanes)
+            self._store(scores, key, [weights.shuffle(range(i, i + self.lanes)) for i in firsts])
         return halved(sums.load(self.type.vector(self.lanes**2)), self.lanes, Value.__add__)
 
-    def _each_line(
+    def _store(self, panel: Value, first: Value, lines: list[Value]) -> None:
+        if self.in_pairs:
+            order = [lane // 2 + lane % 2 * self.lanes for lane in range(2 * self.lanes)]
+            pairs = (concatenate(lines[i : i + 2]) for i in range(0, len(lines), 2))
+            first, lines = first // 2, [for_bfloat16_dot(x).shuffle(order) for x in pairs]
+        for line, x in enumerate(lines):
+            (panel + (first + line) * self.pitch).store(x)
+
+    def _each_square(
         self,
         rows: Lane,
         length: Value,
-        use: Callable[[Value, Value], None],
+        use: Callable[[Value, list[Value]], None],
         is_wanted: Callable[[list[Value]], Value] | None = None,
     ) -> None:
         """Transpose the rows in squares, or in the wanted ones. Lines after the last are zeros."""
@@ -246,7 +267,6 @@ class LaneWeighing:
             starts = (rows.starts[lane].value + first * rows.step for lane in range(self.lanes))
             loaded = [rows.access.load(self.fn, x, rows.step, self.lanes, count) for x in starts]
             with self.fn.when(is_wanted(loaded)) if is_wanted else nullcontext():
-                for line, x in enumerate(transpose([x.cast(self.type) for x in loaded])):
-                    use(first + line, x)
+                use(first, transpose([x.cast(self.type) for x in loaded]))
 
         sweep(self.fn, length, self.lanes, square)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matmill.cpu.attention import records as abi
 from matmill.cpu.attention.records import KEY_BLOCK, PART_VALUES
-from matmill.cpu.attention.rows import AttendedRows
+from matmill.cpu.attention.rows import AttendedRows, RowBlock, each_block
 from matmill.cpu.gemm.kernels.tile import MICROKERNEL, Rows
 from matmill.cpu.pack.records import PACK
 from matmill.cpu.runtime.job import WORK, Item
@@ -31,14 +31,14 @@ class Attender(NamedTuple):
     @signed(WORK)
     def generate(self, fn: Function) -> None:
         item = Item(fn)
-        with item.each():
-            rows = _Rows(self, item)
+        with each_block(item) as block:
+            rows = _Rows(self, item, block)
             rows.join_shares() if self.joins else rows.attend()
 
 
 class _Rows(AttendedRows):
-    def __init__(self, kernel: Attender, item: Item) -> None:
-        super().__init__(item, kernel.target, kernel.working, kernel.mask)
+    def __init__(self, kernel: Attender, item: Item, block: RowBlock) -> None:
+        super().__init__(item, block, kernel.target, kernel.working, kernel.mask)
         self.kernel = kernel
 
     def attend(self) -> None:

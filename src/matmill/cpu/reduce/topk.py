@@ -110,7 +110,8 @@ class TopKEpilogue(NamedTuple):
             self._whole_rows(block, block.rows - resumable, block.addresses[own].value)
         with fn.loop(resumable) as number:
             search = _Search(self, Row(block, number), block.addresses[own].value)
-            kept = Tournament(fn, block.start(own + 1, number), count, search.type, self.ranking)
+            memory = block.addresses[own + 1].value + number * block.strides[own + 1].row
+            kept = Tournament(fn, memory, count, search.type, self.ranking)
             with fn.when(within == 0):
                 kept.clear()
             search.run(kept)

@@ -30,6 +30,8 @@ from matmill.ir.rewrites.layers import rewritten
 from matmill.layout.sizes import UNBOUNDED, Dim
 from matmill.program import calls
 from matmill.program.interface import Input, Nesting
+from matmill.weights import policy
+from matmill.weights.packed import Packed
 
 #: A constant of more elements is computed in each call, if it is larger than what it is made of.
 _LARGEST_GROWN = 1 << 16
@@ -206,6 +208,8 @@ class _Placer:
     def __init__(self, constants: Mapping[int, Any], pool: WeightPool) -> None:
         self._constants, self._pool = constants, pool
         self._operations: list[Operation] = []
+        headers = (x._header for x in constants.values() if type(x) is Packed)
+        self._narrows = pool.is_for_a_model and policy.narrows_attention(headers)
 
     def region(self, region: Region) -> Region:
         outer, self._operations = self._operations, []
@@ -221,6 +225,8 @@ class _Placer:
         match operator, inputs:
             case op.MatMul() | op.MatMulOperator(), [a, b, *_]:
                 inputs[:2] = self._factor(a, b, "lhs"), self._factor(b, a, "rhs")
+            case op.Attention(), _ if self._narrows:
+                operator = operator._replace(narrows=True)
             case op.Recurrent(), [x, _, weights, _]:
                 inputs[2] = tuple(self._factor(w, x, "rhs") for w in weights)
             case op.Conv(packing), [_, [w, *_] as weights, _] if w.number in self._constants:

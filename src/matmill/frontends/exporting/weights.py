@@ -38,6 +38,11 @@ class WeightPool:
         #: By where a constant lies: its hash, and the constant, so that no other comes there.
         self._hashes: dict[Hashable, tuple[Hashable, Any]] = {}
 
+    @property
+    def is_for_a_model(self) -> bool:
+        """Whether the source leaves the methods to us. A NumPy function names its own."""
+        return self._algorithm == "auto"
+
     def copied(self, x: Array | Packed) -> Any:
         return self._once((x, "copied"), lambda: [_copy(x)])[0]
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from matmill.api.conv import conv_options
+from matmill.api.rows import attention_operator
 from matmill.compiler.builder import Builder
 from matmill.formats.elements import BFLOAT16
 from matmill.frontends.numpy import operands
@@ -139,12 +140,16 @@ def attention(
     causal: Any = False,
     scale: Any = None,
     lengths: Any = None,
+    ragged: Any = False,
+    activations: Any = "exact",
     out: Any = None,
 ) -> Value:
-    check_no_array(causal)
+    check_no_array(causal, ragged, activations)
     lengths = operands.indices(ir, lengths) if type(lengths) is list else lengths
     out = None if out is None else array(out)
-    result = ir.add(op.Attention(bool(causal)), q, k, v, mask, scale, lengths, out)
+    result = ir.add(
+        attention_operator(causal, ragged, activations), q, k, v, mask, scale, lengths, out
+    )
     return out or result
 
 

@@ -12,6 +12,7 @@ from matmill.frontends.torch.site import AtenLowering, Site, axis_of
 from matmill.ir import operators as op
 from matmill.ir.graph import Unsupported, Value
 from matmill.torch.recurrence import add_layers
+from matmill.weights import policy
 
 
 def _product(site: Site, x: Value, w: Value, bias: Value | None = None) -> Value:
@@ -183,7 +184,10 @@ def _attention(
         if attn_mask is not None or q.shape[-2] > k.shape[-2]:
             raise Unsupported
         k, v = (site.ir.along(x, x.ndim - 2, slice(q.shape[-2])) for x in (k, v))
-    return site.ir.add(op.Attention(bool(is_causal)), q, k, v, attn_mask, scale, None, None)
+    narrows = policy.narrows_attention(x.header for x in site.ir.graph.inputs if x)
+    return site.ir.add(
+        op.Attention(bool(is_causal), narrows=narrows), q, k, v, attn_mask, scale, None, None
+    )
 
 
 ATEN_LOWERINGS = {
