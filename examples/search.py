@@ -2,8 +2,8 @@
 
     python examples/search.py [--vectors 400000] [--processes 2]
 
-A first pass in int8 picks candidates, and float32 orders them. The vectors are random. Each query is
-one of them with noise added, so the right answer is known.
+A first pass in int8 picks candidates, and float32 orders them. The vectors are random. Each
+query is one of them with noise added, so the right answer is known.
 """
 
 import argparse

@@ -251,10 +251,11 @@ class Case:
         if self.rng.random() < 0.5:
             lengths = self.rng.integers(0, keys + 1, batch) + self._pick(0, 0, 0, 1, -1, 2**40)
             options["lengths"] = self._placed(np.asarray(lengths))
+        narrows = self._pick(False, False, True)
         out = self._out((*shape, dv), self._pick("f4", "f8"))
         if np.isin(options.get("lengths", 0), range(keys + 1)).all():
-            mm.attention(q, k, v, out=out, **options)
-            tolerance = 2e-2 if q.itemsize == k.itemsize == 2 else 2e-5
+            mm.attention(q, k, v, out=out, activations="bf16" if narrows else "exact", **options)
+            tolerance = 0.2 if narrows else 2e-2 if q.itemsize == k.itemsize == 2 else 2e-5
             assert np.allclose(out, attention(q, k, v, **options), tolerance, tolerance)
         else:
             np.testing.assert_raises(ValueError, mm.attention, q, k, v, out=out, **options)
@@ -301,6 +302,17 @@ class Case:
                 np.tensordot(x.astype(float), x.T, (0, -1)),
             )
 
+    def ragged_attention(self):
+        lengths = np.array([self._length(200) for _ in range(self._pick(1, 2, 5))])
+        tokens, groups, d = int(lengths.sum()), self._pick(1, 2), self._length(70)
+        q = self._small((groups * self._pick(1, 3), tokens, d), "f4")
+        k, v = (self._small((groups, tokens, d), self._pick("f2", "f4")) for _ in range(2))
+        owners, causal = np.repeat(range(len(lengths)), lengths), self._pick(True, False)
+        how = {"activations": self._pick("exact", "bf16"), "out": self._out(q.shape, "f4")}
+        result = mm.attention(q, k, v, lengths=lengths, ragged=True, causal=causal, **how)
+        expected = attention(q, k, v, mask=owners[:, None] == owners, causal=causal)
+        assert np.allclose(result, expected, *[2e-5 if how["activations"] == "exact" else 0.2] * 2)
+
     def convolution(self):
         rank, groups = self._pick(1, 2, 2, 3), self._pick(1, 1, 2, 5, 16, 37)
         depth, outputs = self._length(64 // groups), self._length(80 // groups) or 1
@@ -328,6 +340,8 @@ class Case:
 
         last, algorithm = self._pick(True, False), self._pick(None, "direct", "winograd")
         weight = mm.pack_conv(w, groups=groups, algorithm=algorithm) if algorithm else w
+        if algorithm and dtype == "f4" and self._pick(True, False):  # Small integers are exact.
+            weight = mm.pack_conv(w, "bf16", groups=groups, algorithm=algorithm, activations="bf16")
         options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         given = self._placed(np.moveaxis(x, 1, -1) if last else x)
         result = mm.conv(given, weight, channels_last=last, **options)

@@ -8,6 +8,7 @@ import pytest
 from support import LAYOUTS, assert_alike, assert_same_bits, each_float, laid_out, random, strictly
 
 import matmill as mm
+from matmill.jit.types import bf16, f32
 
 pytestmark = pytest.mark.usefixtures("vector_target")
 
@@ -177,3 +178,75 @@ def test_errors_leave_out_as_it_was(rng, change, error, message):
         with pytest.raises(error, match=message):
             function(**arguments)
         assert (arguments["out"] == 1).all()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("lengths", "d"), [([5], 8), ([0, 3, 1, 0], 32), ([17, 600, 2, 48, 1, 9], 24), ([3, 40], 300)]
+)
+def test_ragged_sequences_have_the_bits_that_they_have_alone(rng, lengths, d, causal):
+    arrays = operands(rng, 4, 2, sum(lengths), sum(lengths), d)
+    pieces = zip(*(np.split(x, np.cumsum(lengths)[:-1], axis=1) for x in arrays), strict=True)
+    expected = np.concatenate([mm.attention(*piece, causal=causal) for piece in pieces], axis=1)
+    assert_same_bits(mm.attention(*arrays, lengths=lengths, ragged=True, causal=causal), expected)
+
+
+def test_ragged_sequences_of_new_sizes(rng):
+    @mm.fuse(strict=True)
+    def attend(x, lengths):
+        return mm.attention(x, x * 2, x + 1, lengths=lengths, ragged=True)
+
+    for lengths in ([4, 9], [20, 1, 7], [1, 25, 3, 2], [30, 0, 0], [250, 3, 3, 3]):
+        x, owners = (
+            random(rng, (3, sum(lengths), 16), "f4"),
+            np.repeat(range(len(lengths)), lengths),
+        )
+        expected = definitions.attention(x, x * 2, x + 1, mask=owners[:, None] == owners)
+        assert_alike(attend(x, np.array(lengths)), expected.astype("f4"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lengths": [4, 5]}, "differs from the tokens by -1"),
+        ({"lengths": [6, 6]}, "differs from the tokens by 2"),
+        ({"lengths": [-2, 6, 6]}, "a length is -2"),
+        ({"lengths": 10}, "must list sequences"),
+        ({"lengths": np.zeros(0, int)}, "must list sequences"),
+        ({}, "needs lengths"),
+        ({"lengths": [10], "mask": np.True_}, "no mask"),
+        ({"lengths": [10], "activations": "f16"}, "activations"),
+    ],
+)
+def test_ragged_lengths_must_cover_the_tokens(rng, options, message):
+    out = np.ones((2, 10, 8), "f4")
+    with pytest.raises(ValueError, match=message):
+        mm.attention(*operands(rng, 2, 2, 10, 10, 8), ragged=True, out=out, **options)
+    assert (out == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2", "bfloat16"])
+@pytest.mark.parametrize(
+    "sizes", [(2, 2, 1, 1, 2, 1), (4, 2, 37, 37, 32), (3, 1, 50, 531, 64, 21), (2, 2, 30, 30, 7)]
+)
+def test_narrowed_products(float_target, rng, sizes, dtype):
+    q, k, v = operands(rng, *sizes, batch=(2,), dtype=dtype)
+    q, lengths = q.astype("f4"), np.array([k.shape[-2], (k.shape[-2] - 1) | 1])
+    options = {"lengths": lengths, "mask": rng.random(k.shape[-2]) < 0.9, "causal": dtype == "f2"}
+    exact = definitions.attention(q, k, v, **options)
+    k[1, :, lengths[1] :] = v[1, :, lengths[1] :] = np.nan
+    result = mm.attention(q, k, v, activations="bf16", **options)
+    assert np.linalg.norm(result - exact) <= 8e-3 * np.linalg.norm(exact)
+    has_dot = float_target.dot(bf16, bf16, f32).depth > 1 and q.shape[-1] % 2 == 0
+    explained = mm.explain(mm.attention, q, k, v, activations="bf16", **options)
+    assert (explained.plans[-1].score_dots[0].dot.lhs == bf16) == has_dot
+
+
+def test_a_narrowed_sequence_has_the_same_bits_in_any_batch(float_target, rng):
+    @mm.fuse(strict=True)
+    def attend(x, lengths):
+        return mm.attention(x, x * 2, x + 1, lengths=lengths, ragged=True, activations="bf16")
+
+    x = random(rng, (2, 303, 32), "f4")
+    alone = mm.attention(x[:, :3], x[:, :3] * 2, x[:, :3] + 1, activations="bf16")
+    assert_same_bits(attend(x, np.array([3, 300]))[:, :3], alone)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from matrix_unit import emulate_matrix_unit
 from memory import beside_protected_page
 from support import LAYOUTS, draws, laid_out, needs_posix, random
 
@@ -15,7 +16,9 @@ import matmill as mm
 from matmill.compiler.jobs import fused
 from matmill.compiler.ops import convolution
 from matmill.cpu.conv.plan import ConvolutionPlan
+from matmill.jit.types import bf16, f32
 from matmill.program import cache
+from matmill.targets import selection
 
 
 def reference(x, w, bias=None, *, stride=1, padding=0, dilation=1, groups=1):
@@ -397,3 +400,68 @@ X, W = np.ones((1, 4, 5, 5)), np.ones((6, 4, 3, 3))
 def test_errors_name_their_cause(message, call):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@needs_posix
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+@pytest.mark.parametrize(
+    ("channels", "outputs", "groups"),
+    [(3, 70, 1), (17, 16, 2), (32, 70, 1), (151, 40, 1), (9, 2, 2), (1, 20, 20), (1, 40, 1)],
+)
+def test_bfloat16_activations(float_target, any_plan, rng, algorithm, channels, outputs, groups):
+    """With the dot, x is rounded once. An odd number of channels must not mix in a neighbour."""
+    x = random(rng, (2, groups * channels, 11, 18), "f4")
+    x[1, 0, 5, 9] = np.nan
+    weight = random(rng, (outputs * groups, channels, 3, 3), "f4")
+    w = mm.pack_conv(weight, "bf16", groups=groups, algorithm=algorithm, activations="bf16")
+    w = pickle.loads(pickle.dumps(w))
+    has_dot = float_target.dot(bf16, bf16, f32).depth > 1 and channels > 1 and outputs >= 16
+    expected = reference(
+        x.astype("bfloat16" if has_dot else "f4"), w.unpack(), padding=1, groups=groups
+    )
+    assert w.activations == "bf16"
+    for seed in range(2):
+        any_plan(seed)
+        result = conv_in_order(x, w, last=seed, place=beside_protected_page, padding=1)
+        np.testing.assert_allclose(result, expected, atol=1e-5 * np.nanmax(abs(expected)))
+
+
+def test_int8_weights_by_exact_activations(rng):
+    x, weight = random(rng, (1, 32, 6, 20), "f4"), random(rng, (16, 32, 3, 3), "f4")
+    w = mm.pack_conv(weight, "int8", activations="exact")
+    np.testing.assert_allclose(mm.conv(x, w), reference(x, w.unpack()), atol=1e-4)
+    with pytest.raises(ValueError, match="pack_conv: activations"):
+        mm.pack_conv(weight, activations="f16")
+
+
+@pytest.fixture
+def matrix_unit(monkeypatch):
+    target = selection.current()
+    if "avx512bf16" not in target.isa.features:
+        pytest.skip("it needs the dots that a matrix unit has")
+    if not target.matrix_dots:
+        emulate_matrix_unit(monkeypatch, target)
+
+
+@needs_posix
+@pytest.mark.parametrize("kind", ["bytes", "bf16"])
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((2, 4, 30, 31), (70, 4, 7, 7), {"stride": 2, "padding": 3}),
+        ((1, 320, 7, 6), (80, 320, 3, 3), {"padding": 1}),
+        ((3, 72, 9, 5), (34, 36, 1, 1), {"groups": 2, "stride": (2, 1)}),
+        ((1, 16, 300), (20, 16, 3), {"dilation": 100, "padding": 150}),
+        ((1, 1200, 1, 1), (16, 1200, 1, 1), {}),
+    ],
+)
+def test_unfolded_patches(matrix_unit, any_plan, rng, kind, x_shape, w_shape, options):
+    x, w = rng.integers(0, 9, x_shape, "u1"), rng.integers(-9, 9, w_shape, "i1")
+    expected, groups = reference(x, w, **options), options.get("groups", 1)
+    if kind == "bf16":
+        x, w = x.astype("f4"), mm.pack_conv(w, "bf16", groups=groups, activations="bf16")
+    for seed in range(4):
+        any_plan(seed)
+        assert mm.explain(mm.conv, x, w, **options).plans[-1].form == "unfolded"
+        result = conv_in_order(x, w, last=seed % 2, place=beside_protected_page, **options)
+        np.testing.assert_array_equal(result, expected)

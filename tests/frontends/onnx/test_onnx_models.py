@@ -50,7 +50,9 @@ def test_minilm_has_the_steps_of_one_written_by_hand():
     assert len(session._chains[()].links) == 1
     sys.path.append(str(Path(__file__).parents[3] / "examples"))
     encoder, feed = __import__("embed").Encoder(), tokens(3, 20)
-    by_hand = mm.explain(encoder.encode, feed["input_ids"], feed["attention_mask"])
+    (owners, places), lengths = feed["attention_mask"].nonzero(), feed["attention_mask"].sum(1)
+    real = feed["input_ids"][owners, places]
+    by_hand = mm.explain(encoder.encode_real, real, places, owners, lengths)
     assert len(mm.explain(session, feed).steps) <= len(by_hand.steps)
 
 

@@ -5,6 +5,7 @@ import pytest
 from onnx_graphs import Writer, assert_as_peer, assert_near, one_node, onnx, peer, run, steps
 
 from matmill.cpu.conv.plan import ConvolutionPlan
+from matmill.jit.types import bf16, f32
 
 quantization = pytest.importorskip("onnxruntime.quantization")
 
@@ -220,3 +221,21 @@ def test_bytes_stay_bytes_from_layer_to_layer(dtype, channels, groups, rng):
     for shape in ((1, channels, 9, 20), (2, channels, 9, 5)):
         assert_as_peer(model, feed := {"x": rng.standard_normal(shape, "f4")}, 0)
     assert integer_steps(model, feed) == 1
+
+
+@pytest.mark.parametrize("weight", [0, 1, 127])
+def test_a_huge_bias_does_not_overflow(weight):
+    """Quantizers give one to a dead channel. With larger weights it must be added as a float."""
+    g, scales = Writer(), np.float32([2.0**-24] * 16)
+    x = g.DequantizeLinear(g.QuantizeLinear(g.input("x", [1, 16, 4, 4]), 1.0), 1.0)
+    w = g.DequantizeLinear(np.full((16, 16, 1, 1), weight, "i1"), scales, axis=0)
+    bias = g.DequantizeLinear(np.full(16, 2**31 - 5000, "i4"), scales, axis=0)
+    assert_as_peer(g.bytes(g.Conv(x, w, bias)), {"x": np.full((1, 16, 4, 4), 255, "f4")})
+
+
+def test_a_network_in_bfloat16(float_target, rng):
+    model, feed = network(rng).SerializeToString(), {"x": rng.standard_normal((3, 16, 9, 9), "f4")}
+    assert_as_peer(model, feed, 0.03, format="bf16", activations="bf16")
+    plans = steps(model, feed, format="bf16", activations="bf16").plans
+    read = {x.problem.x.element for x in plans[1:] if isinstance(x, ConvolutionPlan)}
+    assert read == {float_target.dot(bf16, bf16, f32).lhs}

@@ -104,6 +104,8 @@ class _Encoder:
             list_pitch=pitches["pixels"],
             table=offsets["table"],
             table_pitch=pitches["table"],
+            unfolded=offsets["unfolded"],
+            unfolded_pitch=pitches["unfolded"],
             sums=offsets["sums"],
             sums_pitch=pitches["sums"],
             sum_bytes=method.sums.size,

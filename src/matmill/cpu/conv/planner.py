@@ -8,6 +8,7 @@ from functools import cache, partial
 from matmill.cpu.conv.forms.across import Depthwise
 from matmill.cpu.conv.forms.patches import Patches
 from matmill.cpu.conv.forms.planes import Planes, RowForm
+from matmill.cpu.conv.forms.unfolded import Unfolded
 from matmill.cpu.conv.forms.winograd import Winograd
 from matmill.cpu.conv.plan import ConvolutionPlan, Tile
 from matmill.cpu.conv.problem import Convolution
@@ -18,7 +19,7 @@ from matmill.layout.sizes import Dim
 from matmill.targets.host import Caches
 from matmill.targets.target import Target
 
-FORMS: tuple[type[ConvolutionPlan], ...] = (Patches, Depthwise, Planes, RowForm, Winograd)
+FORMS: tuple[type[ConvolutionPlan], ...] = (Patches, Unfolded, Depthwise, Planes, RowForm, Winograd)
 #: The most values in one patch. Then a window for a few pixels fits in scratch, in any type.
 LONGEST_PATCH = 1 << 15
 #: The pixels that a box may be given, and the columns, with the likeliest of those first.

@@ -28,7 +28,7 @@ from matmill.layout.axes import (
 from matmill.layout.extent import Extent
 from matmill.layout.sizes import largest
 from matmill.lazy import lazy
-from matmill.targets.target import Dot
+from matmill.targets.target import Dot, Target
 
 #: The outputs of a group that fill a panel, or a vector, on most targets.
 _NARROW = 16
@@ -81,6 +81,13 @@ class ConvMethod(NamedTuple):
     @property
     def sums(self) -> Type:
         return f32 if self.quantizes else self.dot.accumulator
+
+    def suits_matrix_unit(self, target: Target) -> bool:
+        """It rounds otherwise than the vector unit, so no size of x has a say in this."""
+        fits = self.dot in target.matrix_dots and self.layout == Panels(
+            self.dot.rhs, self.layout.width, self.dot.depth
+        )
+        return fits and not self.quantizes
 
 
 @dataclass(frozen=True)

@@ -165,11 +165,15 @@ class Convolving(Record):
     tile_rows = Field()
     #: For whole panels, and for a narrow one.
     dots = Nested(Address, 2)
-    #: In scratch: the `LISTS`; each tile's `Runs`; the sums.
+    #: In scratch: the `LISTS`; each tile's `Runs`; the unfolded patches; the sums.
     pixels = Field()
     list_pitch = Field()
     table = Field()
     table_pitch = Field()
+    #: For a matrix unit: a row for each patch, and how many it takes at once.
+    unfolded = Field()
+    unfolded_pitch = Field()
+    matrix_rows = Field()
     sums = Field()
     sums_pitch = Field()
     sum_bytes = Field()

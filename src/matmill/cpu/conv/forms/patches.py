@@ -28,7 +28,8 @@ class Patches(AcrossChannels):
 
     @classmethod
     def tiles_for(cls, problem: Convolution, target: Target) -> Iterable[Tile]:
-        return [] if problem.method.is_depthwise else [SINGLE]
+        method = problem.method
+        return [] if method.is_depthwise or method.suits_matrix_unit(target) else [SINGLE]
 
     @property
     def driver(self) -> Kernel:
