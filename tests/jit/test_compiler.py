@@ -122,6 +122,8 @@ def test_every_form_of_convolution_compiles(any_target):
         (x, mm.pack_conv(w, algorithm="winograd"), {}),
         (x, mm.pack_conv(w, "int8"), {"stride": 2}),
         (x.astype("bfloat16"), mm.pack_conv(w, "bf16"), {}),
+        (x, mm.pack_conv(w, "bf16", algorithm="winograd", activations="bf16"), {}),
+        (x.astype("u1"), w.astype("i1"), {}),
         (x.astype("f2"), w[:16, :4], {"groups": 8, "stride": 2}),
         (x, w[:32, :1], {"groups": 32, "stride": 2}),
         (x.reshape(1, 30, 60, 32), w[:32, :1], {"groups": 32, "channels_last": True}),

@@ -13,6 +13,7 @@ from matmill.cpu.gemm.method import Method, methods_for
 from matmill.cpu.gemm.plan import Plan, epilogue_for, fitted
 from matmill.cpu.gemm.prices import prices_for
 from matmill.cpu.gemm.problem import Problem, Product, View
+from matmill.cpu.pack.blocks import Decode
 from matmill.cpu.reduce.plan import reduction_blocks, selection_cycles
 from matmill.cpu.runtime.job import COLD_BYTES_PER_CYCLE, TASKS_PER_THREAD, threads_for
 from matmill.formats.panels import Panels
@@ -84,7 +85,8 @@ def _search(
 ) -> tuple[Plan, Problem]:
     """The plan for the largest sizes, and the problem as that plan has turned and simplified it."""
     best, least = None, math.inf
-    for candidate in sorted(candidates(problem, target, caches), key=lambda x: x.floor):
+    every = sorted(candidates(problem, target, caches), key=lambda x: x.floor)
+    for candidate in every:
         if candidate.floor * (1 + _WORTH_A_LOOK) + _WORTH_CYCLES > least:
             break
         if candidate.alone[0] < least:
@@ -93,7 +95,12 @@ def _search(
     if weights.warmth == "cold":
         least = max(least, _prepacked_bytes(best.problem) / COLD_BYTES_PER_CYCLE)
     threads = threads_for(least, thread_limit)
-    plan = best.plan(_blocks(best, least, threads, weights), least, thread_limit)
+    blocks = _blocks(best, least, threads, weights)
+    if blocks.shares[1] and best.decodes:
+        # All would read twice the bytes from memory. To decode in registers gives the same bits.
+        best = next((x for x in every if not x.decodes), best)
+        blocks = _blocks(best, least, threads, weights)
+    plan = best.plan(blocks, least, thread_limit)
     return replace(plan, is_layer=True) if weights.are_layers else plan, best.real
 
 
@@ -171,6 +178,11 @@ class Candidate:
         least = least_work(problem, methods, self.turned, self.direct, target)
         #: No blocks make it cheaper than this.
         self.floor = least.cycles(prices_for(caches)) * tiles_share(problem, methods[0])
+
+    @property
+    def decodes(self) -> bool:
+        """Whether narrow codes become bytes in memory before they are multiplied."""
+        return any(isinstance(method.rhs_packer, Decode) for method in self.methods)
 
     @lazy
     def model(self) -> Model:

@@ -37,6 +37,8 @@ from matmill.targets.target import Target
 _SMALL_PIXEL = 256
 #: An array is prefetched if it is so many times as large as L2.
 _FAR = 2
+#: In cycles, for a vector of every second pixel that is transposed.
+_THINNED = 13
 #: A tile keeps two pipelines busy with the first. The second and the third bound its code.
 _FEWEST_PIXELS, _MOST_PIXELS, _LONGEST_STRIP = 8, 14, 16
 
@@ -159,7 +161,7 @@ class AcrossChannels(ConvolutionPlan):
         if channel == size:
             return rows * (plan.CALL + width * (plan.ROW + vectors * plan.COPIED))
         if distance in (size, 2 * size):
-            vector = plan.TRANSPOSED + plan.COPIED * (distance > size)
+            vector: float = plan.TRANSPOSED if distance == size else _THINNED
         else:
             vector = self.lanes * plan.gathered(distance, width, caches)
         row = plan.CALL + round_up(width, self.lanes) * vectors * vector

@@ -25,7 +25,7 @@ _THINNINGS = (1, 2, 4)
 #: In cycles. A step uses only a part of a cache line of weights, if it has to fetch that.
 _FROM_L2 = 2
 #: Bytes in a cycle from L3, with one plane read at a time and nothing to do meanwhile.
-_ONE_STREAM = 6
+_ONE_STREAM, _ONE_QUICK_STREAM = 6, 12
 #: It has code for each tap.
 _MOST_TAPS = 49
 
@@ -112,7 +112,11 @@ class Planes(ConvolutionPlan):
             plan.COPIED * self._thinning or gathered
         )
         if self._far_run and self._thinning:
-            row += width * distance / _ONE_STREAM
+            row += (
+                width
+                * distance
+                / (_ONE_QUICK_STREAM if self.caches.is_since_zen_4 else _ONE_STREAM)
+            )
         clearing = self.window.nbytes / self.target.vector_bytes / self.problem.method.groups
         return plan.CALL + rows * row + runs * self._far_run + clearing
 
