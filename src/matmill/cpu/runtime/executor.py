@@ -17,8 +17,8 @@ from matmill.cpu.runtime.job import (
     Invocation,
     Job,
 )
-from matmill.cpu.runtime.team import SPINS, Participant, Team, count_of, hand_down
-from matmill.jit.atomics import Atomic, float_mode, pause
+from matmill.cpu.runtime.team import SPINS, Lookahead, Participant, Team, count_of, hand_down
+from matmill.jit.atomics import Atomic, float_mode
 from matmill.jit.function import Function, Signature, Variable, signed
 from matmill.jit.isa import Isa
 from matmill.jit.records import WORD, Field, Nested, Record
@@ -241,9 +241,11 @@ class _Run:
                 elsewhere.value += team.seat(number).done.exchange(0)
             return me.done.value + elsewhere.value < tasks
 
+        lookahead = Lookahead(fn)
+        lookahead.aim(team, me.number)
         with fn.repeat(is_pending):
             me.empty(spins.value % team.threads)
-            pause(fn)
+            lookahead.spin()
             spins.value += 1
             # The worker may be waiting for this very core.
             with fn.when((spins.value > SPINS // 8) & (spins.value % team.threads == 0)):

@@ -20,6 +20,7 @@ from matmill.jit.isa import Isa
 from matmill.jit.records import Field, Nested, Record
 from matmill.jit.types import boolean, i32, i64, pointer
 from matmill.jit.values import Value
+from matmill.layout.axes import CACHE_LINE
 
 MAX_THREADS = 512
 
@@ -33,6 +34,8 @@ ACQUIRE_LOCK = Signature((pointer, i32), i32)
 _FAN = 4
 #: So many threads report to one counter. More would queue for its cache line.
 _PER_COUNTER = 8
+#: In bytes: what a waiting thread prefetches between two looks, and in all, which must fit its L2.
+_AT_ONCE, _MOST_AHEAD = 8 * CACHE_LINE, 256 << 10
 
 
 class Seat(Record):
@@ -117,6 +120,31 @@ def _wake(fn: Function, team: Team, seat: Seat) -> None:
         fn.call(team.PyThread_release_lock, Signature((pointer,)), seat.lock)
 
 
+class Lookahead:
+    """What a thread prefetches while it waits: the start of its share of the next weights."""
+
+    def __init__(self, fn: Function) -> None:
+        self._fn, self._place, self._left = fn, fn.variable(fn.constant(pointer, 0)), fn.variable(0)
+
+    def aim(self, team: Team, number: Value) -> None:
+        """The job must not have ended."""
+        blocks = team.invocation.upcoming_blocks
+        first, end = (blocks.count * n // team.threads for n in (number, number + 1))
+        self._place.value = team.invocation.upcoming + first * blocks.stride
+        self._left.value = ((end - first) * blocks.stride).at_most(_MOST_AHEAD)
+
+    def spin(self) -> None:
+        """One turn of a wait."""
+        with self._fn.branch(self._left.value > 0) as (some, none):
+            with some:
+                for offset in range(0, _AT_ONCE, CACHE_LINE):
+                    (self._place.value + offset).prefetch(level=2)
+                self._place.value += _AT_ONCE
+                self._left.value -= _AT_ONCE
+            with none:
+                pause(self._fn)
+
+
 class Participant(NamedTuple):
     """One thread's part in a job."""
 
@@ -164,12 +192,12 @@ class Worker(NamedTuple):
         address, number, scratch, acquire_lock = fn.arguments
         team = Team(address)
         seat = team.seat(number)
-        served = fn.variable(0)
+        served, lookahead = fn.variable(0), Lookahead(fn)
 
         with fn.repeat(lambda: fn.constant(boolean, 1)):
             spins = fn.variable(0)
             with fn.repeat(lambda: seat.ticket.read() == served.value):
-                pause(fn)
+                lookahead.spin()
                 spins.value += 1
                 with fn.when(spins.value % _BETWEEN_OFFERS == 0):
                     fn.call(team.make_way, Signature((), i32))
@@ -186,7 +214,7 @@ class Worker(NamedTuple):
                 tasks = seat.tasks.exchange(0)
                 with fn.when(count_of(tasks) > 0):
                     hand_down(fn, team, number, tasks)
-            _help(fn, team, number, scratch)
+            _help(fn, team, number, scratch, lookahead)
 
 
 class Guest(NamedTuple):
@@ -203,7 +231,9 @@ class Guest(NamedTuple):
             set_float_mode(fn, own_mode)
 
 
-def _help(fn: Function, team: Team, number: Value, scratch: Value) -> None:
+def _help(
+    fn: Function, team: Team, number: Value, scratch: Value, lookahead: Lookahead | None = None
+) -> None:
     def adopt_mode(done: Value) -> Value:
         with fn.when(done == 0):
             set_float_mode(fn, team.float_mode)
@@ -212,6 +242,8 @@ def _help(fn: Function, team: Team, number: Value, scratch: Value) -> None:
     done = fn.variable(0)
     Participant(fn, team, number, scratch, done, adopt_mode).work()
     with fn.when(done.value > 0):
+        if lookahead:
+            lookahead.aim(team, number)
         team.seat(number % team.counters).done.add(done.value)
         with fn.when(team.is_napping.read() != 0), fn.when(team.is_napping.exchange(0) != 0):
             fn.call(team.PyThread_release_lock, Signature((pointer,)), team.bed)
