@@ -37,7 +37,7 @@ bench: .venv/has-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
 
 # The tables of docs/benchmarks.md that TABLES names, or all. llama.cpp is built for this CPU.
-report: .venv/has-bench
+report: .venv/has-bench build/avx2_only.so
 	$(BIN)/pip install --quiet llama-cpp-python
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.report $(TABLES)
 

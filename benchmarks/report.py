@@ -7,6 +7,7 @@ too. The chart is drawn again once build/report has the results of every suite.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 import matmill as mm
 from benchmarks import suites
 from benchmarks.tables import head, line, machine, number_in, rows_in, tables_in
+from matmill.targets import host
 
 ROOT = Path(__file__).parent.parent
 PAGE, README, RESULTS = (
@@ -27,6 +29,7 @@ MEASURED = ("src", "examples")
 TABLES = {
     "onnx": "onnx_models",
     "vision": "vision",
+    "vision-avx2": "vision 1$",
     "1B": "decoders 1B",
     "135M": "decoders 135M",
     "compiled-encoders": "models encoders",
@@ -64,9 +67,9 @@ def git(*arguments: str) -> str:
     return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
 
-def output_of(*arguments: object) -> str:
+def output_of(*arguments: object, **variables: str) -> str:
     command = [sys.executable, "-X", "utf8", "-m", *map(str, arguments)]
-    return subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
+    return subprocess.check_output(command, cwd=ROOT, encoding="utf-8", env=os.environ | variables)
 
 
 def section(name: str) -> re.Pattern:
@@ -83,10 +86,12 @@ def write(path: Path, name: str, text: str) -> None:
 
 def measure_table(name: str, commit: str) -> None:
     module, *arguments = TABLES[name].split()
-    output = output_of(f"benchmarks.{module}", *arguments)
+    hiding = {"LD_PRELOAD": str(ROOT / "build" / "avx2_only.so")} if name.endswith("avx2") else {}
+    output = output_of(f"benchmarks.{module}", *arguments, **hiding)
     tables = tables_in(output)[-1:] if name == "cores" else tables_in(output)
     lacks = "".join(re.findall(r"^###.*?(, without [^,]*)", output, re.MULTILINE))
-    caption = f"Commit {commit}, {mm.get_num_threads()} threads, {machine()}{lacks}."
+    cpu = f"{host.name()}, held to avx2" if hiding else machine()
+    caption = f"Commit {commit}, {mm.get_num_threads()} threads, {cpu}{lacks}."
     write(PAGE, name, "\n\n".join([*tables, caption]))
 
 

@@ -20,11 +20,13 @@ ONNX_RUNTIME, OPENVINO, IK = "ONNX Runtime", "OpenVINO", "ik_llama.cpp"
 Runtime = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 
-def onnx_runtime(path: Path | str) -> Runtime:
+def onnx_runtime(path: Path | str, is_exact: bool = False) -> Runtime:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = mm.get_num_threads(), 3
+    if is_exact:  # Without VNNI its sums of bytes would saturate.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(path, options)
     return lambda feed: session.run(None, feed)[0]
 

@@ -14,12 +14,14 @@ from sklearn.datasets import load_sample_images
 
 import matmill as mm
 from benchmarks import runtimes
-from benchmarks.harness import OURS, race
+from benchmarks.harness import OURS, is_held_to_avx2, race
 from benchmarks.networks import ConvNeXt, EfficientNet, ResNet
 from benchmarks.onnx_models import error_of
 from benchmarks.runtimes import Runtime
 from benchmarks.tables import RACE_COLUMNS, head, print_figures, print_title, race_line
 from examples.classify import DEVIATION, MEAN, SIZE
+from matmill.jit.types import i8, i32, u8
+from matmill.targets import selection
 
 MODELS = {
     "ResNet-18": partial(ResNet, "timm/resnet18.a1_in1k"),
@@ -57,13 +59,18 @@ def int8_file(name: str, folder: Path) -> Path:
 
 
 def contestants(name: str, precision: str, batch: int, folder: Path) -> dict[str, Runtime]:
-    """In int8 all read one file. ONNX Runtime has no convolution in bfloat16."""
+    """In int8 all read one file. ONNX Runtime has no convolution in bfloat16.
+
+    Without VNNI, OpenVINO's sums of bytes saturate, so it is exact only on the file of floats.
+    """
     feed, narrow = {"x": pictures(batch, seed=0)}, "bf16" if precision == "bf16" else None
     path = (float_file if narrow else int8_file)(name, folder)
     session = mm.onnx.InferenceSession(path, format=narrow, activations=narrow, strict=True)
     models = {OURS: lambda feed: session.run(None, feed)[0]}
     if not narrow:
-        models[runtimes.ONNX_RUNTIME] = runtimes.onnx_runtime(path)
+        saturates = selection.current().dot(u8, i8, i32).depth < 4
+        models[runtimes.ONNX_RUNTIME] = runtimes.onnx_runtime(path, is_exact=saturates)
+        path = float_file(name, folder) if saturates else path
     makers = runtimes.openvinos(path, feed, is_fixed=True, precision=narrow or "f32")
     return models | {who: make() for who, make in makers.items()}
 
@@ -73,8 +80,8 @@ def errors(models: dict[str, Runtime], exact: Runtime, batch: int) -> str:
     expected, ours, *theirs = (
         np.concatenate([run(feed).copy() for feed in feeds]) for run in (exact, *models.values())
     )
-    least = min(error_of(logits, expected) for logits in theirs)
-    return f"error {error_of(ours, expected):.2%}, the peers' least {least:.2%}"
+    others = " and ".join(sorted({f"{error_of(logits, expected):.2%}" for logits in theirs}))
+    return f"error {error_of(ours, expected):.2%}, the peers' {others}"
 
 
 def main() -> None:
@@ -97,7 +104,8 @@ def main() -> None:
             ours = times.pop(OURS)
             ratios.append(min(times.values()) / ours)
     if ratios:
-        mean = "the geometric mean", f"{statistics.geometric_mean(ratios):.2f}", f"≥ {MEAN_BAR}"
+        bar = "" if is_held_to_avx2() else f"≥ {MEAN_BAR}"
+        mean = "the geometric mean", f"{statistics.geometric_mean(ratios):.2f}", bar
         print_figures("over those", lambda: [mean])
 
 

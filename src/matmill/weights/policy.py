@@ -15,7 +15,7 @@ _SHORTEST_PATCH, _FEWEST_OUTPUTS = 128, 32
 def for_convolution(
     format: Format | None, activations: Narrowing | None, shape: Shape, groups: int
 ) -> ElementFormat | None:
-    if format == activations == "bf16":  # A small layer then gains too, by reading half as much.
+    if format == activations == "bf16" and groups == 1:  # The dot makes a small layer faster too.
         return "bf16"
     outputs, *patch = shape
     is_large = groups == 1 and outputs >= _FEWEST_OUTPUTS and math.prod(patch) >= _SHORTEST_PATCH

@@ -237,5 +237,5 @@ def test_a_network_in_bfloat16(float_target, rng):
     model, feed = network(rng).SerializeToString(), {"x": rng.standard_normal((3, 16, 9, 9), "f4")}
     assert_as_peer(model, feed, 0.03, format="bf16", activations="bf16")
     plans = steps(model, feed, format="bf16", activations="bf16").plans
-    read = {x.problem.x.element for x in plans[1:] if isinstance(x, ConvolutionPlan)}
-    assert read == {float_target.dot(bf16, bf16, f32).lhs}
+    first, depthwise, _ = (x.problem for x in plans if isinstance(x, ConvolutionPlan))
+    assert first.method.dot.lhs == depthwise.x.element == float_target.dot(bf16, bf16, f32).lhs

@@ -15,6 +15,7 @@ from matmill.compiler.orders import channels_last_strides
 from matmill.cpu.conv.planner import LONGEST_PATCH
 from matmill.cpu.conv.problem import ConvMethod
 from matmill.formats.elements import DTYPES, DType, arithmetic, element_of, is_number, is_real
+from matmill.formats.header import Header
 from matmill.ir.operators import Conv
 from matmill.ir.product_types import are_bytes, are_integers, result_dtype
 from matmill.jit.types import bf16, f32
@@ -166,8 +167,11 @@ class _Call:
         w, target, plain = weight.values, selection.current(), self.options.method
         method, is_short = None, math.prod(shape[1:]) <= LONGEST_PATCH
         element = element_of(x.dtype)
-        if plain.sums == f32 and narrowing.takes_bfloat16(w.header):
-            x, element = self._narrowed(x), bf16
+        if plain.sums == f32 and self._narrows(w.header):
+            x, element = (
+                narrowing.in_bfloat16(self.graph, x) if narrowing.is_computed(x) else x,
+                bf16,
+            )
         for candidate in filter(None, (weight.values, weight.arranged)) if is_short else ():
             if found := filters.method_as_packed(candidate.header, shape, element, plain, target):
                 w, method = candidate, found
@@ -187,11 +191,13 @@ class _Call:
         after = len(self.shape) - 1 - self.options.channel_axis
         return vector.view((*vector.shape, *[1] * after), (*vector.strides, *[0] * after))
 
-    def _narrowed(self, x: Tensor) -> Tensor:
-        """Forms without the dot gain only by reading less, which is worth it in a whole model."""
+    def _narrows(self, weight: Header | None) -> bool:
         method = self.options.method
-        gains = self.graph.has_free_layouts or not (method.is_depthwise or method.is_narrow)
-        return narrowing.in_bfloat16(self.graph, x) if gains and narrowing.is_computed(x) else x
+        if not method.is_depthwise:
+            return narrowing.takes_bfloat16(weight) and not method.is_narrow
+        # It has no dot, and gains only where the layer before stores half as much.
+        is_allowed = weight is not None and weight.activations == "bf16"
+        return is_allowed and self.graph.has_free_layouts and narrowing.has_bfloat16_dot()
 
     def _for_winograd(self, transformed: Tensor | None) -> list[Tensor]:
         """The transformed weight, if there is one for the type that is summed."""

@@ -41,7 +41,8 @@ class Packer:
     def filter(self, w: Array, groups: int) -> PackedConv | None:
         if not is_real(w.dtype):
             return self.once(w, groups, lambda: pack_conv(w, groups=groups))
-        if not (format := policy.for_convolution(self._format, self.activations, w.shape, groups)):
+        format = policy.for_convolution(self._format, self.activations, w.shape, groups)
+        if not (format or self.activations == "bf16"):
             return None
         make = partial(
             pack_conv, w, format, groups=groups, algorithm="auto", activations=self.activations
