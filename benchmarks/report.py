@@ -54,6 +54,7 @@ HEADLINES = [
         ("jobs", "MiniLM int8"),
         ("compiled-encoders", "MiniLM, int8"),
     ),
+    ("MiniLM in bfloat16, at one shape", ("jobs", "MiniLM bf16"), None),
     ("ResNet-18; ResNet-50", ("jobs", "ResNet-18 auto"), ("compiled-others", "ResNet-50")),
     ("ViT and Whisper's encoder", None, ("compiled-others", "ViT|Whisper")),
     ("SmolLM2, prompts", ("135M", "prompts"), ("compiled-decoder", "prompt")),

@@ -12,6 +12,8 @@ from support import downloaded
 from torch_models import SIZES, TOKENS, model_of, torch
 
 import matmill as mm
+from matmill.jit.types import bf16, f32
+from matmill.targets import selection
 
 MINILM, VOICES = "Xenova/all-MiniLM-L6-v2", "rhasspy/piper-voices"
 
@@ -189,3 +191,11 @@ def test_as_onnx_runtime_optimizes_it(tmp_path):
     session = mm.onnx.InferenceSession(path, strict=True)
     feed = {x.name: tokens(3, 20)[x.name].astype(x.type[7:-1]) for x in session.get_inputs()}
     assert_near(session.run(None, feed), peer(path).run(None, feed), 1e-4)
+
+
+@pytest.mark.parametrize(("format", "element"), [(None, f32), ("q8_0", f32), ("int8", bf16)])
+def test_attention_is_narrowed_only_beside_narrow_layers(format, element):
+    session = mm.onnx.InferenceSession(downloaded(MINILM, "onnx/model.onnx"), format=format)
+    plans = mm.explain(session, tokens(2, 9)).plans
+    dots = {plan.score_dots[0].dot for plan in plans if hasattr(plan, "score_dots")}
+    assert dots == {selection.current().dot(element, element, f32)}

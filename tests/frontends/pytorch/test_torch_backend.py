@@ -8,6 +8,7 @@ from support import run_python
 from torch_models import SIZES, TOKENS, assert_near, language_model, model_of, sentences, torch
 
 import matmill as mm
+from matmill.jit.types import bf16, f32
 
 nn = torch.nn
 T5 = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, **TOKENS}
@@ -354,3 +355,28 @@ def test_it_needs_no_import_and_no_compiler():
         print(int(torch.compile(lambda x: (x * x).sum(), backend="matmill")(torch.ones(3))))
     """
     assert run_python(code, PATH="", CXX="none").split()[-1] == "3"
+
+
+@pytest.mark.parametrize("activations", ["exact", "bf16"])
+def test_a_model_in_bfloat16_narrows_all_its_products(float_target, activations):
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Conv1d(3, 32, 3), nn.ReLU(), nn.Conv1d(32, 64, 5))
+
+        def forward(self, x):
+            heads = self.layers(x).unflatten(1, (4, 16)).mT
+            return nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+    model, x = Network().eval(), torch.randn(2, 3, 40)
+    expected = model(x)
+    model = compiled(mm.torch.optimize(model, "bf16", activations=activations))
+    assert (model(x) - expected).norm() < 1e-2 * expected.norm()
+    *convolutions, attention = (
+        plan
+        for plan in mm.torch.explain(model, x).plans
+        if hasattr(plan, "score_dots") or hasattr(plan, "form")
+    )
+    dots = {attention.score_dots[0].dot, *(plan.problem.method.dot for plan in convolutions)}
+    element = bf16 if activations == "bf16" else f32
+    assert dots == {float_target.dot(element, element, f32)}
