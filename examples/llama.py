@@ -65,7 +65,10 @@ class Llama:
             q = heads(rotate(q))
             if number == len(self.layers) - 1:  # From here on only the last token matters.
                 q, x = q[:, -1:], x[-1:]
-            mixed = mm.attention(q, keys, values, causal=True, lengths=length)
+            narrowing = query.activations  # As far as its projections round their input anyway.
+            mixed = mm.attention(
+                q, keys, values, causal=True, lengths=length, activations=narrowing
+            )
             x = x + mixed.swapaxes(0, 1).reshape(x.shape[0], -1) @ output
             h = mm.rms_norm(x, norm2, self.eps)
             x = x + (mm.silu(h @ gate) * (h @ up)) @ down
