@@ -6,6 +6,7 @@ from support import assert_same_bits, random
 
 import matmill as mm
 from matmill.jit.types import bf16, f32, u8
+from matmill.targets import selection
 
 
 def outputs_of(plan):
@@ -93,3 +94,34 @@ def test_bytes_are_dequantized_by_the_job_that_reads_them(rng):
     fused = mm.fuse(block, strict=True)
     assert_same_bits(fused(x, w), block(x, w))
     assert list(map(outputs_of, mm.explain(fused, x, w).plans)) == [[u8], [u8]]
+
+
+@pytest.mark.parametrize("equation", ["abc,cn->abn", "abc,an->cbn", "abc,bn->acn"])
+def test_a_contraction_of_a_computed_array(float_target, rng, equation):
+    x = random(rng, (32, 32, 32), "f4")
+    w = mm.pack(random(rng, (32, 32), "f4"), "bf16", activations="bf16")
+
+    def contract(x, w):
+        return mm.einsum(equation, x * 3, w)
+
+    assert_same_bits(mm.fuse(contract, strict=True)(x, w), contract(x, w))
+
+
+@pytest.mark.parametrize(("channels", "outputs"), [(1, 32), (3, 32), (8, 4)])
+def test_fusing_rounds_no_more_than_a_call_does(float_target, rng, channels, outputs):
+    def layer(x, w):
+        return mm.conv(x * 3, w)
+
+    x = random(rng, (2, channels, 40), "f4")
+    w = mm.pack_conv(random(rng, (outputs, channels, 3), "f4"), "bf16", activations="bf16")
+    assert_same_bits(mm.fuse(layer, strict=True)(x, w), layer(x, w))
+
+
+def test_a_program_suits_a_cpu_with_another_dot(float_target, switch_target, rng, tmp_path):
+    x, weight = random(rng, (2, 3, 9, 9), "f4"), random(rng, (32, 3, 3, 3), "f4")
+    w = mm.pack_conv(weight, "bf16", activations="bf16")
+    mm.export(lambda x: mm.conv(x * 3, w), x).save(tmp_path / "program")
+    for target in selection.runnable()[:: len(selection.runnable()) - 1 or 1]:
+        switch_target(target.name)
+        expected = mm.conv(x * 3, mm.pack_conv(weight, "bf16", activations="bf16"))
+        assert_same_bits(mm.Program.load(tmp_path / "program")(x), expected)

@@ -21,8 +21,8 @@ class Term(NamedTuple):
 
     Besides the rows of `FUNCTIONS` there are five whose operands differ in type: "cast",
     "saturate", "where", "rescale", and "narrow", which rounds for the bfloat16 dot. A "clamp" keeps
-    floats within the bounds of the type that it names.
-    There are also the `REDUCTIONS`, which their kernels emit.
+    floats within the bounds of the type that it names. There are also the `REDUCTIONS`, which their
+    kernels emit.
     """
 
     name: str

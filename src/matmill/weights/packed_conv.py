@@ -8,8 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from matmill import hooks
-from matmill.compiler.ops.filters import method_as_packed, plain_method
-from matmill.compiler.ops.narrowing import takes_bfloat16
+from matmill.compiler.ops.filters import method_as_packed, plain_method, takes_pairs
 from matmill.cpu.conv.problem import ConvMethod
 from matmill.cpu.pack.factors import plain_factor
 from matmill.formats import winograd
@@ -55,17 +54,13 @@ class PackedConv:
         sums = arithmetic(element_of(self.matrix.dtype))
         sums = i32 if sums in (i8, u8) else sums
         if sums in (f32, f64, i32) and all(self.shape):
-            target, header, (groups, _, lines) = (
-                selection.current(),
-                self.matrix._header,
-                self.matrix.shape,
-            )
+            target, header = selection.current(), self.matrix._header
+            groups, _, lines = self.matrix.shape
             method = plain_method(self.shape, groups, sums, target)
             # Which panels other integers need depends on the type of x.
             is_settled = sums.is_float or method.is_depthwise or method.is_narrow
-            wants_pairs = takes_bfloat16(header) and method.channels > 1 and not method.is_narrow
             found = method_as_packed(header, self.shape, sums, method, target)
-            if wants_pairs and not (found and found.layout.step_depth == _PAIR):
+            if takes_pairs(header, method) and not (found and found.layout.step_depth == _PAIR):
                 arranged = self._arranged_for(method, Panels(bf16, method.layout.width, _PAIR))
             elif is_settled and not found:
                 arranged = self._arranged_for(method, method.layout)

@@ -41,7 +41,7 @@ def attention(graph: BufferGraph, q: Any, k: Any, v: Any, *optional: Any, **how:
     scale = as_factor(graph, "scale", scale, working)
     narrows = narrows and working == np.float32 and narrowing.has_bfloat16_dot()
     if narrows:  # q is rounded only once it is scaled.
-        k, v = (narrowing.in_bfloat16(graph, x) if narrowing.is_computed(x) else x for x in (k, v))
+        k, v = narrowing.in_bfloat16(graph, k), narrowing.in_bfloat16(graph, v)
     inputs = [broadcast(x, (*batch, *x.shape[-3:])) for x in (q, k, v)]
     inputs.append(scale if scale.dtype == working else elementwise.cast(graph, scale, working))
     if mask is not None:

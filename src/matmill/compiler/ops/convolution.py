@@ -167,11 +167,8 @@ class _Call:
         w, target, plain = weight.values, selection.current(), self.options.method
         method, is_short = None, math.prod(shape[1:]) <= LONGEST_PATCH
         element = element_of(x.dtype)
-        if plain.sums == f32 and self._narrows(w.header):
-            x, element = (
-                narrowing.in_bfloat16(self.graph, x) if narrowing.is_computed(x) else x,
-                bf16,
-            )
+        if is_short and plain.sums == f32 and self._narrows(w.header):
+            x, element = narrowing.in_bfloat16(self.graph, x), bf16
         for candidate in filter(None, (weight.values, weight.arranged)) if is_short else ():
             if found := filters.method_as_packed(candidate.header, shape, element, plain, target):
                 w, method = candidate, found
@@ -194,7 +191,7 @@ class _Call:
     def _narrows(self, weight: Header | None) -> bool:
         method = self.options.method
         if not method.is_depthwise:
-            return narrowing.takes_bfloat16(weight) and not method.is_narrow
+            return filters.takes_pairs(weight, method)
         # It has no dot, and gains only where the layer before stores half as much.
         is_allowed = weight is not None and weight.activations == "bf16"
         return is_allowed and self.graph.has_free_layouts and narrowing.has_bfloat16_dot()

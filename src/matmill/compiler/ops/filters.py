@@ -6,6 +6,7 @@ import numpy as np
 
 from matmill.compiler.buffers import BufferGraph, Tensor
 from matmill.compiler.ops import stores
+from matmill.compiler.ops.narrowing import takes_bfloat16
 from matmill.compiler.ops.views import transposed
 from matmill.cpu.conv.problem import ConvMethod
 from matmill.formats.elements import DTYPES
@@ -24,6 +25,11 @@ def plain_method(shape: Shape, groups: int, sums: Type, target: Target) -> ConvM
     """The method for weights that are converted to the accumulator's type. Every form takes it."""
     layout = Panels(sums, target.lanes(sums) * target.panel_vectors)
     return ConvMethod(groups, shape[1], shape[0] // groups, layout, MULTIPLY_ADD[sums])
+
+
+def takes_pairs(weight: Header | None, plain: ConvMethod) -> bool:
+    """Whether x is rounded for the bfloat16 dot."""
+    return takes_bfloat16(weight) and plain.channels > 1 and not plain.is_narrow
 
 
 def method_as_packed(

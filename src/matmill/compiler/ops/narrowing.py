@@ -23,15 +23,14 @@ def has_bfloat16_dot() -> bool:
     return selection.current().dot(bf16, bf16, f32).depth > 1
 
 
-def is_computed(x: Tensor) -> bool:
-    """Whether `x` is float32 from a job that could round it too. A layer rounds any other."""
-    is_all = x.is_whole or elementwise.rearranges(x)
-    return x.dtype == _FLOAT and current(x).node.working is not None and is_all
-
-
 def in_bfloat16(graph: BufferGraph, x: Tensor) -> Tensor:
-    """All layers that read `x` share the result, until its memory is written."""
+    """`x`, rounded if it is float32 from a job that can do that. A layer rounds any other itself.
+
+    All layers that read `x` share the result, until its memory is written.
+    """
     x = current(x)
+    if not (x.dtype == _FLOAT and x.node.working and (x.is_whole or elementwise.rearranges(x))):
+        return x
     known = graph.derived.setdefault(graph.memory_of(x.node), {})
     if (x, bf16) not in known:
         types = Typing(BFLOAT16, f32, _FLOAT)

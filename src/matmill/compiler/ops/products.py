@@ -8,7 +8,7 @@ import numpy as np
 from matmill.compiler.buffers import BufferGraph, Tensor, current
 from matmill.compiler.ops.complex_numbers import part, part_dtype, unconjugated
 from matmill.compiler.ops.elementwise import as_tensor, cast
-from matmill.compiler.ops.narrowing import in_bfloat16, is_computed, takes_bfloat16
+from matmill.compiler.ops.narrowing import in_bfloat16, takes_bfloat16
 from matmill.compiler.ops.packed_parts import line_numbers
 from matmill.compiler.ops.stores import check_writeable, store
 from matmill.compiler.ops.views import broadcasts, check_plain
@@ -98,7 +98,8 @@ def product(
         options = options._replace(conjugates=(bool(a), bool(b)))
     if _is_symmetric(graph, inputs, options):
         options = options._replace(is_symmetric=True)
-    if working == f32 and takes_bfloat16(inputs[1].header) and is_computed(inputs[0]):
+    is_narrowed = working == f32 and takes_bfloat16(inputs[1].header)
+    if is_narrowed and not options.gathers[0]:  # A gather counts bytes.
         inputs = in_bfloat16(graph, inputs[0]), *inputs[1:]
     for side, name in enumerate("ab"):
         if (header := inputs[side].header) and header.apart:  # So all parts share their plans.

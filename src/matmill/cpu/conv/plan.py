@@ -207,7 +207,7 @@ class ConvolutionPlan(ABC):
         (item, input), blocks = self._cycles, self.grid[-1]
         items = ceil_div(math.prod(self.grid), threads)
         # Threads are never quite in step, so one steals some work and another waits for that.
-        lag = 0.5 * (threads > 1)
+        lag = 0.2 * (threads > 1)
         return (items + lag) * item + (ceil_div(items, blocks) + lag) * input
 
     @lazy

@@ -65,7 +65,11 @@ class Walk:
             (self.call.partial, product.sums, (k % product.segment != 0).select(sums, 0)),
             (self.call.addend, addend, (adds | joins).select(item.address(addend.operand), 0)),
             (self.call.out, out, (stores | joins).select(item.address(out.operand), sums)),
-            (self.call.claimed, claimed, claims.select(item.address(claimed.operand), 0)),
+            (
+                self.call.claimed,
+                claimed,
+                claims.select(item.address(claimed.operand.at_least(0)), 0),
+            ),
         ]
         for rows_of, place, _ in self.operands:
             rows_of.stride, rows_of.step, rows_of.next = place.stride, place.step, place.next

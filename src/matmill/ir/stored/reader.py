@@ -78,9 +78,16 @@ class _Reader:
         is_packed = type(operator) is op.Conv and operator.packing is not None
         if not signatures.is_valid(operator, inputs):
             raise ValueError(f"a {name} has operands or attributes that do not suit it")
-        if is_packed and (operator.packing, inputs[1]) not in self._filters:
-            raise ValueError("a Conv does not suit its packed weight")
+        if is_packed:
+            inputs = inputs[0], self._filter(operator.packing, inputs[1]), *inputs[2:]
         return Operation(operator, inputs, self._new_values(types))
+
+    def _filter(self, packing: Any, weights: tuple[Any, ...]) -> tuple[Any, ...]:
+        """This machine may derive a matrix from the first that the writer's did not need."""
+        for known, parts in self._filters:
+            if known == packing and weights[:1] == parts[:1]:
+                return parts
+        raise ValueError("a Conv does not suit its packed weight")
 
     def _record(self, kind: Any, fields: Any) -> Any:
         if not fields.keys() <= set(kind._fields):

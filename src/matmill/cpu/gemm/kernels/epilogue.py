@@ -46,9 +46,8 @@ class Block:
         #: Each output's number among the operands, and its term.
         self.results = dict(enumerate(expression.results, len(inputs)))
         # Loaded once: for all that LLVM knows, each store might change the lists.
-        self._rows = [
-            (self.addresses[i].value, self.strides[i].row) for i in range(len(self.operands))
-        ]
+        numbers = range(len(self.operands))
+        self._rows = [(self.addresses[i].value, self.strides[i].row) for i in numbers]
         self.steps = [
             fn.constant(i64, x.element.size) if x.spacing == "dense" else self.strides[i].column
             for i, x in enumerate(self.operands)
