@@ -82,7 +82,7 @@ def read(name: str) -> str:
 
 
 def write(path: Path, name: str, text: str) -> None:
-    path.write_text(section(name).sub(lambda _: text, path.read_text("utf-8")), "utf-8")
+    path.write_text(section(name).sub(lambda _: text, path.read_text("utf-8"), 1), "utf-8")
 
 
 def measure_table(name: str, commit: str) -> None:

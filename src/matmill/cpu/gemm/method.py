@@ -48,6 +48,8 @@ _SUMS_SHARE = 1 / 32
 _MOST_SEGMENTS = 64
 #: A tile stores its sums after each segment, which takes about 2% of so many steps.
 _SEGMENT_STEPS = 384
+#: With so many rows of two vectors, a block's codes and both kinds of sum fit 32 registers.
+_UNSPILT_ROWS = 5
 #: A shorter sum does not pay for setting up the matrix unit.
 _SHORTEST_ON_MATRIX_UNIT = 16
 
@@ -292,10 +294,13 @@ def _coded(
     source = Strided(view.element, "dense" if is_dense else "spaced", view.swapped)
     packer = QuantizeGroups(target, source, coded_rows(format, dot))
     cut = _prepacked_cut(product.depth, _PREPACKED_CHUNK, n, format.step_depth)
+    # Zen has two pipelines that the dot leaves idle, which suffice for shifts and masks.
+    is_simple = format.groups == 1 and not (format.values or dot.halves)
+    decodes_freely = is_simple and caches.is_since_zen_4 and lanes == WIDTH
     # Each sum takes two registers. Spilling a few of the float ones costs less than another pass.
     most_rows = target.registers // (2 * vectors)
     if not (dot.halves and lanes < WIDTH) and (m > most_rows or vectors > 2):
-        most_rows = max(1, most_rows * 3 // 4)
+        most_rows = _UNSPILT_ROWS if decodes_freely else max(1, most_rows * 3 // 4)
     span, columns = 2 if 2 * m <= most_rows else 1, vectors * lanes
     if dot.halves and lanes < WIDTH and format.level_bits == 8:
         most_rows = _MAX_TILE_ROWS  # One vector at a time, so that more rows share its decoding.
@@ -306,7 +311,7 @@ def _coded(
     if m == 1 and format.bits == 8 and caches.is_l3_quick and n >= _MANY_PANELS * WIDTH:
         span = MEMORY_STREAMS * WIDTH // columns
     yield Method(dot, False, rows, format, columns, packer, None, *cut, span=span)
-    if format.bits < 8 and m > most_rows:
+    if format.bits < 8 and m > most_rows and not decodes_freely:
         decode = Decode(target, format)
         yield Method(dot, False, rows, decode.destination, columns, packer, decode, *cut)
 

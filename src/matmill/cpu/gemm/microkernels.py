@@ -27,6 +27,8 @@ _STREAM_AHEAD = 4 * CACHE_LINE
 _PREPACKED_AHEAD = 4096
 _BLOCKS_AHEAD = 1024
 _ONE_STREAM_AHEAD = 8192
+#: With the last, a tile asks for one or two cache lines of each block.
+_SHARERS = (1, 2, 5)
 _SHORTEST_VECTOR = 16
 
 
@@ -78,7 +80,8 @@ def lookahead(plan: Plan, number: int) -> int:
     if method.is_one_stream:
         return _ONE_STREAM_AHEAD
     if isinstance(method.rhs, Blocks):
-        return 0 if _reads_once_and_quickly(plan, number) else _BLOCKS_AHEAD
+        is_next = _reads_once_and_quickly(plan, number) or _sharers(plan, number) > 1
+        return 0 if is_next else _BLOCKS_AHEAD
     if method.streams:
         return max(_STREAM_AHEAD, 2 * method.span * method.tile_columns * method.rhs.element.size)
     if not rhs.layout and not method.rhs_packer:
@@ -137,7 +140,8 @@ def _kernel(real: Plan, number: int, rows: int, columns: int, is_masked: bool) -
     vectors, is_whole = ceil_div(columns, lanes), columns % lanes == 0 and not is_masked
     if isinstance(method.rhs, Blocks):
         level = _level_for_blocks(plan, number, method.rhs, columns)
-        return BlockKernel(plan.target, method.dot, method.rhs, rows, vectors, is_whole, level)
+        shape, sharers = (rows, vectors, is_whole), _sharers(plan, number)
+        return BlockKernel(plan.target, method.dot, method.rhs, *shape, level, sharers)
 
     if method.on_matrix_unit:
         lines = ceil_div(matrix_unit.HEIGHT, _passes(plan, number)) * _prefetches(plan, number)
@@ -201,11 +205,23 @@ def _level_for_blocks(plan: Plan, number: int, format: Blocks, columns: int) -> 
     """The cache into which a tile of so many columns prefetches. Zero: none."""
     if format.in_bytes:  # They have just been packed.
         return 0
+    if _sharers(plan, number) > 1:
+        return 2
     if not _reads_once_and_quickly(plan, number) or reads_one_stream(plan.caches):
         return 1
     # Given a few streams, the hardware is faster by itself. Decoding holds back its lead.
     enough = MEMORY_STREAMS // 2 if format.bits == 8 else MEMORY_STREAMS
     return 0 if columns >= enough * format.width else 2
+
+
+def _sharers(plan: Plan, number: int) -> int:
+    """How many tiles share the prefetching of the next panel of blocks, at least.
+
+    Else the first would wait for all of it. Few values are given, since each needs its own kernels.
+    """
+    if plan.blocks.sideways or plan.methods[number].rhs_packer:
+        return 1
+    return max(count for count in _SHARERS if count <= _passes(plan, number))
 
 
 def _reads_once_and_quickly(plan: Plan, number: int) -> bool:

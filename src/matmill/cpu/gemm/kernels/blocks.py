@@ -49,6 +49,8 @@ class BlockKernel(NamedTuple):
     whole: bool
     #: The cache into which it prefetches. Zero: none.
     level: int = 0
+    #: So many tiles share the prefetching of the next panel. With 1 it looks ahead in its own.
+    sharers: int = 1
 
     @property
     def is_tall(self) -> bool:
@@ -75,7 +77,8 @@ class BlockKernel(NamedTuple):
                 weights = [
                     Lanes(format, panels[x // WIDTH] + offset, x % WIDTH, lanes) for x in lines
                 ]
-                later = [panel + offset for panel in ahead if self.level]
+                onward = offset if self.sharers == 1 else number * call.ahead.stride
+                later = [panel + onward for panel in ahead if self.level]
                 if self.is_tall:
                     for column, w in enumerate(weights):
                         block = _Block(fn, self, blocks, [w], [] if column else later)
@@ -243,7 +246,7 @@ class _Block:
         return Tile(self.fn, vector, self.spec.rows, len(self.weights))
 
     def _prefetch(self, part: Operand, parts: int) -> None:
-        share = ceil_div(self.format.step_stride(), parts)
+        share = ceil_div(self.format.step_stride(), parts * self.spec.sharers)
         for start in self.ahead:
             for offset in range(0, share, CACHE_LINE):
                 (start + part * share + offset).prefetch(level=self.spec.level)
