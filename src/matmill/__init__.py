@@ -22,6 +22,7 @@ __all__ = [
 
 if TYPE_CHECKING:  # With a `__getattr__`, a checker would take any misspelt name for valid.
     from matmill import gpu as gpu
+    from matmill import llm as llm
     from matmill import onnx as onnx
     from matmill import torch as torch
     from matmill.api.activations import gelu, leaky_relu, relu, sigmoid, silu
@@ -71,7 +72,7 @@ else:
     _find = on_demand(globals(), {name: x for x in _NAMES for name in _NAMES[x].split()})
 
     def __getattr__(name: str) -> object:
-        if name in ("gpu", "onnx", "torch"):
+        if name in ("gpu", "llm", "onnx", "torch"):
             return import_module(f"matmill.{name}")
         value = _find(name)
         value.__module__ = __name__  # A pickle then has the public name, which never moves.

@@ -11,6 +11,12 @@ T = TypeVar("T")
 PATIENCE, _BETWEEN_LINES = 2.0, 10.0
 
 
+def announce(text: str, in_logs: bool = False) -> None:
+    """For a long step that has no parts to count. It goes where `shown` would."""
+    if sys.stderr and (in_logs or sys.stderr.isatty()):
+        print(text, file=sys.stderr, flush=True)
+
+
 def shown(items: Collection[T], description: str, in_logs: bool = False) -> Iterator[T]:
     """On standard error: as a bar if that is a terminal, and else as lines if `in_logs`."""
     due, bar = time.monotonic() + PATIENCE, None

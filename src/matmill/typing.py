@@ -35,4 +35,6 @@ Narrowing: TypeAlias = Literal["exact", "bf16", "int8"]
 Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"]
 Rounding: TypeAlias = Literal["even", "odd", "zero", "away", "up", "down", "gemmlowp"]
 Algorithm: TypeAlias = Literal["direct", "winograd", "auto"]
+#: For the keys and values of a language model.
+CacheFormat: TypeAlias = Literal["f16", "f32", "q8_0"]
 Order: TypeAlias = Literal["C", "F"]

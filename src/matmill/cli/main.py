@@ -5,6 +5,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -14,7 +15,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 import matmill
-from matmill.cli import bench, compare, convert, programs
+from matmill.cli import bench, chat, compare, convert, programs
 from matmill.cli.convert import Choice, format_rule
 from matmill.cli.display import printable
 from matmill.formats.catalog import ACTIVATIONS, FORMATS
@@ -22,6 +23,7 @@ from matmill.frontends.ufunc_patch import patch_numpy
 from matmill.jit import disk_cache
 from matmill.program import converted
 from matmill.targets import host, selection
+from matmill.typing import CacheFormat
 
 
 def show(console: Console) -> None:
@@ -79,6 +81,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             show(console)
         elif given.command == "export":
             programs.export(console, given.source, given.destination, given.format)
+        elif given.command == "chat":
+            chat.chat(given)
         elif given.command == "prepare":
             programs.prepare(console, given.file, given.bounds)
         elif given.command == "pack":
@@ -89,7 +93,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             compare.compare_formats(console, given.weights, given.rows)
         else:
             bench.compare_with_numpy(console)
-    except (OSError, ValueError, MemoryError, NotImplementedError, ImportError) as error:
+    except (
+        OSError,
+        ValueError,
+        ArithmeticError,
+        MemoryError,
+        NotImplementedError,
+        ImportError,
+    ) as error:
         parser.exit(1, f"matmill: {printable(str(error))}\n")
     except KeyboardInterrupt:
         parser.exit(130)
@@ -107,14 +118,25 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "source",
         metavar="SOURCE",
-        help="an .onnx file, or the folder or the name of an encoder of transformers",
+        help="an .onnx or GGUF file, or the folder or the name of a model of transformers",
     )
-    add("destination", metavar="OUT", type=Path, help="the file to write, for Program.load")
-    add("--format", type=str.lower, choices=FORMATS, help="for its weights (default: f32)")
+    add("destination", metavar="OUT", type=Path, help="for Program.load or matmill.llm.load")
+    add("--format", type=str.lower, choices=FORMATS, help="for its weights")
+
+    add = commands.add_parser("chat", help="talk to a language model").add_argument
+    about = "a saved or GGUF file, or the folder or the name of a model of transformers"
+    add("source", metavar="SOURCE", help=about)
+    add("--format", type=str.lower, choices=FORMATS, help="for its weights (default: as they are)")
+    add("--context", type=int, help="the most tokens to remember (default: up to 4096)")
+    add("--cache", choices=get_args(CacheFormat), default="f16", help="for keys and values")
+    add("--system", help="the system's message")
+    add("--max-tokens", type=int, default=1024, help="of an answer (default: 1024)")
+    add("--temperature", type=float, help="0 is greedy (default: the model's own)")
+    add("--seed", type=int, help="to get the same answers again")
 
     about = "compile a program for this CPU and number of threads, into the kernel cache"
     add = commands.add_parser("prepare", help=about).add_argument
-    add("file", type=Path, metavar="FILE", help="a program")
+    add("file", type=Path, metavar="FILE", help="a program, or a saved language model")
     about = "the most that each size will be, such as batch=32 length=512"
     add("bounds", nargs="*", type=programs.bound, metavar="NAME=MAX", help=about)
 

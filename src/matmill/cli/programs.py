@@ -13,7 +13,10 @@ from rich.filesize import decimal
 
 import matmill as mm
 from matmill.cli.display import machine, printable, table_of
+from matmill.extras import imported
 from matmill.jit import disk_cache
+from matmill.llm.files import Converted
+from matmill.llm.sources import LANGUAGE_MODELS, loaded
 from matmill.program import files
 from matmill.program.interface import shape_text
 from matmill.typing import Format
@@ -33,20 +36,26 @@ def bound(text: str) -> tuple[str, int]:
 
 
 def export(console: Console, source: str, destination: Path, format: Format | None) -> None:
-    """`source` is an ONNX file, or the folder or the name of a model of `transformers`."""
+    """`source` is an ONNX or GGUF file, or the folder or the name of a model of `transformers`."""
     if not destination.resolve().parent.is_dir():
         raise FileNotFoundError(f"there is no folder {destination.parent} to write in")
-    is_onnx = source.lower().endswith(".onnx") and not Path(source).is_dir()
-    program = mm.onnx.load(source, format) if is_onnx else _from_transformers(source, format)
-    program.save(destination)
+    if source.lower().endswith(".onnx") and not Path(source).is_dir():
+        mm.onnx.load(source, format).save(destination)
+    elif Path(source).is_file() or _generates(source):
+        loaded(source, format, None, "f16", in_logs=True).save(destination)
+    else:
+        _from_transformers(source, format).save(destination)
     show_file(console, destination)
 
 
+def _generates(source: str) -> bool:
+    transformers = imported("transformers", "convert")
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    return str((config.architectures or [""])[0]).endswith(LANGUAGE_MODELS)
+
+
 def _from_transformers(source: str, format: Format | None) -> mm.Program:
-    try:
-        torch, transformers = map(import_module, ("torch", "transformers"))
-    except ImportError as error:
-        raise ValueError(f"export needs {error.name}: pip install 'matmill[convert]'") from None
+    torch, transformers = (imported(name, "convert") for name in ("torch", "transformers"))
     log = Console(stderr=True, markup=False, emoji=False, highlight=False)
     log.print(f"Loading {printable(source)}")
     model = _encoder(transformers, source, log)
@@ -71,7 +80,7 @@ def _encoder(transformers: Any, source: str, log: Console) -> Any:
         raise ValueError(f"{source} is a {name}, which is no model of transformers")
     model, missing = _pretrained(kind, source)
     if model.can_generate() and not hasattr(model, "cls"):
-        raise ValueError(f"{source} is a {name}, which generates text, and export takes encoders")
+        raise ValueError(f"{source} is a {name}, which is no encoder and no language model")
     if missing and model.base_model is not model:
         log.print(f"It lacks weights of a {name}, so it is exported without that head")
         model, missing = _pretrained(transformers.AutoModel, source)
@@ -127,18 +136,27 @@ def _most_tokens(model: Any) -> int | None:
 def prepare(console: Console, path: Path, bounds: Sequence[tuple[str, int]]) -> None:
     if not disk_cache.is_writable():
         raise OSError(f"the kernel cache {disk_cache.directory()} cannot be written")
-    program = mm.Program.load(path)
-    plans = program._prepare(dict(bounds), in_logs=True)
+    if not files.is_language_model(mm.load(path)):
+        plans = mm.Program.load(path)._prepare(dict(bounds), in_logs=True)
+    elif bounds:
+        raise ValueError(f"{path} is a language model, which takes no bounds")
+    else:
+        plans = mm.llm.load(path)._scheduler.decoder.prepare(in_logs=True)
     console.print(f"{plans} plans for {machine()} are in {printable(str(disk_cache.directory()))}.")
 
 
 def show_file(console: Console, path: Path) -> None:
     """Of a program, or of whatever `matmill.load` takes."""
     tensors = mm.load(path)
-    if files.is_program(tensors):
+    weights: Any
+    if files.is_language_model(tensors):
+        converted = mm.llm.load(path)._converted
+        _show_language_model(console, converted)
+        weights = converted.contents.weights
+    elif files.is_program(tensors):
         program = mm.Program.load(path)
         _show_ports(console, program)
-        weights: Any = program._weights()
+        weights = program._weights()
     else:
         weights = map(tensors.stored, tensors)
     counts, sizes = Counter[str](), Counter[str]()
@@ -152,6 +170,16 @@ def show_file(console: Console, path: Path) -> None:
     console.print(table)
     console.print(
         f"{printable(str(path))} has {decimal(sum(x.stat().st_size for x in tensors.files))}."
+    )
+
+
+def _show_language_model(console: Console, model: Converted) -> None:
+    about = model.about
+    tokenizer = "no" if model.tokenizer is None else "a"
+    console.print(
+        f"A language model of {about.layers} layers and {about.vocabulary} tokens, for a context "
+        f"of up to {about.longest_context}. It has {tokenizer} tokenizer, and "
+        f"{'a' if about.chat_template else 'no'} chat template."
     )
 
 

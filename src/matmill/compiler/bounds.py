@@ -9,6 +9,7 @@ from matmill.compiler.buffers import Node, Tensor
 from matmill.compiler.ops.packed_parts import part_of
 from matmill.compiler.ops.views import broadcasts
 from matmill.expr.reductions import Reduction
+from matmill.formats.pages import PAGE
 from matmill.jit.records import WORD
 from matmill.layout.axes import Gather, Shape, dense_strides
 from matmill.layout.overlap import bounds
@@ -106,6 +107,11 @@ def _shapes_agree(node: Node) -> bool:
             return _is_dense(entries, (maximum(entries.size, 1),)) and _is_dense(keys, node.shape)
         case "channels", (packed, indices):
             return _limit_of(indices) <= part_of(packed).header.stored_shape[0]
+        case "paged", (cache, _, _, _, positions, sequences, table, *_):
+            limits = (positions, table.shape[1] * PAGE), (sequences, table.shape[0])
+            return all(_limit_of(x) <= most for x, most in (*limits, (table, cache.shape[0])))
+        case "grouped", (x, stack, *_, ends):
+            return same(x.shape[1], stack.shape[1]) and _limit_of(ends) <= x.shape[0] + 1
         case "product", (a, b, *_):
             return same(a.shape[-1], b.shape[-min(b.ndim, 2)])
     if node.working and type(node.detail) is not Reduction and node.operation != "convolution":

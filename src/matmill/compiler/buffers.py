@@ -16,6 +16,8 @@ from matmill.layout.overlap import SAME_START, bounds
 
 #: Literals lie at multiples of the largest item.
 _LITERAL_ALIGNMENT = 8
+#: The operations that store into their first input.
+WRITES = ("store", "put", "paged")
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -32,6 +34,8 @@ class Node:
     | "convolution" | x, its packed weight, and perhaps Winograd's | `ConvolutionOptions` |
     | a reduction of an `Expression` | what it takes in | `Reduction` |
     | "attention" | q, k, v, the scale, and any mask and checked lengths | `AttentionOptions` |
+    | "paged" | a layer's cache, q, k, v, checked indices, any sinks and angles | its operator |
+    | "grouped" | x, a stack, its sums and scales, the checked ends | names as in `extras` |
     | "store" | destination, source | |
     | "check" | indices | `Bounds` |
     | "take" | table, with its entries along a last axis; indices | `Bounds`, unless checked |
@@ -221,14 +225,14 @@ class BufferGraph:
             if x.node.dtype.kind == "c":
                 inputs = self._of_complex(operation, inputs, working)
                 break
-        if operation in ("store", "put"):
+        if operation in WRITES:
             self.derived.pop(self.memory_of(inputs[0].node), None)
         node = self._append(operation, inputs, shape, strides, dtype, detail, working)
         return Tensor(node, shape, strides, dtype)
 
     def written(self, first: int = 0) -> list[Node]:
         """The nodes whose memory is stored into, by those from `first` on."""
-        stores = (x for x in self.nodes[first:] if x.operation in ("store", "put"))
+        stores = (x for x in self.nodes[first:] if x.operation in WRITES)
         return [owner_of(x.inputs[0].node) for x in stores]
 
     def written_inputs(self, first: int = 0) -> set[Node]:

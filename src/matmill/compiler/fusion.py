@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 
-from matmill.compiler.buffers import BufferGraph, Node, Tensor, owner_of
+from matmill.compiler.buffers import WRITES, BufferGraph, Node, Tensor, owner_of
 from matmill.compiler.dequantizing import dequantized_too_early
 from matmill.compiler.ops.products import Frame
 from matmill.compiler.orders import innermost
@@ -33,7 +33,6 @@ _MANY_ROWS, _SHORT_ROW, _SMALL_RHS = 512, 1024, 1 << 15
 #: Half of so long a sum saves more than a mirror and a job for what follows it cost.
 _LONG_SUM = 128
 
-_WRITES = ("store", "put")
 #: How many of a node's first inputs are multiplied, and so not read element by element.
 _FACTORS = {"product": 2, "convolution": 3}
 
@@ -76,9 +75,9 @@ def needed_nodes(graph: BufferGraph, results: Iterable[Node]) -> list[Node]:
     """The nodes that a result depends on, or that have an effect: a store or an error."""
     wanted, needed = set(results), []
     for node in reversed(graph.nodes):
-        if node.operation in _WRITES:
+        if node.operation in WRITES:
             written = owner_of(node.inputs[0].node)
-            if written.operation != "input" and written not in wanted:
+            if written.operation != "input" and wanted.isdisjoint((written, node)):
                 continue
         elif node.is_given or not (node in wanted or node.may_raise or node.operation == "jump"):
             continue
@@ -210,7 +209,7 @@ class _Partitioner:
     def stand_alone(self, node: Node) -> None:
         self._before_reading(node.inputs)
         self.keep_inputs(node)
-        if node.operation in _WRITES:
+        if node.operation in WRITES:
             self._before_writing(node.inputs[0], None)
         elif node.operation == "jump":
             for other in self.groups[self._since_jump :]:

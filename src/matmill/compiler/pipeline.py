@@ -8,8 +8,10 @@ from matmill.compiler.fusion import needed_nodes, partition
 from matmill.compiler.jobs.actions import Action, Machine, Storage
 from matmill.compiler.jobs.attention import lower_attention
 from matmill.compiler.jobs.fused import lower_group
+from matmill.compiler.jobs.grouped import lower_grouped
 from matmill.compiler.jobs.moves import lower_move
 from matmill.compiler.jobs.ordered import ORDERED, lower_ordered
+from matmill.compiler.jobs.paged import lower_paged
 from matmill.compiler.jobs.sharing import SMALL_BYTES, share_inputs
 from matmill.compiler.memory import FOR_EVER, Buffer, place, unfused_peak
 from matmill.compiler.ops.packed_parts import origin_of
@@ -24,6 +26,8 @@ _MOST_STEPS = 250_000
 _MOST_BYTES = 1 << 47
 #: From this size on, memory may come as new pages, which are zeros until they are touched.
 _NEW_PAGES = 1 << 20
+#: For the nodes that are never fused, and do more than move values.
+_ALONE = {**dict.fromkeys(ORDERED, lower_ordered), "paged": lower_paged, "grouped": lower_grouped}
 
 
 class Lowered:
@@ -53,10 +57,9 @@ class Lowered:
                 actions += lower_group(group, stored, storage, machine)
             elif group.nodes[0].operation == "attention":
                 actions += lower_attention(group, storage, machine)
-            elif group.nodes[0].operation in ORDERED:
-                actions += lower_ordered(group.nodes[0], storage, machine)
             else:
-                actions += lower_move(group.nodes[0], storage, machine)
+                lower = _ALONE.get(group.nodes[0].operation, lower_move)
+                actions += lower(group.nodes[0], storage, machine)
 
         shares = sum(group.products for group in groups) > 1 or machine.threads > 1
         self.actions = share_inputs(graph, actions, only_small=False) if shares else actions

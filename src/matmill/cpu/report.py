@@ -13,6 +13,7 @@ from matmill.cpu.gemm.kernels.saturation_safe import SafePacker
 from matmill.cpu.gemm.microkernels import microkernels_of, outlier_kernel
 from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.gemm.problem import Factor
+from matmill.cpu.grouped.plan import GroupedPlan
 from matmill.cpu.mirror.plan import MirrorPlan
 from matmill.cpu.pack.blocks import Decode, Expand, QuantizeGroups
 from matmill.cpu.pack.elements import Packer
@@ -25,7 +26,9 @@ from matmill.jit.compiler import Kernel
 from matmill.layout.axes import ceil_div
 
 #: Those of which one line says all.
-_Brief: TypeAlias = PackPlan | GatherPlan | AttentionPlan | MirrorPlan | GatePlan | GridPlan
+_Brief: TypeAlias = (
+    PackPlan | GatherPlan | AttentionPlan | MirrorPlan | GatePlan | GridPlan | GroupedPlan
+)
 AnyPlan: TypeAlias = Plan | TransposePlan | ConvolutionPlan | _Brief
 
 
@@ -132,6 +135,9 @@ def _gist(plan: _Brief) -> tuple[str, str]:
     if isinstance(plan, GridPlan):
         verb, _, rest = f"{plan.verb} {_times(plan.shape) * bool(plan.shape)}".partition(" ")
         return verb, rest.strip()
+    if isinstance(plan, GroupedPlan):
+        size = f"{plan.rows} x {plan.columns}, k = {plan.depth}"
+        return "product", f"{size}, in {plan.groups} groups of rows"
     if isinstance(plan, MirrorPlan):
         return "mirror", f"the triangle of {' x '.join(map(str, plan.shape))}"
     if isinstance(plan, GatePlan):
@@ -165,6 +171,8 @@ def kernels(plan: AnyPlan) -> list[Kernel]:
     if isinstance(plan, AttentionPlan):
         needed = *plan.score_dots, *plan.value_dots, plan.k_packer, plan.v_packer, plan.driver
         return [kernel for kernel in needed if kernel is not None]
+    if isinstance(plan, GroupedPlan):
+        return list(dict.fromkeys(kernel for x in plan.products for kernel in kernels(x)))
     if isinstance(plan, PackPlan):
         return [plan.kernel]
     if isinstance(plan, GatherPlan):

@@ -8,7 +8,7 @@ from matmill.ir.graph import Operand, Operation, Region, Value, leaves_of
 
 #: For each operator that may store into an operand, the place of that.
 _DESTINATIONS = {op.Assign: 0, op.PutAlong: 0, op.Store: 0}
-_DESTINATIONS |= {op.MatMul: 2, op.Einsum: 1, op.Attention: 6}
+_DESTINATIONS |= {op.MatMul: 2, op.Einsum: 1, op.Attention: 6, op.PagedAttention: 0}
 #: These raise nothing at run time. Any other is kept.
 _PURE = {
     op.Elementwise, op.Clip, op.Reduce, op.Softmax, op.MatMul, op.MatMulOperator, op.Conv,

@@ -258,6 +258,13 @@ class MatMulOperator(NamedTuple):
     """(a, b) `a @ b`, whose stack lies in the order of the operands'."""
 
 
+class GroupedMatMul(NamedTuple):
+    """(x, a stack of matrices, ends) Each matrix multiplies the rows from the end before its own.
+
+    Any rows after the last end give zeros.
+    """
+
+
 class Einsum(NamedTuple):
     """(operands, out or None)"""
 
@@ -303,6 +310,23 @@ class Attention(NamedTuple):
     ragged: bool = False
     #: Whether its products may round their factors to bfloat16.
     narrows: bool = False
+
+
+class PagedAttention(NamedTuple):
+    """(cache, q, k, v, positions, sequences, table, sinks or None, rotations) Causal, in float32.
+
+    It stores the new keys and values in the cache, whose format follows from its type and is in
+    `formats.pages`. q, k and v are (heads, tokens, d), and the result is (tokens, heads, dv). Each
+    token has a position and a sequence, whose row of the table lists its pages. The tokens of one
+    sequence stand together and in order. The rotations are none, or the cosines and sines for q and
+    then for k, by which the two halves of each head are turned first.
+    """
+
+    layer: int
+    scale: float
+    #: A token sees so many keys at most, with its own.
+    window: int | None = None
+    softcap: float | None = None
 
 
 # Views

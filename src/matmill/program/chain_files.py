@@ -12,7 +12,7 @@ from matmill.program.stage import Stage
 from matmill.weights.files import native
 from matmill.weights.packed import Packed
 
-VERSION = "2"
+VERSION = files.CHAIN_VERSION
 #: A loop that had to be unrolled has one for each turn.
 MOST_STAGES = 4096
 

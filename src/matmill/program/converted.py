@@ -5,28 +5,29 @@ Like all of the cache, they are only ever a shortcut.
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, TypeVar
 
 from matmill.jit import disk_cache
-from matmill.program import chain_files, files
-from matmill.program.chain import Chain
+from matmill.program import files
 from matmill.targets import selection
 from matmill.weights.files.atomic import replacing
+from matmill.weights.files.native import Safetensors
 from matmill.weights.mapped import map_file
 
+T = TypeVar("T")
 #: Those that were used longest ago make room. Each write looks at them all, so their number counts.
 MOST_BYTES, MOST_FILES = 8 * 10**9, 512
 
 
-def read(key: str) -> tuple[Chain, Any] | None:
-    """With its header."""
+def read(key: str, version: str, reader: Callable[[Safetensors], T]) -> T | None:
     path = _path(key)
     try:
-        tensors, _ = files.opened(path, map_file(path), [chain_files.VERSION])
+        tensors, _ = files.opened(path, map_file(path), [version])
         with files.blamed(path):
-            found = chain_files.read(tensors)
+            found = reader(tensors)
     except (OSError, ValueError):
         return None
     with suppress(OSError):  # A new time of change would tell other processes of an overwrite.
@@ -34,14 +35,15 @@ def read(key: str) -> tuple[Chain, Any] | None:
     return found
 
 
-def write(key: str, chain: Chain, header: Any) -> None:
-    path, size = _path(key), sum(x.nbytes for x in chain_files.weights_of(chain).values())
+def write(key: str, size: int, writer: Callable[[BinaryIO], None]) -> None:
+    """`size` is about that of the file."""
+    path = _path(key)
     with suppress(OSError, ValueError, TypeError):
         if size <= MOST_BYTES:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             _make_room(size, path)
             with replacing(path) as file:
-                chain_files.write(file, chain, header)
+                writer(file)
 
 
 def _make_room(size: int, replaced: Path) -> None:

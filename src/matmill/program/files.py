@@ -17,7 +17,8 @@ from matmill.program.interface import Input, Interface, Nesting, Port, Symbol, V
 from matmill.weights.files import native
 from matmill.weights.packed import Packed
 
-VERSION = "1"
+#: Those of a plain program, of one with stages, and of a language model.
+VERSION, CHAIN_VERSION, LANGUAGE_VERSION = "1", "2", "3"
 _VERSION_KEY, _CHECKSUM_KEY = "matmill.program", "matmill.program.sha256"
 _OUTLINE = "program"
 #: The safetensors header, and the outline with all graphs. A large model's take under 1 MB.
@@ -67,11 +68,11 @@ class Contents(NamedTuple):
     def digest(self) -> str:
         """Of all that a plan depends on, which is all but the weights' values."""
         forms = [x._header if type(x) is Packed else _form_of(x) for x in self.weights]
-        return _checksum([*self.texts(), repr(forms).encode()])
+        return _checksum([*self.texts(), repr((forms, self.interface.state)).encode()])
 
 
 def interface_as_json(interface: Interface) -> dict[str, Any]:
-    inputs, symbols, outputs, nesting = interface
+    inputs, symbols, outputs, nesting, _ = interface
     return {
         "inputs": [(name, dtype.name, axes) for name, dtype, axes in inputs],
         "symbols": symbols,
@@ -116,11 +117,11 @@ def write(file: BinaryIO, contents: Contents) -> None:
 
 
 def write_parts(
-    file: BinaryIO, version: str, texts: Sequence[bytes], weights: Sequence[Weight]
+    file: BinaryIO, version: str, texts: Sequence[bytes], weights: Sequence[Weight], **more: Array
 ) -> None:
     arrays = (np.frombuffer(x, np.uint8) for x in texts)
     tensors: dict[str, Any] = dict(zip(_text_names(len(texts) - 1), arrays, strict=True))
-    tensors |= {f"weight.{i}": x for i, x in enumerate(weights) if x is not None}
+    tensors |= {f"weight.{i}": x for i, x in enumerate(weights) if x is not None} | more
     metadata = {_VERSION_KEY: version, _CHECKSUM_KEY: _checksum(texts)}
     native.write(file, tensors.keys(), tensors.items(), metadata)
 
@@ -128,6 +129,10 @@ def write_parts(
 def is_program(tensors: Any) -> bool:
     """Of what `matmill.load` gives."""
     return _VERSION_KEY in tensors.metadata
+
+
+def is_language_model(tensors: Any) -> bool:
+    return bool(tensors.metadata.get(_VERSION_KEY) == LANGUAGE_VERSION)
 
 
 def opened(path: Path, memory: Array, versions: Sequence[str]) -> tuple[native.Safetensors, str]:
@@ -140,12 +145,16 @@ def opened(path: Path, memory: Array, versions: Sequence[str]) -> tuple[native.S
     tensors = native.Safetensors(path, memory, None)
     if not is_program(tensors):
         raise ValueError(f"{path} has tensors, but no program. matmill.load reads those")
-    if (version := tensors.metadata[_VERSION_KEY]) not in versions:
-        raise ValueError(
-            f"{path} is a program of format version {version!a:.20}, but this matmill reads "
-            f"up to {versions[-1]!r}. A newer release may open it"
-        )
-    return tensors, version
+    if (version := tensors.metadata[_VERSION_KEY]) in versions:
+        return tensors, version
+    if is_language_model(tensors):
+        raise ValueError(f"{path} is a language model. matmill.llm.load opens it")
+    if version in (VERSION, CHAIN_VERSION):
+        raise ValueError(f"{path} is a program, but no language model. Program.load opens it")
+    raise ValueError(
+        f"{path} is a program of format version {version!a:.20}, but this matmill reads "
+        f"up to {LANGUAGE_VERSION!r}. A newer release may open it"
+    )
 
 
 @contextmanager

@@ -57,6 +57,8 @@ class Interface(NamedTuple):
     symbols: tuple[Symbol, ...]
     outputs: tuple[Port, ...] = ()
     nesting: Nesting = None
+    #: The place of an input that it stores into: a language model's cache. No `Program` has one.
+    state: int | None = None
 
     def port(self, x: Input) -> Port:
         def text(axis: Varying) -> str:

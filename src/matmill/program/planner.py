@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from matmill.compiler.bounds import check_bounds
-from matmill.compiler.buffers import ArrayType, BufferGraph, Node, Tensor, current, owner_of
+from matmill.compiler.buffers import WRITES, ArrayType, BufferGraph, Node, Tensor, current, owner_of
 from matmill.compiler.fusion import needed_nodes
 from matmill.compiler.jobs.actions import this_machine
 from matmill.compiler.lowering import OtherSizes, lower
@@ -43,13 +43,18 @@ _MOST_LITERAL_BYTES = 32 << 20
 class _CheckedBuffers(BufferGraph):
     """Refuses what no front end makes, and what `check_bounds` counts on not meeting."""
 
+    def __init__(self, arity: int, state: int | None) -> None:
+        super().__init__(arity)
+        self.state = state
+
     def add(self, operation: str, inputs: tuple[Tensor, ...], *rest: Any, **named: Any) -> Tensor:
         result = super().add(operation, inputs, *rest, **named)
         for x in (result, *inputs):
             _check_shape(x.shape)
-        if operation in ("store", "put"):
+        if operation in WRITES:
             written = owner_of(result.node.inputs[0].node)
-            if written.is_given or written.operation in ("check", "jump"):
+            is_state = written.operation == "input" and written.detail == self.state
+            if (written.is_given and not is_state) or written.operation in ("check", "jump"):
                 raise ValueError("it stores into an input, a weight or checked indices")
         if len(self.nodes) > MOST_NODES or len(self.literals) > _MOST_LITERAL_BYTES:
             raise ValueError(f"it takes more than {MOST_NODES} steps, or too many constants")
@@ -82,7 +87,9 @@ class Planner:
         types: list[Any] = [
             _dense(y, x.dtype) for x, y in zip(interface.inputs, shapes, strict=True)
         ]
-        buffers = _CheckedBuffers(len(graph.inputs))
+        if interface.state is not None:
+            types[interface.state] = types[interface.state]._replace(writeable=True)
+        buffers = _CheckedBuffers(len(graph.inputs), interface.state)
         environment, outputs = lower(graph, buffers, types + self._weights, ()), {}
         for x in environment.operand(graph.outputs):
             x = current(x) if type(x) is Tensor else as_tensor(buffers, x, _dtype_of(x))

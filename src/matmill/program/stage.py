@@ -118,6 +118,13 @@ class Stage:
         link_pool()
         for ranges in shown(list(itertools.product(*choices)), "Compiling", in_logs):
             self._cover(ranges)
+        return self.plans
+
+    def prepare_for(self, sizes: Sequence[int]) -> None:
+        self._piece_for(sizes)
+
+    @property
+    def plans(self) -> int:
         return sum(bool(x.code) for pieces in self._pieces.values() for x in pieces)
 
     def _ranges_within(self, bounds: Mapping[str, int]) -> Iterator[list[range]]:

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,13 +19,14 @@ from matmill.torch.arrays import as_tensor
 from matmill.torch.layers import install
 from matmill.torch.places import places_in
 from matmill.torch.shortcuts import is_whole
-from matmill.torch.sources import ABOUT, Saved, TensorSource, source_for
+from matmill.torch.sources import ABOUT, FromGguf, Saved, TensorSource, source_for
 from matmill.torch.tensors import PackedTensor, as_parameter
 from matmill.torch.weights import Form, Recipe, Weight, unpacked
 from matmill.weights.files import native
 from matmill.weights.files.load import load as load_file
 from matmill.weights.files.shards import some_of
 from matmill.weights.mapped import release
+from matmill.weights.pack import pack
 from matmill.weights.packed import Packed
 from matmill.weights.packed_conv import PackedConv
 
@@ -85,17 +86,25 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     Args:
         model: It may be on the meta device. If it does not suit the file, it stays as it was.
         path: A file from `save`, what `matmill pack` reads or writes, or a GGUF
-            of the Llama or Qwen family.
+            of a family that `matmill.llm` takes.
     """
+    load_packed(model, path, {}, in_logs=False)
+    return model
+
+
+def load_packed(
+    model: nn.Module, path: str | os.PathLike[str], recipes: Mapping[int, Recipe], in_logs: bool
+) -> None:
+    """`load`, which packs some parameters as each is read. `recipes` goes by their ids."""
     slots = list(_slots("load", model))
     names = [slot.name for slot in slots]
     has_channels_last = any(x.form.layout == "kn" and x.key == "weight" for x in places_in(model))
     source = source_for(load_file(path), model, names, channel_axis=int(has_channels_last))
     found = _find(slots, source)
-    stored = {
-        members: source.read(members) for members in shown(dict.fromkeys(found.values()), "Loading")
-    }
-    maker = _Maker(model, source, [(x, stored[found[x.name]]) for x in slots if x.name in found])
+    wanted = {found[x.name]: recipes.get(id(x.tensor)) for x in slots if x.name in found}
+    stored = {x: _following(wanted[x], source.read(x)) for x in shown(wanted, "Loading", in_logs)}
+    pairs = [(x, stored[found[x.name]]) for x in slots if x.name in found]
+    maker = _Maker(model, source, pairs, is_oriented=bool(recipes) or isinstance(source, FromGguf))
 
     made: dict[tuple[str, ...], Tensor] = {}
     faults = []
@@ -122,7 +131,19 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
             install(module, key, tensor)
         elif tensor is not None:
             (module._parameters if key in module._parameters else module._buffers)[key] = tensor  # type: ignore[assignment]
-    return model
+
+
+def _following(recipe: Recipe | None, stored: Any) -> Any:
+    """What does not suit the recipe stays, and gets its error later."""
+    if not recipe or recipe.form.layout == "conv":
+        return stored
+    if type(stored) is Packed:
+        return stored if recipe.format in (None, stored.format) else pack(stored, recipe.format)
+    if stored.shape != recipe.form.shape or not is_real(stored.dtype):
+        return stored
+    packed = pack(stored.mT if recipe.form.layout == "nk" else stored, recipe.format)
+    release(stored)
+    return packed
 
 
 def _zeros_like(x: Tensor) -> Tensor:
@@ -157,9 +178,14 @@ class _Maker:
     """Makes the model's tensors from the file's."""
 
     def __init__(
-        self, model: nn.Module, source: TensorSource, pairs: list[tuple[_Slot, Any]]
+        self,
+        model: nn.Module,
+        source: TensorSource,
+        pairs: list[tuple[_Slot, Any]],
+        is_oriented: bool,
     ) -> None:
-        self._source = source
+        """`is_oriented` says that each packed matrix is its layer's (k, n)."""
+        self._source, self._is_oriented = source, is_oriented
         self._forms = {(id(x.module), x.key): x.form for x in places_in(model)}
         # `matmill pack` takes a stored matrix for (n, k) unless it is told otherwise, and does not
         # note which it was. The matrices that are not square tell.
@@ -207,7 +233,9 @@ class _Maker:
         *batch, k, n = stored.shape
         if not isinstance(self._source, Saved):
             wanted = self._forms.get((id(slot.module), slot.key))  # A stack has k where it says.
-            layout = wanted.layout if batch and wanted and wanted.layout != "conv" else self._layout
+            layout = "nk" if self._is_oriented else self._layout
+            if (batch or self._is_oriented) and wanted and wanted.layout != "conv":
+                layout = wanted.layout
             return Form(layout, (*batch, n, k) if layout == "nk" else stored.shape)
         layout, shape, dtype = self._source.packed.get(member, ("", (), ""))
         fits = {

@@ -3,17 +3,19 @@
 They are called beneath autograd, which has seen the operator that they stand for.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from matmill.api.conv import conv
 from matmill.api.matmul import matmul
 from matmill.arguments import tensor_as_array
+from matmill.compiler.builder import Builder
+from matmill.ir import operators as op
+from matmill.ir.graph import Value
+from matmill.program.calls import run
 from matmill.torch.arrays import as_tensor, on_torch_threads
 from matmill.torch.recurrence import recurred
 from matmill.torch.weights import packed_in, some_channels, unpacked
@@ -24,10 +26,11 @@ _library = torch.library.Library("matmill", "DEF")  # type: ignore[no-untyped-ca
 
 
 def _operator(
-    schema: str, run: Callable[..., Any], fake: Callable[..., Any], result: str = "Tensor"
+    schema: str, real: Callable[..., Any] | None, fake: Callable[..., Any], result: str = "Tensor"
 ) -> Any:
     name = _library.define(f"{schema} -> {result}")  # type: ignore[no-untyped-call]
-    _library.impl(name, run, "CPU")  # type: ignore[no-untyped-call]
+    if real:
+        _library.impl(name, real, "CPU")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"matmill::{name}", fake, lib=_library)
     return getattr(torch.ops.matmill, name).default
 
@@ -66,11 +69,12 @@ def _multiply_groups(x: Tensor, codes: Tensor, ends: Tensor, outputs: int) -> Te
             f"grouped_mm: the offsets {bounds[1:]} do not divide {len(array)} rows among "
             f"{stack.shape[0]} matrices"
         )
-    result = np.zeros((len(array), outputs), array.dtype)
-    for number, (start, end) in enumerate(itertools.pairwise(bounds)):
-        if start < end:
-            on_torch_threads(matmul, array[start:end], stack[number], result[start:end])
-    return as_tensor(result)
+    made = on_torch_threads(run, _grouped, (), [array, stack, tensor_as_array(ends)])
+    return as_tensor(made[0]) if made else x.new_zeros((len(array), outputs))  # Of no weights.
+
+
+def _grouped(ir: Builder, values: list[Value]) -> list[Value]:
+    return [ir.add(op.GroupedMatMul(), *values)]
 
 
 def _look_up(indices: Tensor, codes: Tensor, depth: int, dtype: torch.dtype) -> Tensor:
@@ -117,6 +121,13 @@ multiply_groups = _operator(
     "multiply_groups(Tensor x, Tensor codes, Tensor ends, int outputs)",
     _multiply_groups,
     lambda x, codes, ends, outputs: x.new_empty((x.shape[0], outputs)),
+)
+#: It is only ever traced, for `matmill.llm`, and keeps from PyTorch that it writes its cache.
+attend_paged = _operator(
+    "attend_paged(Tensor cache, Tensor q, Tensor k, Tensor v, Tensor positions, Tensor sequences, "
+    "Tensor table, Tensor? sinks, float scale, int? window, float? softcap, int layer)",
+    None,
+    lambda cache, q, k, v, *_: q.new_empty((q.shape[-2], q.shape[-3], v.shape[-1])),
 )
 look_up = _operator(
     "look_up(Tensor indices, Tensor codes, int depth, ScalarType dtype)",

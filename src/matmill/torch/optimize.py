@@ -76,6 +76,17 @@ def optimize(
     return model
 
 
+def recipes_with_tables(model: nn.Module, format: Format | None) -> dict[int, Recipe]:
+    """By the ids of the parameters. A table of the vocabulary is packed as its output layer is."""
+    places = list(places_in(model))
+    recipes = {id(x.parameter): recipe for x, recipe in _recipes(model, places, format, None)}
+    for x in (x for x in places if x.is_table):
+        is_words = x.module is model.get_input_embeddings()  # type: ignore[operator]
+        own = policy.for_vocabulary(format, is_bfloat16=False) if is_words else None
+        recipes.setdefault(id(x.parameter), Recipe(x.form, own, None))
+    return recipes
+
+
 def _recipes(
     model: nn.Module, places: list[WeightPlace], format: Any, activations: Narrowing | None
 ) -> Iterator[tuple[WeightPlace, Recipe]]:

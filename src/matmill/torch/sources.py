@@ -4,6 +4,8 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from matmill.api.channels import concatenate, reorder_channels
 from matmill.torch.renaming import Origin, find_origins
 from matmill.torch.weights import self_describing
@@ -13,7 +15,7 @@ from matmill.weights.packed import Packed
 
 #: The key, in a file's metadata, of what `matmill.torch.save` says about its tensors.
 ABOUT = "torch"
-_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")
+_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gemma3", "phi3", "gpt2", "gpt-oss")
 
 
 class TensorSource:
@@ -127,17 +129,21 @@ class FromGguf(TensorSource):
     def members(self, name: str) -> tuple[str, ...] | None:
         layer, is_expert, kind = name.partition(".mlp.experts.")
         if is_expert:
-            block, parts = f"blk.{layer.rpartition('.')[2]}", kind.removesuffix("_proj").split("_")
-            found = tuple(f"{block}.ffn_{part}_exps.weight" for part in parts)
+            block, (parts, _, bias) = f"blk.{layer.rpartition('.')[2]}", kind.partition("_proj")
+            suffix = "bias" if bias else "weight"
+            found = tuple(f"{block}.ffn_{part}_exps.{suffix}" for part in parts.split("_"))
         else:
+            name += ".weight" * name.endswith(".sinks")
             names = (self._names.get_name(x, (".weight", ".bias")) for x in (name, f"model.{name}"))
             found = (next(filter(None, names), ""),)
         return found if all(member in self.file for member in found) else None
 
     def read(self, members: tuple[str, ...]) -> Any:
         if len(members) > 1:
-            return self_describing(concatenate(self.file[member] for member in members))
+            return self._gate_and_up([self.file[member] for member in members])
         tensor, kind = self.file[members[0]], members[0].split(".")[-2]
+        if self._architecture == "gemma3" and kind.endswith("norm"):  # The model adds 1 itself.
+            return tensor - 1
         if self._architecture != "llama" or kind not in ("attn_q", "attn_k"):
             return tensor
         # Two numbers that turn together are neighbours here, and half a head apart in PyTorch.
@@ -150,6 +156,17 @@ class FromGguf(TensorSource):
         if isinstance(tensor, Packed):
             return self_describing(reorder_channels(tensor, order))
         return tensor.reshape(heads, depth)[:, order].reshape(-1)
+
+    def _gate_and_up(self, parts: list[Any]) -> Any:
+        """One after the other, but gpt-oss has their channels in turn."""
+        if parts[0].ndim == 2:  # Biases, which pass for matrices in a file.
+            return np.stack([x.unpack().mT for x in parts], -1).reshape(parts[0].shape[1], -1)
+        joined, count = concatenate(parts), parts[0].shape[-1]
+        if self._architecture == "gpt-oss":
+            joined = reorder_channels(
+                joined, tuple(x // 2 + x % 2 * count for x in range(2 * count))
+            )
+        return self_describing(joined)
 
     def unused(self, used: Iterable[str]) -> list[str]:
         """The model computes its rotary frequencies from its own configuration."""

@@ -20,6 +20,7 @@ from matmill.cpu.gemm.encoder import encode_product
 from matmill.cpu.gemm.plan import Plan
 from matmill.cpu.gemm.planner import WARM, Weights, plan_product
 from matmill.cpu.gemm.problem import Problem
+from matmill.cpu.grouped.plan import GroupedPlan, encode_grouped
 from matmill.cpu.mirror.plan import MirrorPlan, encode_mirror
 from matmill.cpu.pack.driver import encode_pack
 from matmill.cpu.report import AnyPlan
@@ -113,6 +114,8 @@ class Planned:
                 return encode_mirror(mirroring)
             case GatePlan() as gate:
                 return encode_gate(gate)
+            case GroupedPlan() as grouped:
+                return encode_grouped(grouped)
             case GridPlan() as simple:
                 return simple.encoded()
             case sweep:

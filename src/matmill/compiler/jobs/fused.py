@@ -25,6 +25,7 @@ from matmill.cpu.runtime.job import FIRST_SLOT
 from matmill.expr.reductions import BEST_INDEX, BEST_VALUE, REDUCTIONS
 from matmill.formats.elements import DType, element_of
 from matmill.jit.types import Type, i64
+from matmill.targets.target import Target
 
 
 class GroupKey(NamedTuple):
@@ -108,7 +109,20 @@ def _donations(
 
 @lru_cache(actions.MOST_PLANS)
 def plan_group(key: GroupKey, machine: Machine) -> Planned:
-    problems = ProblemBuilder(key.frame, machine.target)
+    problem, convolved = problem_of(key, machine.target)
+    arrays = len(key.arrays) + len(key.outputs)
+    if convolved:
+        return Planned(_plan_convolution(*convolved, problem, machine), arrays)
+    if problem.products and len(key.terms) == 1:
+        return Planned(_plan_lone_product(problem, key.terms[0][2], machine), arrays)
+    return Planned(machine.plan(problem), arrays)
+
+
+def problem_of(
+    key: GroupKey, target: Target
+) -> tuple[Problem, tuple[list[Argument], ConvolutionOptions] | None]:
+    """With the inputs and the options of a convolution, if the problem is its epilogue."""
+    problems = ProblemBuilder(key.frame, target)
     arguments = [Argument(spec, slot) for slot, spec in enumerate(key.arrays, FIRST_SLOT)]
     positions: dict[int, int] = {}
     builder, reduction, convolved = problems.expression, None, None
@@ -152,13 +166,8 @@ def plan_group(key: GroupKey, machine: Machine) -> Planned:
 
     slots = enumerate(key.outputs, FIRST_SLOT + len(arguments))
     views = [problems.view(Argument(spec, slot)) for slot, (_, spec) in slots]
-    problem = problems.problem([stored(*output) for output in key.outputs], views, reduction)
-    arrays = len(arguments) + len(views)
-    if convolved:
-        return Planned(_plan_convolution(*convolved, problem, machine), arrays)
-    if problem.products and len(key.terms) == 1:
-        return Planned(_plan_lone_product(problem, key.terms[0][2], machine), arrays)
-    return Planned(machine.plan(problem), arrays)
+    results = [stored(*output) for output in key.outputs]
+    return problems.problem(results, views, reduction), convolved
 
 
 def _plan_lone_product(

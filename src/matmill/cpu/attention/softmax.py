@@ -107,6 +107,12 @@ class Weighing:
             (scores + key * size).store(fn.constant(self.vector, 0))
         (part + size).store(halved(total.value, 1, Value.__add__))
 
+    def start(self, total: Value, sink: Value | None) -> None:
+        """Give a total that has no values yet the weight of a sink, if any."""
+        lowest = self.fn.constant(self.type, LOWEST[self.type.bits])
+        total.store(lowest if sink is None else sink.at_least(lowest))
+        (total + self.type.size).store(lowest.like(float(sink is not None)))
+
     def join(self, total: Value, part: Value, length: Value) -> None:
         """Add `part` to `total`."""
         top, add = joining(*(x.load(self.type).splat(self.lanes) for x in (total, part)))

@@ -318,8 +318,12 @@ def _coded(
 
 def _prepacked_cut(depth: int, longest: int, n: int, unit: int = 16) -> tuple[int, int]:
     """The lengths of a chunk and of a segment, which is whole chunks."""
-    segments = min(_PREPACKED_SEGMENTS, depth // _PREPACKED_SEGMENT) if n <= _FEW_COLUMNS else 1
-    return _in_segments(depth, segments, longest, unit)
+    return _in_segments(depth, prepacked_segments(depth, n), longest, unit)
+
+
+def prepacked_segments(depth: int, n: int) -> int:
+    most = _PREPACKED_SEGMENTS if n <= _FEW_COLUMNS else 1
+    return max(1, min(most, depth // _PREPACKED_SEGMENT))
 
 
 def _cut(

@@ -115,21 +115,23 @@ class GridPlan(NamedTuple):
     #: For `explain`.
     verb: str
     shape: Shape
-    #: Outermost first. Their strides are for one counter, and then for each array.
+    #: Outermost first. Their strides are for the counters, and then for each array.
     axes: tuple[Axis, ...]
     details: bytes
     cycles: float
     threads: int
+    counters: int = 1
 
     @property
     def arrays(self) -> int:
-        return len(self.axes[0].strides) - 1
+        return len(self.axes[0].strides) - self.counters
 
     def encoded(self) -> EncodedJob:
         grid = Grid([axis.length for axis in self.axes])
-        counted, *others = zip(*(axis.strides for axis in self.axes), strict=True)
-        grid.counter(counted)
-        for slot, strides in enumerate(others, FIRST_SLOT):
+        operands = list(zip(*(axis.strides for axis in self.axes), strict=True))
+        for strides in operands[: self.counters]:
+            grid.counter(strides)
+        for slot, strides in enumerate(operands[self.counters :], FIRST_SLOT):
             grid.operand(slot, 0, strides)
         return grid.job(self.driver, self.details, self.cycles, self.threads)
 

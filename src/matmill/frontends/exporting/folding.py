@@ -29,7 +29,7 @@ from matmill.ir.graph import (
 from matmill.ir.rewrites.layers import rewritten
 from matmill.layout.sizes import UNBOUNDED, Dim
 from matmill.program import calls
-from matmill.program.interface import Input, Nesting
+from matmill.program.interface import Interface, Nesting
 from matmill.weights import policy
 from matmill.weights.packed import Packed
 
@@ -59,10 +59,10 @@ class Folded(NamedTuple):
 
 
 def folded(
-    traced: TracedGraph, inputs: Sequence[Input], fixed: Mapping[int, int], pool: WeightPool
+    traced: TracedGraph, interface: Interface, fixed: Mapping[int, int], pool: WeightPool
 ) -> Folded:
     """`fixed` has the symbols that this graph is for just one value of."""
-    splitter = _Splitter(traced, inputs, fixed)
+    splitter = _Splitter(traced, interface, fixed)
     operations = splitter.operations(traced.ir.graph.operations)
     outputs = splitter.operand(tuple(traced.outputs.values()))
     operations = without_dead(operations, outputs)
@@ -83,18 +83,16 @@ def _sized(name: str, a: Any, b: Any) -> Any:
 class _Splitter:
     """Takes the constant operations out, and puts in the sizes and numbers that are constant."""
 
-    def __init__(
-        self, traced: TracedGraph, inputs: Sequence[Input], fixed: Mapping[int, int]
-    ) -> None:
+    def __init__(self, traced: TracedGraph, interface: Interface, fixed: Mapping[int, int]) -> None:
         self._traced, self._example = traced, traced.ir.example
         self.constant, self._folded = set(traced.held), list[Operation]()
         self._values = {x.number: x for x in (*traced.ir.graph.inputs, *traced.inputs) if x}
-        self._written = self._written_nodes(inputs)
+        self._written = self._written_nodes(interface)
         #: What the lengths of the inputs are, and the conditions for those that are fixed.
         self._lengths: dict[tuple[int, int], Any] = {}
         self.conditions: list[Operation] = []
         first: dict[Any, Formula] = {}
-        for value, x in zip(traced.inputs, inputs, strict=True):
+        for value, x in zip(traced.inputs, interface.inputs, strict=True):
             for number, axis in enumerate(x.axes):
                 length: Any = axis
                 if not isinstance(axis, int):
@@ -104,12 +102,13 @@ class _Splitter:
                         self.conditions.append(Operation(op.Require(length, length), (given,), ()))
                 self._lengths[value.number, number] = length
 
-    def _written_nodes(self, inputs: Sequence[Input]) -> set[Any]:
+    def _written_nodes(self, interface: Interface) -> set[Any]:
         tensors, operations = self._example.tensors, self._traced.ir.graph.operations
         destinations = filter(None, map(destination_of, with_nested(operations)))
         written = {owner_of(tensors[x.number].node) for x in destinations}
         names = dict.fromkeys(self._traced.held, "an array that it holds")
-        names |= {x.number: y.name for x, y in zip(self._traced.inputs, inputs, strict=True)}
+        pairs = enumerate(zip(self._traced.inputs, interface.inputs, strict=True))
+        names |= {x.number: y.name for place, (x, y) in pairs if place != interface.state}
         for number, name in names.items():
             if number in tensors and tensors[number].node in written:
                 raise Unsupported(f"it stores into {name}, but a program only gives new arrays")

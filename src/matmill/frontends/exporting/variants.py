@@ -1,4 +1,4 @@
-"""Makes a `Program` of one trace for all sizes from 2 up, and others for 0 and 1 where needed.
+"""Makes a program of one trace for all sizes from 2 up, and others for 0 and 1 where needed.
 
 Libraries often treat those two apart without computing anything else, and a trace cannot tell.
 """
@@ -19,8 +19,6 @@ from matmill.program.drafts import ERRORS
 from matmill.program.files import Contents, Variant
 from matmill.program.interface import Interface, Port, Varying
 from matmill.program.planner import Planner
-from matmill.program.program import Program
-from matmill.typing import Algorithm
 
 #: The least size that a trace takes for an ordinary one.
 ORDINARY = 2
@@ -49,14 +47,14 @@ def exported(
     sizes: Sequence[int],
     first: TracedGraph,
     trace: Trace | None,
-    algorithm: Algorithm,
+    pool: WeightPool,
     example: Sequence[Shape],
-) -> Program:
+) -> Contents:
     """`first` was traced at `sizes`, where `example` has the shapes that the user gave.
 
     The interface has no outputs yet. It raises `Unsupported` if the source cannot be a program.
     """
-    draft = _Draft(interface._replace(nesting=first.nesting), WeightPool(algorithm))
+    draft = _Draft(interface._replace(nesting=first.nesting), pool)
     draft.add(first, sizes, {})
     draft.describe_outputs(list(first.outputs), sizes)
     if trace:
@@ -64,7 +62,7 @@ def exported(
             _add_smallest(draft, trace, sizes, number, interface.symbols[number].least)
         _add_corners(draft, trace, sizes, interface)
         _add_example(draft, trace, interface, example)
-    return Program._of(draft.contents)
+    return draft.contents
 
 
 def _add_example(
@@ -130,7 +128,7 @@ class _Draft:
         """It is read back and checked as a file's would be. If that fails, nothing changes."""
         if traced.nesting != self._interface.nesting:
             raise Unsupported("it gives other results at these sizes")
-        pool, graph = self._pool, folded(traced, self._interface.inputs, fixed, self._pool)
+        pool, graph = self._pool, folded(traced, self._interface, fixed, self._pool)
         graphs = [*self._graphs, (graph, tuple(sizes))]
         variants = [
             Variant(writer.write([*x.inputs, *pool.values], x.operations, x.outputs), example)

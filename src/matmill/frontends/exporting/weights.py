@@ -28,12 +28,14 @@ def memory_order(array: Array) -> tuple[int, ...]:
 class WeightPool:
     """Each method gives the graph's input for a constant in one form."""
 
-    def __init__(self, algorithm: Algorithm) -> None:
-        """`algorithm` is for the convolutions that it packs."""
+    def __init__(self, algorithm: Algorithm, borrows: bool = False) -> None:
+        """`algorithm` is for the convolutions that it packs. If it `borrows`, a `Packed` is kept
+        as it is, so that a large model is not in memory twice.
+        """
         self.weights: list[Weight] = []
         self.values: list[Value | None] = []
         self.filters: list[Filter] = []
-        self._algorithm = algorithm
+        self._algorithm, self._borrows = algorithm, borrows
         self._known: dict[Hashable, tuple[Any, ...]] = {}
         #: By where a constant lies: its hash, and the constant, so that no other comes there.
         self._hashes: dict[Hashable, tuple[Hashable, Any]] = {}
@@ -44,7 +46,8 @@ class WeightPool:
         return self._algorithm == "auto"
 
     def copied(self, x: Array | Packed) -> Any:
-        return self._once((x, "copied"), lambda: [_copy(x)])[0]
+        is_lent = self._borrows and isinstance(x, Packed)
+        return self._once((x, "copied"), lambda: [x if is_lent else _copy(x)])[0]
 
     def packed(self, x: Array, side: Side) -> Any:
         return self._once((x, side), lambda: [pack(x, side=side)])[0]
@@ -76,7 +79,10 @@ class WeightPool:
         is_packed = isinstance(x, Packed)
         memory: Any = x._bytes if isinstance(x, Packed) else x
         form = x._header if isinstance(x, Packed) else (x.dtype, x.shape, memory_order(x))
-        if (place := (memory.ctypes.data, memory.strides, form)) not in self._hashes:
+        place = memory.ctypes.data, memory.strides, form
+        if is_packed and self._borrows:
+            return place
+        if place not in self._hashes:
             content = _copy(x)._bytes if is_packed else memory.transpose(memory_order(memory))
             digest = hashlib.sha256(np.ascontiguousarray(content).reshape(-1).view(np.uint8).data)
             self._hashes[place] = (form, digest.digest()), x

@@ -12,6 +12,7 @@ from matmill.compiler.builder import Builder
 from matmill.formats.elements import Array, has_element
 from matmill.frontends.exporting.folding import TracedGraph
 from matmill.frontends.exporting.variants import ORDINARY, exported
+from matmill.frontends.exporting.weights import WeightPool
 from matmill.frontends.numpy import trust
 from matmill.frontends.numpy.captured import Captured, Changing
 from matmill.frontends.numpy.fuse import Fused
@@ -54,7 +55,8 @@ def export(
 
     try:
         shapes = [x.shape for x in arrays.values()]
-        return exported(interface, sizes, trace(sizes), trace, "direct", shapes)
+        pool = WeightPool("direct")
+        return Program._of(exported(interface, sizes, trace(sizes), trace, pool, shapes))
     except (NotFused, Opaque, Unsupported) as error:
         reason = getattr(error, "reason", str(error))
         raise TypeError(f"export: the function cannot be a program: {reason}") from None

@@ -56,7 +56,7 @@ class Source:
 
     def cached(self, kind: str) -> tuple[Chain, Description, Any] | None:
         """What `keep` was given, unless a file has changed since."""
-        if not (found := converted.read(self._key + kind)):
+        if not (found := converted.read(self._key + kind, chain_files.VERSION, chain_files.read)):
             return None
         chain, (description, external, more) = found
         with suppress(OSError, ValueError):
@@ -68,7 +68,9 @@ class Source:
 
     def keep(self, kind: str, chain: Chain, description: Description, more: Any = None) -> None:
         if not description.rare and len(chain.links) <= chain_files.MOST_STAGES:
-            converted.write(self._key + kind, chain, (description, self._external, more))
+            header = description, self._external, more
+            size = sum(x.nbytes for x in chain_files.weights_of(chain).values())
+            converted.write(self._key + kind, size, lambda x: chain_files.write(x, chain, header))
 
 
 def _stamp(file: Any) -> list[int]:

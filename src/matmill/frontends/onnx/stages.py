@@ -195,7 +195,7 @@ class OpenStage:
         values = [value for value, _ in self._inputs.values()]
         held = {value.number: x for value, x in self._held.values()}
         pool = WeightPool("auto")
-        graph = folded(TracedGraph(self.ir, values, held, outputs, None), inputs, {}, pool)
+        graph = folded(TracedGraph(self.ir, values, held, outputs, None), interface, {}, pool)
         text = writer.write([*graph.inputs, *pool.values], graph.operations, graph.outputs)
         variant = Variant(text, tuple(x.example for x in lengths))
         return Contents(

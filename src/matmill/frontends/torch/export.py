@@ -16,10 +16,12 @@ from torch.utils import _pytree as pytree
 
 from matmill.frontends.exporting.folding import TracedGraph
 from matmill.frontends.exporting.variants import ORDINARY, NotVarying, exported
+from matmill.frontends.exporting.weights import WeightPool
 from matmill.frontends.torch.dynamic import Declared, declared_axes, interface_of
 from matmill.frontends.torch.exported import tensor_inputs, translated
 from matmill.frontends.torch.nodes import example_of
 from matmill.ir.graph import Unsupported
+from matmill.program.files import Contents
 from matmill.program.interface import Nesting, flattened
 from matmill.program.program import Program
 from matmill.torch.optimize import optimize
@@ -49,10 +51,17 @@ def export(
         raise TypeError(f"export: model is a {type(model).__name__}, but must be an nn.Module")
     elif type(args) is not tuple:
         raise TypeError(f"export: args is a {type(args).__name__}, but must be a tuple")
+    return Program._of(contents_of(model, args, dict(kwargs or {}), dynamic_shapes))
+
+
+def contents_of(
+    model: Any, args: Any, kwargs: dict[str, Any], dynamic_shapes: Any, state: int | None = None
+) -> Contents:
+    """`state` is as in `Interface`. With one, the model gives its packed weights away."""
     try:
         with _any_size_may_be_one():
             if isinstance(model, nn.Module):
-                return _from_module(_Call(model, args, dict(kwargs or {})), dynamic_shapes)
+                return _from_module(_Call(model, args, kwargs), dynamic_shapes, state)
             return _from_exported(model)
     except Unsupported as error:
         raise TypeError(f"export: the model cannot be a program: {error}") from None
@@ -79,7 +88,7 @@ def _without_logs() -> Iterator[None]:
         logger.disabled = was_disabled
 
 
-def _from_exported(program: Any) -> Program:
+def _from_exported(program: Any) -> Contents:
     fakes = {name: example_of(node) for name, node in tensor_inputs(program).items()}
     interface, sizes = interface_of(fakes, {}, program.range_constraints)
     *_, output = program.graph.nodes
@@ -88,10 +97,11 @@ def _from_exported(program: Any) -> Program:
     result = pytree.tree_unflatten(stand_ins, program.call_spec.out_spec)
     nesting, leaves = flattened(result, _is_leaf)
     places = {name: list(map(id, stand_ins)).index(id(x)) for name, x in leaves.items()}
-    return exported(interface, sizes, translated(program, places, nesting), None, "auto", ())
+    graph = translated(program, places, nesting)
+    return exported(interface, sizes, graph, None, WeightPool("auto"), ())
 
 
-def _from_module(call: "_Call", dynamic_shapes: Any) -> Program:
+def _from_module(call: "_Call", dynamic_shapes: Any, state: int | None) -> Contents:
     """An axis that is only `Dim.AUTO` stays constant if it turns out that it must."""
     examples, entries = call.examples, call.entries_in(dynamic_shapes)
     declared = {
@@ -101,7 +111,7 @@ def _from_module(call: "_Call", dynamic_shapes: Any) -> Program:
     }
     while True:
         try:
-            return _with_axes(call, declared)
+            return _with_axes(call, declared, state)
         except Exception as error:
             enlarged = [(x, axis) for x, axis in declared if examples[x].shape[axis] < ORDINARY]
             suspects = error.axes if isinstance(error, NotVarying) else enlarged
@@ -110,7 +120,9 @@ def _from_module(call: "_Call", dynamic_shapes: Any) -> Program:
             declared = {key: x for key, x in declared.items() if key not in constant}
 
 
-def _with_axes(call: "_Call", declared: Mapping[tuple[str, int], Declared]) -> Program:
+def _with_axes(
+    call: "_Call", declared: Mapping[tuple[str, int], Declared], state: int | None
+) -> Contents:
     examples = call.examples
     shapes = {name: list(x.shape) for name, x in examples.items()}
     for (name, axis), x in declared.items():
@@ -131,7 +143,8 @@ def _with_axes(call: "_Call", declared: Mapping[tuple[str, int], Declared]) -> P
             return call.translated(call.exported(shapes, varying))
 
     given = [tuple(x.shape) for x in examples.values()]
-    return exported(interface, sizes, call.translated(program), trace, "auto", given)
+    pool, interface = WeightPool("auto", borrows=state is not None), interface._replace(state=state)
+    return exported(interface, sizes, call.translated(program), trace, pool, given)
 
 
 def _is_leaf(x: Any) -> bool:

@@ -23,6 +23,7 @@ from matmill.ir.rewrites.patterns import (
     operation,
     product,
 )
+from matmill.ir.rewrites.rotations import with_rotations
 
 #: A score that is replaced by less than this might as well have it added.
 _SWALLOWS = -1e12
@@ -180,7 +181,9 @@ def rewritten(
     makers: dict[int, Operation] = {}
     new: list[Operation] = []
     for found in operations:
-        if destination_of(found) or Region in map(type, found.inputs):
+        if type(found.operator) is op.PagedAttention:  # No other operator reads what it stores.
+            new.append(with_rotations(found, View(makers, constants, found.outputs[0].dtype)))
+        elif destination_of(found) or Region in map(type, found.inputs):
             makers.clear()
             inner = (
                 x._replace(operations=rewritten(x.operations, x.results, constants))

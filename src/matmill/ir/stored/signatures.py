@@ -43,6 +43,7 @@ _Sizes = tuple[Size, ...]
 _Arrays = tuple[Plain, ...]
 _Entries = tuple[Plain | Size | slice | EllipsisType | None, ...]
 _ONE, _TWO = tuple[Plain], tuple[Plain, Plain]
+_FOUR = tuple[Plain, Plain, Plain, Plain]
 _Maybe = Operand | None
 
 OPERANDS: dict[type, Any] = {
@@ -72,6 +73,10 @@ OPERANDS: dict[type, Any] = {
     op.Conv: tuple[Plain, tuple[Either | None, ...], Plain | None],
     op.ConvTranspose: tuple[Plain, Plain, Plain | None],
     op.Attention: tuple[Plain, Plain, Plain, Plain | None, _Maybe, _Maybe, Plain | None],
+    op.PagedAttention: tuple[
+        Plain, Plain, Plain, Plain, Plain, Plain, Plain, Plain | None, tuple[()] | _FOUR
+    ],
+    op.GroupedMatMul: tuple[Plain, Either, Plain],
     op.Transpose: tuple[Either],
     op.Index: tuple[Plain, _Entries],
     op.Assign: tuple[Plain, _Entries, Operand],

@@ -190,11 +190,27 @@ def _attention(
     )
 
 
+def _attend_paged(site: Site, *given: Any) -> Value:
+    *operands, scale, window, softcap, layer = given
+    return site.ir.add(op.PagedAttention(layer, scale, window, softcap), *operands, ())
+
+
+def _grouped(
+    site: Site, x: Value, stack: Value, offs: Any = None, *rest: Any, **named: Any
+) -> Value:
+    if offs is None or any(option is not None for option in (*rest, *named.values())):
+        raise Unsupported
+    return site.cast(site.ir.add(op.GroupedMatMul(), x, stack, offs))
+
+
 ATEN_LOWERINGS = {
     **dict.fromkeys(("matmul", "mm.default", "bmm.default", "mv", "dot"), AtenLowering(_product)),
     **dict.fromkeys(("addmm.default", "baddbmm.default"), AtenLowering(_added_product)),
     "linear": AtenLowering(_linear),
     "matmill::multiply": AtenLowering(_multiply),
+    **dict.fromkeys(("_grouped_mm", "transformers::grouped_mm_fallback"), AtenLowering(_grouped)),
+    "matmill::multiply_groups": AtenLowering(lambda site, *given: _grouped(site, *given[:3])),
+    "matmill::attend_paged": AtenLowering(_attend_paged),
     "convolution": AtenLowering(_convolution),
     "matmill::convolve": AtenLowering(_convolve),
     "batch_norm": AtenLowering(_batch_norm),

@@ -1,0 +1,1 @@
+"""Attention over a paged cache, for a flat batch of sequences."""
