@@ -25,9 +25,9 @@ from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache
 
 import matmill as mm
-from benchmarks import runtimes
+from benchmarks import language_peers, runtimes
 from benchmarks.harness import OURS, Contestant, SelfTimed, race
-from benchmarks.runtimes import ONNX_RUNTIME, OPENVINO, LlamaCpp, in_int8, quantized_gguf
+from benchmarks.runtimes import ONNX_RUNTIME, OPENVINO, in_int8
 from benchmarks.tables import head, line, print_title, ratio_cell
 from examples.write_gguf import MODEL as DECODER
 
@@ -166,11 +166,11 @@ def _decoding(model: nn.Module, eager: nn.Module, tokens: torch.Tensor, static: 
     return run
 
 
-def _passes(model: LlamaCpp, tokens: np.ndarray, known: int) -> Contestant:
+def _passes(model: language_peers.LlamaCpp, tokens: list[int], known: int) -> Contestant:
     bounds = range(known, len(tokens) + 1) if known else (0, len(tokens))
-    pieces = [(tokens[a:b], np.arange(a, b)) for a, b in itertools.pairwise(bounds)]
+    pieces = [([tokens[a:b]], a) for a, b in itertools.pairwise(bounds)]
     if known:
-        model(tokens[:known], np.arange(known))
+        model([tokens[:known]], 0)
     return lambda: [model(*piece) for piece in pieces][-1]
 
 
@@ -181,11 +181,8 @@ def decoder(setting: Setting) -> Iterator[Row]:
         cases[name] = n, n + NEW_TOKENS, kind == "static"
     if not (cases := {name: x for name, x in cases.items() if setting.wanted.search(name)}):
         return
-    path, context = quantized_gguf(setting.folder, "Q8_0"), max(CACHED) + NEW_TOKENS
-    peers = {
-        name: LlamaCpp(path, context, torch.get_num_threads(), flash)
-        for name, flash in (("llama.cpp", False), ("llama.cpp, flash", True))
-    }
+    path, context = language_peers.quantized_gguf(setting.folder, "Q8_0"), max(CACHED) + NEW_TOKENS
+    peers = language_peers.llama_cpps(path, context, torch.get_num_threads())
     eager = AutoModelForCausalLM.from_pretrained(DECODER, dtype=torch.float32)
     models = {OURS: _ours(eager, "q8_0"), **_shown(eager, "q8_0", setting)}
     for name, (known, length, static) in cases.items():
@@ -194,16 +191,16 @@ def decoder(setting: Setting) -> Iterator[Row]:
             who: _decoding(model, eager, tokens, static) if known else _prompt(model, tokens)
             for who, model in models.items()
         }
-        contestants |= {who: _passes(x, tokens[0].numpy(), known) for who, x in peers.items()}
+        contestants |= {who: _passes(x, tokens[0].tolist(), known) for who, x in peers.items()}
         results = {who: run() for who, run in contestants.items()}
         ours, theirs = (
             (results[who] - results[EAGER]).std() / results[EAGER].std()
             for who in (OURS, "llama.cpp")
         )
         quality = f"error {ours:.0e}, the peer's {theirs:.0e}"
-        for who, seconds in runtimes.ik_timers(path).items():
-            work = ([known], NEW_TOKENS) if known else ([length],)
-            contestants[who] = SelfTimed(partial(seconds, *work))
+        for who, peer in language_peers.ik_llama_cpps(path).items():
+            work = (peer.decode, [range(known)], NEW_TOKENS) if known else (peer.read, tokens)
+            contestants[who] = SelfTimed(partial(*work))
         yield Row(name, 0.85 if known else 1.5, contestants, quality)
 
 
@@ -236,7 +233,7 @@ def main() -> None:
     mm.set_num_threads(arguments.threads)
     torch._dynamo.config.recompile_limit = 64  # The contestants share their models' code.
 
-    print_title("models" + runtimes.without_ik() * (arguments.part in (None, "decoder")))
+    print_title("models" + language_peers.without_ik() * (arguments.part in (None, "decoder")))
     aside = [name for name in SHOWN if name != INDUCTOR or arguments.inductor]
     shown = [f"{name}:" for name in aside]
     print(head("job", "matmill, ms:", "peer", "its ms:", "ratio:", "bar:", *shown, "results"))

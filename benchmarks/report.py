@@ -32,6 +32,9 @@ TABLES = {
     "vision-avx2": "vision 1$",
     "1B": "decoders 1B",
     "135M": "decoders 135M",
+    "experts": "decoders experts",
+    "generation": "generation",
+    "context": "generation context",
     "compiled-encoders": "models encoders",
     "compiled-others": "models others",
     "compiled-decoder": "models decoder",
@@ -41,7 +44,8 @@ TABLES = {
         for name in "ordinary recurrent layers costs programs growth planner cores".split()
     },
 }
-#: The rows of the README: a name, and the table and jobs under `fuse` and by `torch.compile`.
+_ONE_STREAM = r", \d+ tokens after"
+#: The rows of the README: a name, and the table and jobs without PyTorch and by `torch.compile`.
 HEADLINES = [
     (
         "MiniLM in float32, queries of new lengths",
@@ -58,9 +62,12 @@ HEADLINES = [
     ("ResNet-18; ResNet-50", ("jobs", "ResNet-18 auto"), ("compiled-others", "ResNet-50")),
     ("ViT and Whisper's encoder", None, ("compiled-others", "ViT|Whisper")),
     ("SmolLM2, prompts", ("135M", "prompts"), ("compiled-decoder", "prompt")),
-    ("SmolLM2, decoding", ("135M", "after"), ("compiled-decoder", "after")),
+    ("SmolLM2, decoding", ("135M", _ONE_STREAM), ("compiled-decoder", "after")),
+    ("SmolLM2, 8 streams", ("135M", "streams"), None),
     ("1B parameters, prompts", ("1B", "prompts"), None),
-    ("1B parameters, decoding", ("1B", "after"), None),
+    ("1B parameters, decoding", ("1B", _ONE_STREAM), None),
+    ("1B parameters, 8 streams", ("1B", "streams"), None),
+    ("a mixture of experts, 1 and 8 streams", ("experts", "after"), None),
 ]
 
 
@@ -124,7 +131,7 @@ def headlines() -> str:
         ratios = sorted(number_in(row["ratio"]) for row in rows(source))
         return " to ".join(dict.fromkeys(f"{x:.2f}" for x in ratios[:1] + ratios[-1:]))
 
-    lines = [head("model", "fastest peers", "NumPy under `fuse`:", "`torch.compile`:")]
+    lines = [head("model", "fastest peers", "`fuse`, or `matmill.llm`:", "`torch.compile`:")]
     for name, *sources in HEADLINES:
         peers = {row["peer"].partition(",")[0] for source in sources for row in rows(source)}
         lines.append(line(name, ", ".join(sorted(peers)), *map(span, sources)))

@@ -1,21 +1,15 @@
 """The peers that run whole models, each set up as its makers advise."""
 
-import ctypes
-import json
-import os
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-import gguf
 import numpy as np
 
 import matmill as mm
-from examples.write_gguf import write_gguf
 
-ONNX_RUNTIME, OPENVINO, IK = "ONNX Runtime", "OpenVINO", "ik_llama.cpp"
+ONNX_RUNTIME, OPENVINO = "ONNX Runtime", "OpenVINO"
 #: From a model's inputs by name to its first output.
 Runtime = Callable[[dict[str, np.ndarray]], np.ndarray]
 
@@ -86,114 +80,6 @@ def onnx_runtimes(
 ) -> dict[str, Runtime]:
     others = {name: make() for name, make in openvinos(path, feed, is_fixed).items()}
     return {ONNX_RUNTIME: onnx_runtime(path), **others}
-
-
-class LlamaCpp:
-    """Called as `Llama` is, through the C interface."""
-
-    def __init__(self, path: Path, context: int, threads: int, flash: bool) -> None:
-        import llama_cpp as api
-
-        options = api.llama_context_default_params()
-        options.n_ctx = options.n_batch = context
-        options.n_threads = options.n_threads_batch = threads
-        options.flash_attn_type, options.no_perf = int(flash), True
-        self.api = api
-        self.model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
-        self.context = api.llama_init_from_model(self.model, options)
-        self.size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.model))
-
-    def __call__(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        api, ids = self.api, np.ctypeslib.as_ctypes(tokens.astype(np.int32))
-        api.llama_memory_seq_rm(api.llama_get_memory(self.context), 0, int(positions[0]), -1)
-        if api.llama_decode(self.context, api.llama_batch_get_one(ids, len(ids))):
-            raise RuntimeError("llama_decode failed")
-        return np.ctypeslib.as_array(api.llama_get_logits_ith(self.context, -1), [self.size])
-
-    def __del__(self) -> None:
-        self.api.llama_free(self.context)
-        self.api.llama_model_free(self.model)
-
-
-def quantized_gguf(folder: Path, format: str) -> Path:
-    import llama_cpp as api
-
-    source, path = folder / "f16.gguf", folder / f"{format}.gguf"
-    if not source.exists():
-        write_gguf(source, "f16")
-    if not path.exists():
-        options = api.llama_model_quantize_default_params()
-        options.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{format}")
-        api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
-    return path
-
-
-def with_vocabulary(path: Path) -> Path:
-    """A copy with made-up tokens. OpenVINO opens no GGUF file without a tokenizer."""
-    reader, copy = gguf.GGUFReader(path), path.with_suffix(".tokens.gguf")
-    if copy.exists():
-        return copy
-    writer = gguf.GGUFWriter(copy, "llama")
-    for name, field in reader.fields.items():
-        if name.startswith("llama.") or name == "general.file_type":
-            writer.add_key_value(name, field.contents(), field.types[0])
-    count = reader.fields["llama.vocab_size"].contents()
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(["<s>", "a", "aa", *map(str, range(count - 3))])
-    writer.add_token_types([gguf.TokenType.CONTROL] + [gguf.TokenType.NORMAL] * (count - 1))
-    writer.add_token_merges(["a a"])
-    writer.add_bos_token_id(0)
-    writer.add_eos_token_id(0)
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return copy
-
-
-def openvino_prompt_readers(path: Path) -> dict[str, Callable]:
-    """`openvino-genai` in each precision. Each gives the likeliest token after a prompt."""
-    openvino = import_openvino()
-    import openvino_genai
-
-    def reader(precision: str) -> Callable:
-        # The default back end would remember the common start of the prompts.
-        options = openvino_options(precision=precision) | {"ATTENTION_BACKEND": "SDPA"}
-        pipeline = openvino_genai.LLMPipeline(with_vocabulary(path), "CPU", **options)
-        return lambda tokens, _: pipeline.generate(
-            openvino.Tensor(tokens[None]), max_new_tokens=1, ignore_eos=True
-        ).tokens[0][0]
-
-    has_bf16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    if gguf.GGMLQuantizationType.Q5_0 in {x.tensor_type for x in gguf.GGUFReader(path).tensors}:
-        return {}  # It cannot read that type, which SmolLM2's Q4_K_M has.
-    return {f"{OPENVINO}, {x}": reader(x) for x in ("f32", "bf16")[: 1 + has_bf16]}
-
-
-def ik_timers(path: Path) -> dict[str, Callable[..., float]]:
-    """Its `llama-bench`, plain and repacked. Each gives the seconds for prompts of some lengths,
-    or else for so many new tokens after one.
-    """
-
-    def seconds(repacks: int, prompts: Sequence[int], new_tokens: int = 0) -> float:
-        options = {"-m": path, "-t": mm.get_num_threads(), "-fa": 1, "-rtr": repacks, "-r": 1}
-        options |= {"-o": "json", "-n": 0, "-p": ",".join(map(str, prompts))}
-        if new_tokens:
-            options |= {"-p": 0, "-gp": f"{prompts[0]},{new_tokens}"}
-        command = [program, *(str(word) for pair in options.items() for word in pair)]
-        output = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True)
-        return sum(test["avg_ns"] for test in json.loads(output[output.index("[\n") :])) / 1e9
-
-    program = os.environ.get("IK_BENCH")
-    return {IK + ", repacked" * x: partial(seconds, x) for x in (0, 1) if program}
-
-
-def without_ik() -> str:
-    """For a table's title."""
-    return "" if os.environ.get("IK_BENCH") else f", without {IK}"
 
 
 def quantize_static(model, path: Path, feeds: Sequence[dict], **options) -> None:

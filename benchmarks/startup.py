@@ -64,9 +64,13 @@ openvino.Core().compile_model(path, "CPU", options)(feed)
 """,
 }
 DECODERS = {
-    "matmill, `examples/llama.py`": """
-from examples.llama import Llama
-Llama(path, 512)(np.arange(100, 116), np.arange(16))
+    "matmill, a saved model": """
+import matmill.llm
+matmill.llm.load(path.removesuffix("gguf") + "llm", context=512).generate(range(100, 116), 1)
+""",
+    "matmill, the GGUF file": """
+import matmill.llm
+matmill.llm.load(path, context=512).generate(range(100, 116), 1)
 """,
     "llama.cpp": """
 import llama_cpp as api
@@ -114,6 +118,7 @@ def main() -> None:
     print(head("model", "engine", "seconds:", "peak memory, MB:"))
     with tempfile.TemporaryDirectory() as temporary:
         large = file_of(MODELS["1B"], "Q4_0", arguments.files or Path(temporary))
+        mm.llm.load(large).save(large.with_suffix(".llm"))
         (small := Path(temporary, "minilm.onnx")).symlink_to(minilm_file())
         export = [sys.executable, "-m", "matmill", "export", MODEL, small.with_suffix("")]
         subprocess.run(export, check=True, capture_output=True)

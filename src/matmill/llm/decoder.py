@@ -2,18 +2,21 @@
 
 import bisect
 import itertools
+from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from matmill.cpu.runtime.pool import link_pool
+from matmill.cpu.runtime.memory import this_thread
+from matmill.cpu.runtime.pool import link_pool, runner
+from matmill.cpu.runtime.threads import get_num_threads
 from matmill.formats.elements import Array
 from matmill.formats.pages import PAGE
 from matmill.layout.axes import ceil_div
 from matmill.llm.files import INPUTS, Converted, Scores
 from matmill.program.interface import Input
-from matmill.program.stage import Stage
+from matmill.program.stage import Bound, Stage
 from matmill.progress import shown
 from matmill.weights.mapped import MappedFile
 
@@ -33,6 +36,16 @@ class Span(NamedTuple):
     scored: int
 
 
+class _Call(NamedTuple):
+    """The native call for some sizes and threads. Most passes have those of the one before."""
+
+    key: tuple[int, int, int]
+    #: The memory of its first four inputs.
+    words: Any
+    bound: Bound
+    scores: Scores
+
+
 class Decoder:
     def __init__(
         self, model: Converted, context: int, cache: Array, file: MappedFile | None
@@ -40,29 +53,53 @@ class Decoder:
         """The program takes a cache and a table of any shapes, so those are put in here."""
         self._cache, self._file = cache, file
         self._table = np.zeros((MOST_SEQUENCES, ceil_div(context, PAGE)), np.int64)
+        #: What the table's rows begin with.
+        self._listed: list[list[int]] = [[] for _ in self._table]
+        self._latest: _Call | None = None
         interface, arrays = model.contents.interface, (self._table, cache)
         own = (Input(name, x.dtype, x.shape) for name, x in zip(INPUTS[-2:], arrays, strict=True))
         interface = interface._replace(inputs=(*interface.inputs[:-2], *own), state=len(INPUTS) - 1)
         self.stage = Stage(model.contents._replace(interface=interface))
 
     def scores(self, spans: Sequence[Span]) -> Scores:
-        """A row for each token that is scored, in order, and perhaps some more."""
-        tokens, positions, sequences, kept = list[int](), list[int](), list[int](), list[int]()
+        """A row for each token that is scored, and perhaps more. The next pass overwrites them.
+
+        The weights push Python out of the caches, so that each call here takes microseconds.
+        """
+        tokens: list[int] = []
+        positions: list[int] = []
+        sequences: list[int] = []
+        kept: list[int] = []
         for number, (own, first, pages, scored) in enumerate(spans):
             tokens += own
             positions += range(first, first + len(own))
             sequences += [number] * len(own)
             kept += range(len(tokens) - scored, len(tokens))
-            self._table[number, : len(pages)] = pages
-        kept += [0] * (_rows_to_score(len(kept), count := len(tokens)) - len(kept))
-        words = np.array(tokens + positions + sequences + kept, np.int64)
-        given = words[:count], words[count : 2 * count], words[2 * count : 3 * count]
+            if pages != self._listed[number]:
+                self._listed[number] = []
+                self._table[number, : len(pages)] = pages
+                self._listed[number] = list(pages)
+        kept += [0] * (_rows_to_score(len(kept), len(tokens)) - len(kept))
+        key = len(tokens), len(kept), get_num_threads()
+        if not self._latest or self._latest.key != key:
+            self._bind(key)
+        assert self._latest
+        _, words, (code, arguments, _, _), scores = self._latest
+        words[:] = array("q", tokens + positions + sequences + kept)
         if self._file:
             self._file.check()
-        arrays = *given, words[3 * count :], self._table, self._cache
-        if (outputs := self.stage.run(arrays)) is None:
+        runner()(code, this_thread.scratch, *arguments)
+        return scores
+
+    def _bind(self, key: tuple[int, int, int]) -> None:
+        (count, kept, _), earlier, self._latest = key, self._latest, None
+        if earlier:
+            self.stage.unbind(earlier.bound)
+        words = np.zeros(3 * count + kept, np.int64)
+        arrays = *words[: 3 * count].reshape(3, count), words[3 * count :], self._table, self._cache
+        if not (bound := self.stage.bind(arrays)):
             raise ValueError(f"the model cannot take {count} tokens: {self.stage.refusal(arrays)}")
-        return Scores(*outputs)
+        self._latest = _Call(key, words.data.cast("B").cast("q"), bound, Scores(*bound[2]))
 
     def prepare(self, in_logs: bool) -> int:
         """Compile for every pass that there can be. It gives the number of plans."""

@@ -5,7 +5,7 @@ import math
 import operator
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,8 @@ from matmill.weights.packed import Packed
 _MOST_PIECES = 256
 #: Compiling so many combinations of ranges takes about an hour.
 _MOST_RANGES = 50_000
+#: A call's code, the arguments of that, and among those the outputs and any arena.
+Bound: TypeAlias = tuple[bytes, list[Any], list[Array], Array | None]
 
 
 class Stage:
@@ -56,6 +58,15 @@ class Stage:
 
     def run(self, given: Sequence[Any]) -> list[Array] | None:
         """The outputs, or None unless it takes these arrays as they are."""
+        if not (bound := self.bind(given)):
+            return None
+        code, arguments, made, _ = bound
+        runner()(code, this_thread.scratch, *arguments)
+        self.unbind(bound)
+        return made
+
+    def bind(self, given: Sequence[Any]) -> Bound | None:
+        """All that `run` does before the native call."""
         lengths: list[int] = []
         for x, (dtype, rank) in zip(given, self._types):  # noqa: B905 (`strict` takes 0.2 us.)
             if not (
@@ -81,13 +92,16 @@ class Stage:
         known = piece.sizes_in(code)
         numbers = [np.asarray(number(known), dtype) for number, dtype in piece.numbers]
         made = [make(known[shape], dtype) for make, shape, dtype in piece.allocations]
+        arguments = [self._addresses, *given, *numbers, *made]
         if (place := piece.plan.arena) is None:
-            runner()(code, scratch, self._addresses, *given, *numbers, *made)
-            return made
-        arena = self._arena.take(known[place])
-        runner()(code, scratch, self._addresses, *given, *numbers, *made, arena)
-        self._arena.keep(arena)
-        return made
+            return code, arguments, made, None
+        arguments.append(arena := self._arena.take(known[place]))
+        return code, arguments, made, arena
+
+    def unbind(self, bound: Bound) -> None:
+        """A later call may take its arena."""
+        if (arena := bound[-1]) is not None:
+            self._arena.keep(arena)
 
     def takes(self, shapes: Sequence[Shape]) -> bool:
         """Whether a graph holds for inputs of these shapes. Nothing is compiled."""

@@ -44,7 +44,7 @@ def _try(model: Model, about: About, name: str) -> None:
     """A layer that looks at other tokens, or counts them, would be wrong in silence."""
     decoder, count = model._scheduler.decoder, min(_TRIAL, about.longest_context, PAGE)
     tokens = [(7 * number + 3) % about.vocabulary for number in range(count)]
-    together = decoder.scores([Span(tokens, 0, [0], 1)]).logits[0]
+    together = decoder.scores([Span(tokens, 0, [0], 1)]).logits[0].copy()
     for place, token in enumerate(tokens):
         in_turn = decoder.scores([Span([token], place, [0], 1)]).logits[0]
     if not np.isfinite(together).all():

@@ -1,8 +1,7 @@
 """Traces a model of `transformers` on a flat batch, with our attention and our experts in it."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from transformers.integrations.moe import ExpertsInterface
 from matmill.formats.pages import PageLayout
 from matmill.frontends.torch.export import contents_of
 from matmill.jit.types import f32
+from matmill.llm.convert import shortcuts
 from matmill.llm.files import INPUTS
 from matmill.llm.sources import LANGUAGE_MODELS
 from matmill.program.files import Contents
@@ -199,40 +199,14 @@ class _Pass(nn.Module):
                 cache, q, k, v, positions, sequences, table, *options, next(layers)
             )[None]
 
-        with _only_kept_rows(self.model, kept):
+        with shortcuts.only_kept_rows(self.model, kept):
             logits = _logits(self.model, tokens, positions, kept, attend)
         return logits, *logits.topk(min(_BEST, logits.shape[-1]))
 
 
-@contextmanager
-def _only_kept_rows(model: Any, kept: Tensor) -> Iterator[None]:
-    """The last layer's MLP works row by row, and only the rows that are scored need it."""
-    last = [x for name, x in model.get_decoder().named_modules() if name.endswith(".mlp")][-1:]
-    lengths = []
-
-    def narrow(module: nn.Module, given: tuple[Any, ...]) -> Any:
-        if len(given) == 1 and given[0].ndim == 3:
-            lengths.append(given[0].shape[1])
-            return given[0][:, kept]
-        return given
-
-    def widen(module: nn.Module, given: Any, result: Any) -> Any:
-        if not lengths:
-            return result
-        rows, *others = result if isinstance(result, tuple) else [result]
-        is_kept = torch.arange(lengths.pop())[:, None] == kept
-        rows = rows[:, (is_kept * torch.arange(kept.shape[0])).amax(1)]
-        return (rows, *others) if isinstance(result, tuple) else rows
-
-    with ExitStack() as hooks:
-        for module in last:
-            hooks.enter_context(module.register_forward_pre_hook(narrow))
-            hooks.enter_context(module.register_forward_hook(widen))
-        yield
-
-
 def traced(model: Any, heads: Heads) -> Contents:
     _use_experts(model, _OURS)
+    shortcuts.join_projections(model)
     for module in (x for x in model.modules() if hasattr(x, "rope_type")):
         is_each = isinstance(module.rope_type, dict)
         module.rope_type = dict.fromkeys(module.rope_type, "default") if is_each else "default"
