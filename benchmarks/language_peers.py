@@ -82,11 +82,11 @@ class LlamaCpp:
 
 
 class OpenVinoGenAI:
-    def __init__(self, path: Path, precision: str, backend: str) -> None:
+    def __init__(self, path: Path, precision: str) -> None:
         self.tensor = import_openvino().Tensor
         import openvino_genai
 
-        options = openvino_options(precision=precision) | {"ATTENTION_BACKEND": backend}
+        options = openvino_options(precision=precision) | {"ATTENTION_BACKEND": "SDPA"}
         self.pipeline = openvino_genai.LLMPipeline(with_vocabulary(path), "CPU", **options)
 
     def _generate(self, prompts: Prompts, count: int):
@@ -103,6 +103,42 @@ class OpenVinoGenAI:
         """By its own clock, which leaves out all up to the first token."""
         metrics = self._generate(prompts, count + 1).perf_metrics
         return (metrics.get_generate_duration().mean - metrics.get_ttft().mean) / 1e3
+
+
+class PagedOpenVino:
+    """Its first step reads all the prompts."""
+
+    def __init__(self, path: Path, precision: str) -> None:
+        self.tensor = import_openvino().Tensor
+        import openvino_genai as genai
+
+        scheduling, self.settings = genai.SchedulerConfig(), genai.GenerationConfig
+        scheduling.max_num_batched_tokens, scheduling.cache_size = 1 << 16, 1  # In GB.
+        self.pipeline = genai.ContinuousBatchingPipeline(
+            with_vocabulary(path), scheduling, "CPU", openvino_options(precision=precision)
+        )
+
+    def _started(self, prompts: Prompts, count: int) -> list:
+        """A request lasts as long as its handle."""
+        settings = self.settings(max_new_tokens=count, ignore_eos=True)
+        tensors = (self.tensor(np.array([x])) for x in prompts)
+        handles = [self.pipeline.add_request(n, x, settings) for n, x in enumerate(tensors)]
+        self.pipeline.step()
+        return handles
+
+    def read(self, prompts: Prompts) -> float:
+        start = time.perf_counter()
+        for prompt in prompts:
+            self._started([prompt], 1)
+        return time.perf_counter() - start
+
+    def decode(self, prompts: Prompts, count: int) -> float:
+        handles, start = self._started(prompts, count + 1), time.perf_counter()
+        for _ in range(count):
+            self.pipeline.step()
+        seconds = time.perf_counter() - start
+        assert all(len(x.read_all()[0].generated_ids) == count + 1 for x in handles)
+        return seconds
 
 
 class IkLlamaCpp:
@@ -146,7 +182,7 @@ def ik_llama_cpps(path: Path) -> dict[str, IkLlamaCpp]:
     return {IK + ", repacked" * x: IkLlamaCpp(Path(program), path, x) for x in ways}
 
 
-def openvinos(path: Path) -> dict[str, OpenVinoGenAI]:
+def openvinos(path: Path) -> dict:
     """In each precision, with a plain cache, and in the fastest also with a paged one."""
     reader = gguf.GGUFReader(path)
     has_q5_0 = gguf.GGMLQuantizationType.Q5_0 in {x.tensor_type for x in reader.tensors}
@@ -154,8 +190,8 @@ def openvinos(path: Path) -> dict[str, OpenVinoGenAI]:
         return {}  # It cannot read that type, which SmolLM2's Q4_K_M has, nor experts.
     abilities = import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     precisions = ("f32", "bf16")[: 1 + ("BF16" in abilities)]
-    plain = {f"{OPENVINO}, {x}": OpenVinoGenAI(path, x, "SDPA") for x in precisions}
-    return plain | {f"{OPENVINO}, paged": OpenVinoGenAI(path, precisions[-1], "PA")}
+    plain = {f"{OPENVINO}, {x}": OpenVinoGenAI(path, x) for x in precisions}
+    return plain | {f"{OPENVINO}, paged": PagedOpenVino(path, precisions[-1])}
 
 
 def engines(path: Path, context: int, threads: int) -> dict:

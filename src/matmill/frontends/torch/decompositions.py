@@ -32,6 +32,17 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
     return (wide * (g / norms)).to(v.dtype), norms
 
 
+def _histogram(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    """With these limits, as for counting the tokens of each expert, there is no error to raise."""
+    if x.dtype != torch.float32 or not (bins > 0 and -1 << 24 < min < max < 1 << 24):
+        return NotImplemented
+    values, low, high = x.reshape(-1), x.new_full((), min), x.new_full((), max)
+    is_inside = (values >= low) & (values <= high)
+    places = torch.where(is_inside, (values - low) * bins / (high - low), 0).long()
+    counts = places.new_zeros(bins).scatter_add_(0, places.clamp(max=bins - 1), is_inside.long())
+    return counts.to(x.dtype)
+
+
 def _on_a_clone(name: str) -> Callable[..., Any]:
     return lambda x, *rest, **options: getattr(aten, f"{name}_")(x.clone(), *rest, **options)
 
@@ -39,6 +50,7 @@ def _on_a_clone(name: str) -> Callable[..., Any]:
 _SCATTERS = "index_copy index_put index_add scatter scatter_add scatter_reduce"
 _DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _norm,
+    "histc.default": _histogram,
     "_weight_norm_interface": _weight_norm,
     "_native_multi_head_attention": fast_paths.multi_head_attention,
     "_transformer_encoder_layer_fwd": fast_paths.encoder_layer,

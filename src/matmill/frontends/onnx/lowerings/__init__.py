@@ -15,6 +15,7 @@ from matmill.frontends.onnx.lowerings import (
     casting,
     control,
     convolution,
+    decoding,
     indexing,
     layers,
     microsoft,
@@ -30,9 +31,9 @@ from matmill.frontends.onnx.lowerings import (
 )
 
 _MODULES = (
-    arithmetic, arranging, attention, casting, control, convolution, indexing, layers, microsoft,
-    microsoft_quantized, pooling, quantized, quantizing, randomness, recurrent, reducing, resizing,
-    sequences,
+    arithmetic, arranging, attention, casting, control, convolution, decoding, indexing, layers,
+    microsoft, microsoft_quantized, pooling, quantized, quantizing, randomness, recurrent, reducing,
+    resizing, sequences,
 )  # fmt: skip
 LOWERINGS: dict[str, Callable[..., Any]] = {
     name: lowering for module in _MODULES for name, lowering in module.LOWERINGS.items()
