@@ -15,10 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 
 import matmill as mm
 from benchmarks import language_peers, random_models
+from benchmarks.ceilings import seconds_to_read
 from benchmarks.harness import OURS, SelfTimed, race
 from benchmarks.tables import RACE_COLUMNS, head, print_title, race_line
 from matmill.llm.decoder import Span
@@ -95,6 +97,20 @@ class Ours:
         return scheduler.decoder.scores([Span(prompt, 0, range(8), 1)]).logits[0]
 
 
+def bytes_of_a_pass(path: Path, streams: int) -> int:
+    """Those of the weights that it needs, if each token chooses its experts at random."""
+    reader, total = gguf.GGUFReader(path), 0.0
+    counts = {name.partition(".")[2]: x for name, x in reader.fields.items() if "expert" in name}
+    is_tied = "output.weight" not in [x.name for x in reader.tensors]
+    for tensor in reader.tensors:
+        if "_exps" in tensor.name:
+            used = counts["expert_used_count"].contents() / counts["expert_count"].contents()
+            total += tensor.n_bytes * (1 - (1 - used) ** streams)
+        elif is_tied or "token_embd" not in tensor.name:
+            total += tensor.n_bytes
+    return int(total)
+
+
 def rows(model: Model, format: str, path: Path, rounds: int, wanted: re.Pattern) -> Iterator[str]:
     context = max(1024, *(streams * (known + 64) for streams, known, _ in model.decoding))
     rng, threads = np.random.default_rng(0), mm.get_num_threads()
@@ -131,7 +147,10 @@ def rows(model: Model, format: str, path: Path, rounds: int, wanted: re.Pattern)
         contestants = {
             who: SelfTimed(partial(x.decode, prompts, NEW_TOKENS)) for who, x in engines.items()
         }
-        yield race_line(name, race(contestants, rounds), bar, "")
+        read = partial(seconds_to_read.__wrapped__, bytes_of_a_pass(path, streams), threads)
+        times = race(contestants | {"reading": SelfTimed(read)}, rounds, aside=["reading"])
+        share = NEW_TOKENS * times.pop("reading") / times[OURS]
+        yield race_line(name, times, bar, f"only reading the weights takes {share:.0%} of our time")
 
 
 def main() -> None:

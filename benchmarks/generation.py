@@ -49,7 +49,7 @@ def guesses(model: mm.llm.Model):
         return model.generate(user(question), 200, temperature=0)
 
     def without(function, *arguments):
-        with mock.patch.object(guessing.Guesser, "guesses", lambda *_: []):
+        with mock.patch.object(guessing.Guesser, "guesses", lambda *_: []):  # noqa: PT008
             return function(*arguments)
 
     for name, (question, bar) in QUESTIONS.items():

@@ -6,8 +6,10 @@ import math
 
 import gguf
 import numpy as np
+import tokenizers
 import torch
 import transformers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 VOCABULARY, WINDOW = 160, 5
 _COMMON = {
@@ -169,3 +171,33 @@ def _metadata(config):
         and math.sqrt(1 + math.log(ratio, rope["original_max_position_embeddings"])),
     }
     return {key: x for key, x in found.items() if x}
+
+
+#: With indented blocks, and the first token.
+TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+    {% if message.role == "tool" %}{{ raise_exception("It has no tools") }}{% endif %}
+    {% if message.role != "system" %}
+<{{ message.role }}>
+    {% endif %}
+{{ message.content }}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}<assistant>{% endif %}"""
+START, END = 256, 257
+
+
+def write_chat_model(folder, kind="llama", **changes):
+    """Its tokens are the bytes, `START`, which its tokenizer puts first, and `END`."""
+    model = network(kind, vocab_size=258, eos_token_id=END, **changes)
+    model.save_pretrained(folder)
+    characters = bytes_to_unicode()
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({y: x for x, y in characters.items()}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(["<s>", "</s>"])
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", START)]
+    )
+    special = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
+    return model

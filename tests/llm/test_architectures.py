@@ -118,3 +118,19 @@ def test_a_setting_of_a_gguf_that_is_not_known_raises(tmp_path):
     path = write_gguf(network("llama"), tmp_path / "model.gguf", **{"attention.clamp_kqv": 8.0})
     with pytest.raises(ValueError, match=r"attention\.clamp_kqv"):
         mm.llm.load(path)
+
+
+def test_a_tensor_of_a_gguf_that_is_not_known_raises(tmp_path):
+    (reference := network("qwen2")).lm_head.bias = torch.nn.Parameter(torch.ones(VOCABULARY))
+    with pytest.raises(ValueError, match=r"no place for 'output\.bias'"):
+        mm.llm.load(write_gguf(reference, tmp_path / "model.gguf"))
+
+
+def test_a_model_that_also_sees_images(tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+    text = network("gemma3_text")
+    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=sizes)
+    reference = transformers.Gemma3ForConditionalGeneration(config).eval()
+    reference.model.language_model.load_state_dict(text.model.state_dict())
+    reference.save_pretrained(tmp_path)
+    assert_like(mm.llm.load(tmp_path, cache="f32"), reference)

@@ -63,7 +63,8 @@ def _best(logits: Array, k: int) -> Array:
     maxima = logits[: len(logits) // parts * parts].reshape(-1, parts).max(0)
     maxima.partition(-k)
     (places,) = (logits >= maxima[-k]).nonzero()
-    return places[(-logits[places]).argsort(kind="stable")[:k]]
+    order: Array = places[(-logits[places]).argsort(kind="stable")]
+    return order[:k]
 
 
 def _draw_from_all(weights: Array, top_p: float, key: str) -> int:

@@ -22,6 +22,8 @@ from matmill.llm.guessing import Guesser
 _BESIDE_ANSWERS = 128
 #: Up to so many tokens, a pass waits mostly for memory, and so has room for guesses.
 _NEARLY_FREE = 8
+#: Seconds after which a thread looks for itself. Ctrl-C may have stopped the one to wake it.
+_IF_NOT_WOKEN = 0.5
 _schedulers: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
 
 
@@ -67,50 +69,47 @@ class Scheduler:
         _schedulers.add(self)
 
     def _new_locks(self) -> None:
-        self._changed = threading.Condition(threading.RLock())
-        #: The thread that makes passes now, and what the others wait for.
-        self._leader: int | None = None
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        #: A thread makes the passes while it holds its turn. No `finally` is as sure to end that.
+        self._leader, self._turn = 0, threading.Lock()
+        #: What the others wait for.
         self._wishes: dict[int, Callable[[], bool]] = {}
 
     def run_until(self, is_ready: Callable[[], bool]) -> None:
         """It must become true by the time that the caller's requests are finished."""
-        me = threading.get_ident()
-        if self._leader == me:
+        me, turn = threading.get_ident(), threading.Lock()
+        if self._leader == me and self._turn.locked():
             raise RuntimeError("a model cannot generate from within its own pass, as in a signal")
         try:
-            with self._changed:
-                while self._leader is not None and not is_ready():
-                    self._wishes[me] = is_ready
-                    self._changed.wait()
-                if is_ready():
-                    return
-                self._wishes.pop(me, None)
-                self._leader = me
-            while not is_ready():
-                self._step()
-                if self._wishes and any(wish() for wish in list(self._wishes.values())):
-                    with self._changed:
-                        self._changed.notify_all()
+            with turn:
+                with self._lock:
+                    while self._turn.locked() and not is_ready():
+                        self._wishes[me] = is_ready
+                        self._changed.wait(_IF_NOT_WOKEN)
+                    if is_ready():
+                        return
+                    self._wishes.pop(me, None)
+                    self._leader, self._turn = me, turn
+                while not is_ready():
+                    self._step()
+                    if self._wishes and any(wish() for wish in list(self._wishes.values())):
+                        self._wake_others()
         finally:
             self._wishes.pop(me, None)
-            self._resign(me)
+            if self._turn is turn:
+                self._wake_others()
 
     def tidy(self) -> None:
         """Free the pages of finished requests now, unless a pass will. A finalizer may call it."""
-        if self._leader is None and self._changed.acquire(blocking=False):
-            try:
-                if self._leader is None:
-                    self._leader = threading.get_ident()
-                    self._retire()
-            finally:
-                self._changed.release()
-                self._resign(threading.get_ident())
+        with self._lock, (turn := threading.Lock()):
+            if not self._turn.locked():
+                self._leader, self._turn = threading.get_ident(), turn
+                self._retire()
 
-    def _resign(self, me: int) -> None:
-        if self._leader == me:
-            with self._changed:
-                self._leader = None
-                self._changed.notify_all()
+    def _wake_others(self) -> None:
+        with self._lock:
+            self._changed.notify_all()
 
     def _step(self) -> None:
         self._retire()

@@ -62,10 +62,10 @@ def loaded(
     if path.is_file() and not _is_gguf(memory := map_file(path)):
         if format:
             raise ValueError(f"load: {path} has its formats already. Name one for its source")
-        model = Model(files.opened(path, memory), file_of(memory), context, cache)
+        saved = Model(files.opened(path, memory), file_of(memory), context, cache)
         with blamed(path):
-            model._scheduler.decoder.stage.check()
-        return model
+            saved._scheduler.decoder.stage.check()
+        return saved
 
     key = repr(("llm", format, _stamps(path)))
     if found := cache_of_models.read(key, LANGUAGE_VERSION, _with_file):

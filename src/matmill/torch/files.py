@@ -5,7 +5,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -88,14 +88,21 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         path: A file from `save`, what `matmill pack` reads or writes, or a GGUF
             of a family that `matmill.llm` takes.
     """
-    load_packed(model, path, {}, in_logs=False)
+    load_packed(model, path, {}, False, lambda text: warnings.warn(f"load: {text}", stacklevel=4))
     return model
 
 
 def load_packed(
-    model: nn.Module, path: str | os.PathLike[str], recipes: Mapping[int, Recipe], in_logs: bool
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    recipes: Mapping[int, Recipe],
+    in_logs: bool,
+    on_spare: Callable[[str], None],
 ) -> None:
-    """`load`, which packs some parameters as each is read. `recipes` goes by their ids."""
+    """`load`, which packs some parameters as each is read. `recipes` goes by their ids.
+
+    `on_spare` is told of any tensors that the model has no place for.
+    """
     slots = list(_slots("load", model))
     names = [slot.name for slot in slots]
     has_channels_last = any(x.form.layout == "kn" and x.key == "weight" for x in places_in(model))
@@ -124,7 +131,11 @@ def load_packed(
     missing = [
         x.name for x in slots if x.name not in new and (x.tensor.is_meta or not x.is_derived)
     ]
-    _check(source, missing, faults, source.unused(x for members in stored for x in members))
+    spare = source.unused(x for members in stored for x in members)
+    no_place = f"the model has no place for {some_of(spare)}"
+    _check(source, missing, faults, [no_place] if spare and source.is_exact else [])
+    if spare:
+        on_spare(no_place)
 
     for name, module, key, _ in slots:
         if type(tensor := new.get(name)) is PackedTensor:
@@ -163,15 +174,12 @@ def _find(slots: list[_Slot], source: TensorSource) -> dict[str, tuple[str, ...]
     return {x.name: tied[id(x.tensor)] for x in slots if id(x.tensor) in tied} | own
 
 
-def _check(source: TensorSource, missing: list[str], faults: list[str], unused: list[str]) -> None:
-    spare = f"the model has no place for {some_of(unused)}"
+def _check(source: TensorSource, missing: list[str], faults: list[str], others: list[str]) -> None:
     problems = [f"it lacks {some_of(missing)}"] if missing else []
     problems += faults[:3] + [f"{len(faults) - 3} more do not fit"] * (len(faults) > 3)
-    problems += [spare] if unused and source.is_exact else []
+    problems += others
     if problems:
         raise ValueError(f"load: {source.file.path} does not suit the model: {'; '.join(problems)}")
-    if unused:
-        warnings.warn(f"load: {spare}", stacklevel=3)
 
 
 class _Maker:

@@ -148,6 +148,18 @@ def test_generate_plans_a_few_programs_for_many_tokens(kind, options, generating
     assert_near(torch.stack(output.logits), torch.stack(eager.generate(**prompt).logits))
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_mixture_of_experts_is_one_program(is_packed):
+    eager = language_model("mixtral", num_local_experts=4)
+    eager.set_experts_implementation("grouped_mm")
+    model = compiled(mm.torch.optimize(copy.deepcopy(eager)) if is_packed else eager)
+    for length in (5, 9, 1):
+        given = {"input_ids": sentences(2, length)["input_ids"], "use_cache": False}
+        assert_near(model(**given).logits, eager(**given).logits)
+    explanation = mm.torch.explain(model, **given)
+    assert (explanation.programs, explanation.in_pytorch) == (1, [])
+
+
 GROWING = {
     "attention": lambda c, x: nn.functional.scaled_dot_product_attention(x[None], c[None], c[None]),
     "a sum": lambda c, x: c.sum(1),

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 from support import run_python
-from torch_models import SIZES, TOKENS, language_model, model_of, sentences, torch
+from torch_models import SIZES, TOKENS, model_of, sentences, torch
 
 import matmill as mm
 from matmill.cli.main import main
@@ -254,9 +254,10 @@ def test_the_commands(tmp_path, capsys, monkeypatch, kind, options, inputs):
     assert "plans for" in capsys.readouterr().out
 
 
-def test_the_command_refuses_what_is_no_encoder(tmp_path, capsys):
-    language_model("llama").save_pretrained(tmp_path)
-    for message, classes in (("generates text", ["LlamaForCausalLM"]), ("no model", ["pipeline"])):
+def test_the_command_refuses_what_is_neither_an_encoder_nor_a_language_model(tmp_path, capsys):
+    model_of("t5", d_model=64, num_layers=1, **TOKENS).save_pretrained(tmp_path)
+    cases = {"no causal language model": ["T5ForConditionalGeneration"], "no model": ["pipeline"]}
+    for message, classes in cases.items():
         config = json.loads((tmp_path / "config.json").read_text()) | {"architectures": classes}
         (tmp_path / "config.json").write_text(json.dumps(config))
         with pytest.raises(SystemExit, match="1"):

@@ -38,7 +38,11 @@ class Folder:
         return tracing.on_meta(config)
 
     def fill(self, network: Any, format: Format | None, in_logs: bool) -> None:
-        load_packed(network, self.path, recipes_with_tables(network, format), in_logs)
+        recipes = recipes_with_tables(network, format)
+        load_packed(network, self.path, recipes, in_logs, self._on_spare)
+
+    def _on_spare(self, text: str) -> None:
+        """`transformers` goes without such tensors too."""
 
     def tokenizer(self) -> Tokenizing:
         """`transformers` builds a tokenizer anew, which may split otherwise than its file does."""
@@ -90,6 +94,9 @@ class GgufFile(Folder):
         super().fill(network, format, in_logs)
         if (name := "rope_freqs.weight") in self._file:  # As Llama 3 slows its long waves.
             network.model.rotary_emb.inv_freq /= torch.tensor(self._file[name])
+
+    def _on_spare(self, text: str) -> None:
+        raise ValueError(f"matmill.llm cannot run {self.path}: {text}")
 
     def tokenizer(self) -> Tokenizing:
         metadata = self._file.metadata

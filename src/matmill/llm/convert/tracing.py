@@ -126,7 +126,12 @@ def on_meta(config: Any) -> Any:
     with torch.device("meta"):
         options = {"dtype": torch.float32, "attn_implementation": _OURS}
         models: Any = transformers.AutoModelForCausalLM
-        return models.from_config(config, **options).eval()
+        model = models.from_config(config, **options).eval()
+    parts = dict(model.base_model.named_children())
+    if model.get_decoder() in parts.values():  # The others are for images or sound.
+        for name in (x for x, part in parts.items() if part is not model.get_decoder()):
+            setattr(model.base_model, name, None)
+    return model
 
 
 def _logits(model: Any, tokens: Tensor, positions: Tensor, kept: Tensor, attend: Any) -> Tensor:

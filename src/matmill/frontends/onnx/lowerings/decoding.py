@@ -19,7 +19,7 @@ from matmill.layout.sizes import maximum
 def _rotated(
     site: Site, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, is_interleaved: int
 ) -> Tensor:
-    """`x` is (batch, tokens, heads, d). Only the start of a head is turned if the tables are short."""
+    """`x` is (batch, tokens, heads, d). Short tables turn only the start of a head."""
     refuse_any(site, site.math(INDEX).less(positions, 0), "a position is negative")
     m, half = site.wide_math(x), int(cos.shape[1])
     cos, sin = (site.index(site.take(y, positions, 0), ..., None, slice(None)) for y in (cos, sin))
@@ -88,7 +88,7 @@ def _group_query_attention(
     scale: float = 0.0, softcap: float = 0.0, local_window_size: int = -1, do_rotary: int = 0,
     rotary_interleaved: int = 0, smooth_softmax: int = 0,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """`lasts` has the place of each sequence's last token. A first prompt may be padded after it."""
+    """`lasts` has the place of each sequence's last token. A first prompt may have padding."""
     if bias is not None or site.wants(3):
         raise NotImplementedError("it adds a bias to its scores, or gives them")
     total, (batch, tokens, width), m = site.size(total), q.shape, site.math(INDEX)
