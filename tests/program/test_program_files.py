@@ -76,7 +76,7 @@ def test_saving_over_a_loaded_file_and_overwriting_it(path):
         ("empty", lambda x: b""),
         ("claims a header", lambda x: b"\x7f" * 8 + x[8:]),
         ("checksum", lambda x: x.replace(b'"add"', b'"exp"')),
-        ("format version '3'.*newer", lambda x: x.replace(b'program": "1"', b'program": "3"')),
+        ("format version '4'.*newer", lambda x: x.replace(b'program": "1"', b'program": "4"')),
         ("no program", lambda x: x.replace(b"matmill.program", b"another.program")),
         ("no valid program", lambda x: x.replace(b"weight.1", b"weight.2")),
     ],

@@ -242,6 +242,15 @@ def test_narrowed_products(float_target, rng, sizes, dtype):
     assert (explained.plans[-1].score_dots[0].dot.lhs == bf16) == has_dot
 
 
+@pytest.mark.parametrize("sizes", [(2, 2, 30, 30, 7), (2, 2, 1, 40, 32), (1, 1, 20, 20, 258)])
+def test_what_is_not_narrowed_keeps_computed_keys_exact(float_target, rng, sizes):
+    def attend(q, k, v):
+        return mm.attention(q, k * 3, v + 1, activations="bf16")
+
+    given = operands(rng, *sizes)
+    assert_same_bits(mm.fuse(attend, strict=True)(*given), attend(*given))
+
+
 def test_a_narrowed_sequence_has_the_same_bits_in_any_batch(float_target, rng):
     @mm.fuse(strict=True)
     def attend(x, lengths):

@@ -8,6 +8,7 @@ from matmill.compiler.buffers import BufferGraph, Tensor, current
 from matmill.compiler.ops import elementwise, gathering, narrowing, ordered, stores
 from matmill.compiler.ops.elementwise import as_factor, as_tensor
 from matmill.compiler.ops.views import broadcast, broadcasts, check_plain, indexed
+from matmill.cpu.attention.plan import can_narrow
 from matmill.formats.elements import DTYPES, arithmetic, element_of, is_real
 from matmill.ir.operators import Attention
 from matmill.ir.product_types import check_kind
@@ -40,6 +41,8 @@ def attention(graph: BufferGraph, q: Any, k: Any, v: Any, *optional: Any, **how:
     scale = max(int(depth), 1) ** -0.5 if scale is None else scale
     scale = as_factor(graph, "scale", scale, working)
     narrows = narrows and working == np.float32 and narrowing.has_bfloat16_dot()
+    groups = k.shape[-3]
+    narrows = narrows and can_narrow(heads // (groups or 1), queries, keys, depth, v.shape[-1])
     if narrows:  # q is rounded only once it is scaled.
         k, v = narrowing.in_bfloat16(graph, k), narrowing.in_bfloat16(graph, v)
     inputs = [broadcast(x, (*batch, *x.shape[-3:])) for x in (q, k, v)]

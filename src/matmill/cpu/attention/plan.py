@@ -45,7 +45,7 @@ class AttentionProblem(NamedTuple):
     depth: int
     value_depth: int
     causal: bool
-    #: Whether the products may take bfloat16, for which the target has a dot.
+    #: Whether the products take bfloat16. That needs the target's dot, and `can_narrow`.
     narrows: bool
     out: View
     q: View
@@ -112,14 +112,16 @@ def plan_attention(problem: AttentionProblem, target: Target, limit: int) -> lis
     """Plan one job, or else a job for shares of the keys and one that joins them."""
     planned = problem.at_largest()
     real = problem._replace(depth=planned.depth, value_depth=planned.value_depth)
-    is_square = problem.narrows and same(problem.queries, problem.keys)
-    return [plan._replace(problem=real) for plan in _plans(planned, target, limit, is_square)]
+    return [plan._replace(problem=real) for plan in _plans(planned, target, limit)]
 
 
-def _plans(
-    problem: AttentionProblem, target: Target, limit: int, is_square: bool
-) -> list[AttentionPlan]:
+def can_narrow(heads: int, queries: int, keys: int, depth: int, value_depth: int) -> bool:
     """Only panels narrow. A sequence that attends to itself is narrowed however short it is."""
+    is_paired = max(int(depth), int(value_depth)) <= _PANEL_DEPTH and int(depth) % 2 == 0
+    return is_paired and (same(queries, keys) or largest(heads) * largest(queries) > _FEW_ROWS)
+
+
+def _plans(problem: AttentionProblem, target: Target, limit: int) -> list[AttentionPlan]:
     working, rows, groups = problem.scale.element, problem.rows, math.prod(problem.outer)
     lanes, both_depths = target.lanes(working), problem.depth + problem.value_depth
     seen = problem.keys - problem.causal * min(problem.queries, problem.keys) / 2
@@ -128,12 +130,7 @@ def _plans(
     threads = threads_for(cycles, limit)
     tasks = ceil_div(threads * _TASKS_PER_THREAD, groups) if threads > 1 else 1
     is_shallow = max(problem.depth, problem.value_depth) <= _PANEL_DEPTH
-    if (
-        problem.narrows
-        and is_shallow
-        and problem.depth % 2 == 0
-        and (is_square or rows > _FEW_ROWS)
-    ):
+    if problem.narrows:
         return [_in_pairs(_in_panels(problem, target, tasks, cycles, threads), target)]
     shares = 1
     if rows <= _FEW_ROWS and (groups % threads or tasks > 2) and not problem.starts:
