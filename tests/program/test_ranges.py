@@ -192,3 +192,15 @@ def test_no_memory_is_kept_for_a_size():
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < 50_000
+
+
+def test_an_integer_that_pads_three_axes(rng):
+    """Until its range is known, the padded size has a bound beyond 64 bits."""
+
+    def windows(x, n):
+        return np.lib.stride_tricks.sliding_window_view(np.pad(x, n), n, 0).sum(-1)
+
+    fused = mm.fuse(windows, strict=True)
+    for shape, n in (((3, 9, 20), 1), ((5, 2, 40), 2), ((8, 4, 78), 3), ((7, 3, 70), 4)):
+        x = rng.integers(9, size=shape)
+        np.testing.assert_array_equal(fused(x, n), windows(x, n), strict=True)

@@ -239,7 +239,7 @@ class Interpolate(NamedTuple):
 
 
 class Blend(NamedTuple):
-    """(x, indices, weights) Weighted sums of entries. The last two are (results, taps)."""
+    """(x, indices, weights) Weighted sums of entries, by int64 and float64 of (results, taps)."""
 
     axis: int
 

@@ -105,6 +105,7 @@ def blend(graph: BufferGraph, x: Tensor, indices: Tensor, weights: Tensor, axis:
     if not (same_shapes(indices.shape, weights.shape) and indices.shape[1]):
         raise ValueError(f"indices of shape {indices.shape} have weights of {weights.shape}")
     weights = stores.dense(graph, weights)
+    x = x if x.dtype.isnative else stores.copy(graph, x, dtype=x.dtype.newbyteorder("="))
     bounds = gathering.Bounds.of(axis, x.shape[axis])
     indices = gathering.checked(graph, indices, bounds)
     table, *_ = gathering.Lookup.along(x, axis, indexed(indices, (..., 0)), bounds)

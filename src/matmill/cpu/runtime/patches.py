@@ -70,7 +70,9 @@ def formulas_for(scope: Scope, expected: dict[int, int], code: Code, literals: i
         literals: The bytes of the users' numbers, which may look like placeholders.
     """
     words, values = memoryview(code.content).cast("q"), _Values()
-    guards = [x for dim, limits in scope.guards.items() for x in (values.of(dim), *limits)]
+    guards: list[int] = []
+    for dim, (low, high) in scope.guards.items():  # A limit may predate its symbols' bounds.
+        guards += values.of(dim), max(low, -UNBOUNDED), min(high, UNBOUNDED - 1)
     checks = [x for place, size in expected.items() for x in (place, *values.linear(size))]
     patches = [x for place in code.relative for x in (place, _START, 1, words[place])]
     first = (LITERALS_OFFSET + literals) // WORD
