@@ -1,4 +1,4 @@
-"""Drives every public operation with random shapes, strides, types, formats and thread counts.
+"""Drives every operator with random shapes, strides, types, formats and thread counts.
 
     python tests/fuzz.py [--cases 100000] [--seed 0] [--first 0]
 
@@ -18,11 +18,12 @@ from pathlib import Path
 
 import numpy as np
 from definitions import attention
+from fuzz_draws import FILLER, Draws, check, check_close
+from fuzz_operators import OperatorCase
 from memory import between_protected_pages, ggml_blocks
 
 import matmill as mm
 from matmill.formats.catalog import FORMATS, GGML, has_scales
-from matmill.layout.sizes import range_of
 from matmill.targets import selection
 
 FLOATS = ["f4", "f4", "f8", "f2", "bfloat16"]
@@ -31,69 +32,10 @@ INTEGERS = ["i1", "u1", "i1", "u1", "i2", "u2", "i4", "i8"]
 BATCH = 1000
 #: The first is compiled for its exact sizes, the second for their ranges, and the rest reuse that.
 VARIANTS = 4
-_FILLER = 0xA5
 
 
-class Case:
+class Case(Draws):
     """Its public methods each try one operation."""
-
-    def __init__(self, seed, number, variant=0):
-        """Its variants make the same choices, with other lengths of the same ranges."""
-        self.rng, self.data = (np.random.default_rng([seed, number, i]) for i in range(2))
-        self._key, self._variant = [seed, number], variant
-        self.outputs = []
-
-    def _pick(self, *choices):
-        return choices[self.rng.integers(len(choices))]
-
-    def _length(self, most=200):
-        return self._varied(0 if self.rng.random() < 0.01 else int(most ** self.rng.random()))
-
-    def _varied(self, length):
-        """Two in three vary, and half of the time they take an end of their range."""
-        if self.rng.random() < 1 / 3 or not self._variant:
-            return length
-        low, high = range_of(length)
-        rng = np.random.default_rng([*self._key, self._variant, length])
-        return int(rng.choice([low, high, *rng.integers(low, high + 1, 2)]))
-
-    def _placed(self, values, output=False):
-        """The same values in a random layout whose first or last byte is at a protected page."""
-        plain = self.rng.random() < 0.6
-        dtype = values.dtype
-        if not plain and dtype.kind in "iuf" and self.rng.random() < 0.1:
-            dtype = dtype.newbyteorder()
-        strides, size = [0] * values.ndim, dtype.itemsize
-        for axis in range(values.ndim)[::-1] if plain else self.rng.permutation(values.ndim):
-            size += 0 if plain else self._pick(0, 0, 0, 0, 1, dtype.itemsize)
-            strides[axis] = size * (1 if plain else self._pick(1, 1, 1, -1))
-            size *= max(values.shape[axis], 1)
-        ends = [max(n - 1, 0) * stride for n, stride in zip(values.shape, strides, strict=True)]
-        memory = between_protected_pages(
-            sum(map(abs, ends)) + dtype.itemsize, self._pick(True, False)
-        )
-        memory[:] = _FILLER
-        array = np.ndarray(values.shape, dtype, memory, -sum(min(end, 0) for end in ends), strides)
-        array[...] = values
-        if output:
-            self.outputs.append((array, memory))
-        return array
-
-    def _small(self, shape, dtype):
-        low = 0 if np.dtype(dtype).kind == "u" else -2
-        return self._placed(self.data.integers(low, 3, shape).astype(dtype))
-
-    def _any(self, shape, dtype):
-        return self._placed(self.data.integers(-(2**62), 2**62, shape).astype(dtype))
-
-    def _out(self, shape, dtype):
-        return self._placed(np.ones(shape, dtype), output=True)
-
-    def _packed(self, array, format=None, side="rhs"):
-        size = mm.packed_nbytes(array.shape, array.dtype, format, side=side)
-        buffer = between_protected_pages(size, self._pick(True, False))
-        mm.pack(array, format, side=side, out=buffer)
-        return mm.from_buffer(buffer)
 
     def _factors(self, make, types):
         """Two operands, and the same with some packed."""
@@ -477,21 +419,7 @@ _FUSED = [
         lambda a, b, other, s: (np.clip(y := a @ b, -s, s), mm.gelu(y - y.sum() / 1e30) + other)
     ),
 ]
-OPERATIONS = [function for name, function in vars(Case).items() if not name.startswith("_")]
-
-
-def check(result, expected):
-    result = np.asarray(result)
-    with np.errstate(over="ignore"):
-        np.testing.assert_array_equal(
-            result, np.asarray(expected).astype(result.dtype), strict=True
-        )
-
-
-def check_close(result, expected):
-    tolerance = 1e-2 if result.itemsize == 2 else 1e-5
-    assert result.shape == expected.shape
-    assert np.allclose(result.astype(float), expected, tolerance, tolerance)
+OPERATIONS = [x for name, x in (vars(Case) | vars(OperatorCase)).items() if name[0] != "_"]
 
 
 def run(seed, first, count, operations=OPERATIONS, variants=1):
@@ -501,8 +429,8 @@ def run(seed, first, count, operations=OPERATIONS, variants=1):
             with mm.num_threads(case._pick(1, 1, 2, 3, 8)):
                 operation(case)
             for array, memory in case.outputs:
-                array[...] = np.full(array.itemsize, _FILLER, "u1").view(array.dtype)[0]
-                assert (memory == _FILLER).all(), "a byte between the elements was written"
+                array[...] = np.full(array.itemsize, FILLER, "u1").view(array.dtype)[0]
+                assert (memory == FILLER).all(), "a byte between the elements was written"
         except Exception as error:
             error.add_note(
                 f"Case {number}, variant {variant}, of seed {seed}: "
