@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-all fuzz emulate install-test lint bench bench-avx2 report cuda example
+.PHONY: run test test-all fuzz load emulate install-test lint bench bench-avx2 report cuda example
 
 run: .venv/has-core
 	$(BIN)/matmill bench
@@ -19,6 +19,9 @@ fuzz: .venv/has-test
 	$(BIN)/python tests/fuzz_onnx.py
 	$(BIN)/python tests/torch_exports.py
 	$(BIN)/python tests/torch_samples.py
+
+load: .venv/has-test
+	$(BIN)/python tests/load.py
 
 emulate: .venv/has-test
 	tools/install_emulators

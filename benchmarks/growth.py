@@ -1,15 +1,19 @@
 """Whether time and memory follow the work at ten times the usual sizes."""
 
+import uuid
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+import onnx
 
 import matmill as mm
 from benchmarks.floats import random
 from benchmarks.harness import Contestant, sample
+from benchmarks.jobs import minilm_file
 from benchmarks.programs import peak_bytes
 from benchmarks.tables import head, line, print_title
+from examples.write_gguf import MODEL
 
 FACTOR = 10
 
@@ -45,6 +49,40 @@ def first_call(steps: int, at_once: bool) -> Contestant:
     return lambda: mm.fuse(lambda x, w: body(x, w), strict=True)(x, w)
 
 
+def loop(turns: int) -> Contestant:
+    w = random((64, 64)) / 8
+    scan = mm.fuse(lambda xs: mm.scan(lambda h, x: (y := np.tanh(h @ w + x), y), xs[0], xs)[1])
+    return partial(scan, random((turns, 8, 64)))
+
+
+def first_run(layers: int) -> Contestant:
+    """Reading an ONNX model, translating it and planning it. Each is new to the cache."""
+    make, value = onnx.helper.make_node, onnx.helper.make_tensor_value_info
+    nodes = []
+    for n in range(layers):
+        nodes += make("MatMul", [f"x{n}", "w"], [f"y{n}"]), make("Tanh", [f"y{n}"], [f"x{n + 1}"])
+    ports = ([value(f"x{n}", onnx.TensorProto.FLOAT, ["rows", 32])] for n in (0, layers))
+    graph = onnx.helper.make_graph(nodes, "layers", *ports)
+    graph.initializer.append(onnx.numpy_helper.from_array(random((32, 32)), "w"))
+
+    def run() -> None:
+        graph.input[0].type.tensor_type.shape.dim[0].dim_param = uuid.uuid4().hex
+        model = onnx.helper.make_model(graph).SerializeToString()
+        mm.onnx.InferenceSession(model).run(None, {"x0": random((4, 32))})
+
+    return run
+
+
+def sentences(count: int) -> Contestant:
+    session, ids = mm.onnx.InferenceSession(minilm_file()), np.ones((count, 64), np.int64)
+    return partial(session.run, None, {x.name: ids for x in session.get_inputs()})
+
+
+def generating(prompts: int, length: int, new: int) -> Contestant:
+    model, rng = mm.llm.load(MODEL, "q8_0", context=8192), np.random.default_rng(0)
+    return lambda: model.generate(rng.integers(20000, size=(prompts, length)), new, ignore_eos=True)
+
+
 #: With the usual size, in which the work is linear.
 CASES: dict[str, tuple[int, Callable[[int], Contestant]]] = {
     "`matmul`: m": (2048, lambda m: product(m, 2048, 2048)),
@@ -60,6 +98,11 @@ CASES: dict[str, tuple[int, Callable[[int], Contestant]]] = {
     "`conv`: height": (224, convolution),
     "a first fused call: layers": (100, lambda steps: first_call(steps, at_once=False)),
     "the same, with all alive at once": (100, lambda steps: first_call(steps, at_once=True)),
+    "`scan`: turns": (10_000, loop),
+    "an ONNX model's first run: layers": (300, first_run),
+    "MiniLM: sentences": (32, sentences),
+    "`generate`: prompts": (32, lambda count: generating(count, 16, 8)),
+    "`generate`: a prompt's tokens, with attention's square": (800, lambda n: generating(1, n, 1)),
 }
 
 

@@ -9,7 +9,7 @@ import pytest
 import support
 from hypothesis import HealthCheck, settings
 
-from matmill.program import cache, drafts
+from matmill.program import cache, drafts, planner
 from matmill.targets import selection
 
 os.environ["MATMILL_CACHE_DIR"] = str(Path(__file__).parent.parent / ".pytest_cache" / "kernels")
@@ -153,6 +153,7 @@ def rng():
 def plannings(monkeypatch):
     """A list with an item for each program that has been planned."""
     made, original = [], drafts.Lowered
-    monkeypatch.setattr(drafts, "Lowered", lambda *given: made.append(1) or original(*given))
+    for module in (drafts, planner):
+        monkeypatch.setattr(module, "Lowered", lambda *given: made.append(1) or original(*given))
     cache.entries.clear()
     return made
