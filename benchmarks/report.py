@@ -45,29 +45,23 @@ TABLES = {
     },
 }
 _ONE_STREAM = r", \d+ tokens after"
-#: The rows of the README: a name, and the table and jobs without PyTorch and by `torch.compile`.
+#: The rows of the README: the way in, the work, and the table and the jobs that show it.
 HEADLINES = [
-    (
-        "MiniLM in float32, queries of new lengths",
-        ("lengths", "fuse.*queries"),
-        ("lengths", "compile.*queries"),
-    ),
-    ("the same in batches", ("lengths", "fuse.*batches"), ("lengths", "compile.*batches")),
-    (
-        "MiniLM in int8, at one shape",
-        ("jobs", "MiniLM int8"),
-        ("compiled-encoders", "MiniLM, int8"),
-    ),
-    ("MiniLM in bfloat16, at one shape", ("jobs", "MiniLM bf16"), None),
-    ("ResNet-18; ResNet-50", ("jobs", "ResNet-18 auto"), ("compiled-others", "ResNet-50")),
-    ("ViT and Whisper's encoder", None, ("compiled-others", "ViT|Whisper")),
-    ("SmolLM2, prompts", ("135M", "prompts"), ("compiled-decoder", "prompt")),
-    ("SmolLM2, decoding", ("135M", _ONE_STREAM), ("compiled-decoder", "after")),
-    ("SmolLM2, 8 streams", ("135M", "streams"), None),
-    ("1B parameters, prompts", ("1B", "prompts"), None),
-    ("1B parameters, decoding", ("1B", _ONE_STREAM), None),
-    ("1B parameters, 8 streams", ("1B", "streams"), None),
-    ("a mixture of experts, 1 and 8 streams", ("experts", "after"), None),
+    ("ONNX", "MiniLM: queries, and batches", "onnx", "^MiniLM,"),
+    ("ONNX", "the same, quantized", "onnx", "^MiniLM quantized"),
+    ("ONNX", "text in images, and speech", "onnx", "PP-OCR|Silero|Piper"),
+    ("ONNX", "ResNet-50 and ViT", "onnx", "ResNet|ViT"),
+    ("PyTorch, exported", "MiniLM", "lengths", "`export`"),
+    ("`torch.compile`", "MiniLM", "lengths", "`torch.compile`"),
+    ("`torch.compile`", "SmolLM2: decoding", "compiled-decoder", "after"),
+    ("`matmill.llm`", "SmolLM2: prompts", "135M", "prompts"),
+    ("`matmill.llm`", "SmolLM2: decoding", "135M", _ONE_STREAM),
+    ("`matmill.llm`", "SmolLM2: 8 streams", "135M", "streams"),
+    ("`matmill.llm`", "1B parameters: prompts", "1B", "prompts"),
+    ("`matmill.llm`", "1B parameters: decoding", "1B", _ONE_STREAM),
+    ("`matmill.llm`", "1B parameters: 8 streams", "1B", "streams"),
+    ("`matmill.llm`", "a mixture of experts: 1 and 8 streams", "experts", "after"),
+    ("NumPy under `fuse`", "MiniLM", "lengths", "`fuse`"),
 ]
 
 
@@ -123,18 +117,13 @@ def measure_suite(name: str, commit: str) -> None:
 
 
 def headlines() -> str:
-    def rows(source: tuple[str, str] | None) -> list[dict[str, str]]:
-        table = rows_in(tables_in(read(source[0]))[0]) if source else []
-        return [row for row in table if re.search(source[1], row["job"])]
-
-    def span(source: tuple[str, str] | None) -> str:
-        ratios = sorted(number_in(row["ratio"]) for row in rows(source))
-        return " to ".join(dict.fromkeys(f"{x:.2f}" for x in ratios[:1] + ratios[-1:]))
-
-    lines = [head("model", "fastest peers", "`fuse`, or `matmill.llm`:", "`torch.compile`:")]
-    for name, *sources in HEADLINES:
-        peers = {row["peer"].partition(",")[0] for source in sources for row in rows(source)}
-        lines.append(line(name, ", ".join(sorted(peers)), *map(span, sources)))
+    lines = [head("way in", "work", "fastest peers", "matmill's speed over theirs:")]
+    for way, work, table, jobs in HEADLINES:
+        rows = [x for x in rows_in(tables_in(read(table))[0]) if re.search(jobs, x["job"])]
+        peers = sorted({row["peer"].partition(",")[0] for row in rows})
+        ratios = sorted(number_in(row["ratio"]) for row in rows)
+        span = " to ".join(dict.fromkeys(f"{x:.2f}" for x in (ratios[0], ratios[-1])))
+        lines.append(line(way, work, ", ".join(peers), span))
     return "\n".join(lines)
 
 

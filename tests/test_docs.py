@@ -11,17 +11,18 @@ import pytest
 import matmill as mm
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page: page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+README = ROOT / "README.md"
+PAGES = {page: page.read_text("utf-8") for page in (README, *ROOT.glob("docs/*.md"))}
 
 
-def program_in(text):
-    return "".join(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
+def blocks_in(page):
+    return re.findall(r"^```python\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL)
 
 
 def run_program(program, folder):
     if "import wgpu" in program and not pytest.importorskip("wgpu").gpu.enumerate_adapters_sync():
         pytest.skip("no WebGPU adapter")
-    if "import torch" in program:
+    if re.search("import .*torch", program):
         pytest.importorskip("torch")
     if "onnx" in program:
         pytest.importorskip("onnx")
@@ -29,10 +30,15 @@ def run_program(program, folder):
 
 
 @pytest.mark.parametrize(
-    "page", sorted(x for x in PAGES if program_in(PAGES[x])), ids=lambda page: page.name
+    "page", sorted(x for x in PAGES if blocks_in(x) and x != README), ids=lambda page: page.name
 )
 def test_code_blocks_run(page, tmp_path):
-    run_program(program_in(PAGES[page]), tmp_path)
+    run_program("".join(blocks_in(page)), tmp_path)
+
+
+@pytest.mark.parametrize("number", range(len(blocks_in(README))))
+def test_each_block_of_the_readme_runs_alone(number, tmp_path):
+    run_program(blocks_in(README)[number], tmp_path)
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)

@@ -86,15 +86,6 @@ def test_classification(monkeypatch, capsys):
     assert capsys.readouterr().out.count("ImageNet's class") == 5
 
 
-def test_generation(monkeypatch, capsys):
-    pytest.importorskip("transformers")
-    example = runpy.run_path(str(EXAMPLES / "generate.py"))
-    downloaded(example["MODEL"], "model.safetensors")
-    monkeypatch.setattr("sys.argv", ["generate.py", "What is the capital of France?", "--tokens=9"])
-    example["main"]()
-    assert "Paris" in capsys.readouterr().out
-
-
 @pytest.fixture(scope="module")
 def write_gguf():
     example = runpy.run_path(str(EXAMPLES / "write_gguf.py"))

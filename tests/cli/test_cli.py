@@ -14,7 +14,7 @@ from matmill.targets import selection
 
 @pytest.fixture(autouse=True)
 def _hurry(monkeypatch):
-    monkeypatch.setattr(display, "_PAUSE", 0)
+    monkeypatch.setattr(display, "PAUSE", 0)
     monkeypatch.setattr(display, "_SAMPLE", 0)
     monkeypatch.setenv("COLUMNS", "200")
 
@@ -27,6 +27,13 @@ def test_info(capsys):
 def test_bench_prints_a_row_for_each_case(capsys):
     main(["bench"])
     assert capsys.readouterr().out.count("x  ") >= len(bench._CASES)
+
+
+def test_bench_races_a_whole_model_where_there_is_a_peer(capsys, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setattr(bench, "_CASES", [])
+    main(["bench"])
+    assert re.search(r"batches of 8 .* \d\.\dx", capsys.readouterr().out)
 
 
 def test_bench_stops_at_a_wrong_result(monkeypatch, capsys):

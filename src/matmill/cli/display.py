@@ -17,7 +17,7 @@ from matmill.targets import host, selection
 
 T = TypeVar("T")
 # The spinning workers of whoever ran last would slow the next contestant.
-_PAUSE = 0.12
+PAUSE = 0.12
 _SAMPLE = 0.05
 
 
@@ -61,7 +61,7 @@ def race(contestants: Sequence[Callable[[], object]], rounds: int) -> list[float
 
 
 def _sample(run: Callable[[], object]) -> float:
-    time.sleep(_PAUSE)
+    time.sleep(PAUSE)
     times: list[float] = []
     deadline = time.perf_counter() + _SAMPLE
     while (start := time.perf_counter()) < deadline or not times:

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 import matmill
-from matmill.cli import bench, chat, compare, convert, programs
+from matmill.cli import bench, bench_onnx, chat, compare, convert, programs
 from matmill.cli.convert import Choice, format_rule
 from matmill.cli.display import printable
 from matmill.formats.catalog import ACTIVATIONS, FORMATS
@@ -93,6 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             compare.compare_formats(console, given.weights, given.rows)
         else:
             bench.compare_with_numpy(console)
+            bench_onnx.compare_with_onnx_runtime(console)
     except (
         OSError,
         ValueError,
@@ -140,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     about = "the most that each size will be, such as batch=32 length=512"
     add("bounds", nargs="*", type=programs.bound, metavar="NAME=MAX", help=about)
 
-    add = commands.add_parser("bench", help="time checked products against NumPy").add_argument
+    add = commands.add_parser("bench", help="race NumPy, and any ONNX Runtime").add_argument
     add("weights", nargs="?", type=Path, help="a model, as for pack: time its matrices")
     add("--rows", type=int, default=16, help="rows to multiply the weights by (default: 16)")
 
