@@ -102,6 +102,7 @@ def test_other_cpus_have_the_same_results_and_files(tmp_path, arch, cpu, target)
         "products complex symmetric gates permute",
         "functions reductions rows attention conv",
         "sort scans gather",
+        "paged_attention grouped_products",
     ],
 )
 def test_arm_passes_the_kernel_tests(names):
@@ -128,3 +129,12 @@ for size, dtype in enumerate(["f4", "f8", "f2", "i4"], start=70):
 def test_windows_passes_what_depends_on_the_system(tmp_path):
     names = "threads process interface numpy_patch files cli arguments limits released".split()
     run(under_wine(tmp_path), *PYTEST, *files_named(names))
+
+
+@pytest.mark.parametrize("system", ["Arm", "Windows"])
+def test_onnx_files_and_models_that_were_saved_on_x86_linux_run(tmp_path, system):
+    python = under_qemu("aarch64", NEWEST_ARM) if system == "Arm" else under_wine(tmp_path)
+    names = "program_files model_files onnx_faults".split()
+    names += ["paged_attention", "grouped_products"] * (system == "Windows")
+    chosen = "format_version or not (test_program_files or test_model_files)"
+    run(python, *PYTEST, "--sample", "-k", chosen, *files_named(names))

@@ -1,11 +1,20 @@
 """Imports what only an extra installs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 
-def imported(module: str, extra: str) -> Any:
+@contextmanager
+def from_extra(extra: str) -> Iterator[None]:
     try:
-        return import_module(module)
+        yield
     except ModuleNotFoundError as error:
-        raise ImportError(f"this needs {error.name}: pip install 'matmill[{extra}]'") from None
+        message = f"this needs {error.name}: pip install 'matmill[{extra}]'"
+        raise ModuleNotFoundError(message, name=error.name) from None
+
+
+def imported(module: str, extra: str) -> Any:
+    with from_extra(extra):
+        return import_module(module)

@@ -10,11 +10,12 @@ from typing import Any, Self
 import numpy as np
 
 from matmill.arguments import announce_write
+from matmill.extras import imported
 from matmill.formats.elements import DType
 from matmill.gpu.generator import GpuKernel
 from matmill.gpu.launch import Launch, Limits, plan_launch
 from matmill.gpu.ptx import ptx
-from matmill.gpu.resident import Resident, require
+from matmill.gpu.resident import Resident
 from matmill.jit.function import SYMBOL
 from matmill.layout.axes import Shape, Strides
 from matmill.layout.permutation import Permutation
@@ -135,7 +136,7 @@ class CupyArray(_CudaArray):
 
 @cache
 def _driver() -> Any:
-    return require("cuda.bindings.driver", "cuda")
+    return imported("cuda.bindings.driver", "cuda")
 
 
 def _call(name: str, *arguments: Any) -> Any:

@@ -1,10 +1,8 @@
 """An array on a GPU, whichever library it belongs to."""
 
-import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from types import ModuleType
 from typing import Any, Self
 
 from matmill.formats.elements import DType
@@ -71,10 +69,3 @@ class Resident(ABC):
         low, high = self.bounds(start)
         if all(self.shape) and (low < 0 or high > size):
             raise ValueError(f"{name} covers bytes {low} to {high} of an allocation of {size}")
-
-
-def require(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(f"{module} is missing: install matmill[{extra}]") from error

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from matmill.extras import imported
 from matmill.gpu.generator import GpuKernel
 from matmill.gpu.launch import Launch, Limits, plan_launch
-from matmill.gpu.resident import Resident, require
+from matmill.gpu.resident import Resident
 from matmill.gpu.wgsl import wgsl
 from matmill.layout.axes import Shape, Strides, compact_strides, round_up
 from matmill.layout.permutation import Permutation
@@ -42,7 +43,7 @@ class Array(Resident):
             raise ValueError(
                 f"gpu.Array: {self.dtype}, {self.shape} and {self.strides} do not go together"
             )
-        if not buffer.usage & require("wgpu", "webgpu").BufferUsage.STORAGE:
+        if not buffer.usage & imported("wgpu", "webgpu").BufferUsage.STORAGE:
             raise ValueError("gpu.Array: the buffer lacks STORAGE usage")
         self.check_extent("gpu.Array: the array")
 
@@ -109,7 +110,7 @@ class Array(Resident):
 def upload(array: ArrayLike, device: Any = None) -> Array:
     """A copy of `array` on `device`, by default `wgpu`'s own."""
     if device is None:
-        device = require("wgpu.utils", "webgpu").get_default_device()
+        device = imported("wgpu.utils", "webgpu").get_default_device()
     values = np.asarray(array, order="C")
     result = Array(device, _new_buffer(device, values.nbytes), values.shape, values.dtype)
     content = values.reshape(-1).view(np.uint8)

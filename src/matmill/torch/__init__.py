@@ -5,11 +5,14 @@ This package imports torch.
 
 from typing import TYPE_CHECKING
 
+from matmill.extras import from_extra
 from matmill.lazy import on_demand
-from matmill.torch.files import load, save
-from matmill.torch.layers import PackedConv, PackedEmbedding, PackedLinear
-from matmill.torch.optimize import optimize
-from matmill.torch.pickles import unpickle
+
+with from_extra("torch"):
+    from matmill.torch.files import load, save
+    from matmill.torch.layers import PackedConv, PackedEmbedding, PackedLinear
+    from matmill.torch.optimize import optimize
+    from matmill.torch.pickles import unpickle
 
 __all__ = ["PackedConv", "PackedEmbedding", "PackedLinear"]
 __all__ += ["explain", "export", "load", "optimize", "save", "unpickle"]

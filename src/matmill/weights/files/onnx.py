@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from matmill.extras import from_extra
 from matmill.formats.elements import Array, DType
 from matmill.layout.axes import MOST_AXES
 from matmill.typing import Narrowing
 from matmill.weights.files.mapping import Weights
 from matmill.weights.mapped import MappedFile, external_path, map_file
 
-try:
+with from_extra("onnx"):
     import onnx
     from google.protobuf.message import DecodeError
-except ImportError as error:
-    raise ImportError("ONNX files need the package onnx: pip install 'matmill[onnx]'") from error
 
 #: Protocol buffers allow no more. Larger models have external data.
 MOST_BYTES = 2**31 - 1
