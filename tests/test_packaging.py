@@ -12,6 +12,7 @@ import pytest
 
 pytestmark = pytest.mark.installs
 ROOT = Path(__file__).parent.parent.resolve()
+GIT_URL = "git+" + ROOT.as_uri().replace("//", "//localhost", 1)  # pip wants a host after a name.
 LANGUAGE_MODEL = str(ROOT / "tests" / "data" / "programs" / "language.llm")
 _IMPORTS = "import numpy as np, matmill as mm\n"
 
@@ -56,7 +57,7 @@ needs_git = pytest.mark.skipif(
 
 @needs_git
 def test_a_missing_extra_is_named(tmp_path):
-    run = install(tmp_path, f"git+{ROOT.as_uri()}")
+    run = install(tmp_path, GIT_URL)
     assert "speed-up" in run("matmill", "bench")
     jobs = {
         "torch": "import matmill.torch",
@@ -116,6 +117,6 @@ def test_an_extra_installs_alone_and_does_its_job(tmp_path, wheel, extra):
     run = install(tmp_path, "--no-compile", f"{wheel}[{extra}]", *pins)
     run("python", "-c", _IMPORTS + JOBS[extra])
     run("pip", "uninstall", "--quiet", "--yes", "matmill")
-    run("pip", "install", "--quiet", f"matmill[{extra}] @ git+{ROOT.as_uri()}")
+    run("pip", "install", "--quiet", f"matmill[{extra}] @ {GIT_URL}")
     run("python", "-c", _IMPORTS + JOBS[extra])
     shutil.rmtree(tmp_path / "env")

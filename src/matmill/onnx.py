@@ -5,6 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from matmill.extras import imported
 from matmill.frontends.onnx.description import ModelMetadata, NodeArg
 from matmill.frontends.onnx.options import (
     ExecutionMode,
@@ -39,7 +40,7 @@ def load(
     source = Source(path_or_bytes, format, activations)
     if found := source.cached("program"):
         return Program(files.interface_of(found[2]), found[0])
-    chain, interface = import_module("matmill.frontends.onnx.exploring").as_program(source.model)
+    chain, interface = imported("matmill.frontends.onnx.exploring", "onnx").as_program(source.model)
     source.keep("program", chain, source.model.description, files.interface_as_json(interface))
     return Program(interface, chain)
 

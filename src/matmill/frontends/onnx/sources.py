@@ -3,11 +3,11 @@
 import hashlib
 import os
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from matmill.arguments import check_choice
+from matmill.extras import imported
 from matmill.formats.catalog import ACTIVATIONS, FORMATS
 from matmill.frontends.onnx.description import Description
 from matmill.lazy import lazy
@@ -45,7 +45,7 @@ class Source:
         """With a warm cache, neither `onnx` nor the translator is imported."""
         if self._file:
             self._file.check()
-        model = import_module("matmill.frontends.onnx.model").Model(
+        model = imported("matmill.frontends.onnx.model", "onnx").Model(
             self._content, self._path, *self._options
         )
         stamps = {location: _stamp(file) for location, file in model.external.items()}
