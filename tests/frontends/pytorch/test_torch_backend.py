@@ -255,7 +255,9 @@ def test_lists_of_tensors():
     assert compiled(step)(torch.arange(3.0)).tolist() == [2, 2, 2]
 
 
-def test_explain_lists_what_dynamo_leaves_out():
+def test_explain_lists_what_dynamo_leaves_out(monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "allow_rnn", False)  # Packing one has set it.
+
     class Tagger(nn.Module):
         def __init__(self):
             super().__init__()
