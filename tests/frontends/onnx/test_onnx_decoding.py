@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx_graphs import Writer, assert_as_peer, assert_near, one_node, peer, steps
 
 import matmill as mm
-from tests.onnx_graphs import Writer, assert_as_peer, assert_near, one_node, peer, steps
 
 HEADS, GROUPS = 4, 2
 rng = np.random.default_rng(0)
