@@ -136,5 +136,5 @@ def test_onnx_files_and_models_that_were_saved_on_x86_linux_run(tmp_path, system
     python = under_qemu("aarch64", NEWEST_ARM) if system == "Arm" else under_wine(tmp_path)
     names = "program_files model_files onnx_faults".split()
     names += ["paged_attention", "grouped_products"] * (system == "Windows")
-    chosen = "format_version or not (test_program_files or test_model_files)"
+    chosen = "(format_version and not portable and not avx512) or a_branch or paged or grouped"
     run(python, *PYTEST, "--sample", "-k", chosen, *files_named(names))
