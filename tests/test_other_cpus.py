@@ -62,7 +62,12 @@ def run(python, *arguments):
     """What it prints. Wine needs a pipe for its input."""
     command, environment = python
     done = subprocess.run(
-        [*command, *arguments], env=environment, cwd=ROOT, input="", capture_output=True, text=True
+        [*command, *arguments],
+        env=environment,
+        cwd=ROOT,
+        input="",
+        capture_output=True,
+        errors="replace",
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
@@ -82,7 +87,7 @@ def assert_same_results_and_files(python, folder):
 
 
 @pytest.mark.parametrize(
-    ("arch", "cpu", "target"),
+    ("arch", "cpu", "expected"),
     [
         ("aarch64", NEWEST_ARM, "neon-i8mm"),
         ("aarch64", "neoverse-n1", "neon-dotprod"),
@@ -91,8 +96,8 @@ def assert_same_results_and_files(python, folder):
         ("x86_64", "Nehalem", "portable"),
     ],
 )
-def test_other_cpus_have_the_same_results_and_files(tmp_path, arch, cpu, target):
-    assert assert_same_results_and_files(under_qemu(arch, cpu), tmp_path) == target
+def test_other_cpus_have_the_same_results_and_files(tmp_path, arch, cpu, expected):
+    assert assert_same_results_and_files(under_qemu(arch, cpu), tmp_path) == expected
 
 
 @pytest.mark.parametrize(
@@ -134,7 +139,8 @@ def test_windows_passes_what_depends_on_the_system(tmp_path):
 @pytest.mark.parametrize("system", ["Arm", "Windows"])
 def test_onnx_files_and_models_that_were_saved_on_x86_linux_run(tmp_path, system):
     python = under_qemu("aarch64", NEWEST_ARM) if system == "Arm" else under_wine(tmp_path)
-    names = "program_files model_files onnx_faults".split()
-    names += ["paged_attention", "grouped_products"] * (system == "Windows")
+    # The package tokenizers does not load under Wine 8, and Arm's kernels have their test above.
+    own = ["model_files"] if system == "Arm" else ["paged_attention", "grouped_products"]
+    names = ["program_files", "onnx_faults", *own]
     chosen = "(format_version and not portable and not avx512) or a_branch or paged or grouped"
     run(python, *PYTEST, "--sample", "-k", chosen, *files_named(names))
