@@ -255,9 +255,8 @@ def test_lists_of_tensors():
     assert compiled(step)(torch.arange(3.0)).tolist() == [2, 2, 2]
 
 
-def test_explain_lists_what_dynamo_leaves_out(monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "allow_rnn", False)  # Packing one has set it.
-
+@torch._dynamo.config.patch(allow_rnn=False)  # Packing one has set it.
+def test_explain_lists_what_dynamo_leaves_out():
     class Tagger(nn.Module):
         def __init__(self):
             super().__init__()
