@@ -42,8 +42,8 @@ def test_a_slow_first_call_holds_up_no_known_call(encoder, monkeypatch):
     session, program = mm.onnx.InferenceSession(encoder), mm.onnx.load(encoder)
     fused, model = mm.fuse(lambda x: x.T @ x + 1, strict=True), mm.llm.load(LANGUAGE_MODEL)
     calls = [lambda x: session.run(None, {"input_ids": x}), program, fused]
+    calls.append(lambda x: model.generate([x.size % 7] * min(x.size, 100), 3))
     known = [lambda call=call: call(np.ones((2, 5), "i8")) for call in calls]
-    known.append(lambda: model.generate([1], 3))
     for call in known * 2:
         call()
 

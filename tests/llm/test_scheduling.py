@@ -72,6 +72,17 @@ def test_a_long_prompt_joins_in_chunks_and_leaves(model, chat_file, passes):
     assert "".join([*pieces, *stream]) == alone(chat_file, short, 50, **SAMPLED).text
 
 
+def test_a_paused_stream_that_needs_a_plan_does_not_keep_the_room(chat_file, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_BYTES", 0)
+    model, given = mm.llm.load(chat_file, context=128), prompts(3, 4, 5)
+    streams = [model.stream(x, 100, **SAMPLED) for x in given[:2]]
+    pieces = list(map(next, streams))
+    model._scheduler.decoder.stage._pieces.clear()
+    model._scheduler.decoder._latest = None
+    assert model.generate(given[2], 9, **SAMPLED) == alone(chat_file, given[2], 9, **SAMPLED)
+    assert "".join([pieces[1], *streams[1]]) == alone(chat_file, given[1], 100, **SAMPLED).text
+
+
 def test_earlier_turns_are_not_computed_again(model, chat_file, passes):
     first, more = prompts(150, 9)
     second = first + model.generate(first, 10, **SAMPLED).tokens + more

@@ -4,13 +4,13 @@ import bisect
 import itertools
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from matmill.cpu.runtime.memory import this_thread
 from matmill.cpu.runtime.pool import link_pool, runner
-from matmill.cpu.runtime.threads import get_num_threads
+from matmill.cpu.runtime.threads import get_num_threads, num_threads
 from matmill.formats.elements import Array
 from matmill.formats.pages import PAGE
 from matmill.layout.axes import ceil_div
@@ -24,6 +24,8 @@ from matmill.weights.mapped import MappedFile
 MOST_SEQUENCES, MOST_TOKENS = 32, 512
 #: Each combination of two sizes has a plan. So a pass scores all its tokens, or else so many.
 _SCORED = (1, 8, MOST_SEQUENCES)
+#: Of a pass: its tokens, its rows of scores, and its threads.
+Sizes: TypeAlias = tuple[int, int, int]
 
 
 class Span(NamedTuple):
@@ -39,7 +41,7 @@ class Span(NamedTuple):
 class _Call(NamedTuple):
     """The native call for some sizes and threads. Most passes have those of the one before."""
 
-    key: tuple[int, int, int]
+    sizes: Sizes
     #: The memory of its first four inputs.
     words: Any
     bound: Bound
@@ -79,10 +81,10 @@ class Decoder:
                 self._listed[number] = []
                 self._table[number, : len(pages)] = pages
                 self._listed[number] = list(pages)
-        kept += [0] * (_rows_to_score(len(kept), len(tokens)) - len(kept))
-        key = len(tokens), len(kept), get_num_threads()
-        if not self._latest or self._latest.key != key:
-            self._bind(key)
+        sizes = sizes_of(len(tokens), len(kept))
+        kept += [0] * (sizes[1] - len(kept))
+        if not self._latest or self._latest.sizes != sizes:
+            self._bind(sizes)
         assert self._latest
         _, words, (code, arguments, _, _), scores = self._latest
         words[:] = array("q", tokens + positions + sequences + kept)
@@ -91,26 +93,42 @@ class Decoder:
         runner()(code, this_thread.scratch, *arguments)
         return scores
 
-    def _bind(self, key: tuple[int, int, int]) -> None:
-        (count, kept, _), earlier, self._latest = key, self._latest, None
+    def is_planned(self, sizes: Sizes) -> bool:
+        is_latest = self._latest is not None and self._latest.sizes == sizes
+        return is_latest or self.stage.is_prepared_for(sizes[:2])
+
+    def plan(self, sizes: Sizes) -> None:
+        """Another thread may make a pass meanwhile."""
+        count, kept, threads = sizes
+        with num_threads(threads):
+            plan = self.stage.prepare_for((count, kept))
+        if not plan.halves()[1]:
+            raise _refusal(count, plan.refusal)
+
+    def _bind(self, sizes: Sizes) -> None:
+        (count, kept, _), earlier, self._latest = sizes, self._latest, None
         if earlier:
             self.stage.unbind(earlier.bound)
         words = np.zeros(3 * count + kept, np.int64)
         arrays = *words[: 3 * count].reshape(3, count), words[3 * count :], self._table, self._cache
         if not (bound := self.stage.bind(arrays)):
-            raise ValueError(f"the model cannot take {count} tokens: {self.stage.refusal(arrays)}")
-        self._latest = _Call(key, words.data.cast("B").cast("q"), bound, Scores(*bound[2]))
+            raise _refusal(count, self.stage.refusal(arrays))
+        self._latest = _Call(sizes, words.data.cast("B").cast("q"), bound, Scores(*bound[2]))
 
     def prepare(self, in_logs: bool) -> int:
         """Compile for every pass that there can be. It gives the number of plans."""
         link_pool()
         passes = itertools.product(range(1, MOST_TOKENS + 1), range(MOST_SEQUENCES + 1))
-        sizes = {(count, _rows_to_score(scored, count)) for count, scored in passes}
-        for pair in shown(sorted(sizes), "Compiling", in_logs):
-            self.stage.prepare_for(pair)
+        for sizes in shown(sorted(set(itertools.starmap(sizes_of, passes))), "Compiling", in_logs):
+            self.plan(sizes)
         return self.stage.plans
 
 
-def _rows_to_score(wanted: int, tokens: int) -> int:
-    place = bisect.bisect_left(_SCORED, wanted)
-    return min(_SCORED[place], tokens) if place < len(_SCORED) else wanted
+def sizes_of(tokens: int, scored: int) -> Sizes:
+    place = bisect.bisect_left(_SCORED, scored)
+    rows = min(_SCORED[place], tokens) if place < len(_SCORED) else scored
+    return tokens, rows, get_num_threads()
+
+
+def _refusal(tokens: int, reason: str) -> ValueError:
+    return ValueError(f"the model cannot take {tokens} tokens: {reason}")

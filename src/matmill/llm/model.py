@@ -91,13 +91,14 @@ class Model:
         options = max_tokens, self._sampling(temperature, top_k, top_p), seed, stop, ignore_eos
         is_batch = _is_batch(prompt)
         readers = [self._reader(x, *options) for x in (prompt if is_batch else [prompt])]
-        with self._submitted(readers):
+        with self._submitted(readers) as requests:
             while unfinished := [x for x in readers if not x.finish_reason]:
                 # Without stop strings there is nothing to read until the end.
                 self._scheduler.run_until(
                     (lambda: any(x.has_news for x in unfinished))
                     if readers[0].stops
-                    else (lambda: all(x.request.is_finished for x in reversed(unfinished)))
+                    else (lambda: all(x.request.is_finished for x in reversed(unfinished))),
+                    requests,
                 )
                 for reader in unfinished:
                     reader.read()
@@ -121,17 +122,17 @@ class Model:
         return self._pieces(self._reader(prompt, max_tokens, how, seed, stop, ignore_eos))
 
     def _pieces(self, reader: Reader) -> Generator[Any, None, Answer]:
-        with self._submitted([reader]):
+        with self._submitted([reader]) as requests:
             while not reader.finish_reason:
-                self._scheduler.run_until(lambda: reader.has_news)
+                self._scheduler.run_until(lambda: reader.has_news, requests)
                 yield from reader.read()
         return reader.answer()
 
     @contextmanager
-    def _submitted(self, readers: Sequence[Reader]) -> Iterator[None]:
+    def _submitted(self, readers: Sequence[Reader]) -> Iterator[list[Request]]:
         try:
-            self._scheduler.waiting.extend([x.request for x in readers])
-            yield
+            self._scheduler.waiting.extend(requests := [x.request for x in readers])
+            yield requests
         finally:
             for reader in readers:
                 reader.close()

@@ -1,7 +1,8 @@
 """Runs the requests of all threads in shared passes.
 
 There is no thread of its own. A caller that waits makes the passes, for everybody, until it has
-what it waits for. Any line may be ended by Ctrl-C, so the state is kept valid after each one.
+what it waits for. If a pass has no plan yet, the newest request stands aside while its own caller
+makes one. Any line may be ended by Ctrl-C, so the state is kept valid after each one.
 """
 
 import collections
@@ -14,7 +15,7 @@ from matmill.layout.axes import ceil_div, even_share
 from matmill.lazy import on_fork
 from matmill.llm import sampling
 from matmill.llm.cache import Cached, PagedCache, common_length
-from matmill.llm.decoder import MOST_SEQUENCES, MOST_TOKENS, Decoder, Span
+from matmill.llm.decoder import MOST_SEQUENCES, MOST_TOKENS, Decoder, Sizes, Span, sizes_of
 from matmill.llm.files import Sampling, Scores
 from matmill.llm.guessing import Guesser
 
@@ -65,6 +66,8 @@ class Scheduler:
     def __init__(self, decoder: Decoder, cache: PagedCache) -> None:
         self.decoder, self.cache = decoder, cache
         self.waiting, self.running = collections.deque[Request](), list[Request]()
+        #: The running requests that stand aside, and the passes that they need plans for.
+        self._aside: dict[Request, Sizes] = {}
         self._new_locks()
         _schedulers.add(self)
 
@@ -76,8 +79,25 @@ class Scheduler:
         #: What the others wait for.
         self._wishes: dict[int, Callable[[], bool]] = {}
 
-    def run_until(self, is_ready: Callable[[], bool]) -> None:
-        """It must become true by the time that the caller's requests are finished."""
+    def run_until(self, is_ready: Callable[[], bool], own: Sequence[Request]) -> None:
+        """It must become true by the time that the caller's `own` requests are finished."""
+
+        def has_to_leave() -> bool:
+            return is_ready() or (bool(self._aside) and any(x in self._aside for x in own))
+
+        while not is_ready():
+            self._take_part(has_to_leave)
+            if self._aside:
+                self._plan_for(own)
+
+    def _plan_for(self, requests: Sequence[Request]) -> None:
+        """The newest stood aside from the fullest pass."""
+        if wanted := [sizes for x in requests if (sizes := self._aside.get(x))]:
+            self.decoder.plan(wanted[-1])
+            for request in requests:
+                self._aside.pop(request, None)
+
+    def _take_part(self, is_ready: Callable[[], bool]) -> None:
         me, turn = threading.get_ident(), threading.Lock()
         if self._leader == me and self._turn.locked():
             raise RuntimeError("a model cannot generate from within its own pass, as in a signal")
@@ -115,15 +135,20 @@ class Scheduler:
         self._retire()
         if self.waiting:
             self._admit()
-        work = self._work()
-        spans = []
+        active = [x for x in self.running if x not in self._aside] if self._aside else self.running
+        if not active:  # Those that stand aside hold the room, and their callers may be gone.
+            self._plan_for(self.running)
+            return
+        work, spans, total, rows = self._work(active), [], 0, 0
         for request, count, guesses in work:
             first = request.computed
             self.cache.grow(request, first + count + len(guesses), self.running)
             scored = (first + count == len(request.tokens)) + len(guesses)
             tokens = [*request.tokens[first : first + count], *guesses]
             spans.append(Span(tokens, first, request.pages, scored))
-        if not spans:
+            total, rows = total + len(tokens), rows + scored
+        if not self.decoder.is_planned(sizes := sizes_of(total, rows)):
+            self._aside[active[-1]] = sizes
             return
         scores, row = self.decoder.scores(spans), 0
         for (request, count, guesses), span in zip(work, spans, strict=True):
@@ -138,6 +163,7 @@ class Scheduler:
             for request in finished:
                 if request.computed and not (request.is_abandoned or request.error):
                     self.cache.keep(request)
+                self._aside.pop(request, None)
             self.running = [x for x in self.running if x not in finished]
             self.cache.trim(self.running)
 
@@ -152,11 +178,11 @@ class Scheduler:
                 self.running.append(request)
             self.waiting.popleft()
 
-    def _work(self) -> list[tuple[Request, int, Sequence[int]]]:
+    def _work(self, active: list[Request]) -> list[tuple[Request, int, Sequence[int]]]:
         """For each request in the next pass: how many of its tokens, and what guesses follow."""
-        answering = [x for x in self.running if x.computed >= x.prompt_length]
+        answering = [x for x in active if x.computed >= x.prompt_length]
         work: list[tuple[Request, int, Sequence[int]]] = []
-        reading = self._readers() if len(answering) < len(self.running) else []
+        reading = self._readers(active) if len(answering) < len(active) else []
         spare = 0 if reading else _NEARLY_FREE - len(answering)
         for request in answering:
             tokens, guesses = request.tokens, list[int]()
@@ -176,10 +202,10 @@ class Scheduler:
             room -= count
         return work
 
-    def _readers(self) -> list[Request]:
+    def _readers(self, active: list[Request]) -> list[Request]:
         """Those that read their prompts now. One waits while another reads what they share."""
         readers: list[Request] = []
-        for request in (x for x in self.running if x.computed < x.prompt_length):
+        for request in (x for x in active if x.computed < x.prompt_length):
             start = request.computed
             if not start:
                 self.cache.reuse(request, self.running)

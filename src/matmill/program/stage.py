@@ -20,7 +20,7 @@ from matmill.layout.sizes import range_of
 from matmill.lazy import lazy
 from matmill.program import files, natives, plans
 from matmill.program.files import Contents
-from matmill.program.plans import Linked
+from matmill.program.plans import Linked, Plan
 from matmill.program.spares import Spare
 from matmill.progress import shown
 from matmill.weights.packed import Packed
@@ -134,8 +134,11 @@ class Stage:
             self._cover(ranges)
         return self.plans
 
-    def prepare_for(self, sizes: Sequence[int]) -> None:
-        self._piece_for(sizes)
+    def prepare_for(self, sizes: Sequence[int]) -> Plan:
+        return self._piece_for(sizes).plan
+
+    def is_prepared_for(self, sizes: Sequence[int]) -> bool:
+        return self._in_memory(sizes) is not None
 
     @property
     def plans(self) -> int:
@@ -176,13 +179,15 @@ class Stage:
     def _words_for(self, sizes: Sequence[int]) -> bytes:
         return self._pack(*sizes, *[n for x in self.interface.inputs for n in x.shape(sizes)])
 
+    def _in_memory(self, sizes: Sequence[int]) -> Linked | None:
+        known, words = self._pieces.get(_key_of(sizes), ()), self._words_for(sizes)
+        return next((x for x in known if _passes(x.formulas, x.code, words)), None)
+
     def _piece_for(self, sizes: Sequence[int]) -> Linked:
         """From memory, or else from the disk cache, or else compiled."""
+        if known := self._in_memory(sizes):
+            return known
         key, words = _key_of(sizes), self._words_for(sizes)
-        known = self._pieces.get(key, ())
-        for piece in known:
-            if _passes(piece.formulas, piece.code, words):
-                return piece
         stored = plans.read_plans((self.digest, key))
         suitable = (x for x in stored if _passes(*x.halves(), words))
         linked = (plans.link(x, self._results) for x in suitable)
@@ -193,7 +198,7 @@ class Stage:
             plans.write_plans((self.digest, key), [*others, plan][-_MOST_PIECES:])
             new = plans.link(plan, self._results)
         assert new
-        self._pieces[key] = (*known, new)[-_MOST_PIECES:]
+        self._pieces[key] = (*self._pieces.get(key, ()), new)[-_MOST_PIECES:]
         return new
 
     @lazy
