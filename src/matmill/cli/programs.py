@@ -41,24 +41,24 @@ def export(console: Console, source: str, destination: Path, format: Format | No
         raise FileNotFoundError(f"there is no folder {destination.parent} to write in")
     if source.lower().endswith(".onnx") and not Path(source).is_dir():
         mm.onnx.load(source, format).save(destination)
-    elif Path(source).is_file() or _generates(source):
+    elif Path(source).is_file() or (name := _architecture(source)).endswith(LANGUAGE_MODELS):
         loaded(source, format, None, "f16", in_logs=True).save(destination)
     else:
-        _from_transformers(source, format).save(destination)
+        _from_transformers(source, name, format).save(destination)
     show_file(console, destination)
 
 
-def _generates(source: str) -> bool:
+def _architecture(source: str) -> str:
     transformers = imported("transformers", "convert")
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    return str((config.architectures or [""])[0]).endswith(LANGUAGE_MODELS)
+    return str((config.architectures or ["AutoModel"])[0])
 
 
-def _from_transformers(source: str, format: Format | None) -> mm.Program:
+def _from_transformers(source: str, name: str, format: Format | None) -> mm.Program:
     torch, transformers = (imported(name, "convert") for name in ("torch", "transformers"))
     log = Console(stderr=True, markup=False, emoji=False, highlight=False)
     log.print(f"Loading {printable(source)}")
-    model = _encoder(transformers, source, log)
+    model = _encoder(transformers, source, name, log)
     if format:
         log.print(f"Packing its weights in {format}")
         mm.torch.optimize(model, format)
@@ -70,10 +70,8 @@ def _from_transformers(source: str, format: Format | None) -> mm.Program:
         raise ValueError(str(error)) from None
 
 
-def _encoder(transformers: Any, source: str, log: Console) -> Any:
+def _encoder(transformers: Any, source: str, name: str, log: Console) -> Any:
     """`transformers` fills what a checkpoint lacks with random numbers, so that is left out."""
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    name = (config.architectures or ["AutoModel"])[0]
     kind: Any = getattr(transformers, name, None)
     is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
     if not (is_model or name == "AutoModel"):

@@ -18,6 +18,8 @@ from matmill.layout.overlap import SAME_START, bounds
 _LITERAL_ALIGNMENT = 8
 #: The operations that store into their first input.
 WRITES = ("store", "put", "paged")
+#: How many of a node's first inputs are multiplied, and so not read element by element.
+FACTORS = {"product": 2, "convolution": 3}
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Container, Sequence
 
-from matmill.compiler.buffers import Node
+from matmill.compiler.buffers import FACTORS, Node
 
 _SCALING = ("cast", "subtract", "multiply")
-_MULTIPLYING = ("product", "convolution")
 
 
 def dequantized_too_early(nodes: Sequence[Node], stored: Container[Node]) -> set[Node]:
@@ -22,7 +21,7 @@ def dequantized_too_early(nodes: Sequence[Node], stored: Container[Node]) -> set
         while step and step.operation in _SCALING and len(users[step]) == 1:
             (user,) = users[step]
             if step in stored:
-                can_fuse = bool(user and user.working and user.operation not in _MULTIPLYING)
+                can_fuse = bool(user and user.working and user.operation not in FACTORS)
                 return can_fuse and step.dtype.itemsize > 1
             step = user
         return False

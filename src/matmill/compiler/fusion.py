@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 
-from matmill.compiler.buffers import WRITES, BufferGraph, Node, Tensor, owner_of
+from matmill.compiler.buffers import FACTORS, WRITES, BufferGraph, Node, Tensor, owner_of
 from matmill.compiler.dequantizing import dequantized_too_early
 from matmill.compiler.ops.products import Frame
 from matmill.compiler.orders import innermost
@@ -32,9 +32,6 @@ FEW_ITEMS = 1024
 _MANY_ROWS, _SHORT_ROW, _SMALL_RHS = 512, 1024, 1 << 15
 #: Half of so long a sum saves more than a mirror and a job for what follows it cost.
 _LONG_SUM = 128
-
-#: How many of a node's first inputs are multiplied, and so not read element by element.
-_FACTORS = {"product": 2, "convolution": 3}
 
 
 class FusionGroup:
@@ -143,7 +140,7 @@ class _Partitioner:
 
     def compute(self, node: Node) -> None:
         self._before_reading(node.inputs)
-        factors = _FACTORS.get(node.operation, 0)
+        factors = FACTORS.get(node.operation, 0)
         for x in node.inputs:
             source = self._open_group(x.node)
             if source and (factors or not self._may_join(source, x, node)):

@@ -12,7 +12,6 @@ from matmill.program.stage import Stage
 from matmill.weights.files import native
 from matmill.weights.packed import Packed
 
-VERSION = files.CHAIN_VERSION
 #: A loop that had to be unrolled has one for each turn.
 MOST_STAGES = 4096
 
@@ -36,7 +35,7 @@ def write(file: BinaryIO, chain: Chain, header: Any) -> None:
         graphs += (x.text for x in contents.variants)
     texts = [json.dumps({"header": header, "stages": stages}).encode(), *graphs]
     _check_limits(len(stages), len(weights), texts)
-    files.write_parts(file, VERSION, texts, list(weights.values()))
+    files.write_parts(file, files.CHAIN_VERSION, texts, list(weights.values()))
 
 
 def read(tensors: native.Safetensors) -> tuple[Chain, Any]:

@@ -50,7 +50,7 @@ class Program:
         return program
 
     def _open(self, path: Path, memory: Array) -> None:
-        tensors, version = files.opened(path, memory, (files.VERSION, chain_files.VERSION))
+        tensors, version = files.opened(path, memory, (files.VERSION, files.CHAIN_VERSION))
         with files.blamed(path):
             if version == files.VERSION:
                 stage = Stage(files.read(tensors))

@@ -1,4 +1,4 @@
-"""The plan of a convolution, and the prices of its pieces in cycles, measured on Zen 3."""
+"""The plan of a convolution, and the prices of its pieces in cycles, measured on Zen 3 and 5."""
 
 import math
 from abc import ABC, abstractmethod

@@ -70,6 +70,12 @@ class Invocation(Record):
     upcoming_blocks = Nested(WeightBlocks)
     arrays = Nested(Address, MAX_OPERANDS)
 
+    def upcoming_share(self, seat: Value, threads: Value) -> Value:
+        """How far into those weights a thread's part starts, in bytes."""
+        blocks = self.upcoming_blocks
+        offset: Value = blocks.count * seat // threads * blocks.stride
+        return offset
+
 
 class Origin(Record):
     """Where an operand's first item lies."""
@@ -133,14 +139,13 @@ class Item:
 
     def upcoming(self) -> Value:
         """Where this thread will start in a later step's weights. Null until its last item."""
-        fn, job, blocks = self.fn, self.job, self.invocation.upcoming_blocks
+        fn, job, call = self.fn, self.job, self.invocation
         start = fn.variable(fn.constant(pointer, 0))
-        with fn.when(self._ends_task & (blocks.count > 0)):
+        with fn.when(self._ends_task & (call.upcoming_blocks.count > 0)):
             done = self._task + 1
             seat = (done * job.threads - 1) // job.tasks
             with fn.when(done == job.tasks * (seat + 1) // job.threads):
-                first_block = blocks.count * seat // job.threads
-                start.value = self.invocation.upcoming + first_block * blocks.stride
+                start.value = call.upcoming + call.upcoming_share(seat, job.threads)
         return start.value
 
     def _locate(self, item: Value) -> None:

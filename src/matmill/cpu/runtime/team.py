@@ -128,10 +128,10 @@ class Lookahead:
 
     def aim(self, team: Team, number: Value) -> None:
         """The job must not have ended."""
-        blocks = team.invocation.upcoming_blocks
-        first, end = (blocks.count * n // team.threads for n in (number, number + 1))
-        self._place.value = team.invocation.upcoming + first * blocks.stride
-        self._left.value = ((end - first) * blocks.stride).at_most(_MOST_AHEAD)
+        call = team.invocation
+        first, end = (call.upcoming_share(n, team.threads) for n in (number, number + 1))
+        self._place.value = call.upcoming + first
+        self._left.value = (end - first).at_most(_MOST_AHEAD)
 
     def spin(self) -> None:
         """One turn of a wait."""

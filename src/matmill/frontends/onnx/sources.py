@@ -13,6 +13,7 @@ from matmill.frontends.onnx.description import Description
 from matmill.lazy import lazy
 from matmill.program import chain_files, converted
 from matmill.program.chain import Chain
+from matmill.program.files import CHAIN_VERSION
 from matmill.typing import Format, Narrowing
 from matmill.weights.mapped import MappedFile, external_path, file_of, map_file
 
@@ -56,7 +57,7 @@ class Source:
 
     def cached(self, kind: str) -> tuple[Chain, Description, Any] | None:
         """What `keep` was given, unless a file has changed since."""
-        if not (found := converted.read(self._key + kind, chain_files.VERSION, chain_files.read)):
+        if not (found := converted.read(self._key + kind, CHAIN_VERSION, chain_files.read)):
             return None
         chain, (description, external, more) = found
         with suppress(OSError, ValueError):

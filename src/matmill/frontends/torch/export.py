@@ -57,7 +57,7 @@ def export(
 def contents_of(
     model: Any, args: Any, kwargs: dict[str, Any], dynamic_shapes: Any, state: int | None = None
 ) -> Contents:
-    """`state` is as in `Interface`. With one, the model gives its packed weights away."""
+    """`state` is as in `Interface`. A model that has one lends its packed weights, uncopied."""
     try:
         with _any_size_may_be_one():
             if isinstance(model, nn.Module):
