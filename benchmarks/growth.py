@@ -1,5 +1,6 @@
 """Whether time and memory follow the work at ten times the usual sizes."""
 
+import tracemalloc
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +12,6 @@ import matmill as mm
 from benchmarks.floats import random
 from benchmarks.harness import Contestant, sample
 from benchmarks.jobs import minilm_file
-from benchmarks.programs import peak_bytes
 from benchmarks.tables import head, line, print_title
 from examples.write_gguf import MODEL
 
@@ -106,16 +106,23 @@ CASES: dict[str, tuple[int, Callable[[int], Contestant]]] = {
 }
 
 
-def cost(run: Contestant) -> tuple[float, int]:
+def cost(make: Callable[[int], Contestant], size: int) -> tuple[float, int]:
     """The seconds of a call, and the most bytes that it holds."""
-    return min(sample(run) for _ in range(3)), peak_bytes(run)
+    run = make(size)
+    seconds = min(sample(run) for _ in range(3))
+    run = make(size)  # A model keeps the memory of its last call, which would not be counted.
+    tracemalloc.start()
+    run()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds, peak
 
 
 def main() -> None:
     print_title("growth")
     print(head("what grows", "from:", "time grows by:", "memory grows by:"))
     for name, (size, make) in CASES.items():
-        usual, large = cost(make(size)), cost(make(FACTOR * size))
+        usual, large = cost(make, size), cost(make, FACTOR * size)
         growths = [f"{after / before:.1f}" for before, after in zip(usual, large, strict=True)]
         print(line(name, f"{size:,}", *growths), flush=True)
 

@@ -11,7 +11,9 @@ import argparse
 import faulthandler
 import itertools
 import os
+import sys
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -440,12 +442,20 @@ def run(seed, first, count, operations=OPERATIONS, variants=1):
 
 
 def run_batch(seed, first, count):
+    """How many fail. A run takes hours, so it goes on after those."""
     faulthandler.enable()
     targets = selection.runnable()
     if "MATMILL_TARGET" not in os.environ:
         os.environ["MATMILL_TARGET"] = targets[first // BATCH % len(targets)].name
-    run(seed, first, count, variants=VARIANTS)
-    return f"Cases {first} to {first + count - 1} passed on {selection.current()}"
+    failures = 0
+    for number in range(first, first + count):
+        try:
+            run(seed, number, 1, variants=VARIANTS)
+        except Exception:
+            traceback.print_exc()
+            failures += 1
+    print(f"Cases {first} to {number} on {selection.current()}: {failures} failed", flush=True)
+    return failures
 
 
 def main():
@@ -458,8 +468,8 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         os.environ["MATMILL_CACHE_DIR"] = cache
         with ProcessPoolExecutor(None, get_context("spawn"), max_tasks_per_child=1) as pool:
-            for report in pool.map(run_batch, itertools.repeat(given.seed), firsts, counts):
-                print(report, flush=True)
+            failures = sum(pool.map(run_batch, itertools.repeat(given.seed), firsts, counts))
+    sys.exit(f"{failures} cases failed" if failures else 0)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ def _build(ir, values, operator, operands):
 def _stored(x, y, i, axis, number):
     z = x.copy()
     np.put_along_axis(z, np.argsort(y, axis, stable=True), y, axis)
+    z = z.astype(z.dtype.newbyteorder("="))  # Else `at` is a graph break.
     np.add.at(z, i % len(z), y[0])
     z[y > 0] = number
     return z
