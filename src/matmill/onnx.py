@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from matmill.extras import imported
+from matmill.frontends.onnx import hidden_weights
 from matmill.frontends.onnx.description import ModelMetadata, NodeArg
 from matmill.frontends.onnx.options import (
     ExecutionMode,
@@ -51,11 +52,4 @@ def patch() -> None:
         sys.modules["onnxruntime"] = sys.modules[__name__]
     runtime = import_module("onnxruntime")
     vars(runtime)["InferenceSession"] = InferenceSession
-    for name in dir(runtime.SessionOptions):
-        if name.startswith(("add_initializer", "add_external_initializers")):
-            setattr(runtime.SessionOptions, name, _refuse_initializers)
-
-
-def _refuse_initializers(*arguments: Any) -> None:
-    """A session cannot see them, and so would run on the file's own weights."""
-    raise NotImplementedError("matmill takes no initializers from SessionOptions: feed them")
+    hidden_weights.forbid(runtime)

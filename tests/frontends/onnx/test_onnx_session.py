@@ -1,5 +1,6 @@
 """`InferenceSession` as a stand-in: its descriptions, its errors, its options and its cache."""
 
+import gc
 import os
 import pickle
 import subprocess
@@ -222,11 +223,14 @@ options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
 session = ort.InferenceSession("model.onnx", options, providers=ort.get_available_providers())
 y, _ = session.run(None, {"x": np.ones((1, 3), "f4"), "bias": [1]})
 assert type(session).__module__ == "matmill.onnx" and y.tolist() == [[4] * 3]
-try:
-    options.add_initializer("weight", ort.OrtValue.ortvalue_from_numpy(y))
-except (NotImplementedError, AttributeError):
-    pass
-else:
+for add in (
+    lambda: options.add_initializer("weight", ort.OrtValue.ortvalue_from_numpy(y)),
+    lambda: ort.RunOptions().add_active_adapter(ort.LoraAdapter()),
+):
+    try:
+        add()
+    except (NotImplementedError, AttributeError):
+        continue
     raise AssertionError("it would be ignored")
 """
 
@@ -242,6 +246,23 @@ def test_a_script_runs_unedited(tmp_path):
         f"import os; os.chdir({str(tmp_path)!r})\n{hidden}import matmill.onnx\n"
         f"matmill.onnx.patch()\n{SCRIPT}assert ort is matmill.onnx"
     )
+
+
+def test_options_that_may_hide_weights_are_refused():
+    ort, g = pytest.importorskip("onnxruntime"), Writer()
+    model = g.model((g.Add(g.input("x", [2, 3]), ONES), "f4", None))
+    name = model.graph.initializer[0].name
+    model.graph.input.append(helper.make_tensor_value_info(name, 1, [2, 3]))
+    model, options = model.SerializeToString(), ort.SessionOptions()
+    gc.collect()  # Another test may have left an OrtValue.
+    session = mm.onnx.InferenceSession(model, options)
+    assert (session.run(None, {"x": ONES}, mm.onnx.RunOptions())[0] == 2).all()
+    with pytest.raises(NotImplementedError, match="hold an adapter"):
+        session.run(None, {"x": ONES}, ort.RunOptions())
+    weight = ort.OrtValue.ortvalue_from_numpy(5 * ONES)
+    options.add_initializer(name, weight)
+    with pytest.raises(NotImplementedError, match="hold initializers"):
+        mm.onnx.InferenceSession(model, options)
 
 
 def test_a_session_is_not_pickled():

@@ -14,6 +14,7 @@ import numpy as np
 from matmill.cpu.runtime.team import MAX_THREADS
 from matmill.cpu.runtime.threads import local_limit
 from matmill.formats.elements import Array, has_element
+from matmill.frontends.onnx import hidden_weights
 from matmill.frontends.onnx.description import Declared, Description, ModelMetadata, NodeArg
 from matmill.frontends.onnx.options import PROVIDER, SessionOptions
 from matmill.frontends.onnx.sources import Source
@@ -57,6 +58,7 @@ class InferenceSession:
         enable_fallback: Any = None,
     ) -> None:
         self._options = SessionOptions() if sess_options is None else sess_options
+        hidden_weights.check_session_options(self._options)
         threads = operator.index(self._options.intra_op_num_threads)
         self._threads = min(max(threads, 0), MAX_THREADS)
         self._source = Source(path_or_bytes, format, activations)
@@ -83,6 +85,8 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Array]:
         """The outputs of those names, or else all. They are new arrays."""
+        if run_options is not None and self._description.optional:
+            hidden_weights.check_run_options(run_options)
         places = self._places_of(output_names) if output_names else None
         token = local_limit.set(self._threads) if self._threads else None
         try:
