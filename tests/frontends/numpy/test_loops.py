@@ -150,6 +150,17 @@ def test_while_loops():
         assert_native(fused, x)
 
 
+def test_swapped_bytes_can_be_carried():
+    def function(xs):
+        return *mm.scan(lambda h, x: (h + x, x), xs[0], xs), np.array(xs), np.asarray(xs, "f8")
+
+    for run in (function, strictly(function)):
+        last, *copies = run(xs := np.ones((3, 2), ">f8"))
+        assert last.tolist() == [4, 4]
+        assert [x.dtype.isnative for x in copies] == [True, False, True]
+        assert all((x == 1).all() and not np.shares_memory(x, xs) for x in copies)
+
+
 def test_the_callers_carry_is_left_alone():
     def function(h, xs):
         return mm.scan(lambda h, x: (np.add(h, x, out=h), None), h, xs)

@@ -69,9 +69,10 @@ def array(
 ) -> Value:
     if order not in (None, "K", "C") or copy not in (True, None) or type(ndmin) is not int:
         raise Unsupported
-    natural = _natural_type(object)
+    natural, is_array = _natural_type(object), type(object) is Value and not object.scalar
+    natural = object.dtype if is_array else natural  # One array keeps its byte order.
     wanted = _checked(dtype, natural)
-    if type(object) is Value and not object.scalar:
+    if is_array:
         x = object
         if copy or wanted != natural:
             x = ir.add(op.Copy(wanted, order or "K"), x)

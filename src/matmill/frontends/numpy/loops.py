@@ -119,8 +119,14 @@ def _kept(function: str, old: Any, new: Any) -> Any:
 
 
 def _copied(tree: Any) -> Any:
-    """As new arrays in C order, or as scalars where they have no axes."""
-    return _each(tree, lambda x: y if (y := _converted(np.array, x, order="C")).ndim else y[()])
+    return _each(tree, _copy)
+
+
+def _copy(x: Any) -> Any:
+    """A new array in C order and the byte order that arithmetic gives, or else a scalar."""
+    y = _converted(np.array, x, order="C")
+    y = y if y.dtype.isnative else y.astype(y.dtype.newbyteorder("="))
+    return y if y.ndim else y[()]
 
 
 def _converted(function: Callable[..., Any], x: Any, *rest: Any, **options: Any) -> Any:
